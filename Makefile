@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: run test lint docs clean
+
+run: $(INSTALLED)
+	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q
+
+# mypy needs the package in its installed shape, which symlinks give it.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/tracelang
+	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/cli grammar compiler runtime stdlib) build/typed/tracelang/
+	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \
+		--cache-dir ../mypy -p tracelang
+
+# Writes the reference pages again from the declarations in the source.
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+clean:
+	rm -rf .venv build out *.egg-info

@@ -1,0 +1,1 @@
+"""From a document to a program. Loads no weights and never imports torch."""

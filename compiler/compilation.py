@@ -1,0 +1,148 @@
+"""One document's way through the compiler. Each phase is computed when it is first asked for."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
+from tracelang.compiler.frontend.model_statement import model_options
+from tracelang.compiler.frontend.overrides import apply_override, source_name
+from tracelang.compiler.inputs.checkpoints import Checkpoint, find_checkpoint
+from tracelang.compiler.inputs.documents import Source, read_source
+from tracelang.compiler.inputs.model_facts import read_model
+from tracelang.compiler.ir.nodes import Live, Node, Read, Run, Tensor, Write, reads_by_run, walk
+from tracelang.compiler.ir.verify import verify
+from tracelang.compiler.lower.cone import Cone, plan_cones
+from tracelang.compiler.lower.emit import emit
+from tracelang.compiler.manifest import Manifest
+from tracelang.compiler.passes import optimize
+from tracelang.compiler.program import ModelSpec, Program
+from tracelang.errors import Diagnostic, TracelangError, refusal, warning
+from tracelang.grammar import syntax as s
+from tracelang.grammar.parser import parse_document
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A document that has no errors."""
+
+    source: Source
+    overrides: dict[str, str]
+    syntax: tuple[s.Document, ...]  # the document after `--set`, then its libraries
+    checkpoint: Checkpoint
+    ctx: Context
+    roots: tuple[Tensor, ...]
+    manifest: Manifest
+    optimizing: bool
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.roots)
+
+    @cached_property
+    def optimized(self) -> tuple[Tensor, ...]:
+        verify(self.roots, self.roots, "the front end")
+        return optimize(self.ctx.graph, self.roots, self.ctx.model) if self.optimizing else self.roots
+
+    @cached_property
+    def cones(self) -> dict[Run, Cone]:
+        return plan_cones(self.ctx.graph, reads_by_run(walk(self.optimized)), self.ctx.model) if self.optimizing else {}
+
+    @cached_property
+    def program(self) -> Program:
+        model, options = self.ctx.model, self.ctx.options
+        sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live))
+        eager = (
+            options.attn == "eager" or model.caps_scores or any(COMPONENTS[s.component].width == "key" for s in sites)
+        )
+        spec = ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
+        naive = model.layers * sum(sum(map(len, node.ids)) for node in self.nodes if isinstance(node, Run))
+        return Program(spec, *emit(self.optimized, self.cones, model), naive, self.optimizing)
+
+    @cached_property
+    def warnings(self) -> list[Diagnostic]:
+        survivors = {node.span for node in walk(self.optimized) if isinstance(node, Write)}
+        remedy = "Check that its value differs from what is there, and that it comes before what is read."
+        idle = [
+            warning("write_changes_nothing", "This write changes no result, at any point.", remedy, span).diagnostic
+            for span in dict.fromkeys(node.span for node in self.nodes if isinstance(node, Write))
+            if span not in survivors
+        ]
+        return [*self.ctx.warnings.values(), *idle]
+
+    @cached_property
+    def model_identity(self) -> str:
+        return self.checkpoint.identity()
+
+    @cached_property
+    def produced_by(self) -> str:
+        """Of the experiment, not of its spelling: no comments or layout, and the model by its content."""
+        options = self.ctx.options
+        statements = [[each for each in document if not isinstance(each, s.Model)] for document in self.syntax]
+        files = sorted((ref, digest) for ref, (_, digest) in self.ctx.notes.files.items())
+        canonical = (self.model_identity, options.dtype, options.bos, options.attn, statements, files)
+        return hashlib.sha256(ascii(canonical).encode()).hexdigest()
+
+
+@dataclass
+class Compilation:
+    """`checked` is None exactly when there are errors. `texts` holds each source that a span can name."""
+
+    checked: Checked | None = None
+    errors: list[Diagnostic] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)
+    first_error: TracelangError | None = None
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return self.checked.warnings if self.checked else self.errors
+
+
+def compile_document(
+    path: Path, *, overrides: Sequence[tuple[str, str]] = (), data_root: Path | None = None, optimizing: bool = True
+) -> Compilation:
+    compilation = Compilation(texts={source_name(name): text for name, text in overrides})
+    try:
+        source = read_source(path)
+        compilation.texts[str(path)] = source.text
+        if path.suffix.lower() == ".json":
+            raise refusal("unsupported", "JSON documents are not in this version.", "Write the experiment in `.tl`.")
+        document = parse_document(source.text, str(path))
+        for name, text in overrides:
+            document = apply_override(document, name, text)
+    except TracelangError as error:
+        return Compilation(None, [error.diagnostic], compilation.texts, error)
+    try:
+        checkpoint, ctx = _open_model(document, path, data_root)
+    except TracelangError as error:
+        return Compilation(None, [error.diagnostic, *name_errors(document)], compilation.texts, error)
+    evaluator = DocumentEvaluator(ctx, compilation.texts)
+    evaluator.evaluate(document, source)
+    compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
+    if not compilation.errors:
+        outputs = evaluator.outputs
+        manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
+        syntax = (document, *evaluator.libraries)
+        compilation.checked = Checked(
+            source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
+        )
+    return compilation
+
+
+def _open_model(document: s.Document, path: Path, data_root: Path | None) -> tuple[Checkpoint, Context]:
+    options, span = model_options(document, str(path))
+    try:
+        checkpoint = find_checkpoint(options.key, options.revision, path.parent)
+        model, tokenizer = read_model(checkpoint)
+        if model.caps_scores and options.attn == "sdpa":
+            raise refusal(
+                "needs_eager", "This model caps its attention scores, and SDPA cannot.", 'Remove `attn="sdpa"`.'
+            )
+    except TracelangError as error:
+        error.span = span
+        raise
+    return checkpoint, Context(options, model, tokenizer, path.parent, data_root)

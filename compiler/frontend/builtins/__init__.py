@@ -1,0 +1,17 @@
+"""The built-ins of the language. Importing a module declares its own."""
+
+from tracelang.compiler.frontend.builtins import (  # noqa: F401
+    data,
+    files,
+    head,
+    lists,
+    mechanisms,
+    metrics,
+    pointwise,
+    reductions,
+    running,
+    where,
+)
+from tracelang.compiler.frontend.builtins.registry import BUILTINS, CONSTANTS
+
+__all__ = ["BUILTINS", "CONSTANTS"]

@@ -1,0 +1,184 @@
+"""Tables and columns."""
+
+import json
+import random
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend import columns, indexing
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.columns import as_column, as_text, convert
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, at_least, is_list, require
+from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
+from tracelang.compiler.ir.types import Rows, merge_missing
+from tracelang.errors import refusal, suggest
+from tracelang.grammar import limits
+
+
+@builtin("Data")
+def data(ctx: Context, ref: Any) -> Table:
+    """The table in a file. `"name#train"` keeps the rows whose `split` column is `train`."""
+    name, has_split, split = require(ref, str, "A table's ref").partition("#")
+
+    def read() -> Table:
+        file = read_table(find_table(name, search_folders(ctx.folder, ctx.data_root)))
+        ctx.notes.files[name] = (file.path, file.digest)
+        return columns.make_table(name, file.records)
+
+    whole = ctx.once(("data", name), read)
+    return ctx.once(("split", ref), lambda: _split(ctx, whole, ref, split)) if has_split else whole
+
+
+def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
+    splits = convert(
+        columns.field_of(ctx, whole, "split"), lambda c: as_text(c).strip(), "text", "Name one split a row."
+    )
+    if split not in splits:
+        known = sorted(set(splits) - {None})
+        raise refusal("unknown_column", f"`{whole.name}` has no split `{split}`.", suggest(split, known), known=known)
+    return columns.make_table(ref, (row for row, own in zip(whole.records, splits) if own == split), whole.records)
+
+
+@builtin("Data")
+def table(ctx: Context, **fields: Any) -> Table:
+    """A table written in place. Each field is a list, a column, or one value for every row."""
+    given = {name: as_column(ctx, value, f"The column `{name}`") for name, value in fields.items()}
+    if not given:
+        raise refusal("bad_call", "This table has no columns.", 'Write `table(prompt=["…"], answer=["…"])`.')
+    full = [column for column in given.values() if not column.table.rows.universal]
+    count = len(full[0].cells) if full else 1
+    for column in full:
+        if len(column.cells) != count:
+            raise columns.row_count_mismatch(count, len(column.cells))
+
+    def build() -> Table:
+        rows = zip(*(column.cells * (count // len(column.cells)) for column in given.values()))
+        made = columns.make_table("table", (dict(zip(given, row)) for row in rows))
+        included = next((column.table.included for column in full if column.table.included), None)
+        return replace(made, missing=merge_missing(*(column.table.missing for column in full)), included=included)
+
+    return ctx.once(("table", *given.items()), build)
+
+
+@builtin("Data")
+def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column:
+    """The first `n` rows of a table or a column, or with `seed`, a sample in the table's order."""
+    source = rows.table if isinstance(rows, Column) else require(rows, Table, "What `take` takes")
+    count = len(source.rows)
+    if at_least(n, 1, "`n`") > count:
+        raise refusal("bad_value", f"`{source.name}` has {count} rows, not {n}.", f"Take at most {count}.")
+    chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
+    taken = ctx.once(("take", source, chosen), lambda: _subset(ctx, source, chosen))
+    if isinstance(rows, Column):
+        return ctx.once(
+            ("take", rows, chosen), lambda: replace(rows, table=taken, cells=tuple(rows.cells[r] for r in chosen))
+        )
+    return taken
+
+
+def _sample(count: int, seed: int) -> list[int]:
+    # Python promises a stable sequence for `random()` alone, not for `sample` or `shuffle`.
+    generator = random.Random(seed)
+    return sorted(range(count), key=lambda _: generator.random())
+
+
+def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
+    states = dict(source.missing)
+    return replace(
+        source,
+        records=tuple(source.records[row] for row in chosen),
+        rows=Rows(*(tuple(each[row] for row in chosen) for each in (source.rows.example_ids, source.rows.indices))),
+        missing=tuple((new, states[old]) for new, old in enumerate(chosen) if old in states),
+        included=source.included and indexing.take(ctx, source.included, "row", Picked(chosen, False)),
+    )
+
+
+def _derived(ctx: Context, name: str, given: Any, make: Any, *options: Any) -> Column:
+    column = as_column(ctx, given, f"What `{name}` takes")
+    return ctx.once((name, column, *options), lambda: make(column))  # type: ignore[no-any-return]
+
+
+@builtin("Data")
+def number(ctx: Context, column: Any) -> Column:
+    """A number for each row."""
+    return _derived(ctx, "number", column, lambda c: replace(c, cells=columns.numbers_of(c), kind="number"))
+
+
+@builtin("Data")
+def exact(ctx: Context, x: Any) -> Column:
+    """Answers that are scored as typed, with no space put before them."""
+    return _derived(ctx, "exact", x, lambda column: replace(column, exact=True))
+
+
+@builtin("Data")
+def classes(ctx: Context, column: Any) -> Column:
+    """Targets that are class labels, numbered in sorted order over the whole table."""
+
+    def label(cell: Any) -> str:
+        return str(cell).lower() if isinstance(cell, bool) else as_text(cell)
+
+    def make(source: Column) -> Column:
+        cells = convert(source, label, "class labels", "Give each row one word or number.")
+        everywhere = columns.follow(source.table.whole, source.path) if source.path and source.kind == "cells" else None
+        found = {label(c) for c in everywhere or () if not columns.is_empty(c) and not isinstance(c, list | dict)}
+        found |= set(cells) - {None}
+        try:
+            ordered = sorted(found, key=lambda each: (float(each), each))
+        except ValueError:
+            ordered = sorted(found)
+        return replace(source, cells=cells, kind="classes", classes=tuple(ordered))
+
+    return _derived(ctx, "classes", column, make)
+
+
+@builtin("Data")
+def chat(ctx: Context, column: Any, *, system: Any = None) -> Column:
+    """Each text as a user's turn in a conversation, which runs through the model's chat template."""
+    opening = [] if system is None else [{"role": "system", "content": require(system, str, "`system`")}]
+
+    def turns(cell: Any) -> list[Any]:
+        return opening + (cell if isinstance(cell, list) else [{"role": "user", "content": as_text(cell)}])
+
+    return _derived(ctx, "chat", column, lambda c: replace(c, cells=convert(c, turns, "text", "Give text.")), system)
+
+
+@builtin("Data")
+def ids(ctx: Context, column: Any) -> Column:
+    """Prompts as token ids: lists of integers, or text tokenized with no special tokens. `+` joins them."""
+
+    def tokens(cell: Any) -> list[int]:
+        if isinstance(cell, str):
+            listed = cell.strip().startswith("[") and not cell.strip("[], 0123456789")  # a list in a CSV cell
+            cell = (
+                json.loads(cell)
+                if listed
+                else list(ctx.tokenizer.encode([cell], special_tokens=False, bos=None)[0].ids)
+            )
+        found = cell if isinstance(cell, list) else [cell]
+        if not all(type(token) is int and 0 <= token < ctx.model.vocab for token in found):
+            raise ValueError(cell)
+        return found
+
+    def make(source: Column) -> Column:
+        remedy = f"Give text, or lists of integers from 0 to {ctx.model.vocab - 1}."
+        return replace(source, cells=convert(source, tokens, "token ids", remedy), kind="ids")
+
+    if is_list(column) and column and all(type(item) is int for item in column):
+        one = as_column(ctx, json.dumps(column), "What `ids` takes")  # one prompt, which serves every row
+        return _derived(ctx, "ids", one, make)
+    return _derived(ctx, "ids", column, make)
+
+
+@builtin("Data")
+def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
+    """Prompts of `n` token ids each, drawn evenly from the tokens that are not special."""
+    limits.LIST_LENGTH.check(at_least(rows, 1, "`rows`") * at_least(n, 1, "`n`") // 10)
+
+    def make() -> Column:
+        pool = [token for token in ctx.tokenizer.ordinary_ids if token < ctx.model.vocab]
+        generators = (random.Random(f"{as_seed(seed)} {row}") for row in range(rows))
+        cells = tuple([pool[int(each.random() * len(pool))] for _ in range(n)] for each in generators)
+        return Column(columns.make_table("random_tokens", [{}] * rows), ("random_tokens",), cells, "ids")
+
+    return ctx.once(("random_tokens", rows, n, as_seed(seed)), make)

@@ -1,0 +1,72 @@
+"""Tensors from files."""
+
+import json
+from typing import Any
+
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.values import require
+from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_tensor_file
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, Dim, Ragged, Rows, TensorType, in_order
+from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX
+from tracelang.errors import listing, refusal, suggest
+
+
+def open_tensor_file(ctx: Context, path: Any) -> TensorFile:
+    file = ctx.once(("tensor file", require(path, str, "A path")), lambda: read_tensor_file(ctx.folder / path))
+    ctx.notes.files[path] = (file.path, file.digest)
+    return file
+
+
+@builtin("Files")
+def tensor(ctx: Context, path: Any, *, key: Any = None, dims: Any = None) -> Tensor:
+    """A tensor from a safetensors file beside the document. `dims` names those of one that `save` did not write."""
+    file = open_tensor_file(ctx, path)
+    keys = [name for name in file.tensors if not name.endswith(STATE_SUFFIX)]
+    if key is None and len(keys) != 1:
+        raise refusal("bad_artifact", f"{path} holds {len(keys)} tensors.", f"Choose one with `key=`: {listing(keys)}.")
+    name = keys[0] if key is None else require(key, str, "`key`")
+    if name not in keys:
+        raise refusal("bad_artifact", f"{path} has no tensor `{name}`.", suggest(name, keys), known=keys)
+    names = (
+        None if dims is None else tuple(require(each, str, "Each of `dims`") for each in require(dims, tuple, "`dims`"))
+    )
+    return ctx.once(("tensor", file, name, names), lambda: _load(ctx, file, name, names))
+
+
+def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | None) -> Tensor:
+    raw, states = file.tensors[name], file.tensors.get(name + STATE_SUFFIX)
+    try:
+        stamp = json.loads(file.metadata.get(STAMP_PREFIX + name, "{}")) if given is None else {}
+        names = tuple(stamp.get("dims", given if given is not None else ("feature",)[: len(raw.shape)]))
+        result = _type_of(raw, names, stamp)
+        if states is not None and (states.shape != raw.shape or states.dtype != "int8"):
+            raise ValueError(name)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        message = f"`{name}` has shape {list(raw.shape)}, and its dimensions are not known, or do not fit it."
+        raise refusal("bad_artifact", message, 'Name each once, as in `dims=["layer", "feature"]`.') from None
+    return ctx.op("stored", (), result, names, *raw, states and states.data)
+
+
+def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any]) -> TensorType:
+    labels = stamp.get("labels", {})
+    dims = [
+        Dim(name, tuple(labels[name]) if name in labels else range(size))
+        for name, size in zip(names, raw.shape, strict=True)
+    ]
+    if len(set(names)) < len(names) or tuple(map(len, dims)) != raw.shape or 0 in raw.shape:
+        raise ValueError(names)
+    sizes = dict(zip(names, raw.shape))
+    rows = Rows.numbered(sizes["row"], stamp.get("serves_every_row", False)) if "row" in sizes else None
+    if rows is not None and "example_ids" in stamp:
+        rows = Rows(tuple(stamp["example_ids"]), rows.indices, rows.universal)
+    tokens, keys = (
+        Anchor(Ragged(map(tuple, stamp.get(f"{name}_positions", [range(sizes[name])]))), None)
+        if name in sizes
+        else None
+        for name in RAGGED_DIMS
+    )
+    filters = frozenset({"cells"} if stamp.get("ineligible") else ())
+    kind, categories = stamp.get("kind", "number"), tuple(stamp.get("categories", ()))
+    return TensorType(in_order(dims), rows, tokens, keys, filters=filters, kind=kind, categories=categories)

@@ -1,0 +1,97 @@
+"""The model's final norm and head, applied to any hidden state."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from tracelang.compiler.frontend import answers
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.columns import row_count_mismatch
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.positions import selection_of
+from tracelang.compiler.frontend.shapes import broadcast, masked
+from tracelang.compiler.frontend.tensors import retyped, with_features
+from tracelang.compiler.frontend.values import RunValue, require
+from tracelang.compiler.ir.nodes import Cells, Read, Tensor
+from tracelang.compiler.ir.types import Anchor, Dim, TensorType, in_order, row_dim
+from tracelang.compiler.program import OUT_OF_RANGE, Site
+from tracelang.errors import name_rows, refusal
+
+
+@lru_cache(maxsize=4096)
+def with_width(value: TensorType, width: int) -> TensorType:
+    others = [dim for dim in value.dims if dim.name != "feature"]
+    return replace(retyped(value), dims=in_order([*others, Dim("feature", range(width))]))
+
+
+@builtin("The head")
+def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
+    """Logits from a hidden state: the final norm, the head and any soft cap.
+
+    With `frozen=r`, only the linear part, at the scale that the norm had in run `r` at the same position.
+    Contributions to the stream then sum to the logits before any soft cap, less the biases' constant.
+    """
+    hidden = with_features(ctx, x, "What `unembed` takes")
+    if hidden.type.dim("feature").labels != range(ctx.model.d_model):
+        message = f"`unembed` takes all {ctx.model.d_model} features of the stream, and this has {len(hidden.type.dim('feature'))}."
+        raise refusal("shape_mismatch", message, "Read `block_output`, or for one head, `attention_result`.")
+    if frozen is None:
+        normed = ctx.op("final_norm", (hidden,), retyped(hidden.type))
+    else:
+        stream = _final_stream(ctx, hidden.type, require(frozen, RunValue, "`frozen`"))
+        normed = ctx.op("frozen_norm", (hidden, stream), broadcast(hidden.type, stream.type))
+    part = "logits" if frozen is None else "linear"
+    return ctx.op("head", (normed,), with_width(normed.type, ctx.model.vocab), part, None)
+
+
+def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
+    """The last block's output in this run, at the positions that the hidden state came from."""
+    anchor, prompts = hidden.tokens, run.prompts
+    if anchor is None or anchor.prompts is None:
+        remedy = "Unembed a read that still has its rows and positions, and reduce afterwards."
+        raise refusal("bad_position", "`frozen` needs the position of `x`, and it has none.", remedy)
+    if len(anchor.positions) not in (1, len(prompts.rows)):
+        raise row_count_mismatch(len(anchor.positions), len(prompts.rows))
+    single, states = "token" not in hidden.names, dict(run.missing)
+
+    def place() -> tuple[Cells, TensorType]:
+        rows = [anchor.positions.of_row(row) for row in range(len(prompts.rows))]
+        bad = [
+            r
+            for r, tokens in enumerate(rows)
+            if r not in states and tokens and (max(tokens) >= len(prompts.ids[r]) or (single and len(tokens) > 1))
+        ]
+        if bad:
+            message = f"On {name_rows(bad)}, `x` is not at positions that the frozen run has."
+            raise refusal(
+                "bad_position",
+                message,
+                "Freeze the run that `x` was read from, and reduce tokens afterwards.",
+                rows=bad,
+            )
+        selection = selection_of((states.get(row) or tokens or OUT_OF_RANGE for row, tokens in enumerate(rows)), single)
+        tokens = () if single else (Dim("token", range(selection.tokens.width)),)
+        dims = (row_dim(prompts.rows), *tokens, Dim("feature", range(ctx.model.d_model)))
+        result = TensorType(dims, prompts.rows, Anchor(selection.tokens, prompts), missing=selection.missing)
+        return Cells(
+            Site("block_output", ctx.model.layers - 1),
+            selection,
+            None,
+            None,
+            None,
+            result.names,
+            (1, ctx.model.d_model),
+        ), result
+
+    cells, result = ctx.once(("frozen", anchor, single, prompts, run.missing), place)
+    return masked(ctx, ctx.graph.add(Read((run.node,), ctx.span, result, cells)), run.included)
+
+
+@builtin("The head")
+def unembedding(ctx: Context, token: Any) -> Tensor:
+    """A token's row of the head's matrix: its direction after the final norm."""
+    ids = answers.target_ids(ctx, token, None, "The token of `unembedding`")
+    direction = ctx.op("unembedding", (ids,), with_width(ids.type, ctx.model.d_model))
+    if ids.type.rows is None or not ids.type.rows.universal:
+        return direction
+    return ctx.op("pick", (direction,), TensorType(direction.type.dims[1:]), "row", (0,), True)

@@ -1,0 +1,57 @@
+"""Lists, and the constants of the model's shape."""
+
+from typing import Any
+
+from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.operators import integers
+from tracelang.compiler.frontend.sweeps import labelled
+from tracelang.compiler.frontend.values import Column, Table, require
+from tracelang.errors import listing, refusal
+
+CONSTANTS.update(
+    layers=Constant("The list of layer indices.", lambda ctx: tuple(range(ctx.model.layers))),
+    heads=Constant("The list of query head indices.", lambda ctx: tuple(range(ctx.model.heads))),
+    kv_heads=Constant("The list of key and value head indices.", lambda ctx: tuple(range(ctx.model.kv_heads))),
+    d_model=Constant("The residual stream's width.", lambda ctx: ctx.model.d_model),
+    d_head=Constant("One head's width.", lambda ctx: ctx.model.d_head),
+    d_mlp=Constant("The number of neurons in an MLP.", lambda ctx: ctx.model.d_mlp),
+)
+
+
+@builtin("Lists", "list")
+def len_(ctx: Context, items: Any) -> int:
+    """The number of items in a list, characters in a string, or rows in a table or a column."""
+    if isinstance(items, Table | Column):
+        return len((items if isinstance(items, Table) else items.table).rows)
+    return len(items if isinstance(items, str) else require(items, tuple, "What `len` takes"))
+
+
+@builtin("Lists", "list")
+def zip_(ctx: Context, *lists: Any) -> tuple[Any, ...]:
+    """The items of equally long lists, side by side."""
+    lengths = [len(require(each, tuple, "What `zip` takes")) for each in lists]
+    if len(set(lengths)) > 1:
+        raise refusal("bad_value", f"These lists have {listing(lengths)} items.", "Cut them to one length.")
+    return tuple(zip(*lists))
+
+
+@builtin("Lists", "list")
+def enumerate_(ctx: Context, items: Any, start: Any = 0) -> tuple[Any, ...]:
+    """Each item after its index."""
+    return tuple(enumerate(require(items, tuple, "What `enumerate` takes"), require(start, int, "`start`")))
+
+
+@builtin("Lists")
+def range_(ctx: Context, a: Any, b: Any = None, step: Any = 1) -> tuple[int, ...]:
+    """The integers from `a` up to `b`, or with one argument, from 0 up to `a`."""
+    start, stop, by = (require(n, int, "A bound of `range`") for n in ((0, a, step) if b is None else (a, b, step)))
+    if by == 0:
+        raise refusal("bad_value", "The step of `range` is 0.", "Use another integer.")
+    return integers(start, stop, by)
+
+
+@builtin("Lists", "whole")
+def named(ctx: Context, **items: Any) -> tuple[Any, ...]:
+    """A list whose items have labels, which saves show. `x.label` is an item."""
+    return labelled(items.values(), items)

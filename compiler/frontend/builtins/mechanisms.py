@@ -1,0 +1,127 @@
+"""What writes are usually made of, and `where`."""
+
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend.builtins.pointwise import norm
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.columns import numbers_of, row_count_mismatch
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.groups import grouping
+from tracelang.compiler.frontend.operators import apply_binary
+from tracelang.compiler.frontend.shapes import (
+    masked,
+    present_rows,
+    refuse_across_rows,
+    shared_positions,
+    unknown_dimension,
+)
+from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, binary, retyped
+from tracelang.compiler.frontend.values import Column, Table, as_seed, is_number
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import RAGGED_DIMS, TensorType, merge_missing, row_dim
+from tracelang.compiler.program import FILTERED, MISSING_VALUE, Missing
+from tracelang.errors import refusal
+
+
+@builtin("Mechanisms")
+def lerp(ctx: Context, a: Any, b: Any, t: Any) -> Any:
+    """(1 - t) * a + t * b."""
+    rest = apply_binary(ctx, "-", 1, t)
+    return apply_binary(ctx, "+", apply_binary(ctx, "*", a, rest), apply_binary(ctx, "*", b, t))
+
+
+@builtin("Mechanisms")
+def clamp(ctx: Context, x: Any, lo: Any = None, hi: Any = None) -> Any:
+    """`x`, kept within one bound or both."""
+    if lo is None and hi is None:
+        raise refusal("bad_call", "`clamp` has no bound.", "Give `lo=`, `hi=` or both.")
+    if is_number(lo) and is_number(hi) and lo > hi:
+        raise refusal("bad_value", f"`lo` is {lo}, above `hi`, which is {hi}.", "Swap them.")
+    for name, pick, bound in (("max", max, lo), ("min", min, hi)):
+        if bound is not None:
+            x = pick(x, bound) if is_number(x) and is_number(bound) else binary(ctx, name, x, bound)
+    return x
+
+
+@builtin("Mechanisms")
+def gaussian(ctx: Context, x: Any, *, seed: Any, scale: Any = 1) -> Tensor:
+    """`x` plus normal noise. A row's noise depends only on the seed and the row's index."""
+    value = as_numbers(ctx, x, "What `gaussian` takes")
+    noise = ctx.once(("noise", value.type, as_seed(seed)), lambda: _noise(ctx, value.type, seed))
+    return binary(ctx, "+", value, binary(ctx, "*", noise, scale))
+
+
+def _noise(ctx: Context, like: TensorType, seed: int) -> Tensor:
+    indices = like.rows.indices if like.rows is not None else (0,)
+    dims = [dim for dim in like.dims if dim.name != "row"]
+    # Each row draws just its own cells, so that a longer row beside it cannot shift its noise.
+    shapes = tuple(
+        tuple(len(like.anchor(d.name).positions.of_row(row)) if d.name in RAGGED_DIMS else len(d) for d in dims)
+        for row in range(len(indices))
+    )
+    result = TensorType(like.dims, like.rows, like.tokens, like.keys, like.missing)
+    return ctx.op("noise", (), result, like.names, tuple(map(len, like.dims)), seed, indices, shapes)
+
+
+@builtin("Mechanisms")
+def renormalize(ctx: Context, x: Any, like: Any) -> Tensor:
+    """`x`, scaled to the length of `like`."""
+    return binary(ctx, "*", x, binary(ctx, "/", norm(ctx, like), norm(ctx, x)))
+
+
+@builtin("Mechanisms")
+def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
+    """The eligible rows, permuted within each group so that none stays. A group of one becomes ineligible."""
+    value = as_tensor(ctx, x, "What `shuffle` takes")
+    own = value.type
+    if own.rows is None:
+        raise unknown_dimension("row", own)
+    refuse_across_rows(own, "`shuffle`")
+    groups, ungrouped, included = grouping(ctx, by, own.rows)
+    present = set(present_rows(own))
+    members = [[row for row in group if row in present] for group in groups]
+    for name in set(RAGGED_DIMS) & set(own.names):
+        for group in members:
+            shared_positions(name, own.anchor(name), group)
+    alone = tuple((group[0], FILTERED) for group in members if len(group) == 1)
+    value = masked(ctx, value, included)
+    result = replace(value.type, missing=merge_missing(own.missing, ungrouped, alone))
+    return ctx.op("shuffle", (value,), result, as_seed(seed), groups, ungrouped)
+
+
+@builtin("Selection")
+def where(ctx: Context, x: Any, condition: Any) -> Any:
+    """`x`, ineligible where the condition is false. On a table or a column, runs and fits leave those rows out."""
+    if isinstance(x, Table):
+        return ctx.once(("where", x, condition), lambda: _filter_table(ctx, x, condition))
+    if isinstance(x, Column) and x.kind not in ("number", "bool"):
+        return ctx.once(("where", x, condition), lambda: replace(x, table=where(ctx, x.table, condition)))
+    return masked(ctx, as_tensor(ctx, x, "What `where` takes"), _status(ctx, condition))
+
+
+def _known_false(condition: Column) -> Missing:
+    failed = ((row, MISSING_VALUE if n is None else FILTERED) for row, n in enumerate(numbers_of(condition)) if not n)
+    return merge_missing(condition.table.missing, tuple(failed))
+
+
+def _status(ctx: Context, condition: Any) -> Tensor:
+    test = as_numbers(ctx, condition, "The condition of `where`")
+    if isinstance(condition, Column):
+        return ctx.op("passes", (test,), replace(test.type, missing=_known_false(condition)))
+    return ctx.op("passes", (test,), replace(retyped(test.type), filters=test.type.filters | {test}))
+
+
+def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
+    status = _status(ctx, condition)
+    rows = status.type.rows
+    if status.type.names != ("row",) or rows is None or status.type.live:
+        message = "To filter a table, the condition must have one value for each row, from a finished run."
+        raise refusal("shape_mismatch", message, "Reduce its other dimensions, or compare a column.")
+    if len(rows) != len(table.rows):
+        raise row_count_mismatch(len(table.rows), len(rows))
+    table = replace(table, missing=merge_missing(table.missing, status.type.missing))
+    if not status.type.filters:
+        return table
+    bare = TensorType((row_dim(table.rows),), table.rows, missing=status.type.missing, filters=status.type.filters)
+    return replace(table, included=masked(ctx, ctx.op("row_status", (status,), bare), table.included))

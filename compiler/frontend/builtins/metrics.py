@@ -1,0 +1,174 @@
+"""Metrics. The first argument is logits, or a run, which means its logits at the prompt's last token."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from tracelang.compiler.frontend import answers, places, positions
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.columns import as_column, missing_rows
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.shapes import broadcast, masked, without
+from tracelang.compiler.frontend.tensors import binary, featureless, retyped, with_features
+from tracelang.compiler.frontend.values import Column, Place, Reading, RunValue, at_least, is_list, require
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import Dim, Ragged, TensorType, in_order, row_dim
+from tracelang.compiler.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
+from tracelang.errors import refusal
+
+UNITS = {
+    "match": "fraction",
+    "logit_diff": "logit",
+    "cross_entropy": "nat",
+    "token_logit": "logit",
+    "token_prob": "probability",
+    "rank": "rank",
+    "prob_mass": "probability",
+    "entropy": "nat",
+    "kl": "nat",
+    "js": "nat",
+    "top_tokens": "probability",
+    "next_token_loss": "nat",
+}
+_LAST_LOGITS = Place("logits", position=positions.cut(positions.PROMPT, -1))
+
+
+def _logits(ctx: Context, given: Any) -> Tensor:
+    return with_features(
+        ctx, Reading(given, _LAST_LOGITS) if isinstance(given, RunValue) else given, "A metric's logits"
+    )
+
+
+@lru_cache(maxsize=4096)
+def _scored(logits: TensorType, target: TensorType, kind: str, metric: str) -> TensorType:
+    return retyped(broadcast(without(logits, ("feature",)), target), kind, metric)
+
+
+def _against(
+    ctx: Context, name: str, given: Any, target: Any, kind: str = "number", metric: str | None = None
+) -> Tensor:
+    logits = _logits(ctx, given)
+    ids = answers.target_ids(ctx, target, logits.type, f"The answer in `{metric or name}`")
+    if "feature" in ids.type.names:
+        raise refusal("shape_mismatch", 'The answers have a dimension "feature".', "Give one token id for each row.")
+    return ctx.op("metric", (logits, ids), _scored(logits.type, ids.type, kind, metric or name), name, ())
+
+
+@builtin("Metrics")
+def match(ctx: Context, l: Any, expected: Any) -> Tensor:
+    """1 where the likeliest token is the expected one, else 0."""
+    return _against(ctx, "match", l, expected, "bool")
+
+
+@builtin("Metrics")
+def logit_diff(ctx: Context, l: Any, a: Any, b: Any) -> Tensor:
+    """The logit of `a` less the logit of `b`."""
+    logits = _logits(ctx, l)
+    first, second = (_against(ctx, "token_logit", logits, each, metric="logit_diff") for each in (a, b))
+    return binary(ctx, "-", first, second, "logit_diff")
+
+
+@builtin("Metrics")
+def cross_entropy(ctx: Context, l: Any, target: Any) -> Tensor:
+    """Minus the log-probability of the target, in nats."""
+    return _against(ctx, "cross_entropy", l, target)
+
+
+@builtin("Metrics")
+def token_logit(ctx: Context, l: Any, token: Any) -> Tensor:
+    """A token's logit."""
+    return _against(ctx, "token_logit", l, token)
+
+
+@builtin("Metrics")
+def token_prob(ctx: Context, l: Any, token: Any) -> Tensor:
+    """A token's probability."""
+    return _against(ctx, "token_prob", l, token)
+
+
+@builtin("Metrics")
+def rank(ctx: Context, l: Any, token: Any) -> Tensor:
+    """How many tokens come before this one, so the likeliest has rank 0."""
+    return _against(ctx, "rank", l, token, "integer")
+
+
+@builtin("Metrics")
+def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
+    """The total probability of a set of tokens: one list for every row, or a column of lists."""
+    logits, what = _logits(ctx, l), "The tokens of `prob_mass`"
+    shared = is_list(tokens) and not any(map(is_list, tokens))
+    column = answers.every_row(ctx, tokens, what) if shared else as_column(ctx, tokens, what)
+    if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
+        column = replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)  # exact(["a", "b"])
+    answers.check_width(ctx, column, logits.type)
+    prompts = logits.type.tokens.prompts if logits.type.tokens else None
+    sets = ctx.once(
+        ("token sets", column.table, repr(column.cells) if not column.path else column, column.exact, prompts),
+        lambda: _sets(ctx, column, prompts),
+    )
+    return ctx.op(
+        "metric", (logits, sets), _scored(logits.type, featureless(sets), "number", "prob_mass"), "prob_mass", ()
+    )
+
+
+def _sets(ctx: Context, column: Column, prompts: Any) -> Tensor:
+    """Each row's token ids along "feature", filled out with -1."""
+    rows, table = answers.token_sets(ctx, column, prompts, several=True), column.table
+    size, missing = Ragged(row or () for row in rows).width, missing_rows(table, rows)
+    result = TensorType((row_dim(table.rows), Dim("feature", range(size))), table.rows, missing=missing, kind="integer")
+    values = [token for row in rows for token in (*(row or ()), *[-1] * size)[:size]]
+    states = [dict(missing).get(row, ELIGIBLE) for row in range(len(rows)) for _ in range(size)] if missing else []
+    return masked(ctx, ctx.constant(result, values, states), table.included)
+
+
+@builtin("Metrics")
+def entropy(ctx: Context, l: Any) -> Tensor:
+    """The entropy of the next token, in nats."""
+    logits = _logits(ctx, l)
+    return ctx.op("metric", (logits,), retyped(featureless(logits), metric="entropy"), "entropy", ())
+
+
+def _divergence(ctx: Context, name: str, p: Any, q: Any) -> Tensor:
+    first, second = _logits(ctx, p), _logits(ctx, q)
+    result = retyped(without(broadcast(first.type, second.type), ("feature",)), metric=name)
+    return ctx.op("metric", (first, second), result, name, ())
+
+
+@builtin("Metrics")
+def kl(ctx: Context, p: Any, q: Any) -> Tensor:
+    """The sum of p * log(p / q), in nats, from two sets of logits."""
+    return _divergence(ctx, "kl", p, q)
+
+
+@builtin("Metrics")
+def js(ctx: Context, p: Any, q: Any) -> Tensor:
+    """The Jensen-Shannon divergence, in nats."""
+    return _divergence(ctx, "js", p, q)
+
+
+@builtin("Metrics")
+def top_tokens(ctx: Context, l: Any, k: Any) -> Tensor:
+    """The probabilities of the `k` likeliest tokens, along "rank". Tables show each one's `text`."""
+    logits = _logits(ctx, l)
+    answers.check_width(ctx, as_column(ctx, "", "A token"), logits.type)
+    if at_least(k, 1, "`k`") > ctx.model.vocab or "rank" in logits.type.names:
+        raise refusal("bad_value", f'`k` is above {ctx.model.vocab}, or the logits have a "rank".', "Ask for fewer.")
+    scored = retyped(featureless(logits), metric="top_tokens")
+    result = replace(scored, dims=in_order((*scored.dims, Dim("rank", range(k)))))
+    return ctx.op("metric", (logits,), result, "top_tokens", (k,))
+
+
+@builtin("Metrics")
+def next_token_loss(ctx: Context, r: Any) -> Tensor:
+    """At each token, the cross-entropy of the next one. A row's last token has none, and is ineligible."""
+    run = require(r, RunValue, "What `next_token_loss` takes")
+    logits = places.read(ctx, Reading(run, Place("logits")))
+    targets = ctx.once(("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits), run.prompts.ids))
+    return _against(ctx, "cross_entropy", logits, targets, metric="next_token_loss")
+
+
+def _next_tokens(ctx: Context, like: TensorType, ids: Ragged) -> Tensor:
+    size = len(like.dim("token"))
+    values = [token for row in ids for token in (*row[1:], *[0] * size)[:size]]
+    states = [s for row in ids for s in (*[ELIGIBLE] * (len(row) - 1), OUT_OF_RANGE, *[ABSENT] * size)[:size]]
+    return ctx.constant(replace(like, kind="integer", filters=like.filters | places.SOME_CELLS), values, states)

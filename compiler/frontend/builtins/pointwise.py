@@ -1,0 +1,77 @@
+"""Pointwise functions, and those along "feature"."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend import tensors
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.shapes import broadcast
+from tracelang.compiler.frontend.tensors import binary, featureless, retyped, with_features
+from tracelang.compiler.frontend.values import is_number
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.errors import refusal
+
+
+def _declare(name: str, on_constant: Callable[[float], float], meaning: str) -> None:
+    def apply(ctx: Context, x: Any) -> Any:
+        if not is_number(x):
+            return tensors.unary(ctx, name, x)
+        try:
+            return on_constant(x)
+        except (ValueError, OverflowError):
+            raise refusal("bad_value", f"{name}({x}) is not a finite number.", "Give it another value.") from None
+
+    apply.__doc__ = meaning
+    builtin("Pointwise", name=name)(apply)
+
+
+_declare("abs", abs, "The absolute value.")
+_declare("exp", math.exp, "e to the power of `x`.")
+_declare("log", math.log, "The natural logarithm.")
+_declare("sqrt", math.sqrt, "The square root.")
+_declare("relu", lambda x: max(x, 0), "`x` where it is positive, else 0.")
+_declare("sigmoid", lambda x: (1 + math.tanh(x / 2)) / 2, "1 / (1 + exp(-x)).")
+
+
+@builtin('Along "feature"')
+def norm(ctx: Context, x: Any) -> Tensor:
+    """The Euclidean length."""
+    value = with_features(ctx, x, "What `norm` takes")
+    return ctx.op("norm", (value,), featureless(value))
+
+
+@builtin('Along "feature"')
+def dot(ctx: Context, a: Any, b: Any) -> Tensor:
+    """The inner product."""
+    first, second = (with_features(ctx, side, "What `dot` takes") for side in (a, b))
+    both = broadcast(first.type, second.type)
+    return ctx.op("dot", (first, second), replace(both, dims=tuple(d for d in both.dims if d.name != "feature")))
+
+
+@builtin('Along "feature"')
+def cosine(ctx: Context, a: Any, b: Any) -> Tensor:
+    """The cosine of the angle between two vectors."""
+    return binary(ctx, "/", dot(ctx, a, b), binary(ctx, "*", norm(ctx, a), norm(ctx, b)))
+
+
+@builtin('Along "feature"')
+def normalize(ctx: Context, x: Any) -> Tensor:
+    """`x` at length 1."""
+    return binary(ctx, "/", x, norm(ctx, x))
+
+
+@builtin('Along "feature"')
+def softmax(ctx: Context, x: Any) -> Tensor:
+    """Probabilities from logits."""
+    value = with_features(ctx, x, "What `softmax` takes")
+    return ctx.op("softmax", (value,), retyped(value.type), False)
+
+
+@builtin('Along "feature"')
+def log_softmax(ctx: Context, x: Any) -> Tensor:
+    """Log-probabilities from logits."""
+    value = with_features(ctx, x, "What `log_softmax` takes")
+    return ctx.op("softmax", (value,), retyped(value.type), True)

@@ -1,0 +1,233 @@
+"""Reductions and `top`, over dimensions and sweep axes, and `stack`."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tracelang.compiler.frontend import indexing, shapes
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.groups import grouping
+from tracelang.compiler.frontend.places import ragged_constant
+from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
+from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, retyped
+from tracelang.compiler.frontend.values import Picked, at_least, is_list, is_number, require, wrong_type
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Anchor, Dim, Ragged, TensorType, merge_missing
+from tracelang.errors import refusal
+
+_POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
+_ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "mean": statistics.fmean,
+    "sum": sum,
+    "std": statistics.stdev,
+    "stderr": lambda xs: statistics.stdev(xs) / len(xs) ** 0.5,
+    "min": min,
+    "max": max,
+    "argmax": lambda xs: xs.index(max(xs)),
+}
+
+
+class _Over(NamedTuple):
+    axes: tuple[Axis, ...]
+    names: Any  # the dimensions: a list of strings, perhaps swept
+    listed: bool
+
+
+def _over(over: Any) -> _Over:
+    items = over if is_list(over) else (over,)
+    axes = {item.variable_of for item in items if isinstance(item, Swept) and item.variable_of}
+    names = tuple(item for item in items if not (isinstance(item, Swept) and item.variable_of))
+    return _Over(tuple(sorted(axes, key=lambda axis: axis.order)), names, is_list(over))
+
+
+def _dimensions(value: Tensor, over: _Over, names: tuple[Any, ...], axes: list[str]) -> tuple[str, ...]:
+    for name in names:
+        if not isinstance(name, str):
+            raise wrong_type("`over`", "a dimension's name in quotes, or a sweep variable", name)
+        if name not in value.type.names and not (over.listed and name in BUILTIN_DIMS):
+            raise shapes.unknown_dimension(name, value.type, axes)
+    found = tuple(name for name in value.type.names if name in names or name == _POINTS)
+    if "row" in found:
+        shapes.refuse_across_rows(value.type, "A reduction over rows")
+    return found
+
+
+def _grouped(value: Any, axes: tuple[Axis, ...]) -> Any:
+    """At each point of the other axes, the value's cells by their place on these."""
+    for axis in axes:
+        if not isinstance(value, Swept) or axis not in value.axes:
+            message = f"This value does not depend on the sweep `{axis.name}`."
+            remedy = f'Reduce a value that does. For a dimension, use quotes: `over="{axis.name}"`.'
+            raise refusal("unknown_dimension", message, remedy)
+    others, groups = indexing.along(value, axes)
+    cells = [first_failure(group.values()) or group or NO_POINT for group in groups]
+    if not others and not isinstance(cells[0], dict):
+        raise cells[0].error or refusal("bad_value", "This sweep has no points.", "Give it some.")
+    return Swept(others, cells) if others else cells[0]
+
+
+def _stacked(ctx: Context, cells: dict[tuple[int, ...], Any], axes: tuple[Axis, ...]) -> Tensor:
+    items = (axes[0].shown.items[point[0]] for point in cells)
+    labels = tuple(item[0] if len(item) == 1 else f"({', '.join(map(str, item))})" for item in items)
+    return shapes.stack(
+        ctx, [as_numbers(ctx, cell, "What is reduced") for cell in cells.values()], Dim(_POINTS, labels)
+    )
+
+
+def _axis_names(value: Any) -> list[str]:
+    return [name for axis in value.axes for name in axis.shown.variables] if isinstance(value, Swept) else []
+
+
+def _declare(kind: str, meaning: str) -> None:
+    def reduction(ctx: Context, x: Any, *more: Any, over: Any = None, by: Any = None) -> Any:
+        if more and (kind not in ("min", "max") or any(isinstance(each, str) for each in more)):
+            raise refusal("bad_call", f"`{kind}` takes one value.", f'Name the dimension: `{kind}(x, over="token")`.')
+        value, wanted = settle((x, *more) if more else x), _over("row" if over is None else over)
+        known_axes = _axis_names(value)
+        if kind == "argmax" and len(wanted.axes) > 1:
+            raise _one_dimension()
+
+        def at_point(ctx: Context, given: Any, names: tuple[Any, ...], by: Any) -> Any:
+            if is_list(given) and over is None and by is None:
+                return _of_list(ctx, kind, given)
+            tensor = (
+                _stacked(ctx, given, wanted.axes) if wanted.axes else as_numbers(ctx, given, f"What `{kind}` takes")
+            )
+            return _reduce(ctx, kind, tensor, _dimensions(tensor, wanted, names, known_axes), by)
+
+        return ctx.lift(ctx.span, at_point, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, by)
+
+    reduction.__doc__ = meaning
+    builtin("Reductions", "whole", kind)(reduction)
+
+
+_declare("mean", 'The mean over `over`, which is "row" by default. With `by`, each row gets the mean of its group.')
+_declare("sum", "The sum.")
+_declare("std", "The standard deviation, dividing by n - 1.")
+_declare("stderr", "The standard error of the mean.")
+_declare("min", "The least. Like the other reductions, it also takes a list; and it takes several values.")
+_declare("max", "The greatest.")
+_declare("argmax", "The label, position or sweep item of the greatest. Ties go to the earliest.")
+
+
+def _one_dimension() -> Exception:
+    return refusal(
+        "bad_call", "`argmax` takes one dimension or axis, and no `by`.", "For several, use `top(x, 1, over=[…])`."
+    )
+
+
+def _of_list(ctx: Context, kind: str, items: tuple[Any, ...]) -> Any:
+    if len(items) < {"sum": 0, "std": 2, "stderr": 2}.get(kind, 1):
+        raise refusal("bad_value", f"This list is too short for `{kind}`.", "Give it more items.")
+    if all(map(is_number, items)):
+        return _ON_CONSTANTS[kind](items)
+    values = [as_numbers(ctx, item, f"An item of `{kind}`") for item in items]
+    return _reduce(ctx, kind, shapes.stack(ctx, values, Dim(_POINTS, _labels_of(items))), (_POINTS,), None)
+
+
+def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: Any) -> Tensor:
+    own = value.type
+    if kind == "argmax":
+        if len(names) != 1 or by is not None:
+            raise _one_dimension()
+        return _argmax(ctx, value, names[0])
+    result_kind = own.kind if kind in ("min", "max") else "number"
+    metric = None if kind == "sum" else own.metric
+    if by is None:
+        return ctx.op("reduce", (value,), retyped(shapes.without(own, names), result_kind, metric), kind, names)
+    if own.rows is None or "row" not in names:
+        raise refusal("bad_call", "`by` groups rows, and rows are not reduced here.", 'Put "row" in `over`.')
+    groups, ungrouped, included = grouping(ctx, by, own.rows)
+    value = shapes.masked(ctx, value, included)
+    result = _by_group(shapes.without(value.type, tuple(name for name in names if name != "row")), groups, ungrouped)
+    return ctx.op("reduce_groups", (value,), retyped(result, result_kind, metric), kind, names, groups, ungrouped)
+
+
+def _by_group(value: TensorType, groups: Ragged, ungrouped: Any) -> TensorType:
+    """A row that is itself ineligible still gets its group's value, unless the whole group is."""
+    states = dict(value.missing)
+    donors = {row: [each for each in group if each not in states][:1] for group in groups for row in group[:1]}
+    donor_of = {row: donors[group[0]] for group in groups for row in group}
+    missing = merge_missing(ungrouped, tuple((row, state) for row, state in value.missing if not donor_of.get(row)))
+
+    def anchor(name: str) -> Anchor | None:
+        if name not in value.names:
+            return None
+        own = value.anchor(name)
+        for group in groups:
+            shapes.shared_positions(name, own, (row for row in group if row not in states))
+        if not states:
+            return own
+        sources = ([row] if row not in states else donor_of.get(row, []) for row in range(len(value.rows or ())))
+        return Anchor(Ragged(own.positions.of_row(rows[0]) if rows else () for rows in sources), None, own.first_ids())
+
+    return replace(value, missing=missing, tokens=anchor("token"), keys=anchor("key"))
+
+
+def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
+    own, result = value.type, retyped(shapes.without(value.type, (name,)), "integer")
+    dim = own.dim(name)
+    if name in RAGGED_DIMS:
+        row = () if own.rows is None else (own.dim("row"),)
+        rows = Ragged(own.anchor(name).positions.of_row(r) for r in range(len(own.rows or (0,))))
+        labels = ragged_constant(ctx, TensorType((*row, dim), own.rows, own.tokens, own.keys), rows)
+    else:
+        shown = own.rows.indices if name == "row" and own.rows is not None else dim.labels
+        numbers = [label for label in shown if type(label) is int and abs(label) < 1 << 24]
+        if len(numbers) < len(shown):  # float32 could not hold these items exactly
+            result, numbers = replace(result, kind="label", categories=tuple(shown)), list(range(len(shown)))
+        labels = ctx.once(
+            ("labels", dim, own.rows),
+            lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),
+        )
+    return ctx.op("argmax", (value, labels), result, name)
+
+
+@builtin("Selection", "whole")
+def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
+    """1 at the `k` largest cells and 0 elsewhere. Ties go to the earliest."""
+    value, wanted, span = settle(x), _over(over), ctx.span
+    known_axes = _axis_names(value)
+
+    def mark(ctx: Context, given: Any, names: tuple[Any, ...], k: Any) -> Any:
+        tensor = _stacked(ctx, given, wanted.axes) if wanted.axes else as_numbers(ctx, given, "What `top` takes")
+        dims = _dimensions(tensor, wanted, names, known_axes)
+        marked = ctx.op("top", (tensor,), retyped(tensor.type, "bool"), at_least(k, 0, "`k`"), dims)
+        return (marked, {point: at for at, point in enumerate(given)}) if wanted.axes else marked
+
+    marks = ctx.lift(span, mark, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, k)
+    if not wanted.axes:
+        return marks
+
+    def unstack(ctx: Context, marked: tuple[Tensor, dict[Any, int]], point: tuple[int, ...]) -> Any:
+        at = marked[1].get(point)
+        return NO_POINT if at is None else indexing.take(ctx, marked[0], _POINTS, Picked((at,), True))
+
+    return ctx.lift(span, unstack, marks, Swept(wanted.axes, list(points(wanted.axes))))
+
+
+def _labels_of(items: tuple[Any, ...]) -> range | tuple[str, ...]:
+    return items.labels if isinstance(items, Labelled) and not items.ticks else range(len(items))
+
+
+@builtin("Selection")
+def stack(ctx: Context, items: Any, name: Any, *, labels: Any = None) -> Tensor:
+    """A list of values as a new dimension."""
+    if not require(items, tuple, "What `stack` takes"):
+        raise refusal("bad_value", "There is nothing to stack.", "Give a list with at least one item.")
+    if not require(name, str, "The dimension's name").isidentifier() or name in ("row", *RAGGED_DIMS):
+        raise refusal(
+            "bad_value", f'"{name}" cannot name a new dimension.', 'Use a word other than "row", "token" and "key".'
+        )
+    shown = _labels_of(items) if labels is None else tuple(require(labels, tuple, "`labels`"))
+    if (
+        not all(isinstance(label, str | int | float) for label in shown)
+        or len(set(shown)) != len(items)
+        or len(shown) != len(items)
+    ):
+        raise refusal(
+            "bad_value", f"{len(items)} items need as many different labels.", "Give a string or a number for each."
+        )
+    return shapes.stack(ctx, [as_tensor(ctx, item, "An item of `stack`") for item in items], Dim(name, shown))

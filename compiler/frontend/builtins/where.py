@@ -1,0 +1,78 @@
+"""Positions: which tokens of each row."""
+
+from typing import Any
+
+from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.positions import PROMPT, QUERY, as_position
+from tracelang.compiler.frontend.prompts import as_prompts
+from tracelang.compiler.frontend.sweeps import labelled
+from tracelang.compiler.frontend.values import Position, require
+from tracelang.errors import name_rows, refusal, suggest
+
+CONSTANTS.update(
+    prompt=Constant("The position of the prompt's tokens.", lambda _: PROMPT),
+    query=Constant("Inside `key=`, the attending position.", lambda _: QUERY),
+)
+
+_SEGMENTS = ("system", "user", "assistant")
+
+
+def _nth(nth: Any) -> int | None:
+    return None if nth is None else require(nth, int, "`nth`")
+
+
+def _search(ctx: Context, form: str, needle: Any, nth: Any, within: Any, on: Any) -> Position:
+    if not require(needle, str, f"What `{form}` takes"):
+        raise refusal("bad_value", f"`{form}` is given an empty string.", "Give it something to look for.")
+    scope = None if within is None else as_position(within, "`within`")
+    return Position(form, (needle, _nth(nth), scope, None if on is None else as_prompts(ctx, on, "`on`")))
+
+
+@builtin("Positions")
+def var(ctx: Context, name: Any, *, nth: Any = None, within: Any = None, on: Any = None) -> Position:
+    """The tokens that overlap this row's value of a variable. `on` finds it in another column of equal length."""
+    return _search(ctx, "var", name, nth, within, on)
+
+
+@builtin("Positions")
+def text(ctx: Context, literal: Any, *, nth: Any = None, within: Any = None, on: Any = None) -> Position:
+    """The tokens that overlap a literal."""
+    return _search(ctx, "text", literal, nth, within, on)
+
+
+@builtin("Positions")
+def segment(ctx: Context, role: Any, *, nth: Any = None) -> Position:
+    """The content of a chat turn: "system", "user" or "assistant"."""
+    if require(role, str, "A segment's role") == "eos":
+        raise refusal("unsupported", "Generation is not in this version.", "Use a position in the prompt.")
+    if role not in _SEGMENTS:
+        raise refusal("bad_value", f'There is no segment "{role}".', suggest(role, _SEGMENTS))
+    return Position("segment", (role, _nth(nth)))
+
+
+@builtin("Positions")
+def before(ctx: Context, p: Any) -> Position:
+    """The prompt's tokens before a position."""
+    return Position("before", (as_position(p),))
+
+
+@builtin("Positions")
+def after(ctx: Context, p: Any) -> Position:
+    """The prompt's tokens after a position."""
+    return Position("after", (as_position(p),))
+
+
+@builtin("Positions")
+def indices(ctx: Context, column: Any) -> tuple[int, ...]:
+    """The list `0..n` for prompts that all have n tokens, labelled with the first row's tokens."""
+    rows = {row: ids for row, ids in enumerate(as_prompts(ctx, column, "What `indices` takes").ids) if ids}
+    first_row, first = next(iter(rows.items()), (0, ()))
+    bad = [row for row, ids in rows.items() if len(ids) != len(first)]
+    if bad:
+        message = (
+            f"`indices` needs prompts of one length. Row {first_row} has {len(first)} tokens, unlike {name_rows(bad)}."
+        )
+        remedy = "Sweep positions that every row has, such as `named(subject=var(…), last=-1)` or `-5..0`."
+        raise refusal("bad_position", message, remedy, rows=bad)
+    return labelled(range(len(first)), map(ctx.tokenizer.piece, first), ticks=True)

@@ -1,0 +1,94 @@
+"""What the front end shares while it evaluates one document."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tracelang.compiler.frontend.sweeps import Failed, Swept, axes_of, describe_point, first_failure, settle, spread
+from tracelang.compiler.inputs.model_facts import ModelFacts
+from tracelang.compiler.inputs.tokenizer import Tokenizer
+from tracelang.compiler.ir.nodes import Graph, Node, Op, Tensor
+from tracelang.compiler.ir.types import TensorType
+from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    key: str
+    revision: str = "main"
+    dtype: str = "fp32"
+    bos: bool | None = None
+    attn: str | None = None
+
+
+@dataclass
+class Notes:
+    """What `explain` and `run.json` report, gathered on the way."""
+
+    files: dict[str, tuple[Path, str]] = field(default_factory=dict)  # by ref: the path and its digest
+    run_names: dict[Node, str] = field(default_factory=dict)
+    run_prompts: dict[Node, Any] = field(default_factory=dict)
+    answers: dict[str, str] = field(default_factory=dict)  # by column: the first row's piece
+    positions: dict[Any, str] = field(default_factory=dict)  # by selection: how it was written
+
+
+@dataclass
+class Context:
+    options: ModelOptions
+    model: ModelFacts
+    tokenizer: Tokenizer
+    folder: Path
+    data_root: Path | None
+    graph: Graph = field(default_factory=Graph)
+    notes: Notes = field(default_factory=Notes)
+    warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)
+    span: Span | None = None  # of the expression being evaluated
+    calls: tuple[Span, ...] = ()
+    branches: int = 0  # how many enclosing branches only some points take
+    _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Work that is per row is done once, not at each sweep point."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]  # type: ignore[no-any-return]
+
+    def op(self, name: str, operands: Iterable[Tensor], result: TensorType, *options: Any) -> Tensor:
+        return self.graph.add(Op(tuple(operands), self.span, result, name, options))
+
+    def constant(self, result: TensorType, values: Sequence[float], states: Sequence[int] = ()) -> Tensor:
+        shape = tuple(map(len, result.dims))
+        return self.op("constant", (), result, result.names, shape, tuple(values), tuple(states) if any(states) else ())
+
+    def warn(self, warning: TracelangWarning) -> None:
+        self.locate(warning)
+        self.warnings.setdefault((warning.fields["code"], warning.span), warning.diagnostic)
+
+    def locate(self, problem: TracelangError | TracelangWarning) -> None:
+        problem.span = problem.span or self.span
+        problem.calls = problem.calls or self.calls
+
+    def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
+        """`function(self, *values)`, at each point of the values' axes."""
+        self.span = span
+        settled = [settle(value) for value in values]
+        axes = axes_of(*settled)
+        if not axes:
+            return function(self, *settled)
+        cells: list[Any] = []
+        for arguments in zip(*(spread(value, axes) for value in settled)):
+            try:
+                cells.append(first_failure(arguments) or function(self, *arguments))
+            except TracelangError as error:
+                self.locate(error)
+                point = describe_point(axes, len(cells))
+                error.fields.setdefault("point", point)
+                if not self.branches or error.fields["code"] == "limit_exceeded":
+                    raise
+                cells.append(Failed(error))
+        return Swept(axes, cells)

@@ -1,0 +1,153 @@
+"""Evaluates a document statement by statement, going on after a refusal so that every problem is reported."""
+
+from collections import ChainMap
+from pathlib import Path
+from typing import Any
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend.axes import sweep_variables
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.evaluator import BROKEN, AlreadyReported, Evaluator, Scope
+from tracelang.compiler.frontend.names import NameChecker
+from tracelang.compiler.frontend.outputs import Outputs
+from tracelang.compiler.frontend.sweeps import cells_of
+from tracelang.compiler.frontend.values import RunValue
+from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
+from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
+from tracelang.grammar import limits
+from tracelang.grammar import syntax as s
+from tracelang.grammar.parser import parse_document
+
+PREDEFINED = frozenset({*BUILTINS, *CONSTANTS, *COMPONENTS})
+
+
+def name_errors(document: s.Document) -> list[Diagnostic]:
+    """What can be said of a document whose model is not to be had."""
+    checker = NameChecker(PREDEFINED)
+    for statement in document:
+        checker.check(statement)
+    return checker.errors
+
+
+class DocumentEvaluator:
+    def __init__(self, ctx: Context, texts: dict[str, str]):
+        self.ctx = ctx
+        self.outputs = Outputs(ctx)
+        self.errors: list[Diagnostic] = []
+        self.first_error: TracelangError | None = None
+        self.libraries: list[s.Document] = []
+        self._texts = texts
+        self._evaluator = Evaluator(ctx)
+        self._modules: dict[Path, Scope] = {}
+        self._importing: list[Path] = []
+        self._axes = 0
+
+    def evaluate(self, document: s.Document, source: Source) -> None:
+        checker = NameChecker(PREDEFINED)
+        self._module(document, source.path, checker)
+        if not self.errors:
+            self.ctx.warnings.update({(each.code, each.span): each for each in checker.unused()})
+            if not self.outputs.roots:
+                remedy = 'Add a line such as `save x to "x.csv"`.'
+                self.ctx.warn(
+                    warning(
+                        "nothing_saved", "The document saves nothing and expects nothing.", remedy, document[-1].span
+                    )
+                )
+
+    def _module(self, document: s.Document, path: Path, checker: NameChecker) -> Scope:
+        scope: Scope = ChainMap()
+        self._importing.append(path.resolve())
+        for statement in document:
+            self.ctx.span = statement.span
+            reported = len(checker.errors)
+            try:
+                if not checker.check(statement):
+                    self.errors += checker.errors[reported:]
+                    raise AlreadyReported
+                self._statement(statement, scope, path)
+            except (TracelangError, AlreadyReported, RecursionError) as error:
+                scope.update(dict.fromkeys(_bound_by(statement), BROKEN))
+                self._report(error, statement)
+        self._importing.pop()
+        return scope
+
+    def _report(self, error: Exception, statement: s.Statement) -> None:
+        if isinstance(error, RecursionError):
+            error = refusal("limit_exceeded", "This nests too deeply.", "Break it into bindings.", statement.span)
+        if isinstance(error, TracelangError):
+            self.ctx.locate(error)
+            self.first_error = self.first_error or error
+            if error.diagnostic not in self.errors:
+                self.errors.append(error.diagnostic)
+
+    def _statement(self, statement: s.Statement, scope: Scope, path: Path) -> None:
+        def value(node: s.Expression) -> Any:
+            return self._evaluator.value(node, scope)
+
+        if len(self._importing) > 1 and not isinstance(statement, s.Binding | s.Function | s.Import):
+            remedy = "Move this line to the document that imports it."
+            raise refusal("bad_import", "A library holds only definitions, bindings and imports.", remedy)
+        match statement:
+            case s.Binding() | s.Function():
+                self._evaluator.define(statement, scope)
+                for name in _bound_by(statement):
+                    for cell in cells_of(scope[name]):
+                        if isinstance(cell, RunValue):
+                            self.ctx.notes.run_names.setdefault(cell.node, name)
+            case s.Sweep():
+                self._axes += 1
+                scope.update(sweep_variables(self.ctx, statement, value(statement.items), self._axes))
+            case s.Import():
+                self._import(statement, scope, path.parent)
+            case s.Save():
+                options = {str(option.name): value(option.value) for option in statement.options}
+                self.outputs.save(statement, [value(each.value) for each in statement.values], options)
+            case s.Expect():
+                self.outputs.expect(statement, value(statement.condition))
+
+    def _import(self, statement: s.Import, scope: Scope, folder: Path) -> None:
+        self.ctx.span = statement.source.span
+        if isinstance(statement.source, s.Name):
+            name, known = statement.source.name, stdlib_modules()
+            if name not in known:
+                remedy = suggest(name, known, f'For a file of your own, write `from "{name}.tl" import …`.')
+                raise refusal("bad_import", f"The standard library has no module `{name}`.", remedy, known=list(known))
+            library = self._library(known[name], f"stdlib/{name}.tl")
+        else:
+            path = folder / str(statement.source.value)
+            library = self._library(path, str(path))
+        for wanted in statement.names:
+            if wanted.name not in library:
+                remedy = suggest(wanted.name, (each for each in library if not each.startswith("_")))
+                raise refusal("bad_import", f"That library has no `{wanted.name}`.", remedy, wanted.span)
+            scope[wanted.name] = library[wanted.name]
+
+    def _library(self, path: Path, shown: str) -> Scope:
+        try:
+            source = read_source(path)
+        except TracelangError as error:
+            raise refusal(
+                "bad_import", error.message, "Check the path; it is relative to the importing file."
+            ) from None
+        resolved = path.resolve()
+        if resolved in self._importing:
+            raise refusal(
+                "recursion", f"{shown} imports itself, through this line.", "Move the shared part to a third file."
+            )
+        if resolved not in self._modules:
+            limits.NESTING.check(len(self._importing))
+            self._texts[shown] = source.text
+            document = parse_document(source.text, shown)
+            self.libraries.append(document)
+            self._modules[resolved] = self._module(document, path, NameChecker(PREDEFINED))
+        return self._modules[resolved]
+
+
+def _bound_by(statement: s.Statement) -> list[str]:
+    if isinstance(statement, s.Binding | s.Sweep):
+        return [name.name for name in s.names_in(statement.pattern)]
+    if isinstance(statement, s.Function):
+        return [statement.name.name]
+    return [name.name for name in statement.names] if isinstance(statement, s.Import) else []

@@ -1,0 +1,444 @@
+"""Evaluates expressions, functions and the blocks of runs."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend import indexing, operators, places, runs
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.calls import check_call, signature_of
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.sweeps import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
+from tracelang.compiler.frontend.tensors import is_measured
+from tracelang.compiler.frontend.values import (
+    Builtin,
+    Closure,
+    Column,
+    Place,
+    Reading,
+    RunValue,
+    This,
+    is_list,
+    require,
+    truth,
+    wrong_type,
+)
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.errors import Span, TracelangError, refusal, suggest
+from tracelang.grammar import limits
+from tracelang.grammar import syntax as s
+
+Scope = ChainMap[str, Any]
+Parts = list[tuple[Any, Any]]  # (the condition under which it counts, a value)
+
+BROKEN = object()  # what a name is bound to when its statement was refused
+
+
+class AlreadyReported(Exception):
+    """An expression needs a name whose own statement was refused."""
+
+
+class Evaluator:
+    def __init__(self, ctx: Context):
+        self.ctx = ctx
+        self._active: list[s.Function] = []
+        self._blocks = 0
+        self._steps = 0
+
+    def value(self, node: s.Expression, scope: Scope) -> Any:
+        try:
+            self._steps += 1
+            limits.STEPS.check(self._steps, node.span)
+            return self._value(node, scope)
+        except TracelangError as error:
+            self.ctx.locate(error)
+            raise
+
+    def _value(self, node: s.Expression, scope: Scope) -> Any:
+        lift = self.ctx.lift
+        match node:
+            case s.Literal():
+                return node.value
+            case s.Name():
+                return self._lookup(node, scope)
+            case s.ListOf():
+                return tuple(self.value(item, scope) for item in node.items)
+            case s.Unary():
+                return lift(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
+            case s.Chain():
+                return self._chain(node, scope)
+            case s.Comparison():
+                return self._comparison(node, scope)
+            case s.Conditional():
+                condition = self._condition(node.condition, scope)
+                then = self._where(condition, lambda: self.value(node.then, scope))
+                otherwise = self._where(_negated(condition), lambda: self.value(node.otherwise, scope))
+                return self._checked(select(condition, then, otherwise))
+            case s.Attribute():
+                return self._attribute(node, scope)
+            case s.Slice():
+                return lift(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
+            case s.Index():
+                return self._index(node, scope)
+            case s.Call():
+                return self._call(node, scope)
+            case s.Comprehension():
+                return self._checked(gather(self._comprehension(node, 0, scope)))
+
+    def _lookup(self, node: s.Name, scope: Scope) -> Any:
+        name = node.name
+        self.ctx.span = node.span
+        if name in scope:
+            if scope[name] is BROKEN:
+                raise AlreadyReported
+            return scope[name]
+        if name in COMPONENTS:
+            return places.component_place(self.ctx, name)
+        return CONSTANTS[name].value(self.ctx) if name in CONSTANTS else BUILTINS[name]
+
+    # Bindings
+
+    def define(self, statement: s.Binding | s.Function, scope: Scope) -> None:
+        if isinstance(statement, s.Function):
+            defaults = {p.name.name: self.value(p.default, scope) for p in statement.parameters if p.default}
+            # A copy, so that the body never sees a name that is bound below it.
+            scope[statement.name.name] = Closure(statement, scope.copy(), defaults)
+        else:
+            self.bind(statement.pattern, self.value(statement.value, scope), scope)
+
+    def bind(self, pattern: s.Pattern, value: Any, scope: Scope) -> None:
+        if isinstance(pattern, s.Name):
+            scope[pattern.name] = value
+            return
+        for index, part in enumerate(pattern.parts):
+            self.bind(part, self._on_list(pattern.span, _unpacked, value, index, len(pattern.parts)), scope)
+
+    # Branches that only some points take
+
+    def _where(self, condition: Any, evaluate: Callable[[], Any]) -> Any:
+        """Evaluates if any point needs it, holding a refusal back until one of those points selects it."""
+        taken = set(cells_of(condition))
+        if True not in taken:
+            return NO_POINT
+        if False not in taken:
+            return evaluate()
+        self.ctx.branches += 1
+        try:
+            return evaluate()
+        except TracelangError as error:
+            if self.ctx.branches == 1 or error.fields["code"] == "limit_exceeded":
+                raise
+            return Failed(error)  # an enclosing branch may rule these points out
+        finally:
+            self.ctx.branches -= 1
+
+    def _checked(self, value: Any) -> Any:
+        if isinstance(value, Swept) and not self.ctx.branches:
+            for cell in value.cells:
+                if type(cell) is Failed and cell.error is not None:
+                    raise cell.error
+        return value
+
+    def _condition(self, node: s.Expression, scope: Scope) -> Any:
+        return self.ctx.lift(node.span, lambda _, value: truth(value), self.value(node, scope))
+
+    def _unrolled(self, items: Any, span: Span) -> Iterator[tuple[Any, Any]]:
+        """Each item of a list, beside the points at which the list is that long."""
+        if is_list(items):
+            yield from ((True, item) for item in items)
+            return
+        lengths = self.ctx.lift(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
+        for at in range(max(1, max(cells_of(lengths), default=0))):
+            yield (
+                each_point(lambda n, at=at: n if type(n) is Failed else at < n, lengths),
+                each_point(lambda each, at=at: each[at] if is_list(each) and at < len(each) else NO_POINT, items),
+            )
+
+    def _under(self, condition: Any, collect: Callable[[], Parts]) -> Parts:
+        parts = self._where(condition, collect)
+        if isinstance(parts, Failed):
+            return [] if condition is False else [(condition, parts)]
+        return [(select(condition, own, False), value) for own, value in parts]
+
+    def _loop(
+        self, pattern: s.Pattern | None, items: Any, span: Span, scope: Scope, body: Callable[[Scope, Any], Parts]
+    ) -> Parts:
+        def step(item: Any) -> Parts:
+            inner = scope.new_child()
+            if pattern is not None:
+                self.bind(pattern, item, inner)
+            return body(inner, item)
+
+        parts: Parts = []
+        for present, item in self._unrolled(items, span):
+            parts += self._under(present, lambda item=item: step(item))  # type: ignore[misc]
+            limits.LIST_LENGTH.check(len(parts), span)
+        return parts
+
+    def _comprehension(self, node: s.Comprehension, at: int, scope: Scope) -> Parts:
+        if at == len(node.clauses):
+            return [(True, self.value(node.item, scope))]
+        clause = node.clauses[at]
+        if clause.pattern is None:
+            return self._under(self._condition(clause.value, scope), lambda: self._comprehension(node, at + 1, scope))
+        items = self.value(clause.value, scope)
+        return self._loop(
+            clause.pattern, items, clause.value.span, scope, lambda inner, _: self._comprehension(node, at + 1, inner)
+        )
+
+    # Operators
+
+    def _on_list(self, span: Span, function: Callable[..., Any], *values: Any) -> Any:
+        """For what only rearranges a list, so that each item keeps just its own axes."""
+        if any(isinstance(value, Swept) for value in values):
+            return self.ctx.lift(span, function, *values)
+        self.ctx.span = span
+        return function(self.ctx, *values)
+
+    def _chain(self, node: s.Chain, scope: Scope) -> Any:
+        result = self.value(node.first, scope)
+        for operator, operand in node.rest:
+            span = node.first.span._replace(end_line=operand.span.end_line, end_column=operand.span.end_column)
+            if operator in ("and", "or"):
+                result = self._logical(span, operator, result, lambda operand=operand: self.value(operand, scope))  # type: ignore[misc]
+                continue
+            right = self.value(operand, scope)
+            apply = self._on_list if operator in ("+", "*") and is_list(result) else self.ctx.lift
+            result = apply(span, operators.apply_binary, operator, result, right)
+        return result
+
+    def _logical(self, span: Span, operator: str, left: Any, right: Callable[[], Any]) -> Any:
+        def undecided(_: Context, value: Any) -> bool:
+            return is_measured(value) or isinstance(value, Column) or truth(value) == (operator == "and")
+
+        def combine(ctx: Context, first: Any, second: Any) -> Any:
+            per_cell = is_measured(first) or isinstance(first, Column)
+            return operators.apply_binary(ctx, operator, first, second) if per_cell else second
+
+        needed = self.ctx.lift(span, undecided, left)
+        second = self._where(needed, right)
+        return self._checked(select(needed, second is NO_POINT or self.ctx.lift(span, combine, left, second), left))
+
+    def _comparison(self, node: s.Comparison, scope: Scope) -> Any:
+        sides = [self.value(node.first, scope)]
+
+        def compare(operator: str, operand: s.Expression) -> Any:
+            sides.append(self.value(operand, scope))
+            return self.ctx.lift(node.span, operators.apply_binary, operator, *sides[-2:])
+
+        result = compare(*node.rest[0])
+        for link in node.rest[1:]:
+            result = self._logical(node.span, "and", result, lambda link=link: compare(*link))  # type: ignore[misc]
+        return result
+
+    def _attribute(self, node: s.Attribute, scope: Scope) -> Any:
+        target, name = self.value(node.target, scope), node.name.name
+        if not any(isinstance(cell, RunValue | This) for cell in cells_of(target)):
+            return self._on_list(node.name.span, operators.attribute, target, name)
+        return self.ctx.lift(node.span, _reading, target, self._place_named(node.name, scope))
+
+    def _place_named(self, node: s.Name, scope: Scope) -> Any:
+        def is_place(value: Any) -> bool:
+            return all(isinstance(cell, Place) for cell in cells_of(value))
+
+        self.ctx.span = node.span
+        for bound in scope.maps:
+            if bound.get(node.name) is BROKEN:
+                raise AlreadyReported
+            if node.name in bound and is_place(bound[node.name]):
+                return bound[node.name]
+        if node.name in COMPONENTS:
+            return places.component_place(self.ctx, node.name)
+        if node.name in ("text", "tokens"):
+            raise refusal("unsupported", "Generation is not in this version.", "Read `logits` instead.")
+        known = [*COMPONENTS, *(name for name, value in scope.items() if is_place(value))]
+        remedy = suggest(node.name, known, "Name a component, such as `block_output`, or a name bound to a place.")
+        raise refusal("unknown_name", f"`{node.name}` is not a component, or a name bound to a place.", remedy)
+
+    def _index(self, node: s.Index, scope: Scope) -> Any:
+        result = self.value(node.target, scope)
+        pending = [(argument, self.value(argument.value, scope)) for argument in node.arguments]
+        if len(pending) > 1 and pending[1][0].name is None:
+            remedy = "Name the others, as in `attention_z[9, head=6]`. For several items, write a list: `[[1, 2]]`."
+            raise refusal("bad_call", "Only the first index may go without a name.", remedy, pending[1][0].span)
+        by_axis: dict[Any, dict[str, Any]] = {}
+        for argument, index in pending:
+            self.ctx.span = argument.span
+            axis = self._axis_named(result, argument.name)
+            if axis is not None:
+                by_axis.setdefault(axis, {})[str(argument.name)] = index
+                continue
+            apply = self._on_list if is_list(result) else self.ctx.lift
+            result = apply(argument.span, operators.subscript, result, argument.name, index)
+        for axis, wanted in by_axis.items():
+            result = self._at_item(node.span, result, axis, wanted)
+        return result
+
+    def _axis_named(self, value: Any, name: str | None) -> Any:
+        if not isinstance(value, Swept):
+            return None
+        axis = next((axis for axis in value.axes if name in axis.shown.variables), None)
+        sample = next(iter(cells_of(value)), None)
+        place = sample.place if isinstance(sample, Reading) else sample
+        if axis is None or (isinstance(place, Place) and name in places.slice_names(self.ctx, place)):
+            return None
+        if isinstance(sample, Tensor) and name in sample.type.names:
+            message = f"This value has both a sweep axis and a dimension called `{name}`."
+            raise refusal("unknown_dimension", message, "Rename the sweep variable.")
+        return axis
+
+    def _at_item(self, span: Span, value: Swept, axis: Any, wanted: dict[str, Any]) -> Any:
+        others, groups = indexing.along(value, (axis,))
+
+        def choose(_: Context, cells: dict[tuple[int, ...], Any], *labels: Any) -> Any:
+            return cells.get((indexing.item_of_axis(axis, dict(zip(wanted, labels))),), NO_POINT)
+
+        result = self.ctx.lift(span, choose, Swept(others, groups) if others else groups[0], *wanted.values())
+        if isinstance(result, Failed):
+            raise result.error or refusal("unknown_dimension", "The sweep has no such point.", "Pick one that it has.")
+        return result
+
+    # Calls
+
+    def _call(self, node: s.Call, scope: Scope) -> Any:
+        function = self.value(node.function, scope)
+        positional = [self.value(each.value, scope) for each in node.arguments if each.name is None]
+        named = {each.name: self.value(each.value, scope) for each in node.arguments if each.name is not None}
+        if not isinstance(function, Swept):
+            result = self._apply(node, function, positional, named)
+        else:
+            result = each_point(lambda cell: cell if type(cell) is Failed else NO_POINT, function)
+            for one in dict.fromkeys(cells_of(function)):
+                chosen = each_point(lambda cell, one=one: cell is one, function)
+                own = self._where(chosen, lambda one=one: self._apply(node, one, positional, named))  # type: ignore[misc]
+                result = self._checked(select(chosen, own, result))
+        return result if node.block is None else self._run_block(node, node.block, result, scope)
+
+    def _apply(self, node: s.Call, function: Any, positional: list[Any], named: dict[str, Any]) -> Any:
+        ctx = self.ctx
+        ctx.span = node.span
+        if not isinstance(function, Builtin | Closure):
+            remedy = "Use square brackets to refine a place." if isinstance(function, Place) else None
+            raise wrong_type("What is called", "a function", function, remedy)
+        arguments = check_call(signature_of(function), positional, named)
+        if isinstance(function, Closure):
+            return self._expand(node.span, function, arguments)
+
+        def call(ctx: Context, *values: Any) -> Any:
+            return function.function(ctx, *values[: len(positional)], **dict(zip(named, values[len(positional) :])))
+
+        if function.lifting == "whole":
+            return call(ctx, *positional, *named.values())
+        apply = self._on_list if function.lifting == "list" else ctx.lift
+        return apply(node.span, call, *positional, *named.values())
+
+    def _expand(self, span: Span, function: Closure, arguments: dict[str, Any]) -> Any:
+        ctx, definition = self.ctx, function.definition
+        if any(active is definition for active in self._active):
+            remedy = "There is no recursion: use a `for`."
+            raise refusal("recursion", f"`{function.name}` is entered again before it has returned.", remedy)
+        limits.NESTING.check(len(self._active))
+        scope = function.scope.new_child(function.defaults | arguments)
+        outer_calls, ctx.calls = ctx.calls, (span, *ctx.calls)
+        self._active.append(definition)
+        try:
+            for statement in definition.body:
+                self.define(statement, scope)
+            return self.value(definition.result, scope)
+        except TracelangError as error:
+            ctx.locate(error)
+            raise
+        finally:
+            self._active.pop()
+            ctx.calls = outer_calls
+
+    # The block after run(…)
+
+    def _run_block(self, node: s.Call, block: s.Block, started: Any, scope: Scope) -> Any:
+        lift = self.ctx.lift
+
+        def assignments_of(run: Any) -> Any:
+            self._blocks += 1
+            try:
+                this = lift(
+                    node.span,
+                    lambda _, r: This(require(r, RunValue, "What a block follows").prompts, self._blocks),
+                    run,
+                )
+                return settle(self._checked(gather(self._block(block, scope.new_child({"this": this}), this))))
+            finally:
+                self._blocks -= 1
+
+        assignments = assignments_of(started)
+        if any(run.prompts.rows.universal for run in cells_of(started)):
+            started = lift(node.span, runs.widen, started, assignments)
+            assignments = assignments_of(started)
+        return lift(node.span, runs.finish_run, started, assignments)
+
+    def _block(self, block: s.Block, scope: Scope, this: Any) -> Parts:
+        parts: Parts = []
+        for statement in block:
+            if isinstance(statement, s.Binding):
+                self.define(statement, scope)
+            else:
+                parts += self._writes(statement, scope, this)
+        return parts
+
+    def _writes(self, statement: s.Write | s.For | s.If, scope: Scope, this: Any) -> Parts:
+        lift = self.ctx.lift
+        if isinstance(statement, s.If):
+            condition = self._condition(statement.condition, scope)
+            then = self._under(condition, lambda: self._block(statement.then, scope.new_child(), this))
+            return then + self._under(
+                _negated(condition), lambda: self._block(statement.otherwise, scope.new_child(), this)
+            )
+        if isinstance(statement, s.For):
+            items = self.value(statement.items, scope)
+            return self._loop(
+                statement.pattern,
+                items,
+                statement.items.span,
+                scope,
+                lambda inner, _: self._block(statement.body, inner, this),
+            )
+
+        def write(inner: Scope, target: Any) -> Parts:
+            if s.mentions(statement.value, "it"):
+                inner["it"] = lift(statement.place.span, runs.current_value, this, target)
+            value = self.value(statement.value, inner)
+            return [
+                (
+                    True,
+                    lift(
+                        statement.value.span,
+                        lambda ctx, *given: runs.assign(ctx, *given, statement.span),
+                        this,
+                        target,
+                        value,
+                    ),
+                )
+            ]
+
+        layers = lift(statement.place.span, runs.targets, self.value(statement.place, scope))
+        return self._loop(None, layers, statement.place.span, scope, write)
+
+
+def _negated(condition: Any) -> Any:
+    return each_point(lambda cell: cell if type(cell) is Failed else not cell, condition)
+
+
+def _unpacked(_: Context, value: Any, index: int, count: int) -> Any:
+    items = require(value, tuple, "What is unpacked")
+    if len(items) != count:
+        message = f"The pattern has {count} names, and the list has {len(items)} items."
+        raise refusal("bad_value", message, "Give the pattern one name for each item.")
+    return items[index]
+
+
+def _reading(_: Context, source: Any, place: Place) -> Reading:
+    if not isinstance(source, RunValue | This):
+        raise wrong_type("What a place is read from", "a run", source)
+    return Reading(source, place)

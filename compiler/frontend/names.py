@@ -1,0 +1,132 @@
+"""Checks names before anything is evaluated, so that a slip in an untaken branch or an uncalled def is found."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, fields
+
+from tracelang.errors import Diagnostic, Span, refusal, suggest, warning
+from tracelang.grammar import syntax as s
+
+_PYTHON_WORDS = {"True": "Write `true`.", "False": "Write `false`.", "None": "Leave the argument out."}
+
+
+@dataclass
+class _Scope:
+    parent: _Scope | None
+    bound: dict[str, Span] = field(default_factory=dict)
+    unused: dict[str, Span] = field(default_factory=dict)
+
+    def chain(self) -> Iterable[_Scope]:
+        scope: _Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+
+
+class NameChecker:
+    def __init__(self, builtins: Collection[str]):
+        self.builtins = builtins
+        self.errors: list[Diagnostic] = []
+        self._scopes: list[_Scope] = []
+        self._top = self._inside(None)
+        self._defining: list[str] = []
+
+    def check(self, statement: s.Statement) -> bool:
+        """Whether the statement's names are sound. What it binds is bound either way."""
+        before = len(self.errors)
+        self._visit(statement, self._top)
+        return len(self.errors) == before
+
+    def unused(self) -> list[Diagnostic]:
+        remedy = "Use it, remove it, or start its name with `_`."
+        return [
+            warning("unused_binding", f"`{name}` is never used.", remedy, span).diagnostic
+            for scope in self._scopes
+            for name, span in scope.unused.items()
+        ]
+
+    def _inside(self, parent: _Scope | None, *given: str) -> _Scope:
+        self._scopes.append(_Scope(parent, dict.fromkeys(given, Span("", 1, 1, 1, 1))))
+        return self._scopes[-1]
+
+    def _bind(self, names: Iterable[s.Name], scope: _Scope, must_use: bool = True) -> None:
+        for name in names:
+            if name.name in scope.bound and name.name != "_":
+                message = f"`{name.name}` is already bound, on line {scope.bound[name.name].line}."
+                remedy = "A name is bound once: give this one another."
+                self.errors.append(refusal("duplicate_name", message, remedy, name.span).diagnostic)
+            scope.bound[name.name] = name.span
+            if must_use and not name.name.startswith("_"):
+                scope.unused[name.name] = name.span
+
+    def _use(self, name: s.Name, scope: _Scope) -> None:
+        owner = next((each for each in scope.chain() if name.name in each.bound), None)
+        if owner is not None:
+            owner.unused.pop(name.name, None)
+            return
+        if name.name in self.builtins:
+            return
+        if name.name in ("it", "this"):
+            where = "on the right of `<-`" if name.name == "it" else "in the block after `run(…)`"
+            error = refusal(
+                "write_order", f"`{name.name}` exists only {where}.", "To use it in a function, pass it in."
+            )
+        elif name.name in self._defining:
+            error = refusal("recursion", f"`{name.name}` calls itself.", "There is no recursion: use a `for`.")
+        else:
+            known = [*self.builtins, *(each for outer in scope.chain() for each in outer.bound)]
+            remedy = _PYTHON_WORDS.get(name.name) or suggest(name.name, known, "Bind it above this line.")
+            error = refusal("unknown_name", f"`{name.name}` is not bound here.", remedy, name=name.name)
+        error.span = name.span
+        self.errors.append(error.diagnostic)
+
+    def _visit(self, node: object, scope: _Scope) -> None:
+        match node:
+            case s.Name():
+                self._use(node, scope)
+            case s.Attribute(target=target, name=name):
+                self._visit(target, scope)
+                for outer in scope.chain():  # `r.site` may be a use of the place `site`
+                    outer.unused.pop(name.name, None)
+            case s.Binding(pattern=pattern, value=value) | s.Sweep(pattern=pattern, items=value):
+                self._visit(value, scope)
+                self._bind(s.names_in(pattern), scope, must_use=isinstance(pattern, s.Name))
+            case s.Import(names=names):
+                self._bind(names, scope)
+            case s.Function():
+                self._visit([parameter.default for parameter in node.parameters], scope)
+                inner = self._inside(scope)
+                self._bind((parameter.name for parameter in node.parameters), inner, must_use=False)
+                self._defining.append(node.name.name)
+                self._visit([*node.body, node.result], inner)
+                self._defining.pop()
+                self._bind([node.name], scope)
+            case s.Comprehension(item=item, clauses=clauses):
+                for clause in clauses:
+                    self._visit(clause.value, scope)
+                    scope = self._inside(scope)
+                    self._bind(s.names_in(clause.pattern) if clause.pattern else (), scope, must_use=False)
+                self._visit(item, scope)
+            case s.Call(function=function, arguments=arguments, block=block):
+                self._visit((function, arguments), scope)
+                self._visit(block, self._inside(scope, "this") if block else scope)
+            case s.Write(place=place, value=value):
+                self._visit(place, scope)
+                self._visit(value, self._inside(scope, "it"))
+            case s.For(pattern=pattern, items=items, body=body):
+                self._visit(items, scope)
+                inner = self._inside(scope)
+                self._bind(s.names_in(pattern), inner, must_use=False)
+                self._visit(body, inner)
+            case s.If(condition=condition, then=then, otherwise=otherwise):
+                self._visit(condition, scope)
+                self._visit(then, self._inside(scope))
+                self._visit(otherwise, self._inside(scope))
+            case s.Model():
+                pass
+            case s.Syntax():
+                self._visit([getattr(node, each.name) for each in fields(node) if each.name != "span"], scope)
+            case tuple() | list():
+                for child in node:
+                    self._visit(child, scope)

@@ -1,0 +1,251 @@
+"""Operators, attributes and subscripts, on every kind of value. Each function sees one sweep point."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend import indexing, places, positions, tensors
+from tracelang.compiler.frontend.columns import as_column, as_text, convert, field_of, numbers_of
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.shapes import common_rows
+from tracelang.compiler.frontend.sweeps import Labelled, labelled
+from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
+from tracelang.compiler.frontend.values import (
+    Column,
+    Cut,
+    Place,
+    Position,
+    Reading,
+    Table,
+    is_list,
+    is_number,
+    kind_of,
+    require,
+    truth,
+    wrong_type,
+)
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import merge_missing
+from tracelang.errors import TracelangError, refusal, suggest
+from tracelang.grammar import limits
+
+_PYTHON: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "**": operator.pow,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "and": lambda a, b: bool(a and b),
+    "or": lambda a, b: bool(a or b),
+}
+
+
+def apply_unary(ctx: Context, name: str, value: Any) -> Any:
+    if name == "not" and isinstance(value, Column):
+        return apply_binary(ctx, "==", value, False)
+    if name == "not" and not is_measured(value):
+        return not truth(value)
+    if is_number(value):
+        return -value if name == "-" else +value
+    return tensors.unary(ctx, name, value)
+
+
+def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
+    if name == "@":
+        return _at(ctx, left, right)
+    if name == "via":
+        raise refusal("unsupported", "Featurizers and `via` are not in this version.", "Use the activation itself.")
+    if name == "..":
+        return integers(require(left, int, "The start of a range"), _range_end(right), 1)
+    if name == "|":
+        return Position("union", (positions.as_position(left), positions.as_position(right)))
+    if name in ("in", "not in"):
+        return _contains(ctx, right, left) if name == "in" else apply_unary(ctx, "not", _contains(ctx, right, left))
+    if is_measured(left) or is_measured(right):
+        return tensors.binary(ctx, name, left, right)
+    if isinstance(left, Column) or isinstance(right, Column):
+        return _on_columns(ctx, name, left, right)
+    if isinstance(left, Position) and name in ("+", "-"):
+        by = require(right, int, "A shift")
+        return Position("shift", (left, by if name == "+" else -by))
+    return on_constants(name, left, right)
+
+
+def _range_end(value: Any) -> int:
+    return require(value, int, "The end of a range")
+
+
+def integers(start: int, stop: int, step: int) -> tuple[int, ...]:
+    limits.LIST_LENGTH.check((stop - start) // step)
+    return tuple(range(start, stop, step))
+
+
+def on_constants(name: str, left: Any, right: Any) -> Any:
+    if name in ("==", "!="):
+        return _PYTHON[name](left, right)
+    if is_number(left) and is_number(right):
+        return _arithmetic(name, left, right)
+    sized = [isinstance(side, str) or is_list(side) for side in (left, right)]
+    if name == "*" and sized.count(True) == 1 and int in (type(left), type(right)):
+        items, times = (left, right) if sized[0] else (right, left)
+        limits.LIST_LENGTH.check(len(items) * times)
+        return items * max(times, 0) if items else items
+    if all(sized) and isinstance(left, str) == isinstance(right, str):
+        if name == "+":
+            limits.LIST_LENGTH.check(len(left) + len(right))
+            if isinstance(left, Labelled) and isinstance(right, Labelled) and left.ticks == right.ticks:
+                return labelled(left + right, left.labels + right.labels, left.ticks)
+            return left + right
+        if name in COMPARISONS and isinstance(left, str):
+            return _PYTHON[name](left, right)
+    raise _no_such_operation(name, left, right)
+
+
+def _no_such_operation(name: str, left: Any, right: Any) -> TracelangError:
+    remedy = "Give it numbers or measured values."
+    if isinstance(left, Place) or isinstance(right, Place):
+        remedy = "Read the place from a run first, as in `clean.site`; in a write, `it` is its own value."
+    return refusal("wrong_type", f"`{name}` cannot join {kind_of(left)} and {kind_of(right)}.", remedy)
+
+
+def _arithmetic(name: str, left: float, right: float) -> Any:
+    if name == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
+        limits.INTEGER_BITS.check(right)
+    try:
+        result = _PYTHON[name](left, right)
+    except (ZeroDivisionError, OverflowError):
+        result = math.nan
+    if isinstance(result, int):
+        limits.INTEGER_BITS.check(result.bit_length())
+    elif isinstance(result, complex) or not math.isfinite(result):
+        raise refusal("bad_value", f"{left} {name} {right} is not a finite number.", "Change one of the two.")
+    return result
+
+
+def _on_columns(ctx: Context, name: str, left: Any, right: Any) -> Any:
+    """Known at compile time, so that a `where` on a table can excuse rows from the compiler's checks."""
+    first, second = (as_column(ctx, side, f"Each side of `{name}`") for side in (left, right))
+    kinds = {
+        side.kind if isinstance(side, Column) else "number" if is_number(side) else "cells" for side in (left, right)
+    }
+    if name not in COMPARISONS and name not in ("and", "or") and kinds != {"ids"} and (name, kinds) != ("+", {"cells"}):
+        if "ids" in kinds:
+            raise refusal("wrong_type", "Token ids can only be joined to token ids.", "Wrap both sides in `ids(…)`.")
+        return tensors.binary(ctx, name, left, right)
+    if kinds == {"ids"} and name != "+":
+        raise _no_such_operation(name, left, right)
+    return ctx.once(("columns", name, first, second), lambda: _join(name, first, second, kinds))
+
+
+def _join(name: str, first: Column, second: Column, kinds: set[str]) -> Column:
+    rows = common_rows(first.table.rows, second.table.rows)
+    leader, other = (first, second) if rows is first.table.rows else (second, first)
+
+    def cells(column: Column) -> tuple[Any, ...]:
+        if kinds == {"ids"}:
+            found = convert(column, list, "token ids", "Give lists of integers.")
+        elif kinds & {"number", "bool"} or name in ("and", "or"):
+            found = numbers_of(column)
+        else:
+            found = convert(column, as_text, "text", "Pick one field of the cell.")
+            found = ("",) if found == (None,) and column.table.rows.universal else found
+        return found * (len(leader.cells) // len(found))
+
+    joined = tuple(None if a is None or b is None else _PYTHON[name](a, b) for a, b in zip(cells(first), cells(second)))
+    table = replace(leader.table, missing=merge_missing(leader.table.missing, other.table.missing))
+    if table.included is None:
+        table = replace(table, included=other.table.included)
+    return Column(table, leader.path, joined, leader.kind if name == "+" else "bool")
+
+
+def _contains(ctx: Context, items: Any, item: Any) -> Any:
+    if isinstance(items, Column):
+        wanted = require(item, str, "What is looked for in a column")
+        remedy = "Pick one field of the cell."
+        found = convert(
+            items, lambda cell: wanted in (cell if isinstance(cell, list) else as_text(cell)), "text", remedy
+        )
+        return replace(items, cells=found, kind="bool")
+    if isinstance(items, str):
+        return require(item, str, "What is looked for in a string") in items
+    require(items, tuple, "The right side of `in`")
+    if not isinstance(item, Column) and not is_measured(item):
+        return item in items
+    result: Any = False
+    for each in items:
+        result = apply_binary(ctx, "or", apply_binary(ctx, "==", item, each), result)
+    return result
+
+
+def _at(ctx: Context, value: Any, position: Any) -> Any:
+    if isinstance(value, Place):
+        return places.at(value, position)
+    if isinstance(value, Reading):
+        return Reading(value.source, places.at(value.place, position))
+    if isinstance(value, Tensor):
+        return indexing.pick_tokens(ctx, value, "token", position)
+    raise wrong_type("The left side of `@`", "a place or a measured value", value)
+
+
+def attribute(ctx: Context, value: Any, name: str) -> Any:
+    if isinstance(value, Table | Column):
+        return field_of(ctx, value, name)
+    if isinstance(value, Labelled) and not value.ticks:
+        if name not in value.labels:
+            raise refusal("unknown_name", f"This list has no item `{name}`.", suggest(name, value.labels))
+        return value[value.labels.index(name)]
+    raise wrong_type(f"What comes before `.{name}`", "a run, a table or a column", value)
+
+
+def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
+    if isinstance(value, Place):
+        return places.narrow(ctx, value, name or "layer", index)
+    if isinstance(value, Reading) and name not in ("row", "token"):
+        return Reading(value.source, places.narrow(ctx, value.place, name or "layer", index))
+    if is_measured(value):
+        tensor = tensors.as_tensor(ctx, value, "This")
+        if name is None:
+            remedy = f"Name the dimension, as in `x[{(*tensor.type.names, 'head')[0]}=0]`, or use `@` for a token."
+            raise refusal("bad_call", "A measured value is indexed by name.", remedy)
+        return indexing.pick(ctx, tensor, name, index)
+    if name is not None:
+        message = f"This is {kind_of(value)}, with no dimension or sweep axis `{name}`."
+        raise refusal("unknown_dimension", message, "Index it without a name.")
+    if isinstance(value, Position):
+        return positions.cut(value, index)
+    if isinstance(value, Table | Column) or (isinstance(value, Labelled) and isinstance(index, str)):
+        if isinstance(index, str):
+            return attribute(ctx, value, index)
+        if isinstance(value, Column) and type(index) is int:
+            return field_of(ctx, value, index)
+        raise wrong_type("A column's name", "a string", index, "For fewer rows, use `take(rows, n)`.")
+    if is_list(value) or isinstance(value, str):
+        return _item(value, index)
+    raise wrong_type("What is indexed", "a list, a place, a position, a table or a measured value", value)
+
+
+def _item(items: Any, index: Any) -> Any:
+    if isinstance(index, Cut):
+        part = index.of(items)
+        return labelled(part, index.of(items.labels), items.ticks) if isinstance(items, Labelled) else part
+    if not -len(items) <= require(index, int, "An index") < len(items):
+        remedy = f"Use 0 to {len(items) - 1}." if items else "Give it some items."
+        raise refusal("bad_value", f"There is no item {index} in a list of {len(items)}.", remedy)
+    return items[index]
+
+
+def make_cut(_: Context, *bounds: Any) -> Cut:
+    cut = Cut(*(None if bound is None else require(bound, int, "A slice's bound") for bound in bounds))
+    if cut.step == 0:
+        raise refusal("bad_value", "A slice's step is 0.", "Use another integer, or leave it out.")
+    return cut

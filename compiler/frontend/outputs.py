@@ -1,0 +1,250 @@
+"""`save` and `expect`: checks what they declare, and builds the manifest."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+from urllib.parse import quote
+
+from tracelang.compiler import manifest
+from tracelang.compiler.frontend import shapes
+from tracelang.compiler.frontend.builtins.metrics import UNITS
+from tracelang.compiler.frontend.columns import as_text, convert, per_row
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.sweeps import Failed, Swept, points
+from tracelang.compiler.frontend.tensors import COMPARISONS, as_tensor
+from tracelang.compiler.frontend.values import Column, at_least, require
+from tracelang.compiler.ir.nodes import Op, Tensor
+from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, TensorType
+from tracelang.compiler.manifest import Claim, Layout, Point, Positions, SavedFile, Series
+from tracelang.errors import Span, TracelangError, listing, refusal, suggest
+from tracelang.grammar import limits
+from tracelang.grammar import syntax as s
+
+_FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS)
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+_OPTIONS = ("title", "eligible_only", "context")
+
+
+class Outputs:
+    def __init__(self, ctx: Context):
+        self.ctx = ctx
+        self.roots: dict[Tensor, int] = {}
+        self.files: dict[str, SavedFile] = {}  # by path, in one case: some file systems ignore it
+        self.claims: list[Claim] = []
+        self._folders: set[str] = set()
+        self._types: list[TensorType] = []
+
+    def save(self, statement: s.Save, values: list[Any], options: dict[str, Any]) -> None:
+        series = []
+        for written, value in zip(statement.values, values):
+            name = written.name or (written.value.name if isinstance(written.value, s.Name) else None)
+            if name is None or any(name == each.name for each in series):
+                message = "This value has no name." if name is None else f"Two values are saved as `{name}`."
+                raise _bad(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
+            series.append(self._series(name, self.ctx.lift(written.value.span, _savable, value), written.span))
+        self.ctx.span = statement.span
+        for name in options:
+            if name not in _OPTIONS:
+                raise refusal("bad_call", f"`save` has no option `{name}`.", suggest(name, _OPTIONS))
+        title = require(options["title"], str, "`title`") if "title" in options else None
+        only = require(options.get("eligible_only", False), bool, "`eligible_only`")
+        context = at_least(options.get("context", 0), 0, "`context`")
+        for path in statement.paths:
+            self.ctx.span = path.span
+            for filled, parts in _expand(str(path.value), series):
+                self._add(SavedFile(filled, parts, title, only, context, path.span))
+
+    def expect(self, statement: s.Expect, condition: Any) -> None:
+        span = statement.condition.span
+        tensor = self.ctx.lift(span, _claim, condition)
+        sides = [self.ctx.lift(span, _side, tensor, at) for at in range(_side_count(tensor))]
+        self.claims.append(
+            Claim(self._series("expect", tensor, span), tuple(self._series("side", each, span) for each in sides))
+        )
+
+    def _series(self, name: str, value: Any, span: Span) -> Series:
+        axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
+        made = []
+        for at, cell in zip(points(axes), cells):
+            if not isinstance(cell, Failed):
+                if cell not in self.roots:
+                    self.roots[cell] = len(self.roots)
+                    self._types.append(cell.type)
+                made.append(Point(at, self.roots[cell], _layout(cell.type)))
+        return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
+
+    def _add(self, file: SavedFile) -> None:
+        extension = _check_path(file.path)
+        folded = file.path.casefold()
+        folders = {str(folder) for folder in PurePosixPath(folded).parents}
+        if folded in self.files or folded in self._folders or not folders.isdisjoint(self.files):
+            raise _bad(f"Two saves name {file.path}, or one uses it as a folder.", "Give each a path of its own.")
+        for series in file.series:
+            types = list(dict.fromkeys(self._types[point.output] for point in series.points))
+            if extension in manifest.TABLE_FORMATS:
+                limits.SAVED_LINES.check(sum(self._types[point.output].cells for point in series.points))
+            else:
+                _check_one_shape(series, types, extension)
+            if extension in manifest.PLOT_FORMATS:
+                _check_plot(series, types)
+        _check_columns(file, extension)
+        self.files[folded] = file
+        self._folders |= folders
+
+
+def _bad(message: str, remedy: str, span: Span | None = None) -> TracelangError:
+    return refusal("bad_save", message, remedy, span)
+
+
+def _savable(ctx: Context, value: Any) -> Tensor:
+    if isinstance(value, str):
+        return ctx.constant(TensorType(kind="label", categories=(value,)), [0])
+    if isinstance(value, Column) and value.kind in ("cells", "classes"):
+        texts = convert(value, as_text, "text", "Pick one field of the cell.")
+        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        return per_row(ctx, value.table, tuple(text and places[text] for text in texts), "label", tuple(places))
+    if type(value) is int and abs(value) < 1 << 24:
+        return ctx.constant(TensorType(kind="integer"), [value])
+    return as_tensor(ctx, value, "What is saved")
+
+
+def _claim(ctx: Context, value: Any) -> Tensor:
+    tensor = as_tensor(ctx, value, "What is expected")
+    if tensor.type.kind != "bool":
+        raise refusal("wrong_type", "`expect` takes a condition, and this is a number.", "Compare it, as in `x > 0`.")
+    return tensor
+
+
+def _compared(node: Tensor) -> list[Tensor]:
+    """Both sides of each comparison in a condition."""
+    found, pending = [], [node]
+    while pending:
+        current = pending.pop()
+        if isinstance(current, Op) and current.name in ("binary", "unary"):
+            if current.options[0] in COMPARISONS:
+                found += current.operands
+            elif current.options[0] in ("and", "or", "not"):
+                pending += reversed(current.operands)
+    return found
+
+
+def _side_count(condition: Any) -> int:
+    cells = condition.cells if isinstance(condition, Swept) else (condition,)
+    return min((len(_compared(cell)) for cell in cells if isinstance(cell, Tensor)), default=0)
+
+
+def _side(_: Context, condition: Tensor, at: int) -> Tensor:
+    return _compared(condition)[at]
+
+
+@lru_cache(maxsize=4096)
+def _layout(value: TensorType) -> Layout:
+    def positions(anchor: Anchor | None) -> Positions | None:
+        if anchor is None:
+            return None
+        return Positions(anchor.positions, anchor.prompts.ids if anchor.prompts else None, anchor.first_ids())
+
+    return Layout(
+        value.names,
+        tuple(dim.labels for dim in value.dims),
+        value.rows.example_ids if value.rows is not None else (),
+        value.rows is not None and value.rows.universal,
+        positions(value.tokens),
+        positions(value.keys),
+        value.kind,
+        value.categories,
+        UNITS[value.metric] if value.metric else None,
+        f"{value.metric}/v1" if value.metric else None,
+    )
+
+
+def _expand(template: str, series: list[Series]) -> Iterator[tuple[str, tuple[Series, ...]]]:
+    """Each path that a template gives, with the points that go in that file."""
+    wanted = _PLACEHOLDER.findall(template)
+    if not wanted:
+        yield str(PurePosixPath(template)), tuple(series)
+        return
+    variables = [[name for axis in each.axes for name in axis.variables] for each in series]
+    for name in wanted:
+        if not any(name in own for own in variables):
+            remedy = suggest(name, {each for own in variables for each in own}, "Name a sweep that it depends on.")
+            raise _bad(f"The path names `{name}`, and no saved value varies over it.", remedy)
+    by_labels: list[dict[tuple[Any, ...], list[Point]]] = []
+    for each, own in zip(series, variables):
+        by_labels.append({})
+        for point in each.points:
+            labels = dict(zip(own, (label for axis, at in zip(each.axes, point.at) for label in axis.items[at])))
+            by_labels[-1].setdefault(tuple(labels.get(name) for name in wanted), []).append(point)
+    complete = [groups for groups, own in zip(by_labels, variables) if set(wanted) <= set(own)]
+    if not complete:
+        raise _bad(f"No one value varies over all of {listing(wanted)}.", "Save the values apart.")
+    for key in dict.fromkeys(key for groups in complete for key in groups):
+        labels = dict(zip(wanted, key))
+        path = _PLACEHOLDER.sub(lambda found, labels=labels: file_name_part(labels[found[1]]), template)  # type: ignore[misc]
+        parts = (
+            each._replace(points=tuple(groups.get(tuple(labels[n] if n in own else None for n in wanted), ())))
+            for each, own, groups in zip(series, variables, by_labels)
+        )
+        yield str(PurePosixPath(path)), tuple(part for part in parts if part.points)
+
+
+def file_name_part(label: Any) -> str:
+    """Percent-encoding keeps different labels apart, and none can leave its folder."""
+    text = str(label).lower() if isinstance(label, bool) else str(label)
+    safe = "".join(c if c.isalnum() or c in "-_.+=," else quote(c, safe="").replace("~", "%7E") for c in text)
+    return safe if safe.strip(".") else safe.replace(".", "%2E") or "%00"
+
+
+def _check_path(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or PureWindowsPath(text).drive or ".." in path.parts or "\\" in text:
+        raise _bad(f"{text} is outside the output folder.", "Use a relative path with `/`, and no `..`.")
+    if any(ord(character) < 32 for character in text) or any(len(part.encode()) > 200 for part in path.parts):
+        raise _bad("This path has a control character, or a name of over 200 bytes.", "Use a short, plain name.")
+    first = path.parts[0].casefold() if path.parts else ""
+    if first == "run.json" or first.startswith("document."):
+        raise _bad(f"{path.parts[0]} is written by every run.", "Choose another name.")
+    extension = path.suffix.lower()
+    if extension == ".html":
+        raise refusal("unsupported", "`.html` saves are not in this version.", "Save a `.png`, an `.svg` or a table.")
+    if extension not in _FORMATS:
+        raise _bad(f"There is no way to save {text}.", f"End the name with one of: {', '.join(_FORMATS)}.")
+    return extension
+
+
+def _check_columns(file: SavedFile, extension: str) -> None:
+    is_table = extension in manifest.TABLE_FORMATS
+    for group in [file.series] if is_table else [(each,) for each in file.series]:
+        axes = {axis for series in group for axis in series.axes}
+        dims = {name for series in group for point in series.points for name in point.layout.dims} - {"row"}
+        columns = [name for axis in axes for name in axis.variables] + sorted(dims)
+        if is_table:
+            columns += [f"{axis.variables[0]}_label" for axis in axes if axis.ticks] + list(manifest.FIELDS)
+            columns += ["text"] * ("rank" in dims) + ["context"] * bool(file.context)
+        for name in columns:
+            if columns.count(name) > 1:
+                message = f"{file.path} would have two columns called `{name}`."
+                raise _bad(message, "Rename the sweep variable, or save the values in separate files.")
+
+
+def _check_one_shape(series: Series, types: list[TensorType], extension: str) -> None:
+    shapes_seen = {tuple((d.name, None if d.name in RAGGED_DIMS else len(d)) for d in each.dims) for each in types}
+    if len(shapes_seen) > 1 or len({each.categories for each in types}) > 1:
+        message = f"`{series.name}` has different dimensions at different points, and {extension} needs one shape."
+        raise _bad(message, "Save it as a table, or name the sweep in the path to get a file for each point.")
+
+
+def _check_plot(series: Series, types: list[TensorType]) -> None:
+    for each in types:
+        if each.kind == "label":
+            raise _bad(f"`{series.name}` is text, which cannot be plotted.", "Save it as a table.")
+        shapes.without(each, ("row",))  # rows are averaged, so their tokens must pair up
+    sizes = [(axis.variables[0], len({p.at[at] for p in series.points})) for at, axis in enumerate(series.axes)]
+    sizes += [(dim.name, len(dim)) for each in types[:1] for dim in each.dims if dim.name != "row"]
+    varying = [(name, size) for name, size in sizes if size > 1]
+    if len(varying) > 3 or (len(varying) == 3 and min(size for _, size in varying) > manifest.MOST_PANELS):
+        shown = listing(f"{name} ({size})" for name, size in varying)
+        message = f"`{series.name}` varies along {shown}. A plot shows three at most, in {manifest.MOST_PANELS} panels."
+        raise _bad(message, 'Reduce one, pick from it, or name a sweep in the path: "layer={layer}.png".')

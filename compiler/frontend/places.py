@@ -1,0 +1,240 @@
+"""Places: refining them, resolving them against prompts, and reading them."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend import positions
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.shapes import masked, stack
+from tracelang.compiler.frontend.values import Cut, Picked, Place, Position, Reading, This, is_list, require
+from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Read, Tensor
+from tracelang.compiler.ir.types import Anchor, Dim, Prompts, Ragged, Selection, TensorType, merge_missing, row_dim
+from tracelang.compiler.program import ABSENT, ELIGIBLE, NO_KEY, NO_LAYER, Missing, Site
+from tracelang.errors import listing, refusal
+
+SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
+
+
+def component_place(ctx: Context, name: str) -> Place:
+    absent = ctx.model.why_missing(name)
+    if absent:
+        raise refusal("missing_component", f"This model has no `{name}`: {absent[0]}.", f"Use `{absent[1]}`.")
+    if COMPONENTS[name].width == "key" and ctx.options.attn == "sdpa":
+        remedy = 'Remove `attn="sdpa"` from the `model` line.'
+        raise refusal("needs_eager", f"`{name}` exists only under eager attention.", remedy)
+    return Place(name)
+
+
+def describe(place: Place) -> str:
+    def shown(picked: Picked) -> str:
+        return str(picked.indices[0] if picked.single else list(picked.indices))
+
+    named = ((COMPONENTS[place.component].heads, place.heads), ("unit", place.units))
+    parts = [shown(place.layers)] if place.layers else []
+    parts += [f"{name}={shown(picked)}" for name, picked in named if picked]
+    parts += [f"key={positions.describe(place.key)}"] if place.key else []
+    at = f" @ {positions.describe(place.position)}" if place.position else ""
+    return place.component + (f"[{', '.join(parts)}]" if parts else "") + at
+
+
+def at(place: Place, position: Any) -> Place:
+    if place.position is None:
+        return place._replace(position=positions.as_position(position))
+    return place._replace(position=positions.inside(place.position, position))
+
+
+def slice_names(ctx: Context, place: Place) -> dict[str, str]:
+    """The names that can still narrow this place, and the field that each sets."""
+    component = COMPONENTS[place.component]
+    names = {"layer": "layers"} if component.stage == "block" else {}
+    if component.heads:
+        names[component.heads] = "heads"
+        if ctx.model.heads == ctx.model.kv_heads:
+            names["head"] = "heads"
+    if component.width:
+        names |= {"key": "key"} if component.width == "key" else {"unit": "units", "feature": "units"}
+    return {name: field for name, field in names.items() if not _is_one(getattr(place, field))}
+
+
+def _is_one(chosen: Picked | Position | None) -> bool:
+    return positions.is_single(chosen) if isinstance(chosen, Position) else chosen is not None and chosen.single
+
+
+def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
+    names = slice_names(ctx, place)
+    if name not in names:
+        remedy = f"It can still take: {listing(f'`{each}`' for each in names)}." if names else "Remove it."
+        if name == "head" and "kv_head" in names:
+            remedy = f"Use `kv_head=`: this model has {ctx.model.kv_heads} of those, for {ctx.model.heads} heads."
+        raise refusal("bad_address", f"`{describe(place)}` has no `{name}` to choose.", remedy)
+    field = names[name]
+    if field == "key":
+        key = positions.as_position(index) if place.key is None else positions.inside(place.key, index)
+        return place._replace(key=key)
+    count = {"layers": ctx.model.layers, "heads": _head_count(ctx, place), "units": width(ctx, place)}[field]
+    chosen: Any = {field: _pick(index, count, name, getattr(place, field))}
+    return place._replace(**chosen)
+
+
+def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
+    if isinstance(index, Cut):
+        given = [each for each in index.of(range(count)) if among is None or each in among.indices]
+    else:
+        given = [require(each, int, f"A {name}") for each in (index if is_list(index) else (index,))]
+    if not given:
+        raise refusal("bad_address", f"This selects no {name}.", f"Select at least one of 0 to {count - 1}.")
+    for each in given:
+        if not -count <= each < count:
+            message = f"There is no {name} {each}: this model has {count}."
+            raise refusal("bad_address", message, f"Use 0 to {count - 1}, or -1 for the last.", count=count)
+        if among is not None and each % count not in among.indices:
+            message = f"This place was already narrowed, and has no {name} {each}."
+            raise refusal("bad_address", message, f"Use one of: {listing(among.indices)}.")
+    if name == "layer" and any(sorted(pair) == [-1, 0] for pair in zip(given, given[1:])) and len(given) > 2:
+        remedy = "Count from one end only: `-2..0` is the last two layers, and `0..2` the first two."
+        raise refusal("bad_address", "This range of layers crosses zero.", remedy)
+    indices = tuple(each % count for each in given)
+    if len(set(indices)) < len(indices):
+        raise refusal("bad_address", f"This names a {name} twice.", "Name each once.")
+    return Picked(indices, type(index) is int)
+
+
+def _head_count(ctx: Context, place: Place) -> int:
+    return ctx.model.kv_heads if COMPONENTS[place.component].heads == "kv_head" else ctx.model.heads
+
+
+def width(ctx: Context, place: Place) -> int:
+    fact = COMPONENTS[place.component].width
+    if fact in (None, "key"):
+        return 0
+    return getattr(ctx.model, str(fact))  # type: ignore[no-any-return]
+
+
+def single_layers(place: Place) -> tuple[Place, ...]:
+    """A band of layers, one at a time."""
+    if COMPONENTS[place.component].stage != "block":
+        return (place,)
+    if place.layers is None:
+        remedy = f"Write `{place.component}[0]`, or `{place.component}[layers]` for all of them."
+        raise refusal("bad_address", f"`{place.component}` needs a layer.", remedy)
+    if place.layers.single:
+        return (place,)
+    return tuple(place._replace(layers=Picked((layer,), True)) for layer in place.layers.indices)
+
+
+def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Cells, TensorType]:
+    """The cells of a place with one layer, and the type of their value."""
+    component = COMPONENTS[place.component]
+    selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
+    dims = [row_dim(prompts.rows)]
+    keys = key_anchor = None
+    if component.width == "key":
+        key, queries = place.key or positions.EVERY_TOKEN, selection
+        keys, key_anchor, lost = ctx.once(("keys", key, queries, prompts), lambda: _keys(ctx, key, queries, prompts))
+        excluded = merge_missing(selection.missing, excluded, lost)
+    selection = without_rows(selection, excluded)
+    if not selection.single:
+        dims.append(Dim("token", range(selection.tokens.width)))
+    if component.heads and not _is_one(place.heads):
+        dims.append(Dim(component.heads, place.heads.indices if place.heads else range(_head_count(ctx, place))))
+    if key_anchor is not None:
+        dims.append(Dim("key", range(key_anchor.positions.width)))
+    elif component.width not in (None, "key") and not _is_one(place.units):
+        dims.append(Dim("feature", place.units.indices if place.units else range(width(ctx, place))))
+    partly = place.key is not None and positions.mentions(place.key, "query")
+    result = _type_of(tuple(dims), prompts, selection, key_anchor, partly)
+    site = Site(place.component, place.layers.indices[0] if place.layers else NO_LAYER)
+    heads, units = (picked.indices if picked else None for picked in (place.heads, place.units))
+    sizes = {dim.name: len(dim) for dim in dims}
+    widths = (sizes.get(str(component.heads), 1), sizes.get("key") or sizes.get("feature", 1))
+    return Cells(site, selection, heads, units, keys, result.names, widths), result
+
+
+@lru_cache(maxsize=4096)
+def _type_of(
+    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: Anchor | None, partly: bool
+) -> TensorType:
+    tokens = Anchor(selection.tokens, prompts)
+    return TensorType(dims, prompts.rows, tokens, keys, selection.missing, SOME_CELLS if partly else frozenset())
+
+
+def without_rows(selection: Selection, excluded: Missing) -> Selection:
+    return _without_rows(selection, excluded) if excluded and excluded != selection.missing else selection
+
+
+@lru_cache(maxsize=1024)
+def _without_rows(selection: Selection, excluded: Missing) -> Selection:
+    missing = dict(merge_missing(excluded, selection.missing))
+    return positions.selection_of((missing.get(r) or t for r, t in enumerate(selection.tokens)), selection.single)
+
+
+def _keys(
+    ctx: Context, key: Position, queries: Selection, prompts: Prompts
+) -> tuple[KeySelection, Anchor | None, Missing]:
+    single = positions.is_single(key)
+    if not positions.mentions(key, "query"):
+        chosen = positions.resolve(ctx, key, prompts)
+        anchor = None if single else Anchor(chosen.tokens, prompts)
+        return KeySelection(tuple((row,) for row in chosen.tokens)), anchor, chosen.missing
+
+    # Keys that move with the query keep their places in the whole row, with holes for the others.
+    def cells(row: int, query: int) -> tuple[int, ...]:
+        found = positions.find(ctx, key, prompts, row, query)
+        hit = () if isinstance(found, int) else found
+        if single:
+            return hit or (NO_KEY,)
+        return tuple(token if token in hit else NO_KEY for token in range(len(prompts.ids[row])))
+
+    by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
+    whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
+    return KeySelection(by_row), None if single else Anchor(whole, prompts), ()
+
+
+def read(ctx: Context, reading: Reading) -> Tensor:
+    layers = reading.place.layers
+    values = [_read_layer(ctx, reading, place) for place in single_layers(reading.place)]
+    return values[0] if layers is None or layers.single else stack(ctx, values, Dim("layer", layers.indices))
+
+
+def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
+    cells, result = locate(ctx, place, this.prompts)
+    return ctx.graph.add(Live((), ctx.span, _live_type(result, this.depth), cells, is_it))
+
+
+@lru_cache(maxsize=1024)
+def _live_type(result: TensorType, depth: int) -> TensorType:
+    return replace(result, live=frozenset({depth}))
+
+
+def _read_layer(ctx: Context, reading: Reading, place: Place) -> Tensor:
+    source = reading.source
+    if isinstance(source, This) and place.component != "input_ids":
+        return live(ctx, source, place, is_it=False)
+    cells, result = locate(ctx, place, source.prompts, () if isinstance(source, This) else source.missing)
+    if isinstance(source, This):
+        return token_values(ctx, result, source.prompts.ids)
+    if place.component == "input_ids":
+        return masked(ctx, token_values(ctx, result, source.prompts.ids), source.included)
+    return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, cells)), source.included)
+
+
+def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:
+    """A constant with dimensions row and perhaps token: what `by_position` holds at the type's positions."""
+    chosen = result.anchor("token").positions
+    rows = Ragged(tuple(by_position.of_row(row)[at] for at in tokens) for row, tokens in enumerate(chosen))
+    return ragged_constant(ctx, replace(result, kind="integer"), rows)
+
+
+def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
+    """A missing row keeps one cell, to hold its reason."""
+    size = result.cells // len(rows)
+    missing = dict(result.missing)
+    values: list[float] = []
+    states: list[int] = []
+    for row, items in enumerate(rows):
+        filled = [missing[row]] if row in missing else [ELIGIBLE] * len(items)
+        values += [*items, *[0] * (size - len(items))]
+        states += [*filled, *[ABSENT] * (size - len(filled))]
+    return ctx.constant(result, values, states)

@@ -1,0 +1,96 @@
+"""Tokenizes a column of text, conversations or token ids."""
+
+import itertools
+from typing import Any
+
+from tracelang.compiler.frontend.columns import as_column, as_text, convert, missing_rows
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.values import Column
+from tracelang.compiler.inputs.chat import Turn, render_chat
+from tracelang.compiler.inputs.tokenizer import Encoded
+from tracelang.compiler.ir.types import Prompts, Ragged, Rows
+from tracelang.errors import name_rows, refusal
+
+
+def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
+    column = as_column(ctx, value, what)
+    return ctx.once(("prompts", column), lambda: _tokenize(ctx, column))
+
+
+def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
+    """One prompt, for each of these rows."""
+    count = len(rows)
+    return ctx.once(
+        ("repeated", prompts, rows),
+        lambda: Prompts(
+            rows,
+            Ragged(prompts.ids * count),
+            (),
+            prompts.texts * count,
+            prompts.offsets * count,
+            prompts.turns * count,
+            prompts.column,
+        ),
+    )
+
+
+def _tokenize(ctx: Context, column: Column) -> Prompts:
+    turns: list[tuple[Turn, ...] | None] = [None] * len(column.cells)
+    if column.kind == "ids":
+        texts, encoded = _from_ids(ctx, convert(column, tuple, "token ids", "Give lists of integers."))
+    else:
+        remedy = 'A prompt is text, or a list of {"role", "content"} messages. Pick from a list with `[0]`.'
+        cells = convert(column, _prompt_cell, "prompts", remedy)
+        texts = [cell if isinstance(cell, str) else "" for cell in cells]
+        for row, cell in enumerate(cells):
+            if isinstance(cell, list):
+                texts[row], turns[row] = render_chat(cell, ctx.tokenizer)
+        encoded = [Encoded((), ())] * len(cells)
+        for is_chat in (False, True):  # a chat template writes its own special tokens
+            rows = [row for row, text in enumerate(texts) if text and (turns[row] is not None) == is_chat]
+            found = ctx.tokenizer.encode([texts[r] for r in rows], special_tokens=not is_chat, bos=ctx.options.bos)
+            for row, each in zip(rows, found):
+                encoded[row] = each
+    ids = Ragged(each.ids for each in encoded)
+    check_fits(ctx, ids, column.name)
+    missing = missing_rows(column.table, (row or None for row in ids))
+    offsets = tuple(each.offsets for each in encoded)
+    return Prompts(column.table.rows, ids, missing, tuple(texts), offsets, tuple(turns), column)
+
+
+def _prompt_cell(cell: Any) -> str | list[dict[str, Any]]:
+    if not isinstance(cell, list):
+        text = as_text(cell)
+        text.encode()  # half of a surrogate pair is not text
+        return text
+    for message in cell:
+        if not isinstance(message, dict) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise ValueError(message)
+    return cell
+
+
+def _from_ids(ctx: Context, cells: tuple[Any, ...]) -> tuple[list[str], list[Encoded]]:
+    texts, encoded = [], []
+    for cell in cells:
+        pieces = [ctx.tokenizer.piece(token) for token in cell or ()]
+        ends = list(itertools.accumulate(map(len, pieces)))
+        given = Encoded(cell or (), tuple(zip([0, *ends], ends)))
+        texts.append("".join(pieces))
+        encoded.append(ctx.tokenizer.with_bos(given, ctx.options.bos) if cell else given)
+    return texts, encoded
+
+
+def check_fits(ctx: Context, ids: Ragged, name: str) -> None:
+    long = [row for row, tokens in enumerate(ids) if len(tokens) > ctx.model.context]
+    if long:
+        raise refusal(
+            "prompt_too_long",
+            f"`{name}` has up to {ids.width} tokens on {name_rows(long)}, "
+            f"and the model's context is {ctx.model.context}.",
+            "Shorten those prompts. They are never cut for you.",
+            rows=long,
+        )
+    beyond = [row for row, tokens in enumerate(ids) if tokens and max(tokens) >= ctx.model.vocab]
+    if beyond:
+        message = f"`{name}` has a token that the model has no embedding for, on {name_rows(beyond)}."
+        raise refusal("bad_tokenizer", message, "Use the tokenizer that the model was trained with.", rows=beyond)

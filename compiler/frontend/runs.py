@@ -1,0 +1,150 @@
+"""Builds a run from its prompts and its writes, and checks that each write can be made."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tracelang.compiler import components
+from tracelang.compiler.frontend import indexing, places
+from tracelang.compiler.frontend.columns import row_count_mismatch
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.prompts import as_prompts, repeated
+from tracelang.compiler.frontend.shapes import broadcast, masked, missing_in
+from tracelang.compiler.frontend.tensors import as_numbers
+from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This, wrong_type
+from tracelang.compiler.ir.nodes import Live, Run, Tensor, Write, live_part
+from tracelang.compiler.ir.types import RAGGED_DIMS, Prompts, TensorType, merge_missing, row_dim
+from tracelang.compiler.program import REASONS, Missing
+from tracelang.errors import Span, TracelangError, name_rows, refusal
+
+
+class Assignment(NamedTuple):
+    """`place <- value`, at one layer."""
+
+    place: Place
+    value: Tensor
+    span: Span
+
+
+def start_run(ctx: Context, source: Any, unresolved: Any) -> RunValue:
+    if unresolved not in (None, "skip", "refuse"):
+        raise refusal("bad_value", '`unresolved` is "skip" or "refuse".', "Use one of the two.")
+    if not isinstance(source, RunValue):
+        source = plain_run(ctx, as_prompts(ctx, source, "What `run` takes"))
+    return source if unresolved is None else replace(source, skips=unresolved == "skip")
+
+
+def plain_run(ctx: Context, prompts: Prompts) -> RunValue:
+    node = ctx.graph.add(Run((), ctx.span, prompts.ids, prompts.ids.width <= ctx.model.causal_up_to))
+    ctx.notes.run_prompts.setdefault(node, prompts)
+    return RunValue(prompts, node, (), False, prompts.missing, prompts.column.table.included)
+
+
+def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
+    """Each layer of what is written, beside the whole."""
+    if not isinstance(place, Place):
+        remedy = "Write to the place itself, with no run before it." if isinstance(place, Reading) else None
+        raise wrong_type("The left side of `<-`", "a place", place, remedy)
+    if place.component == "input_ids":
+        raise refusal("bad_address", "`input_ids` is read-only.", "Run other prompts, or write to `embeddings`.")
+    return tuple((layer, place) for layer in places.single_layers(place))
+
+
+def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tensor:
+    return places.live(ctx, this, target[0], is_it=True)
+
+
+def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, span: Span) -> Assignment:
+    place, band = target
+    value = as_numbers(ctx, given, "The right side of `<-`")
+    if value.type.live - {this.depth}:
+        message = "This value needs `it` or `this` of an enclosing run, which has not been computed yet."
+        raise refusal("write_order", message, "Read the place from a finished run instead.")
+    if band.layers and place.layers and not band.layers.single and "layer" in value.type.names:
+        count, wanted = len(value.type.dim("layer")), len(band.layers.indices)
+        if count != wanted:
+            message = f"The write is to {wanted} layers, and the value has {count}."
+            raise refusal("shape_mismatch", message, "Read as many layers as are written.")
+        value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
+    return Assignment(place, value, span)
+
+
+def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
+    """One prompt serves every row of the values that are written into it."""
+    if not run.prompts.rows.universal:
+        return run
+    rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.universal), None)
+    if rows is None:
+        return run
+    if run.writes:
+        raise row_count_mismatch(1, len(rows))
+    return replace(plain_run(ctx, repeated(ctx, run.prompts, rows)), skips=run.skips)
+
+
+def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
+    writes, missing, included = list(run.writes), run.missing, run.included
+    for assignment in assignments:
+        try:
+            write, missing = _write(ctx, run, assignment, missing)
+        except TracelangError as error:
+            error.span = error.span or assignment.span
+            raise
+        writes.append(write)
+        value = write.value
+        if run.skips and value.type.filters and not value.type.live and value.type.rows is not None:
+            rows = value.type.rows
+            status = ctx.op("row_status", (value,), TensorType((row_dim(rows),), rows, filters=value.type.filters))
+            included = masked(ctx, status, included)
+    ordered = sorted(writes, key=lambda write: components.order(write.cells.site))
+    filtered = included is not None and bool(ordered)
+    inputs = (*ordered, included) if included is not None and filtered else tuple(ordered)
+    node = ctx.graph.add(replace(run.node, inputs=inputs, filtered=filtered, span=ctx.span))
+    ctx.notes.run_prompts.setdefault(node, run.prompts)
+    return RunValue(run.prompts, node, tuple(writes), run.skips, missing, included)
+
+
+def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
+    cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
+    value = assignment.value
+    for name in RAGGED_DIMS:  # one token on every row can only mean that token
+        if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
+            value = indexing.pick_tokens(ctx, value, name, 0)
+    missing = _check_fit(target, value.type)
+    if len(missing) > len(excused) and not run.skips:
+        raise _unresolved(assignment.place, target, value.type, excused)
+    cells = cells._replace(selection=places.without_rows(cells.selection, missing))
+    write = ctx.graph.add(Write((value,), assignment.span, cells))
+    for node in live_part(write):
+        if isinstance(node, Live) and components.order(node.cells.site) > components.order(cells.site):
+            later, here = components.describe(node.cells.site), components.describe(cells.site)
+            remedy = "Read an earlier place with `this`, or take the value from another run."
+            raise refusal("write_order", f"The model computes `{later}` after `{here}`, where this writes.", remedy)
+    return write, merge_missing(excused, missing)
+
+
+@lru_cache(maxsize=4096)
+def _check_fit(target: TensorType, value: TensorType) -> Missing:
+    extra = [name for name in value.names if name not in target.names]
+    if extra:
+        how = "`@ -1`" if extra[0] == "token" else f"`[{extra[0]}=0]`"
+        raise refusal(
+            "shape_mismatch",
+            f'The value has a dimension "{extra[0]}", and the place that it is written to does not.',
+            f'Pick one with {how}, or reduce it with `over="{extra[0]}"`.',
+        )
+    return broadcast(target, value).missing
+
+
+def _unresolved(place: Place, target: TensorType, value: TensorType, excused: Missing) -> TracelangError:
+    nowhere = {row: state for row, state in target.missing if row not in dict(excused)}
+    states = nowhere or {row: state for row, state in missing_in(value, target.rows) if row not in dict(excused)}
+    reasons = sorted({REASONS[state] for state in states.values()})
+    fault = "has no tokens to write to" if nowhere else "has no value to write"
+    hint = "Choose an occurrence with `nth=` or `within=`" if "alignment_ambiguous" in reasons else "Mend those rows"
+    return refusal(
+        "unresolved_write",
+        f"The write to `{places.describe(place)}` {fault} on {name_rows(states)} ({', '.join(reasons)}).",
+        f'{hint}, or pass `unresolved="skip"` to `run` to make them ineligible.',
+        rows=list(states),
+        reasons={str(row): REASONS[state] for row, state in states.items()},
+    )

@@ -1,0 +1,194 @@
+"""The kinds of value that exist only at compile time. Numbers, strings and lists (tuples) are Python's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from tracelang.compiler.inputs.tables import Record
+from tracelang.compiler.ir.nodes import Run, Tensor, Write
+from tracelang.compiler.ir.types import Prompts, Rows, record
+from tracelang.compiler.program import Missing
+from tracelang.errors import TracelangError, refusal
+from tracelang.grammar import syntax
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    records: tuple[Record, ...]
+    rows: Rows
+    whole: tuple[Record, ...]  # before any split, `take` or `where`
+    missing: Missing = ()  # the rows that a `where` is known to leave out
+    included: Tensor | None = None  # a `where` on a measured value: ineligible at the rows it leaves out
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    table: Table
+    path: tuple[str | int, ...]
+    cells: tuple[Any, ...]
+    kind: str = "cells"  # "number", "bool", "ids" or "classes"
+    exact: bool = False
+    classes: tuple[Any, ...] = ()
+
+    @property
+    def name(self) -> str:
+        parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+        return "".join(parts).lstrip(".") or "this list"
+
+
+class Cut(NamedTuple):
+    """`[start:stop:step]`. A slice that can be hashed."""
+
+    start: int | None
+    stop: int | None
+    step: int | None = None
+
+    def of(self, items: Any) -> Any:
+        return items[self.start : self.stop : self.step]
+
+
+@record
+class Position:
+    form: str
+    args: tuple[Any, ...] = ()
+
+
+class Picked(NamedTuple):
+    """Indices along a dimension. A single one removes it."""
+
+    indices: tuple[int, ...]
+    single: bool
+
+
+class Place(NamedTuple):
+    component: str
+    layers: Picked | None = None
+    heads: Picked | None = None
+    units: Picked | None = None
+    key: Position | None = None
+    position: Position | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class RunValue:
+    prompts: Prompts
+    node: Run
+    writes: tuple[Write, ...]
+    skips: bool  # unresolved="skip"
+    missing: Missing
+    included: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class This:
+    """The run whose block is being evaluated. `depth` tells it from the runs that are nested in that block."""
+
+    prompts: Prompts
+    depth: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A place of a run. It can still be refined, and becomes a tensor where one is needed."""
+
+    source: RunValue | This
+    place: Place
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    definition: syntax.Function
+    scope: Any
+    defaults: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.definition.name.name
+
+
+@dataclass(frozen=True, eq=False)
+class Builtin:
+    """`lifting` is how it meets sweeps: at each "point", on a "list" whose items may be swept, or "whole"."""
+
+    name: str
+    function: Callable[..., Any]
+    group: str
+    lifting: str
+
+
+_KINDS: tuple[tuple[Any, str], ...] = (
+    (bool, "true or false"),
+    (int, "an integer"),
+    (float, "a number"),
+    (str, "a string"),
+    (Cut, "a slice"),
+    (Place, "a place"),
+    (tuple, "a list"),
+    (Table, "a table"),
+    (Column, "a column"),
+    (Position, "a position"),
+    (RunValue, "a run"),
+    (This, "`this`"),
+    (Reading | Tensor, "a measured value"),
+    (Closure | Builtin, "a function"),
+)
+
+
+def kind_of(value: Any) -> str:
+    return next((words for cls, words in _KINDS if isinstance(value, cls)), "a value that varies over a sweep")
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, tuple) and not hasattr(value, "_fields")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def wrong_type(what: str, wanted: str, value: Any, remedy: str | None = None) -> TracelangError:
+    return refusal("wrong_type", f"{what} must be {wanted}, and is {kind_of(value)}.", remedy or f"Give {wanted}.")
+
+
+def not_constant(what: str) -> TracelangError:
+    return refusal(
+        "not_constant",
+        f"{what} must be known at compile time, and this is a measured value.",
+        "It may depend on sweep variables and the model's shape. To choose by a measurement, "
+        "use `where(x, condition)`, or multiply by a comparison or by `top(…)`.",
+    )
+
+
+def require(value: Any, cls: type[T], what: str) -> T:
+    """The value, if it is of this kind."""
+    if is_list(value) if cls is tuple else type(value) is cls:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, Reading | Tensor) and cls in (bool, int, str, tuple):
+        raise not_constant(what)
+    raise wrong_type(what, next(words for kind, words in _KINDS if kind is cls), value)
+
+
+def at_least(value: Any, least: int, what: str) -> int:
+    number = require(value, int, what)
+    if number < least:
+        raise refusal("bad_value", f"{what} is {number}.", f"Give {least} or more.")
+    return number
+
+
+def as_seed(value: Any) -> int:
+    if value is None:
+        raise refusal("bad_call", "Anything random takes a seed.", "Add `seed=0`.")
+    return at_least(value, 0, "`seed`")
+
+
+def truth(value: Any) -> bool:
+    if isinstance(value, Reading | Tensor):
+        raise not_constant("A condition")
+    if isinstance(value, int | float | str) or is_list(value):
+        return bool(value)
+    raise wrong_type("A condition", "true or false", value, "To keep some rows, use `where(rows, condition)`.")

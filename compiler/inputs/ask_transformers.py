@@ -1,0 +1,88 @@
+"""Asks transformers, once for each checkpoint, what its config and tokenizer really are.
+
+The files alone do not say: config classes fill in defaults, and tokenizer classes rebuild parts of
+tokenizer.json. The answer is kept in the model download cache. Run as a script, this prints it.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, cache_home
+from tracelang.errors import refusal
+
+_ANSWER_FORMAT = "1"
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    path = cache_home() / "assets" / "tracelang" / f"{_question(checkpoint.folder)}.json"
+    answer: dict[str, Any]
+    with contextlib.suppress(OSError, ValueError):
+        answer = json.loads(path.read_bytes())
+        return answer
+    text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_elsewhere(checkpoint.folder)
+    answer = json.loads(text)
+    if "fault" in answer:
+        message = f"Cannot load the config and tokenizer of `{checkpoint.key}`: {answer['fault']}"
+        remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."
+        raise refusal("bad_checkpoint", message, remedy)
+    with contextlib.suppress(OSError):  # a read-only cache only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.replace(file.name, path)
+    return answer
+
+
+def _question(folder: Path) -> str:
+    digest = hashlib.sha256(f"{_ANSWER_FORMAT} {metadata.version('transformers')}".encode())
+    for name in DESCRIPTION_FILES:
+        if (folder / name).is_file():
+            digest.update(name.encode() + hashlib.sha256((folder / name).read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def _ask_elsewhere(folder: Path) -> str:
+    """In another process, so that this one stays free of transformers and torch."""
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if done.returncode != 0:
+        return json.dumps({"fault": (done.stderr.strip().splitlines() or ["transformers stopped"])[-1]})
+    return done.stdout.splitlines()[-1]
+
+
+def _answer(folder: Path) -> str:
+    import transformers
+
+    options = {"local_files_only": True, "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, **options).get_text_config()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ValueError("it has no tokenizer files")
+        aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}
+        template = tokenizer.chat_template
+        generation = folder / "generation_config.json"
+        answer = {
+            "config": config.to_dict() | aliases,
+            "generation": json.loads(generation.read_bytes()) if generation.is_file() else {},
+            "tokenizer": tokenizer.backend_tokenizer.to_str(),
+            "split_special_tokens": tokenizer.split_special_tokens,
+            "special_tokens": tokenizer.special_tokens_map,
+            "chat_template": template.get("default") if isinstance(template, dict) else template,
+        }
+    except Exception as error:  # a damaged file can fail in any way
+        answer = {"fault": (str(error).strip().splitlines() or [type(error).__name__])[0]}
+    return json.dumps(answer, default=str)
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then starts without it, and faster
+    print(_answer(Path(sys.argv[1])))

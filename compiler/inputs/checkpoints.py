@@ -1,0 +1,132 @@
+"""Finds a checkpoint's files, in a local folder or on the hub. A cached one needs no network."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelang.errors import TracelangError, refusal
+
+# What describes a model without its weights.
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    key: str
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    def identity(self) -> str:
+        """The hub's commit, or for a local folder, a digest of its files."""
+        if self.commit is not None:
+            return self.commit
+        digest = hashlib.sha256()
+        for name in (*DESCRIPTION_FILES, *self._weight_files()):
+            if (self.folder / name).is_file():
+                with (self.folder / name).open("rb") as file:
+                    digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def fetch_weights(self) -> None:
+        if self.commit is not None and not self._has_weights():
+            download(self.key, self.commit, [_WEIGHTS, _WEIGHTS_INDEX])
+            download(self.key, self.commit, self._weight_files())
+        if not self._has_weights():
+            raise refusal(
+                "bad_checkpoint",
+                f"`{self.key}` has no whole set of safetensors weights, and a pickle could run any code.",
+                "Name a `revision=` that has them, or save the model to a folder with `save_pretrained`.",
+            )
+
+    def _has_weights(self) -> bool:
+        return all((self.folder / name).is_file() for name in self._weight_files())
+
+    def _weight_files(self) -> list[str]:
+        try:
+            if not (self.folder / _WEIGHTS).is_file():
+                return sorted(set(json.loads((self.folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+        except (OSError, ValueError, KeyError):
+            pass  # `fetch_weights` reports the single file as missing
+        return [_WEIGHTS]
+
+
+def cache_home() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"
+    return Path(os.environ.get("HF_HOME", default)).expanduser()
+
+
+def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
+    local = Path(os.path.expanduser(key))
+    for folder in (beside / local, local):
+        if key and os.path.isfile(folder / "config.json"):
+            return Checkpoint(key, folder, None)
+    if not _HUB_KEY.fullmatch(key) or ("/" in key and os.path.isdir(beside / local)):
+        remedy = 'Name a hub model, such as "openai-community/gpt2", or a folder written by `save_pretrained`.'
+        raise refusal("model_not_found", f"`{key}` is not a hub key, or a folder with a config.json.", remedy)
+    folder = _cached_snapshot(key, revision) or download(key, revision, list(DESCRIPTION_FILES))
+    return Checkpoint(key, folder, folder.name)
+
+
+def _cached_snapshot(key: str, revision: str) -> Path | None:
+    # The cache's layout is documented, and reading it spares validation the hub client's import time.
+    cache = Path(os.environ.get("HF_HUB_CACHE", cache_home() / "hub")).expanduser()
+    repository = cache / f"models--{key.replace('/', '--')}"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if os.path.isfile(reference) else revision
+    folder = repository / "snapshots" / commit
+    whole = all(os.path.isfile(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    has_vocabulary = any(os.path.isfile(folder / n) for n in ("tokenizer.json", "tokenizer.model", "merges.txt"))
+    return folder if whole and has_vocabulary else None
+
+
+def download(key: str, revision: str, names: list[str]) -> Path:
+    import huggingface_hub
+    from huggingface_hub.utils import logging, tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: object, **options: object):
+            super().__init__(*args, **(options | {"disable": not os.isatty(2)}))
+
+    logging.set_verbosity_error()
+    try:
+        return Path(huggingface_hub.snapshot_download(key, revision=revision, allow_patterns=names, tqdm_class=Silent))
+    except Exception as error:  # the client raises its own errors, httpx's and the system's
+        raise _hub_refusal(error, key, revision) from error
+
+
+def _hub_refusal(error: Exception, key: str, revision: str) -> TracelangError:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        remedy = f"Accept its terms at https://huggingface.co/{key}, then run `hf auth login`."
+        return refusal("model_unavailable", f"`{key}` is gated.", remedy)
+    if isinstance(error, errors.RevisionNotFoundError):
+        remedy = "Name one of its branches, tags or commits, or leave `revision` out."
+        return refusal("model_not_found", f"`{key}` has no revision `{revision}`.", remedy)
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        remedy = "Check the spelling. For a private model, run `hf auth login`."
+        return refusal("model_not_found", f"There is no folder `{key}`, and the hub has no such model.", remedy)
+    if isinstance(error, OSError) and error.errno is not None and error.filename:
+        remedy = "Free some space, or point HF_HOME at another folder."
+        return refusal("model_unavailable", f"Cannot store `{key}`: {error.strerror}.", remedy)
+    return refusal(
+        "model_unavailable",
+        f"`{key}` is not in the download cache, and the hub did not give it.",
+        "Check the key and the connection, unset HF_HUB_OFFLINE if it is set, or name a local folder.",
+    )

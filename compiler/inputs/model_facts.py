@@ -1,0 +1,107 @@
+"""What the compiler knows about a model, from its config alone."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tracelang.compiler.families import FAMILIES, VARIANTS
+from tracelang.compiler.inputs.ask_transformers import describe
+from tracelang.compiler.inputs.checkpoints import Checkpoint
+from tracelang.compiler.inputs.tokenizer import Tokenizer
+from tracelang.errors import refusal
+
+_WINDOW_ON_EVERY_LAYER = ("mistral", "phi3")
+_WINDOW_BY_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    family: str
+    layers: int
+    heads: int
+    kv_heads: int
+    d_model: int
+    d_embed: int
+    d_head: int
+    d_mlp: int
+    vocab: int
+    context: int
+    windows: tuple[int | None, ...]
+    caps_scores: bool
+    has_final_norm: bool
+    # In a row no longer than this, a token's cells depend only on the tokens up to it.
+    causal_up_to: int
+
+    def why_missing(self, component: str) -> tuple[str, str] | None:
+        """Why this model has no such component, and what to use in its place."""
+        family = FAMILIES[self.family]
+        if component == "block_mid" and family.parallel:
+            return "its attention and MLP run in parallel", "block_input"
+        if component == "attention_input_norm" and family.attention_norm is None:
+            return "it has no norm before attention", "block_input"
+        if component == "mlp_input_norm" and family.mlp_norm is None:
+            return "its MLP has no norm of its own before it", "mlp_input"
+        if component == "ln_final" and not self.has_final_norm:
+            return "it has no final norm", "block_output[-1]"
+        return None
+
+
+def read_model(checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
+    model_type = _declared_type(checkpoint)
+    answer = describe(checkpoint)
+    return _facts(model_type, answer["config"]), Tokenizer(answer)
+
+
+def _declared_type(checkpoint: Checkpoint) -> str:
+    try:
+        model_type = json.loads((checkpoint.folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError, TypeError):
+        message = f"`{checkpoint.key}` has no readable config.json with a `model_type`."
+        raise refusal("bad_checkpoint", message, "Name a checkpoint that transformers saved.") from None
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        titles = list(dict.fromkeys(family.title for family in FAMILIES.values()))
+        message = f"`{checkpoint.key}` is a `{model_type}` model, and Tracelang does not know its components."
+        raise refusal("unsupported_model", message, f"Use one of: {', '.join(titles)}.", known=titles)
+    return model_type
+
+
+def _facts(model_type: str, config: dict[str, Any]) -> ModelFacts:
+    field, selecting, variant = VARIANTS.get(model_type, ("model_type", None, ""))
+    d_model, heads, layers = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
+    context, causal_up_to = _lengths(config)
+    return ModelFacts(
+        family=variant if config.get(field) == selecting else model_type,
+        layers=layers,
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        d_model=d_model,
+        d_embed=config.get("word_embed_proj_dim") or d_model,
+        d_head=config.get("head_dim") or d_model // heads,
+        d_mlp=config.get("intermediate_size") or config.get("n_inner") or config.get("ffn_dim") or 4 * d_model,
+        vocab=config["vocab_size"],
+        context=context,
+        windows=tuple(_window(model_type, config, layer) for layer in range(layers)),
+        caps_scores=model_type == "gemma2" and config.get("attn_logit_softcapping") is not None,
+        has_final_norm=config.get("do_layer_norm_before", True) and not config.get("_remove_final_layer_norm"),
+        causal_up_to=causal_up_to,
+    )
+
+
+def _window(model_type: str, config: dict[str, Any], layer: int) -> int | None:
+    by_type = model_type in _WINDOW_BY_LAYER_TYPE and config["layer_types"][layer] == "sliding_attention"
+    return config.get("sliding_window") if by_type or model_type in _WINDOW_ON_EVERY_LAYER else None
+
+
+def _lengths(config: dict[str, Any]) -> tuple[int, int]:
+    """The context, and the length past which the rotary embedding switches on a batch's longest row."""
+    context = causal_up_to = declared = config["max_position_embeddings"]
+    rope = config.get("rope_parameters") or {}
+    for scheme in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if scheme.get("rope_type") == "longrope":
+            causal_up_to = min(causal_up_to, scheme["original_max_position_embeddings"])
+        elif scheme.get("rope_type") == "dynamic":
+            context = int(declared * scheme["factor"])
+        elif scheme.get("rope_type") == "yarn":
+            context = max(declared, int(scheme["original_max_position_embeddings"] * (scheme["factor"] or 1)))
+            causal_up_to = context
+    return context, 0 if config.get("use_bidirectional_attention") else causal_up_to

@@ -1,0 +1,80 @@
+"""A model's tokenizer, without transformers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from tracelang.errors import refusal
+
+
+class Encoded(NamedTuple):
+    ids: tuple[int, ...]
+    offsets: tuple[tuple[int, int], ...]  # each token's characters; empty for one that the text lacks
+
+
+class Tokenizer:
+    def __init__(self, description: dict[str, Any]):
+        self._backend = tokenizers.Tokenizer.from_str(description["tokenizer"])
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = description["split_special_tokens"]
+        self.special_tokens: dict[str, Any] = description["special_tokens"]
+        self.chat_template: str | None = description["chat_template"]
+        self._pieces: dict[int, str] = {}
+
+    def special_id(self, name: str) -> int | None:
+        token = self.special_tokens.get(name)
+        return None if token is None else self._backend.token_to_id(token)  # type: ignore[no-any-return]
+
+    def encode(self, texts: Sequence[str], *, special_tokens: bool, bos: bool | None) -> list[Encoded]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=special_tokens)
+        return [self.with_bos(Encoded(tuple(each.ids), tuple(each.offsets)), bos) for each in encodings]
+
+    def with_bos(self, encoded: Encoded, bos: bool | None) -> Encoded:
+        if bos is None:
+            return encoded
+        bos_id = self.special_id("bos_token")
+        leading = next((at for at, token in enumerate(encoded.ids) if token != bos_id), len(encoded.ids))
+        ids, offsets = encoded.ids[leading:], encoded.offsets[leading:]
+        if not bos:
+            return Encoded(ids, offsets)
+        if bos_id is None:
+            raise refusal("bad_tokenizer", "This tokenizer has no BOS token.", "Leave `bos=true` out.")
+        return Encoded((bos_id, *ids), ((0, 0), *offsets))
+
+    def encode_continuation(self, text: str) -> tuple[int, ...]:
+        """The tokens of text that follows other text. Alone, SentencePiece would give it a leading space."""
+        for anchor in ("\n", "a"):
+            before, whole = self._plain(anchor), self._plain(anchor + text)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self._plain(text)
+
+    def is_unknown(self, token: int, text: str) -> bool:
+        return token == self.special_id("unk_token") and text.strip() != self.special_tokens["unk_token"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of tokens in the middle of a prompt, with their leading space."""
+        anchor, anchor_text = self._anchor
+        text: str = self._backend.decode([*anchor, *ids], skip_special_tokens=False)
+        return text.removeprefix(anchor_text)
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return sorted(token for token in self._backend.get_vocab().values() if token not in added)
+
+    @cached_property
+    def _anchor(self) -> tuple[tuple[int, ...], str]:
+        ids = self._plain("a")
+        return ids, self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def _plain(self, text: str) -> tuple[int, ...]:
+        return tuple(self._backend.encode(text, add_special_tokens=False).ids)

@@ -1,0 +1,1 @@
+"""The typed dataflow graph that every document becomes."""

@@ -1,0 +1,171 @@
+"""The types of measured values: named dimensions, rows, token positions and what is known of eligibility."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, dataclass_transform
+
+from tracelang.compiler.program import Label, Missing
+
+T = TypeVar("T")
+
+# In the order that saves list them. Dimensions made by `stack` come first.
+BUILTIN_DIMS = ("row", "token", "head", "kv_head", "key", "feature", "rank")
+RAGGED_DIMS = ("token", "key")
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[T]) -> type[T]:
+    """A frozen dataclass that hashes once: the same few types are looked up at every sweep point."""
+    made: Any = dataclass(frozen=True)(cls)
+    compute = made.__hash__
+
+    def cached_hash(self: Any) -> int:
+        known: int | None = self.__dict__.get("_hash")
+        if known is None:
+            known = self.__dict__["_hash"] = compute(self)
+        return known
+
+    made.__hash__ = cached_hash
+    return cls
+
+
+class Ragged(tuple[tuple[int, ...], ...]):
+    """Integers for each row: token ids, or positions."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    @cached_property
+    def width(self) -> int:
+        return max(1, *map(len, self))
+
+    @cached_property
+    def lengths(self) -> frozenset[int]:
+        """Those of the rows that are not empty."""
+        return frozenset(map(len, self)) - {0}
+
+    def of_row(self, row: int) -> tuple[int, ...]:
+        """One row serves every row."""
+        return self[row if len(self) > 1 else 0]
+
+
+@record
+class Rows:
+    """`indices` are the rows' places in their table. A single string is `universal`: it serves every row."""
+
+    example_ids: tuple[str, ...]
+    indices: tuple[int, ...]
+    universal: bool = False
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @staticmethod
+    def numbered(count: int, universal: bool = False) -> Rows:
+        return Rows(tuple(map(str, range(count))), tuple(range(count)), universal)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    """A column, tokenized. A row that is missing has no tokens."""
+
+    rows: Rows
+    ids: Ragged
+    missing: Missing
+    texts: tuple[str, ...]
+    offsets: tuple[tuple[tuple[int, int], ...], ...]
+    turns: tuple[tuple[tuple[str, int, int], ...] | None, ...]  # role, start, end; None for plain text
+    column: Any  # where variables are looked up
+
+    @cached_property
+    def is_chat(self) -> bool:
+        return any(turns is not None for turns in self.turns)
+
+
+@record
+class Selection:
+    """A position, resolved. A `single` one is one token, and gives no dimension."""
+
+    tokens: Ragged
+    missing: Missing
+    single: bool
+
+
+@record
+class Anchor:
+    """The positions that a value's tokens came from. Once rows are reduced, `ticks` are the first row's ids."""
+
+    positions: Ragged
+    prompts: Prompts | None
+    ticks: tuple[int, ...] = ()
+
+    def first_ids(self) -> tuple[int, ...]:
+        if self.prompts is None:
+            return self.ticks
+        row = next((row for row, positions in enumerate(self.positions) if positions), 0)
+        return tuple(self.prompts.ids.of_row(row)[position] for position in self.positions[row])
+
+
+@record
+class Dim:
+    name: str
+    labels: range | tuple[Label, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@record
+class TensorType:
+    dims: tuple[Dim, ...] = ()
+    rows: Rows | None = None
+    tokens: Anchor | None = None
+    keys: Anchor | None = None
+    missing: Missing = ()  # the rows known now to be ineligible
+    filters: frozenset[Any] = frozenset()  # whatever else may make cells ineligible as the program runs
+    kind: str = "number"  # "bool", "integer", or "label": an index into `categories`
+    categories: tuple[Label, ...] = ()
+    metric: str | None = None  # the metric whose unit this has
+    live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
+    reduced_over: Any = None  # which rows a reduction took
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dim.name for dim in self.dims)
+
+    @cached_property
+    def cells(self) -> int:
+        return math.prod(map(len, self.dims))
+
+    def dim(self, name: str) -> Dim:
+        return self.dims[self.names.index(name)]
+
+    def anchor(self, name: str) -> Anchor:
+        """The positions along "token" or "key", which a value with that dimension always has."""
+        anchor = self.tokens if name == "token" else self.keys
+        if anchor is None:
+            raise LookupError(name)
+        return anchor
+
+
+def in_order(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return tuple(sorted(dims, key=lambda dim: BUILTIN_DIMS.index(dim.name) if dim.name in BUILTIN_DIMS else -1))
+
+
+def row_dim(rows: Rows) -> Dim:
+    return Dim("row", range(len(rows)))
+
+
+def merge_missing(*parts: Missing) -> Missing:
+    """The first reason given for each row."""
+    filled = [part for part in parts if part]
+    if len(filled) < 2:
+        return filled[0] if filled else ()
+    return tuple(sorted({row: state for part in reversed(filled) for row, state in part}.items()))

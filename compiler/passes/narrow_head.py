@@ -1,0 +1,56 @@
+"""Unembeds only the tokens that are read, and only the vocabulary columns that a metric needs.
+
+Sound because the head treats each token, and each column, alone. A run that writes to the head's own
+output keeps its head.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tracelang.compiler.inputs.model_facts import ModelFacts
+from tracelang.compiler.ir.nodes import Graph, Node, Op, Read, Tensor
+from tracelang.compiler.ir.types import Dim, TensorType
+from tracelang.compiler.program import NO_LAYER, Site
+
+_HEAD = ("lm_head", "logits")
+# Logits of more cells than this are made inside the metric, a few tokens at a time, and never held whole.
+_MOST_HELD = 1 << 24
+
+
+def narrow_head(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
+    def rule(node: Node, _: Node) -> Node:
+        if isinstance(node, Read) and node.cells.site.component in _HEAD:
+            return _head_of_stream(graph, node, model)
+        if isinstance(node, Op) and node.name == "metric":
+            return _narrow_metric(node)
+        return node
+
+    return graph.rewrite(roots, rule)
+
+
+def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
+    run, cells = read.run, read.cells
+    if "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
+        return read
+    normed = cells._replace(site=Site("ln_final", NO_LAYER), units=None, widths=(1, model.d_model))
+    stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), normed))
+    return Op((stream,), read.span, read.type, "head", (cells.site.component, cells.units))
+
+
+@lru_cache(maxsize=1024)
+def _stream_type(logits: TensorType, d_model: int) -> TensorType:
+    return replace(logits, dims=(*logits.dims[:-1], Dim("feature", range(d_model))))
+
+
+def _narrow_metric(metric: Op) -> Op:
+    parts = [_whole_head(each) for each in metric.operands]
+    hidden = tuple(each.inputs[0] if part else each for each, part in zip(metric.operands, parts))
+    if metric.options[0] == "token_logit" and parts[0]:
+        return replace(metric, inputs=hidden, name="head_column", options=(parts[0],))
+    if any(part and each.type.cells > _MOST_HELD for each, part in zip(metric.operands, parts)):
+        return replace(metric, inputs=hidden, name="head_metric", options=(*metric.options, tuple(parts)))
+    return metric
+
+
+def _whole_head(node: Tensor) -> str | None:
+    return node.options[0] if isinstance(node, Op) and node.name == "head" and node.options[1] is None else None

@@ -1,0 +1,43 @@
+"""Which cells a write can change."""
+
+from functools import lru_cache
+
+from tracelang.compiler.components import attention_between, order
+from tracelang.compiler.ir.nodes import Cells, Write
+from tracelang.compiler.ir.types import Ragged
+
+NOWHERE = 1 << 30  # the first written token of a row that is not written
+
+
+@lru_cache(maxsize=4096)
+def _above(tokens: Ragged, floor: tuple[int, ...] | None) -> Ragged:
+    return tokens if floor is None else Ragged(tuple(t for t in row if t >= low) for row, low in zip(tokens, floor))
+
+
+def written_tokens(write: Write) -> Ragged:
+    return _above(write.cells.selection.tokens, write.floor)
+
+
+@lru_cache(maxsize=4096)
+def firsts(tokens: Ragged) -> tuple[int, ...]:
+    return tuple(min(row, default=NOWHERE) for row in tokens)
+
+
+@lru_cache(maxsize=4096)
+def ends(tokens: Ragged) -> tuple[int, ...]:
+    return tuple(max(row, default=-1) + 1 for row in tokens)
+
+
+def reaches(write: Write, cells: Cells, layers: int, causal: bool) -> bool:
+    """False only where it is certain that the write changes none of these cells."""
+    if order(cells.site) < order(write.cells.site):
+        return False
+    mixed = attention_between(write.cells.site, cells.site, layers)
+    return not causal or _tokens_reach(written_tokens(write), cells.selection.tokens, mixed)
+
+
+@lru_cache(maxsize=4096)
+def _tokens_reach(written: Ragged, read: Ragged, mixed: bool) -> bool:
+    if mixed:
+        return any(first < end for first, end in zip(firsts(written), ends(read)))
+    return any(not set(mine).isdisjoint(theirs) for mine, theirs in zip(written, read))

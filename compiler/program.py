@@ -1,0 +1,133 @@
+"""The program: plain data that the compiler makes and the interpreter runs. Values live in numbered slots."""
+
+from typing import Any, NamedTuple
+
+# The state of a cell is an index into REASONS. ABSENT is padding: no cell at all.
+REASONS = (
+    "",
+    "alignment_missing",
+    "alignment_ambiguous",
+    "out_of_range",
+    "missing_value",
+    "filtered",
+    "non_finite",
+    "masked",
+)
+(ELIGIBLE, ALIGNMENT_MISSING, ALIGNMENT_AMBIGUOUS, OUT_OF_RANGE, MISSING_VALUE, FILTERED, NON_FINITE, MASKED) = range(
+    len(REASONS)
+)
+ABSENT = 100
+
+NO_LAYER = -1
+NO_KEY = -1
+FROM_TOKENS = -1  # the boundary before the embedding
+
+PerRow = tuple[tuple[int, ...], ...]
+Missing = tuple[tuple[int, int], ...]  # (row, state) for each ineligible row
+Label = str | int | float | bool | None
+SourceSpan = tuple[str, int, int, int, int]
+
+
+class Site(NamedTuple):
+    component: str
+    layer: int
+
+
+class Region(NamedTuple):
+    """Some cells of a site. `None` is all heads or all units; `dims` are those of the value that is read."""
+
+    site: Site
+    tokens: PerRow
+    missing: Missing
+    heads: tuple[int, ...] | None
+    units: tuple[int, ...] | None
+    keys: tuple[PerRow, ...] | None  # by row, then by token (or once for all of them); NO_KEY is a hole
+    dims: tuple[str, ...]
+    widths: tuple[int, int]  # how many heads, and how many features or keys
+
+
+class Compute(NamedTuple):
+    """A tensor operation. `cells` is the size of its result, for the scheduler."""
+
+    out: int
+    op: str
+    args: tuple[int, ...]
+    options: tuple[Any, ...]
+    cells: int
+
+
+class Capture(NamedTuple):
+    out: int
+    region: Region
+
+
+class Patch(NamedTuple):
+    """A write. If its value needs `it` or `this`, then `steps` compute it while the model runs."""
+
+    region: Region
+    floor: tuple[int, ...] | None  # per row, the tokens below this are left alone
+    value: int
+    it: tuple[Capture, ...]
+    this: tuple[Capture, ...]
+    steps: tuple[Compute, ...]
+    span: SourceSpan | None
+
+
+class Rectangle(NamedTuple):
+    """The cells that a forward computes: from boundary `first` to `last`, and per row, `starts` to `stops`.
+
+    Boundary b is the stream between block b - 1 and block b.
+    """
+
+    first: int
+    last: int
+    starts: tuple[int, ...]
+    stops: tuple[int, ...]
+
+
+class Keep(NamedTuple):
+    """What later forwards take from this one: the stream at some boundaries, keys and values at some layers."""
+
+    boundaries: tuple[int, ...]
+    layers: tuple[int, ...]
+
+
+class Forward(NamedTuple):
+    """One run. With no rectangle, it is the model's own whole forward pass. `out` receives what is kept."""
+
+    out: int
+    ids: PerRow
+    patches: tuple[Patch, ...]
+    captures: tuple[Capture, ...]
+    included: int | None  # the slot that says which rows a `where` left in
+    rectangle: Rectangle | None
+    base: int | None
+    keep: Keep | None
+    args: tuple[int, ...]
+    cells: int
+
+
+Instruction = Compute | Forward
+
+
+class ModelSpec(NamedTuple):
+    key: str
+    revision: str
+    dtype: str
+    family: str
+    layers: int
+    eager: bool
+    windows: tuple[int | None, ...]  # each layer's sliding window
+
+
+class Output(NamedTuple):
+    slot: int
+    dims: tuple[str, ...]
+
+
+class Program(NamedTuple):
+    model: ModelSpec
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
+    naive_block_tokens: int
+    fuse: bool  # whether like operations may share a kernel call

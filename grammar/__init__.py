@@ -1,0 +1,1 @@
+"""The syntax of documents, and their parser."""

@@ -1,0 +1,1 @@
+"""The interpreter. Written so that its source can be sent to a remote server: see docs/architecture.md."""

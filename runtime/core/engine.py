@@ -1,0 +1,47 @@
+"""What the interpreter asks of an engine. Activations pass between them flat: one row for each token."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.program import Site
+
+
+class Taps(Protocol):
+    """The sites that one batch reads or writes."""
+
+    def wants(self, site: Site) -> bool: ...
+
+    def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
+        """The activation after any writes; the same object if there were none. It is never changed in place."""
+
+
+class Engine(Protocol):
+    device: torch.device
+    vocabulary: int
+
+    def whole(self, ids: Tensor, taps: Taps) -> None:
+        """The model's own forward pass, on rows of equal length."""
+
+    def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
+        """The stream before the first block, and whatever the blocks need to know about these positions."""
+
+    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps) -> Tensor:
+        """One block, on the first `len(stream)` of the embedded tokens."""
+
+    def finish(self, stream: Tensor, taps: Taps) -> None:
+        """The final norm and the head, as far as the taps want."""
+
+    def final_norm(self, hidden: Tensor) -> Tensor: ...
+
+    def frozen_norm(self, hidden: Tensor, stream: Tensor) -> Tensor:
+        """The final norm's linear part, at the scale that it has for `stream`."""
+
+    def head(self, normed: Tensor, part: str, columns: Tensor | None = None) -> Tensor:
+        """`part` is "logits", "lm_head" (no soft cap) or "linear" (no bias either)."""
+
+    def head_column(self, normed: Tensor, tokens: Tensor, part: str) -> Tensor:
+        """For each vector, only its own token's column."""
+
+    def unembedding(self, tokens: Tensor) -> Tensor: ...

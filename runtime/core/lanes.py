@@ -1,0 +1,112 @@
+"""Where each lane of a batch is among its flat tokens, and what a base run keeps for later ones."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.program import Forward
+from tracelang.runtime.core.schedule import Lane
+from tracelang.runtime.core.values import CPU, integers
+
+
+class Kept:
+    """The stream, keys and values of a forward, after its writes: each row's tokens, end to end."""
+
+    def __init__(self, forward: Forward, rows: Sequence[int]):
+        stops = forward.rectangle.stops if forward.rectangle else ()
+        self.offsets: dict[int, int] = {}
+        self.size = 0
+        for row in rows:
+            self.offsets[row] = self.size
+            self.size += stops[row]
+        self.tensors: dict[tuple[str, int], Tensor] = {}
+
+    def cells(self, lanes: Sequence[Lane]) -> Tensor:
+        return integers([self.offsets[lane.row] + token for lane in lanes for token in range(lane.start, lane.stop)])
+
+    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
+        if name not in self.tensors:
+            self.tensors[name] = flat.new_zeros(self.size, *flat.shape[1:])
+        self.tensors[name][cells.to(flat.device)] = flat
+
+    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
+        return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
+
+
+class Sink:
+    """The stretch of a batch's flat tokens that one forward keeps."""
+
+    def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int):
+        self.kept, self.keep = kept, lanes[0].forward.keep
+        self.cells = kept.cells(lanes)
+        self.stretch = slice(first, first + len(self.cells))
+
+    def offer(self, kind: str, index: int, flat: Tensor) -> None:
+        if self.keep is not None and index in (self.keep.boundaries if kind == "stream" else self.keep.layers):
+            self.kept.put((kind, index), self.cells, flat[self.stretch])
+
+
+class PackedLanes:
+    """Lanes of any lengths, each attending to its base's keys before its own.
+
+    Masks come from each token's own position, so a sliding window cannot be shifted by padding.
+    """
+
+    def __init__(
+        self,
+        lanes: Sequence[Lane],
+        base: Kept | None,
+        sinks: list[Sink],
+        windows: Sequence[int | None],
+        device: torch.device,
+    ):
+        self.base, self.sinks, self.windows = base, sinks, windows
+        starts, stops = integers([lane.start for lane in lanes]), integers([lane.stop for lane in lanes])
+        lengths = stops - starts
+        firsts = lengths.cumsum(0) - lengths
+        self.even = bool((lengths == lengths[0]).all())
+        steps = torch.arange(int(lengths.max()), device=CPU)
+        keys = torch.arange(int(stops.max()), device=CPU)
+        # Padding repeats a token of the same lane, so that nothing, not even a NaN, can cross between lanes.
+        own = torch.minimum(steps, lengths[:, None] - 1)
+        sources = firsts[:, None] + torch.minimum(keys - starts[:, None], lengths[:, None] - 1)
+        self.prefix: Tensor | None = None
+        if base is not None and bool(starts.any()):
+            before = keys < starts[:, None]
+            cells = integers([base.offsets[lane.row] for lane in lanes])[:, None] + keys
+            self.prefix, places = cells[before].unique(return_inverse=True)  # type: ignore[no-untyped-call]
+            sources[before] = int(lengths.sum()) + places
+        self.shape = (len(lanes), len(steps))
+        self.queries = (firsts[:, None] + own).to(device)
+        self.real = (steps < lengths[:, None]).flatten().nonzero()[:, 0].to(device)
+        self.sources = sources.to(device)
+        self.distance = ((starts[:, None] + own)[:, :, None] - keys).to(device)
+        self.masks: dict[int | None, Tensor] = {}
+
+    def padded(self, flat: Tensor) -> Tensor:
+        return flat.reshape(*self.shape, *flat.shape[1:]) if self.even else _gather(flat, self.queries)
+
+    def flat(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1) if self.even else _gather(padded.flatten(0, 1), self.real)
+
+    def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sequences("keys", layer, key), self._sequences("values", layer, value)
+
+    def _sequences(self, kind: str, layer: int, own: Tensor) -> Tensor:
+        for sink in self.sinks:
+            sink.offer(kind, layer, own)
+        if self.base is None or self.prefix is None:
+            return self.padded(own)
+        return _gather(torch.cat([own, self.base.take((kind, layer), self.prefix)]), self.sources)
+
+    def visible(self, layer: int, mask: Tensor | None, device: torch.device) -> Tensor:
+        window = self.windows[layer]
+        if window not in self.masks:
+            causal = self.distance >= 0
+            self.masks[window] = causal if window is None else causal & (self.distance < window)
+        return self.masks[window].to(device)
+
+
+def _gather(flat: Tensor, index: Tensor) -> Tensor:
+    return flat.index_select(0, index.flatten().to(flat.device)).reshape(*index.shape, *flat.shape[1:])

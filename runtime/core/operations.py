@@ -1,0 +1,82 @@
+"""Runs operations, several like ones in a call where it can."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tracelang.compiler.program import Compute
+from tracelang.runtime.core import metrics, pointwise, reductions
+from tracelang.runtime.core.engine import Engine
+from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.values import Value, arrange, stacked, stretched
+
+# These work by dimension names alone, so one more dimension passes through them.
+_FUSIBLE: dict[str, Callable[..., Value]] = {
+    "unary": pointwise.unary,
+    "binary": pointwise.binary,
+    "mask": pointwise.mask,
+    "passes": pointwise.passes,
+    "reduce": reductions.reduce,
+    "norm": metrics.norm,
+    "dot": metrics.dot,
+    "softmax": metrics.softmax,
+    "final_norm": metrics.final_norm,
+    "frozen_norm": metrics.frozen_norm,
+    "head": metrics.head,
+    "head_column": metrics.head_column,
+    "metric": metrics.metric,
+}
+_OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
+    "constant": pointwise.constant,
+    "stored": pointwise.stored,
+    "noise": pointwise.noise,
+    "row_status": pointwise.row_status,
+    "stack": pointwise.stack,
+    "pick": pointwise.pick,
+    "pick_tokens": pointwise.pick_tokens,
+    "reduce_groups": reductions.reduce_groups,
+    "argmax": reductions.argmax,
+    "top": reductions.top,
+    "shuffle": reductions.shuffle,
+    "unembedding": metrics.unembedding,
+    "head_metric": metrics.head_metric,
+}
+_POINT = "fused points"
+_MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
+
+
+def compute(engine: Engine, instruction: Compute, frame: Frame) -> None:
+    args = [frame.get(slot) for slot in instruction.args]
+    frame.values[instruction.out] = _OPERATIONS[instruction.op](engine, args, *instruction.options)
+
+
+def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame) -> None:
+    """The instructions do not depend on one another."""
+    groups: dict[Any, list[tuple[Compute, list[Value]]]] = {}
+    for instruction in instructions:
+        args = [frame.get(slot) for slot in instruction.args] if instruction.op in _FUSIBLE else []
+        if not args or any(each.data.numel() > _MOST_COPIED for each in args):
+            compute(engine, instruction, frame)
+            continue
+        shapes = tuple((each.dims, each.data.shape, tuple(each.extras)) for each in args)
+        groups.setdefault((instruction.op, instruction.options, shapes), []).append((instruction, args))
+    for members in groups.values():
+        if len(members) == 1:
+            compute(engine, members[0][0], frame)
+        else:
+            _fused(engine, members, frame)
+
+
+def _fused(engine: Engine, members: list[tuple[Compute, list[Value]]], frame: Frame) -> None:
+    first = members[0][0]
+    args = [
+        members[0][1][at]
+        if all(each.args[at] == slot for each, _ in members)
+        else stacked([own[at] for _, own in members], _POINT)
+        for at, slot in enumerate(first.args)
+    ]
+    result = _OPERATIONS[first.op](engine, args, *first.options)
+    dims = tuple(name for name in result.dims if name != _POINT)
+    result = arrange(result, (_POINT, *dims))
+    parts = [stretched(each, 0, len(members)).unbind() for each in (result.data, result.state, *result.extras.values())]
+    for (instruction, _), data, state, *extras in zip(members, *parts):
+        frame.values[instruction.out] = Value(dims, data, state, dict(zip(result.extras, extras)))

@@ -1,0 +1,129 @@
+"""A tensor with named dimensions, and a state for each cell."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.program import ABSENT, ELIGIBLE
+
+RAGGED = ("token", "key")
+CPU = torch.device("cpu")
+
+
+class Value(NamedTuple):
+    """`state` and each of `extras` have as many dimensions as `data`, and broadcast to it."""
+
+    dims: tuple[str, ...]
+    data: Tensor
+    state: Tensor
+    extras: dict[str, Tensor]  # a reduction's "n" and "excluded"; the "token" that `top_tokens` found
+
+
+class Refused(Exception):
+    """Its one argument is a dict of a refusal's parts, which the interpreter returns as data."""
+
+
+def refuse(code: str, message: str, remedy: str, span: Any = None, **facts: Any) -> Refused:
+    return Refused({"code": code, "message": message, "remedy": remedy, "span": span, **facts})
+
+
+def eligible(dims: tuple[str, ...], data: Tensor) -> Value:
+    return Value(dims, data, torch.zeros((1,) * len(dims), dtype=torch.int8, device=data.device), {})
+
+
+def integers(values: Any, device: torch.device = CPU) -> Tensor:
+    return torch.tensor(values, dtype=torch.long, device=device)
+
+
+def transformed(value: Value, dims: tuple[str, ...], function: Any) -> Value:
+    extras = {name: function(each) for name, each in value.extras.items()}
+    return Value(dims, function(value.data), function(value.state), extras)
+
+
+def arrange(value: Value, dims: tuple[str, ...]) -> Value:
+    """In this order, with length 1 along the dimensions that it lacks."""
+    if value.dims == dims:
+        return value
+    order = [value.dims.index(name) for name in dims if name in value.dims]
+    inserting = tuple(slice(None) if name in value.dims else None for name in dims)
+    return transformed(value, dims, lambda tensor: tensor.permute(order)[inserting])
+
+
+def size_of(value: Value, name: str) -> int:
+    return value.data.shape[value.dims.index(name)]
+
+
+def stretched(tensor: Tensor, axis: int, size: int) -> Tensor:
+    return tensor.expand([size if at == axis % tensor.dim() else -1 for at in range(tensor.dim())])
+
+
+def resized(value: Value, name: str, size: int) -> Value:
+    """Along a ragged dimension: cut, or filled out with absent cells."""
+    if name not in value.dims or size_of(value, name) == size:
+        return value
+    axis, have = value.dims.index(name), size_of(value, name)
+    padding = (0, 0) * (len(value.dims) - axis - 1) + (0, size - have)
+
+    def pad(tensor: Tensor, fill: int = 0) -> Tensor:
+        return torch.nn.functional.pad(stretched(tensor, axis, have), padding, value=fill)
+
+    extras = {key: pad(each) for key, each in value.extras.items()}
+    return Value(value.dims, pad(value.data), pad(value.state, ABSENT), extras)
+
+
+def align(values: Sequence[Value], last: tuple[str, ...] = ()) -> list[Value]:
+    """With the same dimensions in the same order, ending in `last`, so that they broadcast."""
+    dims = (*dict.fromkeys(name for value in values for name in value.dims if name not in last), *last)
+    for name in RAGGED:
+        if name in dims:
+            size = max(size_of(value, name) for value in values if name in value.dims)
+            values = [resized(value, name, size) for value in values]
+    return [arrange(value, dims) for value in values]
+
+
+def merged_state(values: Sequence[Value]) -> Tensor:
+    """A cell is absent if it is in any; otherwise the first reason stands."""
+    state = values[0].state
+    for value in values[1:]:
+        state = torch.where((state == ELIGIBLE) | (value.state == ABSENT), value.state, state)
+    return state
+
+
+def counts_of(values: Sequence[Value]) -> dict[str, Tensor]:
+    counted = next((value.extras for value in values if "n" in value.extras), None)
+    return {} if counted is None else {"n": counted["n"], "excluded": counted["excluded"]}
+
+
+def select(value: Value, name: str, indices: Tensor) -> Value:
+    axis, indices = value.dims.index(name), indices.to(value.data.device)
+    size = value.data.shape[axis]
+    return transformed(value, value.dims, lambda t: t if t.shape[axis] < size else t.index_select(axis, indices))
+
+
+def squeezed(value: Value, name: str) -> Value:
+    axis = value.dims.index(name)
+    return transformed(value, value.dims[:axis] + value.dims[axis + 1 :], lambda tensor: tensor.select(axis, 0))
+
+
+def stacked(values: Sequence[Value], name: str) -> Value:
+    values = align(values)
+
+    def join(tensors: list[Tensor]) -> Tensor:
+        shapes = {tensor.shape for tensor in tensors}
+        shape = torch.broadcast_shapes(*shapes)  # type: ignore[no-untyped-call]
+        return torch.stack(tensors if len(shapes) == 1 else [tensor.expand(shape) for tensor in tensors])
+
+    shared = [key for key in values[0].extras if all(key in value.extras for value in values)]
+    return Value(
+        (name, *values[0].dims),
+        join([value.data for value in values]),
+        join([value.state for value in values]),
+        {key: join([value.extras[key] for value in values]) for key in shared},
+    )
+
+
+def whole(dims: tuple[str, ...], data: Tensor, state: Tensor, extras: dict[str, Tensor]) -> Value:
+    """For when the state may have dimensions that the data only broadcasts along."""
+    return Value(dims, data.expand([max(pair) for pair in zip(data.shape, state.shape)]), state, extras)

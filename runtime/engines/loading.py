@@ -1,0 +1,72 @@
+"""Loads a checkpoint's weights onto the device that `--device-map` names."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tracelang.errors import TracelangError, listing, refusal
+from tracelang.runtime.core.forwards import is_out_of_memory
+from tracelang.runtime.core.schedule import CPU_TOKENS, Budget
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_BYTES_FOR_EACH_TOKEN = 4 << 20
+
+
+def resolve_device_map(name: str | None) -> Any:
+    """A device, one of accelerate's strategies, or its JSON map from modules to devices."""
+    if name is None:
+        return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    if name in _STRATEGIES:
+        return name
+    try:
+        chosen = json.loads(name) if name.startswith("{") or name.isdigit() else name
+        for device in chosen.values() if isinstance(chosen, dict) else [chosen]:
+            if device != "disk" or not isinstance(chosen, dict):
+                torch.zeros(1, device=device).item()
+    except Exception as error:  # each backend says "not here" in its own way
+        remedy = (
+            f"Name a device that this machine has, such as cpu, cuda:0 or mps, or one of: {', '.join(_STRATEGIES)}."
+        )
+        raise refusal("bad_device", f"`--device-map {name}` cannot be used here.", remedy) from error
+    return chosen
+
+
+def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=DTYPES[dtype],
+            device_map=None if device_map == "cpu" else device_map,  # which spares importing accelerate
+            use_safetensors=True,
+            local_files_only=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:  # a damaged checkpoint can fail in any way
+        if is_out_of_memory(error):
+            remedy = 'Use `dtype="bf16"`, `--device-map auto`, or a smaller model.'
+            raise refusal("out_of_memory", f"`{key}` does not fit in memory.", remedy) from error
+        raise _damaged(key, (str(error).strip().splitlines() or [type(error).__name__])[0]) from error
+    if report["missing_keys"]:  # transformers would fill these with random numbers
+        raise _damaged(key, f"it lacks {listing(sorted(report['missing_keys']), 3)}.")
+    return model
+
+
+def _damaged(key: str, cause: str) -> TracelangError:
+    remedy = "Download it again, or save the whole language model with `save_pretrained`."
+    return refusal("bad_checkpoint", f"Cannot load the weights of `{key}`: {cause}", remedy)
+
+
+def budget_for(device: torch.device, batch_size: int | None) -> Budget:
+    """From the device's total memory, never from what is free, so that rounding is the same each time."""
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    if device.type == "cpu":
+        return Budget(CPU_TOKENS, batch_size)
+    total = properties(device).total_memory if properties else 16 << 30
+    return Budget(max(CPU_TOKENS, min(32768, total // _BYTES_FOR_EACH_TOKEN)), batch_size)

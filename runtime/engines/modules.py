@@ -1,0 +1,111 @@
+"""A transformers model's modules by their roles, and the parts of it that operations use directly."""
+
+import contextlib
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.families import Family
+
+
+class Modules:
+    def __init__(self, model: Any, family: Family):
+        self.model, self.family = model, family
+        self.trunk = operator.attrgetter(family.trunk)(model)
+        self.blocks = list(getattr(self.trunk, family.blocks))
+        self.embedding = getattr(self.trunk, family.embedding)
+        self.norm = getattr(self.trunk, family.final_norm)
+        self.project_out = getattr(self.trunk, family.project_out) if family.project_out else None
+        self.lm_head = model.get_output_embeddings()
+        self.softcap: float | None = getattr(model.config, "final_logit_softcapping", None)
+        self.vocabulary: int = self.lm_head.weight.shape[0]
+        self.dtype: torch.dtype = self.embedding.weight.dtype
+        self.device = _device_of(self.embedding)
+
+    def in_block(self, layer: int, path: str) -> Any:
+        return operator.attrgetter(path)(self.blocks[layer])
+
+    def _through(self, module: Any, hidden: Tensor) -> Tensor:
+        if module is None:
+            return hidden
+        return module(hidden.to(_device_of(module), self.dtype))  # type: ignore[no-any-return]
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, torch.float32)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self._result(self._through(self.norm, hidden))
+
+    def frozen_norm(self, hidden: Tensor, stream: Tensor) -> Tensor:
+        return hidden if self.norm is None else self.linear_part(self.norm, hidden, stream)
+
+    def linear_part(self, norm: Any, hidden: Tensor, whole: Tensor) -> Tensor:
+        """What a norm makes of `hidden`, one of the terms that sum to `whole`."""
+        if self.family.norm == "layer":
+            hidden, whole = hidden - hidden.mean(-1, keepdim=True), whole - whole.mean(-1, keepdim=True)
+        epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+        scaled = hidden * torch.rsqrt(whole.square().mean(-1, keepdim=True) + epsilon)
+        gain = _parameter(norm, "weight")
+        return scaled if gain is None else scaled * (gain.to(hidden) + (self.family.norm == "rms_plus_one"))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    def uncapped_logits(self, normed: Tensor) -> Tensor:
+        return self._through(self.lm_head, self._through(self.project_out, normed))
+
+    def head(self, normed: Tensor, part: str, columns: Tensor | None = None) -> Tensor:
+        if part == "linear":  # in fp32, so that small contributions still sum
+            return normed @ self.unembedding(columns).T
+        if columns is not None:
+            return self.head_column(normed[..., None, :], columns, part)
+        logits = self.uncapped_logits(normed)
+        return self._result(self.capped(logits) if part == "logits" else logits)
+
+    def head_column(self, normed: Tensor, tokens: Tensor, part: str) -> Tensor:
+        if part == "linear":
+            return torch.einsum("...f,...f->...", normed, self.unembedding(tokens))
+        hidden = self._result(self._through(self.project_out, normed).to(self.dtype))
+        logits = torch.einsum("...f,...f->...", hidden, self._rows("weight", tokens))
+        if self.lm_head.bias is not None:
+            logits = logits + self._rows("bias", tokens)
+        logits = logits.to(self.dtype)  # rounded as the model's own head would
+        return self._result(self.capped(logits) if part == "logits" else logits)
+
+    def unembedding(self, tokens: Tensor | None) -> Tensor:
+        rows = self._rows("weight", tokens)
+        return rows if self.project_out is None else rows @ self._result(_parameter(self.project_out, "weight"))
+
+    def _rows(self, name: str, tokens: Tensor | None) -> Tensor:
+        table = _parameter(self.lm_head, name)
+        return self._result(table if tokens is None else table[tokens.to(table.device)])
+
+    def head_results(self, layer: int, premix: Tensor, projected: Tensor) -> Tensor:
+        """Each head's share of what attention adds to the stream, through any norm that follows it."""
+        projection = self.in_block(layer, self.family.attention_projection)
+        weight = _parameter(projection, "weight").to(premix.device, torch.float32)
+        weight = weight.T if isinstance(projection, torch.nn.Linear) else weight  # GPT-2's is stored transposed
+        results = torch.einsum("thf,hfd->thd", premix.float(), weight.reshape(*premix.shape[1:], -1))
+        if self.family.attention_post_norm is None:
+            return results
+        return self.linear_part(
+            self.in_block(layer, self.family.attention_post_norm), results, projected.float()[:, None]
+        )
+
+
+def _device_of(module: Any) -> torch.device:
+    """Where a module computes: an offloaded one holds its weights elsewhere."""
+    placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+    parameter = next(module.parameters(), None)
+    return torch.device(placed if placed is not None else "cpu" if parameter is None else parameter.device)
+
+
+def _parameter(module: Any, name: str) -> Any:
+    with contextlib.ExitStack() as stack:
+        if getattr(getattr(module, name), "is_meta", False):
+            from accelerate.utils import align_module_device
+
+            stack.enter_context(align_module_device(module))
+        return getattr(module, name)

@@ -1,0 +1,1 @@
+"""Turns results into the files that a document declares."""

@@ -1,0 +1,127 @@
+"""One tidy table, in four formats."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tracelang.compiler.manifest import FIELDS, Layout, SavedFile
+from tracelang.compiler.program import ELIGIBLE, REASONS
+from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, of_row
+
+_PER_ROW, _REDUCED = ("example_id", "positions", "tokens"), ("n", "excluded")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
+
+
+def columns_of(file: SavedFile, finished: Finished) -> list[str]:
+    points = [point for series in file.series for point in series.points]
+    axes = [name for series in file.series for name in axis_labels(series, series.points[0])]
+    dims = [name for point in points for name in point.layout.dims if name != "row"]
+    per_row = {"row" in point.layout.dims for point in points}
+    fields = [
+        name
+        for name in FIELDS
+        if (name not in _PER_ROW or True in per_row) and (name not in _REDUCED or False in per_row)
+    ]
+    text = ["text"] if any("token" in finished.results[point.output].extras for point in points) else []
+    return list(dict.fromkeys([*axes, *dims, *text, *fields, *(["context"] if file.context else [])]))
+
+
+def records(file: SavedFile, finished: Finished) -> Iterator[dict[str, Any]]:
+    blank = dict.fromkeys(columns_of(file, finished)) | {"produced_by": finished.stamp["produced_by"]}
+    for series in file.series:
+        for point in series.points:
+            layout = point.layout
+            shared = blank | axis_labels(series, point)
+            shared |= {"metric": series.name, "unit": layout.unit, "estimand_version": layout.estimand}
+            for cell in cells(layout, finished.results[point.output]):
+                eligible = cell.state == ELIGIBLE
+                if eligible or not file.eligible_only:
+                    record = (
+                        shared
+                        | cell.labels
+                        | {"value": cell.value, "eligible": eligible, "reason": REASONS[cell.state]}
+                    )
+                    if "token" in cell.extras and eligible:
+                        record["text"] = finished.decode([cell.extras["token"]])
+                    if cell.row is None:
+                        yield record | {name: cell.extras.get(name) for name in _REDUCED}
+                    else:
+                        yield record | _row_fields(layout, cell, cell.row, file.context, finished)
+
+
+def _row_fields(layout: Layout, cell: Cell, row: int, context: int, finished: Finished) -> dict[str, Any]:
+    fields: dict[str, Any] = {"example_id": layout.example_ids[row], "positions": [], "tokens": ""}
+    anchor = layout.tokens
+    if anchor is None:
+        return fields
+    own = cell.labels.get("token")
+    positions = fields["positions"] = [own] if isinstance(own, int) else list(of_row(anchor, row))
+    if anchor.ids is not None and positions:
+        ids = anchor.ids[row if len(anchor.ids) > 1 else 0]
+        fields["tokens"] = repr(finished.decode([ids[at] for at in positions]))
+        if context:
+            start, stop = min(positions), max(positions) + 1
+            before, here, after = (
+                finished.decode(part)
+                for part in (ids[max(start - context, 0) : start], ids[start:stop], ids[stop : stop + context])
+            )
+            fields["context"] = f"{before}«{here}»{after}"
+    return fields
+
+
+def write_table(file: SavedFile, finished: Finished, extension: str, stream: IO[bytes]) -> None:
+    if extension == ".parquet":
+        _write_parquet(file, finished, stream)
+        return
+    text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
+    if extension == ".csv":
+        writer = csv.writer(text)
+        writer.writerow(columns_of(file, finished))
+        writer.writerows(map(_csv_cell, record.values()) for record in records(file, finished))
+    else:
+        lines = (json.dumps(record, ensure_ascii=False, allow_nan=False) for record in records(file, finished))
+        if extension == ".jsonl":
+            text.writelines(f"{line}\n" for line in lines)
+        else:
+            text.write("[")
+            text.writelines(f"{',' if at else ''}\n {line}" for at, line in enumerate(lines))
+            text.write("\n]\n")
+    text.detach()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, bool | list):
+        return json.dumps(value)
+    # A spreadsheet would run such text as a formula, unless an apostrophe comes first.
+    if (
+        isinstance(value, str)
+        and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        and not _PLAIN_NUMBER.fullmatch(value)
+    ):
+        return f"'{value}"
+    return value
+
+
+def _write_parquet(file: SavedFile, finished: Finished, stream: IO[bytes]) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    columns: dict[str, list[Any]] = {name: [] for name in columns_of(file, finished)}
+    for record in records(file, finished):
+        for name, value in record.items():
+            columns[name].append(value)
+    known = {"value": pyarrow.float64(), "positions": pyarrow.list_(pyarrow.int64()), "eligible": pyarrow.bool_()}
+    known |= dict.fromkeys(_REDUCED, pyarrow.int64())
+    arrays = {}
+    for name, values in columns.items():
+        kinds = {type(value) for value in values} - {type(None)}
+        if len(kinds) > 1 and kinds != {int, float}:  # a Parquet column has one type
+            values = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
+            kinds = {str}
+        arrays[name] = pyarrow.array(
+            values, pyarrow.string() if kinds == {str} else known.get(name, None if kinds else pyarrow.string())
+        )
+    pyarrow.parquet.write_table(pyarrow.table(arrays), stream)

@@ -1,0 +1,1 @@
+"""Techniques written in .tl."""

@@ -1,0 +1,127 @@
+"""Interventions written directly in PyTorch, one row at a time. Shares no code or table with the product."""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+
+def child(module, *names):
+    return next((found for name in names if (found := getattr(module, name, None)) is not None), None)
+
+
+def trunk_of(model):
+    base = model.base_model
+    return child(base, "decoder", "language_model") or base
+
+
+def blocks_of(model):
+    return child(trunk_of(model), "h", "layers")
+
+
+def _module_site(model, component, layer):
+    """The module, and whether the site is its input."""
+    trunk, block = trunk_of(model), blocks_of(model)[layer]
+    attention, mlp = child(block, "attn", "attention", "self_attn"), child(block, "mlp") or block
+    sandwich = hasattr(block, "post_feedforward_layernorm")
+    projection = child(attention, "c_proj", "dense", "o_proj", "out_proj")
+    down = child(mlp, "c_proj", "dense_4h_to_h", "down_proj", "fc2", "fc_out")
+    second_norm = child(block, "ln_2", "pre_feedforward_layernorm", "final_layer_norm", "post_attention_layernorm")
+    return {
+        "embeddings": (model.get_input_embeddings(), False),
+        "block_input": (block, True),
+        "attention_input_norm": (child(block, "ln_1", "input_layernorm", "self_attn_layer_norm"), False),
+        "attention_z": (projection, True),
+        "attention_premix": (projection, True),
+        "attention_output": (block.post_attention_layernorm if sandwich else attention, False),
+        "mlp_input_norm": (second_norm, False),
+        "mlp_input": (child(block, "mlp", "fc1"), True),
+        "mlp_activation": (child(mlp, "act", "act_fn", "activation_fn"), False),
+        "mlp_neuron_output": (down, True),
+        "mlp_output": (block.post_feedforward_layernorm if sandwich else child(block, "mlp", "fc2"), False),
+        "block_output": (block, False),
+        "ln_final": (child(trunk, "ln_f", "final_layer_norm", "norm"), False),
+        "lm_head": (model.get_output_embeddings(), False),
+    }[component]
+
+
+class _AroundSoftmax(torch.overrides.TorchFunctionMode):
+    def __init__(self, component, edit):
+        super().__init__()
+        self.component, self.edit = component, edit
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.nn.functional.softmax:
+            return function(*args, **(kwargs or {}))
+        masked = args[0] < -1e30
+
+        def edited(pattern, fill):
+            return self.edit(pattern[0].transpose(0, 1)).transpose(0, 1)[None].masked_fill(masked, fill)
+
+        if self.component == "attention_scores":
+            return function(edited(args[0].masked_fill(masked, torch.nan), -torch.inf), **kwargs)
+        return edited(function(*args, **kwargs), 0.0)
+
+
+@contextmanager
+def _inside_attention(model, component, layer, edit):
+    source = sys.modules[type(blocks_of(model)[0]).__module__]
+    original = source.eager_attention_forward
+
+    def attention(module, *args, **options):
+        args = list(args)
+        if module.layer_idx != layer:
+            return original(module, *args, **options)
+        if component in ("attention_scores", "attention_probs"):
+            with _AroundSoftmax(component, edit):
+                return original(module, *args, **options)
+        at = ["attention_query", "attention_key", "attention_value"].index(component)
+        args[at] = edit(args[at][0].transpose(0, 1)).transpose(0, 1)[None]
+        return original(module, *args, **options)
+
+    with mock.patch.object(source, "eager_attention_forward", attention):
+        yield
+
+
+def _hook(model, component, layer, edit):
+    if component.removeprefix("attention_") in ("query", "key", "value", "scores", "probs"):
+        return _inside_attention(model, component, layer, edit)
+    module, is_input = _module_site(model, component, layer)
+    heads = model.config.get_text_config().num_attention_heads
+
+    def apply(tensor):
+        flat = tensor.reshape(-1, tensor.shape[-1])
+        by_head = component in ("attention_z", "attention_premix")
+        return edit(flat.reshape(len(flat), heads, -1) if by_head else flat).reshape(tensor.shape)
+
+    if is_input:
+        return module.register_forward_pre_hook(lambda _, args: (apply(args[0]), *args[1:]))
+    return module.register_forward_hook(
+        lambda _, args, out: (apply(out[0]), *out[1:]) if isinstance(out, tuple) else apply(out)
+    )
+
+
+def logits(model, ids, *edits):
+    """Each edit is (component, layer, function). A function maps (token, [head,] feature or key) to the same."""
+    with ExitStack() as hooks:
+        for component, layer, edit in edits:
+            hooks.enter_context(_hook(model, component, layer, edit))
+        return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def read(model, ids, component, layer, *edits):
+    seen = []
+    logits(model, ids, *edits, (component, layer, lambda x: seen.append(x.clone()) or x))
+    return seen[0]
+
+
+def put(index, function):
+    """An edit that replaces some cells by a function of them."""
+
+    def edit(x):
+        x = x.clone()
+        x[index] = function(x[index].clone())
+        return x
+
+    return edit

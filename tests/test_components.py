@@ -1,0 +1,164 @@
+"""Every component, read and written on every family, against PyTorch written directly."""
+
+import oracle
+import pytest
+import tiny
+import torch
+from conftest import ROWS, close, padded
+
+from tracelang.compiler.components import COMPONENTS
+
+PARALLEL = {"gpt_neox", "gptj"}
+LACKS = {
+    "block_mid": PARALLEL,
+    "attention_input_norm": {"olmo2", "opt_post_norm"},
+    "mlp_input_norm": {"olmo2", "gptj", "opt_post_norm"},
+    "ln_final": {"opt_post_norm"},
+}
+HOOKABLE = [name for name in COMPONENTS if name not in ("input_ids", "attention_result", "block_mid", "logits")]
+
+
+def place(component):
+    return f"{component}[1]" if COMPONENTS[component].stage == "block" else component
+
+
+def present(lab):
+    return [name for name in HOOKABLE if lab.family not in LACKS.get(name, ())]
+
+
+def each_row(lab, measure, column="clean"):
+    rows = []
+    for row in ROWS:  # a fresh model each time: dynamic rotary scaling remembers its longest input
+        if not rows or lab.family == "dynamic_rope":
+            model, tokenizer = lab.reference()
+        rows.append(measure(model, tokenizer(row[column]).input_ids))
+    return rows
+
+
+def test_reads(any_model):
+    names = present(any_model)
+    saved = ", ".join(f"{name}=r.{place(name)}" for name in [*names, "logits", "input_ids"])
+    got = any_model.both(f'r = run(rows.clean)\nsave {saved} to "x.safetensors"')
+
+    def measure(model, ids):
+        found = {name: oracle.read(model, ids, name, 1) for name in names}
+        return found | {"logits": oracle.logits(model, ids), "input_ids": torch.tensor(ids).float()}
+
+    expected = each_row(any_model, measure)
+    for name in got:
+        close(got[name], padded([row[name] for row in expected]))
+
+
+def test_writes(any_model):
+    names = present(any_model)
+    saved = ", ".join(
+        f"{name}=run(rows.clean) {{ {place(name)} @ [1, -1] <- it * 0.5 + 0.25 }}.logits" for name in names
+    )
+    got = any_model.both(f'save {saved}, plain=run(rows.clean).logits to "x.safetensors"')
+    edit = oracle.put([1, -1], lambda x: x * 0.5 + 0.25)
+    expected = each_row(
+        any_model, lambda model, ids: {name: oracle.logits(model, ids, (name, 1, edit)) for name in names}
+    )
+    for name in names:
+        close(got[name], padded([row[name] for row in expected]))
+        assert (got[name] - got["plain"]).nan_to_num().abs().max() > 1e-3, name
+
+
+def test_slices_of_heads_units_and_keys(family):
+    got = family.both("""
+        r = run(rows.clean) {
+          attention_value[0, kv_head=1, unit=2:5] @ 1 <- 3
+          attention_probs[1, head=[3, 0], key=query - 1] <- 0.5
+          attention_scores[2, head=2, key=[0, 2]] @ -1 <- it + 2
+          mlp_neuron_output[1, unit=7] <- -it
+        }
+        save out=r.logits, z=r.attention_z[2, head=[2, 1], unit=-1] to "x.safetensors"
+    """)
+
+    def previous(x):
+        x, later = x.clone(), torch.arange(1, len(x))
+        x[later, 0, later - 1] = x[later, 3, later - 1] = 0.5
+        return x
+
+    edits = [
+        ("attention_value", 0, oracle.put((1, 1, slice(2, 5)), lambda x: 3)),
+        ("attention_probs", 1, previous),
+        ("attention_scores", 2, oracle.put((-1, 2, [0, 2]), lambda x: x + 2)),
+        ("mlp_neuron_output", 1, oracle.put((slice(None), 7), torch.neg)),
+    ]
+    close(got["out"], padded(each_row(family, lambda model, ids: oracle.logits(model, ids, *edits))))
+    z = each_row(family, lambda model, ids: oracle.read(model, ids, "attention_z", 2, *edits)[:, [2, 1], -1])
+    close(got["z"], padded(z))
+
+
+@pytest.mark.parametrize("name", [name for name in [*tiny.FAMILIES, "neox_sequential"] if name not in PARALLEL])
+def test_block_mid_is_the_stream_itself(lab, name):
+    lab = lab.on(name)
+    got = lab.both("""
+        r = run(rows.clean)
+        save mid=r.block_mid[1], out=run(rows.clean) { block_mid[1] @ 1 <- it + 0.5 * this.block_input[1] @ 1 }.logits to "x.safetensors"
+    """)
+
+    def written(model, ids):
+        stream = oracle.read(model, ids, "block_input", 1)[1]
+        return oracle.logits(model, ids, ("attention_output", 1, oracle.put(1, lambda x: x + 0.5 * stream)))
+
+    def middle(model, ids):
+        return oracle.read(model, ids, "block_input", 1) + oracle.read(model, ids, "attention_output", 1)
+
+    close(got["mid"], padded(each_row(lab, middle)))
+    close(got["out"], padded(each_row(lab, written)))
+
+
+def test_a_write_to_one_heads_result_changes_only_its_share(family):
+    got = family.both("""
+        r = run(rows.clean) { attention_result[1, head=2] <- 0 }
+        save share=run(rows.clean).attention_result[1, head=2], out=r.logits to "x.safetensors"
+    """)
+
+    def share(model, ids):
+        z = oracle.read(model, ids, "attention_z", 1)
+        projection, _ = oracle._module_site(model, "attention_z", 1)
+        alone = torch.zeros_like(z)
+        alone[:, 2] = z[:, 2]
+        own = projection(alone.flatten(1)) - projection(torch.zeros_like(z).flatten(1))
+        if not hasattr(oracle.blocks_of(model)[1], "post_feedforward_layernorm"):
+            return own
+        total = projection(z.flatten(1)).double()  # an RMS norm scales each feature of the sum alike
+        return (own * oracle.blocks_of(model)[1].post_attention_layernorm(total.float()) / total).float()
+
+    def without(model, ids):
+        own = share(model, ids)
+        return oracle.logits(model, ids, ("attention_output", 1, lambda x: x - own))
+
+    close(got["share"], padded(each_row(family, share)))
+    close(got["out"], padded(each_row(family, without)))
+
+
+def test_a_write_to_logits_is_what_is_read(family):
+    got = family.both("""
+        r = run(rows.clean) { logits[unit=5] @ -1 <- 99 }
+        save own=r.logits[unit=5] @ -1, best=argmax(r.logits @ -1, over="feature") to "x.json"
+    """)
+    assert got["own"].tolist() == [99] * 4
+    assert got["best"].tolist() == [5] * 4
+
+
+@pytest.mark.parametrize(("component", "name"), [(c, name) for c, names in LACKS.items() for name in sorted(names)])
+def test_a_missing_component_is_refused_by_name(lab, component, name):
+    error = lab.on(name).refusal(f'save x=run("the cat").{place(component)} to "x.json"')
+    assert error.code == "missing_component"
+    assert component in error.message
+
+
+@pytest.mark.parametrize(
+    ("dtype", "torch_dtype", "tolerance"), [("bf16", torch.bfloat16, 0.1), ("fp16", torch.float16, 0.02)]
+)
+def test_half_precision(family, dtype, torch_dtype, tolerance):
+    """The tolerance is a few roundings of that dtype, on logits of a few units."""
+    model, tokenizer = family.reference(dtype=torch_dtype)
+    edit = ("attention_z", 1, oracle.put((1, 0), lambda x: x * 3))
+    expected = padded([oracle.logits(model, tokenizer(row["clean"]).input_ids, edit).float() for row in ROWS])
+    document = 'save x=run(rows.clean) { attention_z[1, head=0] @ 1 <- it * 3 }.logits to "x.safetensors"'
+    for optimizing in (True, False):
+        close(family.run(document, f'dtype="{dtype}" attn="eager"', optimizing)["x"], expected, tolerance)

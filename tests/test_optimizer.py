@@ -1,0 +1,201 @@
+"""Each optimization: where it fires, a near miss where it must not, and agreement with the plain path."""
+
+from unittest import mock
+
+import pytest
+import tiny
+from conftest import close
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tracelang.compiler.ir.printer import print_graph
+from tracelang.compiler.ir.verify import verify
+from tracelang.errors import EngineError
+from tracelang.runtime.core.schedule import Budget, planned_work
+from tracelang.runtime.engines.hooks import HooksEngine
+
+# Six tokens each; they part at token 3.
+PAIR = 'a = run("the cat saw Ann and ran")\nb = run("the cat saw Bob and ran")\n'
+
+
+def optimized(lab, body):
+    document = f'{PAIR}{body}\nsave x to "x.json"'
+    got = lab.both(document)
+    assert got.work == planned_work(got.checked.program, Budget())
+    return print_graph(got.checked.optimized), got.work
+
+
+def test_the_ir_has_a_stable_text(lab):
+    text, _ = optimized(lab, 'x = token_logit(run(b) { mlp_output[1] <- a.mlp_output[1] }, "cat")')
+    assert text.splitlines() == [
+        "%0 = run",
+        "%1 = read mlp_output[1] @ [0, 1, 2, 3, 4, 5] %0 : (row 1, token 6, feature 32)",
+        "%2 = write mlp_output[1] @ [0, 1, 2, 3, 4, 5] from [3] %1",
+        "%3 = run %2",
+        "%4 = read ln_final @ [5] %3 : (row 1, feature 32)",
+        "%5 = constant : (row 1)",
+        "%6 = head_column logits %4 %5 : (row 1)",
+    ]
+
+
+def test_equal_runs_are_one_and_unused_ones_are_none(lab):
+    _, work = optimized(lab, 'sweep t in [1, 2, 3]\nx = t * entropy(a) + entropy(run("the cat saw Ann and ran"))')
+    assert work == {"model_calls": 1, "block_tokens": 18, "naive_block_tokens": 18}
+
+
+def test_a_run_stops_after_the_last_cell_that_is_read(lab):
+    assert optimized(lab, "x = a.mlp_output[0] @ 1")[1]["block_tokens"] == 2
+    assert optimized(lab, "x = a.block_input[2] @ 3")[1]["block_tokens"] == 8
+
+
+def test_points_start_at_their_own_layer_and_token_and_share_a_call(lab):
+    _, work = optimized(lab, "sweep l in layers\nx = entropy(run(a) { mlp_output[l] @ 4 <- 0 }.logits @ [4, 5])")
+    assert (work["block_tokens"], work["model_calls"]) == (18 + 2 * (3 + 2 + 1), 2)
+
+
+def test_points_share_the_run_that_has_their_common_writes(lab):
+    body = "sweep s in [2, 3, 4]\nx = entropy(run(a) { embeddings @ 0 <- 0; block_input[2] @ -1 <- it * s })"
+    assert optimized(lab, body)[1]["block_tokens"] == 18 + 3
+
+
+def test_one_patched_run_is_not_given_a_base(lab):
+    assert optimized(lab, "x = entropy(run(a) { mlp_output[1] @ 2 <- 0 })")[1]["block_tokens"] == 18
+
+
+@pytest.mark.parametrize(
+    ("writes", "left"),
+    [
+        ("block_input[1] @ 2 <- a.block_input[1] @ 2", 0),
+        ("block_input[1] <- it", 0),
+        ("block_input[1] @ 3 <- a.block_input[1] @ 3", 1),  # the prompts have parted
+        ("block_input[1] @ 2 <- a.block_input[1] @ 1", 1),  # another token
+        ("block_input[1] @ 2 <- a.block_input[2] @ 2", 1),  # another site
+        ("attention_z[1, head=0] @ 2 <- a.attention_z[1, head=1] @ 2", 1),  # another slice
+        ("embeddings @ 1 <- 0; block_input[1] @ 2 <- a.block_input[1] @ 2", 2),  # a restore
+        ("embeddings @ 4 <- 0; block_input[1] @ 2 <- a.block_input[1] @ 2", 1),
+        ("block_input[1] @ 2 <- run(a) { embeddings @ 0 <- 0 }.block_input[1] @ 2", 2),  # a changed source
+        ("block_output[2] @ 4 <- 0", 0),  # no attention follows
+        ("attention_value[2] @ 4 <- 0", 1),
+        ("attention_scores[2] @ 4 <- 0", 0),
+        ("block_output[2] @ 4 <- 0; ln_final @ 5 <- this.block_output[2] @ 4", 2),  # seen through `this`
+    ],
+)
+def test_writes_that_change_nothing_are_dropped(lab, writes, left):
+    text, _ = optimized(lab, f"x = entropy(run(b) {{ {writes} }})")
+    assert text.count("write") == left
+
+
+def test_this_can_carry_a_later_token_to_an_earlier_one(lab):
+    body = "sweep s in [1, 2]\nx = run(a) { mlp_output[0] @ 5 <- s; block_input[2] @ 1 <- this.block_input[1] @ 5 }.ln_final @ 1"
+    assert optimized(lab, body)[0].count("write") == 3
+
+
+def test_a_write_to_the_head_keeps_the_head(lab):
+    assert "read logits" in optimized(lab, 'x = token_logit(run(a) { lm_head <- it * 2 }, "cat")')[0]
+    assert "read logits" not in optimized(lab, 'x = token_prob(run(a) { ln_final <- it * 2 }, "cat")')[0]
+
+
+def test_logits_too_large_to_hold_are_made_inside_the_metric(family):
+    with (
+        mock.patch("tracelang.compiler.passes.narrow_head._MOST_HELD", 10),
+        mock.patch("tracelang.runtime.core.metrics._TOKENS_AT_ONCE", 5),
+    ):
+        got = family.both("""
+            r = run(rows.clean)
+            save a=next_token_loss(r), b=kl(r.logits, run(rows.corrupt).logits), c=top_tokens(r.logits, 2) to "x.json"
+            save d=entropy(unembed(mean(r.block_output[0] @ -1))) to "y.json"
+        """)
+    assert print_graph(got.checked.optimized).count("head_metric") == 4
+
+
+@pytest.mark.parametrize("name", ["bidirectional", "longrope", "dynamic_rope"])
+def test_a_config_that_is_not_causal_runs_whole(lab, name):
+    got = lab.on(name).both("""
+        sweep l in layers
+        save x=run(rows.corrupt) { block_input[l] @ 0 <- run(rows.clean).block_input[l] @ 0; mlp_output[0] @ -1 <- 0 }.logits @ 1 to "x.safetensors"
+    """)
+    assert got.work["block_tokens"] == got.work["naive_block_tokens"]
+
+
+def test_no_optimize_is_one_whole_forward_for_each_run(lab):
+    got = lab.run(
+        f'{PAIR}sweep l in layers\nsave x=run(b) {{ mlp_output[l] <- a.mlp_output[l] }}.block_input[0] to "x.json"',
+        optimizing=False,
+    )
+    assert got.work == {"model_calls": 4, "block_tokens": 72, "naive_block_tokens": 72}
+
+
+def test_a_batch_that_does_not_fit_is_halved(lab):
+    document = 'sweep l in layers\nsave x=entropy(run(rows.clean) { mlp_output[l] <- 0 }) to "x.json"'
+    real = HooksEngine.block
+
+    def cramped(engine, layer, stream, *rest):
+        if len(stream) > 12:
+            raise RuntimeError("CUDA out of memory")
+        return real(engine, layer, stream, *rest)
+
+    expected = lab.run(document)["x"]
+    with mock.patch.object(HooksEngine, "block", cramped):
+        close(lab.run(document)["x"], expected)
+
+
+def test_verify_names_the_pass_that_broke_the_graph(lab):
+    roots = lab.checked(f'{PAIR}save x=a.logits, y=entropy(b) to "x.json"').roots
+    with pytest.raises(EngineError, match="After `swap`"):
+        verify(roots[::-1], roots, "swap")
+
+
+_STREAM = ["block_input", "attention_output", "mlp_input", "mlp_output", "block_output"]
+_INSIDE = ["attention_query", "attention_key", "attention_value", "attention_scores", "attention_probs"]
+_INSIDE += ["attention_z", "attention_result", "mlp_activation", "mlp_neuron_output"]
+_POSITIONS = [
+    "",
+    "@ -1",
+    "@ 0",
+    "@ 1",
+    '@ var("who")',
+    '@ after(var("who"))',
+    "@ [0, 2]",
+    "@ prompt[1:]",
+    "@ prompt[:-1]",
+]
+_LAYERS = ["0", "1", "2", "layer"]
+
+
+@st.composite
+def places(draw):
+    component = draw(st.sampled_from([*_STREAM, *_INSIDE, "embeddings"]))
+    by_head = component in ("attention_query", "attention_scores", "attention_probs", "attention_z", "attention_result")
+    head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]"])) if by_head else ""
+    site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(_LAYERS))}{head}]"
+    return f"{site} {draw(st.sampled_from(_POSITIONS))}"
+
+
+@st.composite
+def documents(draw):
+    runs, lines = (
+        ["clean", "corrupt"],
+        ["sweep layer in layers", "clean = run(rows.clean)", "corrupt = run(rows.corrupt)"],
+    )
+    for index in range(draw(st.integers(1, 3))):
+        writes = []
+        for place in draw(st.lists(places(), min_size=1, max_size=3)):
+            other = f"{draw(st.sampled_from(runs))}.{place}"
+            values = [other, other, "0", "it * 0.5", f"lerp(it, {other}, 0.3)", "it + norm(this.embeddings @ -1) / 8"]
+            values.append('it + mean(it, over=["token"]) / 2')
+            writes.append(f"{place} <- {draw(st.sampled_from(values))}")
+        lines.append(f'r{index} = run({draw(st.sampled_from(runs))}, unresolved="skip") {{ {"; ".join(writes)} }}')
+        runs.append(f"r{index}")
+    reads = [
+        f"x{at}={draw(st.sampled_from(runs[-2:]))}.{place}"
+        for at, place in enumerate(draw(st.lists(places(), max_size=2)))
+    ]
+    reads.append(f"y=token_logit({runs[-1]}.logits {draw(st.sampled_from(_POSITIONS))}, rows.answer)")
+    return "\n".join([*lines, f'save {", ".join(reads)} to "x.safetensors"'])
+
+
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, "neox_sequential", "opt_post_norm", "longrope"])
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(document=documents(), batch_size=st.sampled_from([None, 3]))
+def test_random_documents_agree_with_the_plain_path(lab, name, document, batch_size):
+    lab.on(name).both(document, batch_size=batch_size)

@@ -1,0 +1,90 @@
+"""Tiny random models, one for each family, with a tokenizer made on the spot."""
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+
+LAYERS, HEADS, D_MODEL, D_MLP, VOCAB, CONTEXT = 3, 4, 32, 48, 512, 64
+WORDS = "the a cat dog bird fish saw met fed and then ran sat on mat Ann Anna Bob Eve gave to red blue big it yes no"
+CHAT = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}"
+CHAT += "{% if add_generation_prompt %}assistant:{% endif %}"
+
+_SHAPE = {"hidden_size": D_MODEL, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}
+_SHAPE |= {"max_position_embeddings": CONTEXT}
+_LLAMA = _SHAPE | {"intermediate_size": D_MLP, "num_key_value_heads": 2}
+_MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_GEMMA = _LLAMA | _MIXED | {"head_dim": 12, "query_pre_attn_scalar": 10}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+
+CONFIGS = {
+    "gpt2": ("gpt2", _SHAPE | {"n_inner": D_MLP, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", _SHAPE | {"intermediate_size": D_MLP}),
+    "llama": ("llama", _LLAMA | {"attention_bias": True}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 3}),
+    "qwen2": ("qwen2", _LLAMA | _MIXED | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 12}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA),
+    "phi3": ("phi3", _LLAMA | {"sliding_window": 4}),
+    "olmo2": ("olmo2", _LLAMA),
+    "opt": ("opt", _SHAPE | {"ffn_dim": D_MLP}),
+    "gptj": ("gptj", _SHAPE | {"n_inner": D_MLP, "rotary_dim": 4}),
+    # Configs that change what a family's sites mean, or whether the cone holds.
+    "neox_sequential": ("gpt_neox", _SHAPE | {"intermediate_size": D_MLP, "use_parallel_residual": False}),
+    "opt_post_norm": ("opt", _SHAPE | {"ffn_dim": D_MLP, "do_layer_norm_before": False, "word_embed_proj_dim": 16}),
+    "gemma3_vision": ("gemma3", _GEMMA),
+    "bidirectional": ("gemma3_text", _GEMMA | {"use_bidirectional_attention": True}),
+    "longrope": ("phi3", _LLAMA | {"original_max_position_embeddings": 7, "rope_parameters": _LONGROPE}),
+    "dynamic_rope": (
+        "llama",
+        _LLAMA | {"max_position_embeddings": 6, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
+    ),
+}
+FAMILIES = list(CONFIGS)[:12]
+VARIANTS = list(CONFIGS)[12:]
+_SENTENCEPIECE = ("llama", "mistral", "phi3")
+
+
+def make_tokenizer(sentencepiece):
+    """Byte-level with no BOS, as GPT-2's; or with a BOS and a space put before the text, as Llama 2's."""
+    corpus = [f" {word}" for word in WORDS.split()] * 9 + ["the", "Ann", "Bob", "user", "yes", "no"] * 9
+    specials = ["<s>", "</s>"]
+    backend = tokenizers.Tokenizer(models.BPE(byte_fallback=sentencepiece))
+    if sentencepiece:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        alphabet = [chr(code) for code in range(33, 127)]
+        specials += [f"<0x{byte:02X}>" for byte in range(256)]
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(steps)
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(corpus, trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT
+    )
+
+
+def build(name, folder):
+    model_type, settings = CONFIGS[name]
+    settings = settings | {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    if model_type == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        settings = {"text_config": settings, "vision_config": vision | {"image_size": 28}, "mm_tokens_per_image": 4}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():  # large enough that every intervention matters, and no bias or gain is trivial
+        for parameter_name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.dim() > 1:
+                parameter.copy_(noise * D_MODEL**-0.5 * (0.5 if "embed" in parameter_name else 0.8))
+            else:
+                parameter.add_(noise * 0.1)
+    model.save_pretrained(folder)
+    make_tokenizer(name in _SENTENCEPIECE).save_pretrained(folder)

@@ -1,0 +1,4 @@
+"""Tracelang: a language and compiler for causal experiments on language models."""
+
+__version__ = "0.1.0"
+__all__ = ["__version__"]

@@ -1,0 +1,3 @@
+from tracelang.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,171 @@
+"""A compiled document, for a person to read. A sweep's runs are shown once, not point by point."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tracelang.compiler.compilation import Checked
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.families import FAMILIES
+from tracelang.compiler.ir.nodes import Cells, Run, Write, reads_by_run, walk
+from tracelang.compiler.ir.types import Prompts, Selection
+from tracelang.compiler.lower.cone import Cone
+from tracelang.compiler.manifest import SavedFile
+from tracelang.compiler.program import NO_LAYER, REASONS
+from tracelang.errors import Span, counted, listing, name_rows
+from tracelang.runtime.core.schedule import Budget, planned_work
+
+_MOST_FILES = 12
+
+
+def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
+    work = planned_work(checked.program, Budget())
+    groups: dict[str, list[Run]] = {}
+    for node in checked.nodes:
+        if isinstance(node, Run):
+            groups.setdefault(
+                checked.ctx.notes.run_names.get(node) or f"the run on line {node.span.line if node.span else '?'}", []
+            ).append(node)
+    groups = dict(sorted(groups.items(), key=lambda group: group[1][0].span or ()))
+    reads = reads_by_run(checked.nodes)
+    sections = [
+        _heading(checked),
+        *(
+            _runs(checked, name, runs, [read.cells for run in runs for read in reads[run]])
+            for name, runs in groups.items()
+        ),
+        [f"answer  {name} is {piece!r} on the first row" for name, piece in checked.ctx.notes.answers.items()][:8],
+        _outputs(checked, texts),
+        _work(checked, work),
+    ]
+    text = "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return {"text": text, "steps": list(groups), "work": work, "files": [file.path for file in checked.manifest.files]}
+
+
+def _heading(checked: Checked) -> list[str]:
+    model, spec = checked.ctx.model, checked.program.model
+    shape = f"{FAMILIES[model.family].title}, {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}"
+    series = [each for file in checked.manifest.files for each in file.series] + [
+        c.condition for c in checked.manifest.claims
+    ]
+    axes = dict.fromkeys(axis for each in series for axis in each.axes)
+    sweeps = [f"sweep   {', '.join(axis.variables)}: {_summary([_item(item) for item in axis.items])}" for axis in axes]
+    return [f"model   {spec.key} ({shape}), {spec.dtype}, {'eager' if spec.eager else 'SDPA'} attention", *sweeps]
+
+
+def _item(labels: tuple[Any, ...]) -> Any:
+    return labels[0] if len(labels) == 1 else labels
+
+
+def _summary(items: Sequence[Any]) -> str:
+    if (
+        len(items) > 2
+        and all(type(item) is int for item in items)
+        and list(items) == list(range(items[0], items[-1] + 1))
+    ):
+        return f"{items[0]} to {items[-1]}"
+    return listing(items, 6)
+
+
+def _runs(checked: Checked, name: str, runs: list[Run], reads: list[Cells]) -> list[str]:
+    prompts: Prompts = checked.ctx.notes.run_prompts[runs[0]]
+    lengths = sorted({length for run in runs for length in run.ids.lengths}) or [0]
+    tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
+    source = f"`{prompts.column.name}`, " if prompts.column.path else ""
+    points = f", at {len(runs):,} points" if len(runs) > 1 else ""
+    lines = [f"run     {name}: {source}{counted(len(prompts.rows), 'row')} of {tokens}{points}"]
+    writes: dict[Span | None, list[Cells]] = {}
+    for write in dict.fromkeys(write for run in runs for write in run.writes):
+        writes.setdefault(write.span, []).append(write.cells)
+    for verb, group in [*(("write", own) for own in writes.values()), ("read", reads)]:
+        for component in dict.fromkeys(cells.site.component for cells in group):
+            lines += _places(checked, prompts, verb, [cells for cells in group if cells.site.component == component])
+    return lines
+
+
+def _places(checked: Checked, prompts: Prompts, verb: str, group: list[Cells]) -> list[str]:
+    component = COMPONENTS[group[0].site.component]
+    parts = {
+        "layer": {cells.site.layer for cells in group} - {NO_LAYER},
+        str(component.heads): {head for cells in group for head in cells.heads or ()},
+        "unit": {unit for cells in group for unit in cells.units or ()},
+    }
+    chosen = "; ".join(f"{name} {_summary(sorted(values))}" for name, values in parts.items() if values)
+    selections = list(dict.fromkeys(cells.selection for cells in group))
+    shown = selections if len(selections) <= 4 else [selections[0], selections[1], selections[-1]]
+    hits = [_hit(checked, prompts, selection) for selection in shown]
+    if len(shown) < len(selections):
+        hits.insert(2, f"… {len(selections) - 3} more positions")
+    heading = f"          {verb:<5} {component.name}" + (f" ({chosen})" if chosen else "")
+    return (
+        [f"{heading} {hits[0]}"]
+        if len(heading) + len(hits[0]) < 100 and len(hits) == 1
+        else [heading, *(f"                {hit}" for hit in hits)]
+    )
+
+
+def _hit(checked: Checked, prompts: Prompts, selection: Selection) -> str:
+    """The tokens that a position hit on the first row that has any."""
+    row = next((row for row, tokens in enumerate(selection.tokens) if tokens), 0)
+    tokens, ids = selection.tokens[row], prompts.ids.of_row(row) if row < len(prompts.ids) else ()
+    pieces = [repr(checked.ctx.tokenizer.piece(ids[token])) for token in tokens if token < len(ids)]
+    shown = " ".join(pieces if len(pieces) <= 6 else [*pieces[:3], "…", *pieces[-2:]])
+    written = checked.ctx.notes.positions.get(selection)
+    heading = "every token" if written == "all" else f"@ {written}" if written else "@"
+    reasons = listing(sorted({REASONS[state] for _, state in selection.missing}))
+    lost = f"; {reasons} on {name_rows(row for row, _ in selection.missing)}" if selection.missing else ""
+    return f"{heading} → {_summary(tokens) or 'nothing'}: {shown}{lost}"
+
+
+def _outputs(checked: Checked, texts: dict[str, str]) -> list[str]:
+    files = checked.manifest.files
+    lines = [f"save    {file.path}: {_contents(file)}" for file in files[:_MOST_FILES]]
+    if len(files) > _MOST_FILES:
+        lines.append(f"        and {counted(len(files) - _MOST_FILES, 'more file')}")
+    for claim in checked.manifest.claims:
+        span = Span(*claim.condition.span)
+        line = texts[span.file].split("\n")[span.line - 1]
+        lines.append(f"expect  {line[span.column - 1 : span.end_column - 1 if span.end_line == span.line else None]}")
+    return lines
+
+
+def _contents(file: SavedFile) -> str:
+    described = []
+    for series in file.series:
+        dims = [*(name for axis in series.axes for name in axis.variables), *series.points[0].layout.dims]
+        described.append(series.name + (f" by {', '.join(dims)}" if dims else ""))
+    return "; ".join(described)
+
+
+def _work(checked: Checked, work: dict[str, int]) -> list[str]:
+    done, naive = work["block_tokens"], work["naive_block_tokens"]
+    share = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
+    lines = [f"work    {counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
+    return lines + [f"          {line}" for line in _optimizations(checked, list(checked.cones.values()))]
+
+
+def _optimizations(checked: Checked, cones: list[Cone]) -> Iterable[str]:
+    if not checked.optimizing:
+        yield "not optimized: each run is one whole forward pass"
+        return
+    nodes, layers = walk(checked.optimized), checked.ctx.model.layers
+    written, left = (sum(isinstance(node, Write) for node in each) for each in (checked.nodes, nodes))
+    counts = {
+        "dropped: {} that cannot change a result": (written - left, "write"),
+        "trimmed: {}, at tokens where the prompts agree": (
+            sum(isinstance(n, Write) and bool(n.floor) for n in nodes),
+            "write",
+        ),
+        "started at the first layer that they touch: {}": (sum(cone.rectangle.first > 0 for cone in cones), "run"),
+        "started at the first token that they touch: {}": (sum(any(cone.rectangle.starts) for cone in cones), "run"),
+        "stopped after the last layer that is read: {}": (sum(cone.rectangle.last < layers for cone in cones), "run"),
+        "computed whole, as attention here is not plainly causal: {}": (
+            sum(isinstance(n, Run) and not n.causal for n in nodes),
+            "run",
+        ),
+    }
+    yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
+    names = {getattr(node, "name", None) for node in nodes}
+    if names & {"head", "head_column", "head_metric"}:
+        yield "unembedded: only the tokens that are read" + (
+            ", and only the answers' columns" if "head_column" in names else ""
+        )

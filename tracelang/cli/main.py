@@ -1,0 +1,117 @@
+"""Parses the command line, and prints a verb's reply."""
+
+import argparse
+import io
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tracelang import __version__
+from tracelang.cli import verbs
+from tracelang.errors import TracelangError, refusal
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise argparse.ArgumentTypeError("write it as name=value, such as layer=0..4")
+    return name.replace(" ", ""), value
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("give a whole number, 1 or more")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # Suppressed defaults let these stand before or after the verb, without one place undoing the other.
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--json", action="store_true", help="print the reply as one JSON object")
+    common.add_argument("--traceback", action="store_true", help="show Python's traceback for a refusal")
+    compiling = argparse.ArgumentParser(add_help=False)
+    compiling.add_argument("--data-root", type=Path, metavar="DIR", help="look for tables only here")
+    compiling.add_argument("--engine", choices=("hooks", "nnterp", "ndif"), default="hooks", help="what runs the model")
+    compiling.add_argument(
+        "--set", type=_assignment, action="append", default=[], metavar="NAME=EXPR",
+        help="replace a binding, a sweep's list, or model.key; may be repeated",
+    )  # fmt: skip
+    parser = argparse.ArgumentParser(
+        prog="tracelang",
+        description="Check, explain and run causal experiments on language models.",
+        parents=[common],
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"tracelang {__version__}")
+    choices = parser.add_subparsers(title="verbs", dest="verb", required=True, metavar="VERB")
+
+    def verb(
+        action: Callable[..., verbs.Reply], summary: str, example: str, *parents: argparse.ArgumentParser
+    ) -> argparse.ArgumentParser:
+        own = choices.add_parser(
+            action.__name__,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example:\n  tracelang {action.__name__} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            parents=[common, *parents],
+            allow_abbrev=False,
+        )
+        own.set_defaults(action=action)
+        return own
+
+    validate = verb(
+        verbs.validate, "report every problem in documents, without loading weights", "documents/*.tl", compiling
+    )
+    validate.add_argument("documents", type=Path, nargs="+", metavar="DOC")
+    explain = verb(verbs.explain, "show a document's runs, tokens, files and work", "documents/ioi_heads.tl", compiling)
+    run = verb(
+        verbs.run, "run a document, and write what it declares", "documents/ioi_heads.tl --out out/ioi_heads", compiling
+    )
+    for each in (explain, run):
+        each.add_argument("document", type=Path, metavar="DOC")
+        each.add_argument("--no-optimize", action="store_true", help="one whole forward pass for each run")
+    run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write to")
+    run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
+    run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
+    return parser
+
+
+def _reply(args: argparse.Namespace) -> verbs.Reply:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the libraries' own; ours are diagnostics
+            logging.getLogger("matplotlib").setLevel(logging.ERROR)
+            return args.action(args)  # type: ignore[no-any-return]
+    except Exception as error:
+        if args.traceback:
+            raise
+        if isinstance(error, MemoryError):
+            error = refusal("out_of_memory", "This machine ran out of memory.", "Use fewer rows or sweep points.")
+        if not isinstance(error, TracelangError):
+            remedy = "This is a fault in Tracelang. Please report it, with the output of `--traceback`."
+            error = refusal("internal_error", f"{type(error).__name__}: {error}", remedy)
+        return verbs.refused([error.diagnostic], {})
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    args.json, args.traceback = getattr(args, "json", False), getattr(args, "traceback", False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        reply = _reply(args)
+        if reply.remarks and not args.json:
+            print(reply.remarks, file=sys.stderr)
+        if args.json or reply.result:
+            print(json.dumps(reply.to_json(), indent=1) if args.json else reply.result, flush=True)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return verbs.INTERRUPTED
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return reply.status

@@ -1,0 +1,103 @@
+"""What each verb does. The compiler and the runtime are imported only by the verbs that need them."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracelang.cli.render import harmless, render_all
+from tracelang.errors import Diagnostic, TracelangError, counted, refusal
+
+if TYPE_CHECKING:
+    from tracelang.compiler.compilation import Compilation
+
+DONE, REFUSED, BAD_USAGE, EXPECT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+@dataclass
+class Reply:
+    """`result` goes to stdout and `remarks` to stderr. With `--json`, `text` is the result, or else the remarks."""
+
+    status: int
+    result: str = ""
+    remarks: str = ""
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    keys: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        text = "\n".join(filter(None, [self.result, self.remarks])) if self.status == REFUSED else self.result
+        return {
+            "ok": self.status == DONE,
+            "text": text,
+            **self.keys,
+            "diagnostics": [d.to_json() for d in self.diagnostics],
+        }
+
+
+def refused(diagnostics: list[Diagnostic], texts: dict[str, str]) -> Reply:
+    return Reply(REFUSED, remarks=render_all(diagnostics, texts), diagnostics=diagnostics)
+
+
+def _compile(path: Path, args: Namespace) -> Compilation:
+    from tracelang.compiler.compilation import compile_document
+
+    if args.engine != "hooks":
+        raise refusal("unsupported", f"The `{args.engine}` engine is not in this version.", "Use `--engine hooks`.")
+    optimizing = not getattr(args, "no_optimize", False)
+    compilation = compile_document(path, overrides=args.set, data_root=args.data_root, optimizing=optimizing)
+    if args.traceback and compilation.first_error is not None:
+        raise compilation.first_error
+    return compilation
+
+
+def validate(args: Namespace) -> Reply:
+    results, remarks, diagnostics, documents = [], [], [], []
+    for path in args.documents:
+        compilation = _compile(path, args)
+        checked = compilation.checked
+        if checked is not None:
+            files = counted(len(checked.manifest.files), "file")
+            results.append(f"ok: {path} is a valid tl document, {files} to save")
+        remarks.append(render_all(compilation.diagnostics, compilation.texts))
+        diagnostics += compilation.diagnostics
+        documents.append({"path": str(path), "ok": checked is not None, "format": "tl"})
+    status = DONE if all(each["ok"] for each in documents) else REFUSED
+    keys = {"format": documents[0]["format"], "documents": documents}
+    return Reply(status, "\n".join(results), "\n\n".join(filter(None, remarks)), diagnostics, keys)
+
+
+def explain(args: Namespace) -> Reply:
+    from tracelang.cli.explain import explain
+
+    compilation = _compile(args.document, args)
+    if compilation.checked is None:
+        return refused(compilation.errors, compilation.texts)
+    keys, warnings = explain(compilation.checked, compilation.texts), compilation.diagnostics
+    return Reply(DONE, harmless(keys.pop("text")), render_all(warnings, compilation.texts), warnings, keys)
+
+
+def run(args: Namespace) -> Reply:
+    compilation = _compile(args.document, args)
+    if compilation.checked is None:
+        return refused(compilation.errors, compilation.texts)
+    warnings = compilation.diagnostics
+    if warnings and not args.json:  # now, while there is still time to stop a long run
+        print(render_all(warnings, compilation.texts), file=sys.stderr)
+
+    from tracelang.running import RunOptions, run_document
+
+    try:
+        report = run_document(compilation.checked, args.out, RunOptions(args.engine, args.device_map, args.batch_size))
+    except TracelangError as error:
+        if args.traceback:
+            raise
+        return refused([error.diagnostic], compilation.texts)
+    written = [str(path) for path in report.written]
+    status = EXPECT_FAILED if any(each.severity == "error" for each in report.findings) else DONE
+    remarks = render_all(report.findings, compilation.texts)
+    return Reply(
+        status, "\n".join(written), remarks, warnings + report.findings, {"written": written, "work": report.work}
+    )

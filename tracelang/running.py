@@ -1,0 +1,120 @@
+"""Runs a checked document: loads the model, executes the program, and writes what it declares."""
+
+import hashlib
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import tracelang
+from tracelang import compiler, grammar, runtime, stdlib
+from tracelang.compiler.compilation import Checked
+from tracelang.errors import Diagnostic, Span, refusal
+from tracelang.runtime.core.interpreter import execute
+from tracelang.runtime.core.schedule import planned_work
+from tracelang.runtime.engines.hooks import hooks_engine
+from tracelang.runtime.engines.loading import budget_for, load_model, resolve_device_map
+from tracelang.runtime.saves import folder
+from tracelang.runtime.saves.findings import findings
+from tracelang.runtime.saves.results import Finished, to_result
+
+_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    engine: str = "hooks"
+    device_map: str | None = None
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    written: list[Path]
+    work: dict[str, int]
+    findings: list[Diagnostic]
+
+
+def run_document(checked: Checked, out: Path, options: RunOptions) -> Report:
+    device_map = resolve_device_map(options.device_map)
+    document = (
+        f"document{checked.source.path.suffix.lower() if checked.source.path.suffix.lower() == '.json' else '.tl'}"
+    )
+    inputs = [path for path, _ in checked.ctx.notes.files.values()]
+    folder.prepare(out, checked.manifest.files, document, [checked.source.path, *inputs])
+    checked.checkpoint.fetch_weights()
+    model = load_model(checked.checkpoint.folder, checked.checkpoint.key, checked.program.model.dtype, device_map)
+    finished, work = compute(checked, model, options)
+    writers: dict[str, folder.Writer] = {document: lambda stream: stream.write(checked.source.content)}
+    writers |= {file.path: folder.writer_for(file, finished) for file in checked.manifest.files}
+    found = findings(checked.manifest, finished)
+    return Report(folder.write_all(out, writers, _record(checked, options, str(model.dtype))), work, found)
+
+
+def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished, dict[str, int]]:
+    """Runs on a model that is already loaded, and hands it back unchanged."""
+    program = checked.program
+    with hooks_engine(model, program.model) as engine:
+        budget = budget_for(engine.device, options.batch_size)
+        total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
+        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
+            outcome = execute(program, engine, budget, bar.update)
+    if outcome.refusal is not None:
+        span = outcome.refusal["span"]
+        raise refusal(**outcome.refusal | {"span": span and Span(*span)})
+    stamp = {
+        "produced_by": checked.produced_by,
+        "model_key": _portable(checked.checkpoint.key),
+        "model_revision": checked.model_identity,
+        "model_dtype": program.model.dtype,
+        "engine": options.engine,
+    }
+    return Finished([to_result(value) for value in outcome.results], checked.ctx.tokenizer.decode, stamp), outcome.work
+
+
+def _portable(path: str) -> str:
+    """A record holds no absolute path, so that it is the same on every machine."""
+    bare = path.strip('"')
+    return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
+
+
+def _record(checked: Checked, options: RunOptions, served_dtype: str) -> dict[str, Any]:
+    return {
+        "engine": options.engine,
+        "remote": False,
+        "batch_size": options.batch_size,
+        "optimized": checked.optimizing,
+        "versions": {name: metadata.version(name) for name in _VERSIONS},
+        "tracelang": code_digest(),
+        "served_dtype": served_dtype,
+        "model": {
+            "key": _portable(checked.checkpoint.key),
+            "revision": checked.ctx.options.revision,
+            "commit": checked.model_identity,
+        },
+        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
+        "set": {name: _portable(text) for name, text in checked.overrides.items()},
+        "produced_by": checked.produced_by,
+    }
+
+
+def code_digest() -> str:
+    """The same for a checkout and for an installed wheel."""
+    roots = {
+        f"{package.__name__.rpartition('.')[2]}/": Path(package.__path__[0])
+        for package in (compiler, grammar, runtime, stdlib)
+    }
+    files = {
+        prefix + path.relative_to(root).as_posix(): path
+        for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
+        for path in root.rglob("*")
+        if path.suffix in (".py", ".lark", ".tl")
+    }
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        digest.update(name.encode() + hashlib.sha256(files[name].read_bytes()).digest())
+    return digest.hexdigest()
