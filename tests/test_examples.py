@@ -66,7 +66,7 @@ def test_ioi_paths(models):
 def test_logit_lens(models):
     got = example(models, "logit_lens")
     torch.testing.assert_close(got["p_rome"][:, 0], torch.tensor(expected("logit_lens")["p_rome"]), rtol=0.01, atol=0)
-    assert [row["text"] for row in got.table("guesses") if row["layer"] == 11][0] == " Rome"
+    assert next(row["text"] for row in got.table("guesses") if row["layer"] == 11) == " Rome"
 
 
 def test_causal_trace_restores_the_clean_answer_at_the_last_state(models):

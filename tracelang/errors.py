@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple
 
 __all__ = [
@@ -234,15 +233,15 @@ WARNINGS: dict[str, tuple[str, str]] = {
 # fmt: on
 
 
-@cache
-def _class_of(family: type[TracelangError], builtin: type[Exception]) -> type[TracelangError]:
-    return type(family.__name__, (family, builtin), {"__module__": __name__})
+_CLASSES: dict[tuple[type, type], type[TracelangError]] = {
+    (family, builtin): type(family.__name__, (family, builtin), {"__module__": __name__})
+    for family, builtin in {code[:2] for code in REFUSALS.values()}
+}
 
 
 def refusal(code: str, message: str, remedy: str, span: Span | None = None, **facts: Any) -> TracelangError:
     """The error for a code: an instance of its family, and of the built-in that a caller would catch."""
-    declared = REFUSALS[code]
-    return _class_of(declared.family, declared.builtin)(code, message, remedy, span, facts)
+    return _CLASSES[REFUSALS[code][:2]](code, message, remedy, span, facts)
 
 
 def warning(code: str, message: str, remedy: str, span: Span | None = None, **facts: Any) -> TracelangWarning:

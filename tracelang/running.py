@@ -64,8 +64,9 @@ def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished
         with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
             outcome = execute(program, engine, budget, bar.update)
     if outcome.refusal is not None:
-        span = outcome.refusal["span"]
-        raise refusal(**outcome.refusal | {"span": span and Span(*span)})
+        parts = dict(outcome.refusal)
+        span = parts.pop("span")
+        raise refusal(span=span and Span(*span), **parts)
     stamp = {
         "produced_by": checked.produced_by,
         "model_key": _portable(checked.checkpoint.key),

@@ -39,8 +39,9 @@ def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -
 
 def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None:
     wanted = len(column.classes) if column.kind == "classes" else ctx.model.vocab
-    if logits is not None and logits.dim("feature").labels != range(wanted):
-        have = len(logits.dim("feature"))
+    have = wanted if logits is None else len(logits.dim("feature"))
+    reordered = logits is not None and column.kind != "classes" and logits.dim("feature").labels != range(wanted)
+    if have != wanted or reordered:
         if column.kind == "classes":
             message, remedy = (f"There are {wanted} classes, and {have} scores.", "Give one score for each class.")
         else:
@@ -110,8 +111,8 @@ def warn_of_boundary(ctx: Context, column: Column, anchor: Anchor) -> None:
             doubtful.append(row)
     if doubtful:
         message = (
-            f"The answer is scored with a space before it, but on {name_rows(doubtful)} the prompt ends in white space, "
-            "or in a digit that the answer may continue."
+            f"The answer is scored with a space before it, but on {name_rows(doubtful)} the prompt ends in "
+            "white space, or in a digit that the answer may continue."
         )
         remedy = "Remove the space from the prompt, or wrap the answers in `exact(…)`."
         ctx.warn(warning("answer_boundary", message, remedy, rows=doubtful))

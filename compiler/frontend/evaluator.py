@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tracelang.compiler.components import COMPONENTS
@@ -409,18 +410,8 @@ class Evaluator:
             if s.mentions(statement.value, "it"):
                 inner["it"] = lift(statement.place.span, runs.current_value, this, target)
             value = self.value(statement.value, inner)
-            return [
-                (
-                    True,
-                    lift(
-                        statement.value.span,
-                        lambda ctx, *given: runs.assign(ctx, *given, statement.span),
-                        this,
-                        target,
-                        value,
-                    ),
-                )
-            ]
+            assign = partial(runs.assign, span=statement.span)
+            return [(True, lift(statement.value.span, assign, this, target, value))]
 
         layers = lift(statement.place.span, runs.targets, self.value(statement.place, scope))
         return self._loop(None, layers, statement.place.span, scope, write)

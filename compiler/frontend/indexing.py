@@ -9,9 +9,18 @@ from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.places import ragged_constant
 from tracelang.compiler.frontend.shapes import refuse_across_rows, unknown_dimension
 from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Swept, points
-from tracelang.compiler.frontend.values import Cut, Picked, is_list, require
+from tracelang.compiler.frontend.values import Cut, Picked, Position, is_list, require
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, Dim, Ragged, Rows, TensorType, merge_missing, row_dim
+from tracelang.compiler.ir.types import (
+    RAGGED_DIMS,
+    Anchor,
+    Dim,
+    Ragged,
+    TensorType,
+    merge_missing,
+    missing_among,
+    row_dim,
+)
 from tracelang.compiler.program import OUT_OF_RANGE
 from tracelang.errors import listing, refusal, suggest
 
@@ -63,15 +72,14 @@ def _picked_type(value: TensorType, name: str, picked: Picked) -> TensorType:
     indices = picked.indices
     kept = () if picked.single else (Dim(name, tuple(value.dim(name).labels[at] for at in indices)),)
     if name == "row" and value.rows is not None:
-        rows = Rows(*(tuple(column[at] for at in indices) for column in (value.rows.example_ids, value.rows.indices)))
-        states = dict(value.missing)
+        rows = value.rows.subset(indices)
         kept = () if picked.single else (row_dim(rows),)
         value = replace(
             value,
             rows=None if picked.single else rows,
             tokens=_rows_of(value.tokens, indices) if "token" in value.names else None,
             keys=_rows_of(value.keys, indices),
-            missing=tuple((new, states[old]) for new, old in enumerate(indices) if old in states and kept),
+            missing=missing_among(value.missing, indices) if kept else (),
         )
     return replace(value, dims=tuple(each for dim in value.dims for each in (kept if dim.name == name else (dim,))))
 
@@ -98,7 +106,7 @@ def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, by_label: bo
 
 
 def _token_places(
-    ctx: Context, value: TensorType, name: str, position: positions.Position, counts_within: bool
+    ctx: Context, value: TensorType, name: str, position: Position, counts_within: bool
 ) -> tuple[TensorType, Tensor]:
     anchor, single = value.anchor(name), positions.is_single(position)
     rows = range(len(value.rows) if value.rows is not None else 1)
@@ -133,7 +141,7 @@ def _token_places(
     return result, ragged_constant(ctx, place_type, places)
 
 
-def _wanted(ctx: Context, anchor: Anchor, position: positions.Position, rows: range) -> list[positions.Found]:
+def _wanted(ctx: Context, anchor: Anchor, position: Position, rows: range) -> list[positions.Found]:
     if anchor.prompts is not None:
         selection = positions.resolve(ctx, position, anchor.prompts)
         states, last = dict(selection.missing), len(selection.tokens) - 1

@@ -37,7 +37,7 @@ class Outputs:
         self._types: list[TensorType] = []
 
     def save(self, statement: s.Save, values: list[Any], options: dict[str, Any]) -> None:
-        series = []
+        series: list[Series] = []
         for written, value in zip(statement.values, values):
             name = written.name or (written.value.name if isinstance(written.value, s.Name) else None)
             if name is None or any(name == each.name for each in series):
@@ -119,7 +119,8 @@ def _claim(ctx: Context, value: Any) -> Tensor:
 
 def _compared(node: Tensor) -> list[Tensor]:
     """Both sides of each comparison in a condition."""
-    found, pending = [], [node]
+    found: list[Tensor] = []
+    pending = [node]
     while pending:
         current = pending.pop()
         if isinstance(current, Op) and current.name in ("binary", "unary"):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from tracelang.compiler.components import COMPONENTS
@@ -92,7 +93,7 @@ def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
         if among is not None and each % count not in among.indices:
             message = f"This place was already narrowed, and has no {name} {each}."
             raise refusal("bad_address", message, f"Use one of: {listing(among.indices)}.")
-    if name == "layer" and any(sorted(pair) == [-1, 0] for pair in zip(given, given[1:])) and len(given) > 2:
+    if name == "layer" and any(sorted(pair) == [-1, 0] for pair in pairwise(given)) and len(given) > 2:
         remedy = "Count from one end only: `-2..0` is the last two layers, and `0..2` the first two."
         raise refusal("bad_address", "This range of layers crosses zero.", remedy)
     indices = tuple(each % count for each in given)

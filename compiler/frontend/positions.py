@@ -75,7 +75,7 @@ def mentions(position: Position, form: str) -> bool:
 
 
 def describe(position: Position) -> str:
-    parts = [describe(part) if isinstance(part, Position) else part for part in position.args]
+    parts: list[Any] = [describe(part) if isinstance(part, Position) else part for part in position.args]
     match position.form, parts:
         case (("item" | "items" | "slice"), [source, index]):
             if isinstance(index, Cut):
@@ -128,7 +128,7 @@ def cut_tokens(tokens: tuple[int, ...], index: int | Cut | tuple[int, ...]) -> F
 
 def find(ctx: Context, position: Position, prompts: Prompts, row: int, query: int = 0) -> Found:
     length = len(prompts.ids[row])
-    parts = [find(ctx, p, prompts, row, query) if isinstance(p, Position) else p for p in position.args]
+    parts: list[Any] = [find(ctx, p, prompts, row, query) if isinstance(p, Position) else p for p in position.args]
     for part, given in zip(parts, position.args):
         if isinstance(given, Position) and isinstance(part, int):
             return part

@@ -29,9 +29,8 @@ class Assignment(NamedTuple):
 def start_run(ctx: Context, source: Any, unresolved: Any) -> RunValue:
     if unresolved not in (None, "skip", "refuse"):
         raise refusal("bad_value", '`unresolved` is "skip" or "refuse".', "Use one of the two.")
-    if not isinstance(source, RunValue):
-        source = plain_run(ctx, as_prompts(ctx, source, "What `run` takes"))
-    return source if unresolved is None else replace(source, skips=unresolved == "skip")
+    run = source if isinstance(source, RunValue) else plain_run(ctx, as_prompts(ctx, source, "What `run` takes"))
+    return run if unresolved is None else replace(run, skips=unresolved == "skip")
 
 
 def plain_run(ctx: Context, prompts: Prompts) -> RunValue:

@@ -203,6 +203,6 @@ def refuse_across_rows(value: TensorType, what: str) -> None:
     if value.live:
         raise refusal(
             "batch_dependent",
-            f"{what} works across rows, and `it` and `this` hold only the rows of one batch.",
+            f"{what} needs every row, and `it` and `this` hold only the rows of one batch.",
             'Take the value from another run. To reduce within each row, name a dimension: `over="feature"`.',
         )

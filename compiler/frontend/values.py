@@ -38,7 +38,7 @@ class Column:
     @property
     def name(self) -> str:
         parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
-        return "".join(parts).lstrip(".") or "this list"
+        return "".join(parts).lstrip(".") or "[…]"
 
 
 class Cut(NamedTuple):

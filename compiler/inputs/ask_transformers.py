@@ -23,12 +23,10 @@ _ANSWER_FORMAT = "1"
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     path = cache_home() / "assets" / "tracelang" / f"{_question(checkpoint.folder)}.json"
-    answer: dict[str, Any]
     with contextlib.suppress(OSError, ValueError):
-        answer = json.loads(path.read_bytes())
-        return answer
+        return dict(json.loads(path.read_bytes()))
     text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_elsewhere(checkpoint.folder)
-    answer = json.loads(text)
+    answer: dict[str, Any] = json.loads(text)
     if "fault" in answer:
         message = f"Cannot load the config and tokenizer of `{checkpoint.key}`: {answer['fault']}"
         remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."

@@ -99,13 +99,15 @@ def download(key: str, revision: str, names: list[str]) -> Path:
     import huggingface_hub
     from huggingface_hub.utils import logging, tqdm
 
-    class Silent(tqdm):
+    class OnTerminalOnly(tqdm):  # type: ignore[misc]
         def __init__(self, *args: object, **options: object):
             super().__init__(*args, **(options | {"disable": not os.isatty(2)}))
 
     logging.set_verbosity_error()
     try:
-        return Path(huggingface_hub.snapshot_download(key, revision=revision, allow_patterns=names, tqdm_class=Silent))
+        return Path(
+            huggingface_hub.snapshot_download(key, revision=revision, allow_patterns=names, tqdm_class=OnTerminalOnly)
+        )
     except Exception as error:  # the client raises its own errors, httpx's and the system's
         raise _hub_refusal(error, key, revision) from error
 

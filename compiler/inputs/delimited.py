@@ -36,7 +36,7 @@ def _filled(reader: Any) -> Iterator[Line]:
 
 def _lines(text: str, delimiter: str) -> list[Line]:
     # In a TSV file a quote is often just a character, so it quotes only if the whole file allows that.
-    styles = (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,)
+    styles: tuple[Any, ...] = (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,)
     for quoting in styles:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True)
         try:

@@ -83,7 +83,8 @@ def _records(content: bytes, extension: str) -> list[Record]:
 def _json_values(text: str) -> list[Any]:
     """Every JSON value in the text, so that an array and JSON Lines both open under either extension."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_constant=_constant)
-    values, at = [], 0
+    values: list[Any] = []
+    at = 0
     while True:
         while at < len(text) and text[at].isspace():
             at += 1

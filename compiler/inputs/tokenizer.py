@@ -26,7 +26,7 @@ class Tokenizer:
 
     def special_id(self, name: str) -> int | None:
         token = self.special_tokens.get(name)
-        return None if token is None else self._backend.token_to_id(token)  # type: ignore[no-any-return]
+        return None if token is None else self._backend.token_to_id(token)
 
     def encode(self, texts: Sequence[str], *, special_tokens: bool, bos: bool | None) -> list[Encoded]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=special_tokens)

@@ -67,6 +67,9 @@ class Rows:
     def __len__(self) -> int:
         return len(self.indices)
 
+    def subset(self, chosen: tuple[int, ...]) -> Rows:
+        return Rows(tuple(self.example_ids[at] for at in chosen), tuple(self.indices[at] for at in chosen))
+
     @staticmethod
     def numbered(count: int, universal: bool = False) -> Rows:
         return Rows(tuple(map(str, range(count))), tuple(range(count)), universal)
@@ -169,3 +172,8 @@ def merge_missing(*parts: Missing) -> Missing:
     if len(filled) < 2:
         return filled[0] if filled else ()
     return tuple(sorted({row: state for part in reversed(filled) for row, state in part}.items()))
+
+
+def missing_among(missing: Missing, chosen: tuple[int, ...]) -> Missing:
+    states = dict(missing)
+    return tuple((new, states[old]) for new, old in enumerate(chosen) if old in states)

@@ -21,7 +21,7 @@ class EqualRows:
         self.shape = (count, length)
 
     def padded(self, flat: Tensor) -> Tensor:
-        return flat.unflatten(0, self.shape)  # type: ignore[no-untyped-call,no-any-return]
+        return flat.unflatten(0, self.shape)  # type: ignore[no-any-return]
 
     def flat(self, padded: Tensor) -> Tensor:
         return padded.flatten(0, 1)
@@ -78,4 +78,4 @@ def _visit_pattern(lanes: Any, taps: Taps, site: Site, pattern: Tensor, visible:
         return pattern
     flat = lanes.flat(pattern.transpose(1, 2))
     visited = taps.visit(site, flat, lanes.flat(visible))
-    return pattern if visited is flat else lanes.padded(visited).transpose(1, 2)  # type: ignore[no-any-return]
+    return pattern if visited is flat else lanes.padded(visited).transpose(1, 2)

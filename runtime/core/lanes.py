@@ -75,7 +75,7 @@ class PackedLanes:
         if base is not None and bool(starts.any()):
             before = keys < starts[:, None]
             cells = integers([base.offsets[lane.row] for lane in lanes])[:, None] + keys
-            self.prefix, places = cells[before].unique(return_inverse=True)  # type: ignore[no-untyped-call]
+            self.prefix, places = cells[before].unique(return_inverse=True)
             sources[before] = int(lengths.sum()) + places
         self.shape = (len(lanes), len(steps))
         self.queries = (firsts[:, None] + own).to(device)

@@ -94,7 +94,7 @@ def noise(
     others = tuple(name for name in dims if name != "row")
     data = torch.zeros([len(rows), *(size for name, size in zip(dims, shape) if name != "row")], device=CPU)
     for at, (row, own) in enumerate(zip(rows, shapes)):
-        data[(at, *map(slice, own))] = torch.randn(own, generator=seeded("noise", seed, row), device=CPU)
+        data[at][tuple(map(slice, own))] = torch.randn(own, generator=seeded("noise", seed, row), device=CPU)
     value = eligible(("row", *others), data.to(engine.device))
     return value if "row" in dims else squeezed(value, "row")
 
@@ -114,7 +114,7 @@ def binary(_: Engine, args: list[Value], name: str) -> Value:
 
 def mask(_: Engine, args: list[Value]) -> Value:
     value, status = both = align(args)
-    data = torch.broadcast_tensors(value.data, status.data)[0]  # type: ignore[no-untyped-call]
+    data = torch.broadcast_tensors(value.data, status.data)[0]
     return Value(value.dims, data, merged_state(both), value.extras)
 
 

@@ -74,6 +74,7 @@ class Geometry:
         """Into an activation of (token, head, feature or key), giving the same three dimensions."""
         flat = hits.flat + first
         heads = region.heads
+        index: tuple[Tensor, ...]
         if hits.keys is None and region.units is None:
             index = (flat,) if heads is None else (flat[:, None], self.indices(heads))
         else:

@@ -88,7 +88,8 @@ class BatchTaps:
     def check_fired(self) -> None:
         for site, visit in self.visits.items():
             if visit.fired != 1:
-                message = f"`{site.component}` fired {visit.fired} times in one forward pass, at layer {site.layer}."
+                name = site.component + (f"[{site.layer}]" if site.layer >= 0 else "")
+                message = f"`{name}` fired {visit.fired} times in one forward pass."
                 raise refuse("site_misfired", message, "Use the model as transformers defines it, with no wrapper.")
 
     def _fill(self, buffer: Buffer, rows: Tensor, piece: Piece, hits: Hits, cells: Tensor, seen: Tensor | None) -> None:

@@ -112,7 +112,7 @@ def stacked(values: Sequence[Value], name: str) -> Value:
 
     def join(tensors: list[Tensor]) -> Tensor:
         shapes = {tensor.shape for tensor in tensors}
-        shape = torch.broadcast_shapes(*shapes)  # type: ignore[no-untyped-call]
+        shape = torch.broadcast_shapes(*shapes)
         return torch.stack(tensors if len(shapes) == 1 else [tensor.expand(shape) for tensor in tensors])
 
     shared = [key for key in values[0].extras if all(key in value.extras for value in values)]

@@ -5,6 +5,7 @@ from functools import cache
 from typing import IO, Any
 
 import matplotlib
+import matplotlib.rcsetup
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.colors import Normalize
@@ -20,7 +21,9 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(
+        color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
+    ),
     "legend.frameon": False,
     "text.parse_math": False,  # a `$` in a token is a dollar sign
     "svg.hashsalt": "tracelang",  # or else the ids in an SVG are random

@@ -98,5 +98,6 @@ def assembled(series: Series, arrays: Sequence[Array], fill: float) -> tuple[Arr
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays))]
     whole = np.full([*map(len, used), *shape], fill, dtype=arrays[0].dtype)
     for point, array in zip(series.points, arrays):
-        whole[(*(place[at] for place, at in zip(places, point.at)), *map(slice, array.shape))] = array
+        index: tuple[Any, ...] = (*(place[at] for place, at in zip(places, point.at)), *map(slice, array.shape))
+        whole[index] = array
     return whole, used

@@ -11,7 +11,7 @@ from tracelang.compiler.frontend.columns import as_column, as_text, convert
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, at_least, is_list, require
 from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
-from tracelang.compiler.ir.types import Rows, merge_missing
+from tracelang.compiler.ir.types import merge_missing, missing_among
 from tracelang.errors import refusal, suggest
 from tracelang.grammar import limits
 
@@ -84,12 +84,11 @@ def _sample(count: int, seed: int) -> list[int]:
 
 
 def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
-    states = dict(source.missing)
     return replace(
         source,
         records=tuple(source.records[row] for row in chosen),
-        rows=Rows(*(tuple(each[row] for row in chosen) for each in (source.rows.example_ids, source.rows.indices))),
-        missing=tuple((new, states[old]) for new, old in enumerate(chosen) if old in states),
+        rows=source.rows.subset(chosen),
+        missing=missing_among(source.missing, chosen),
         included=source.included and indexing.take(ctx, source.included, "row", Picked(chosen, False)),
     )
 

@@ -33,7 +33,8 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
     """
     hidden = with_features(ctx, x, "What `unembed` takes")
     if hidden.type.dim("feature").labels != range(ctx.model.d_model):
-        message = f"`unembed` takes all {ctx.model.d_model} features of the stream, and this has {len(hidden.type.dim('feature'))}."
+        have = len(hidden.type.dim("feature"))
+        message = f"`unembed` takes all {ctx.model.d_model} features of the stream, and this has {have}."
         raise refusal("shape_mismatch", message, "Read `block_output`, or for one head, `attention_result`.")
     if frozen is None:
         normed = ctx.op("final_norm", (hidden,), retyped(hidden.type))

@@ -50,7 +50,7 @@ def _dimensions(value: Tensor, over: _Over, names: tuple[Any, ...], axes: list[s
             raise shapes.unknown_dimension(name, value.type, axes)
     found = tuple(name for name in value.type.names if name in names or name == _POINTS)
     if "row" in found:
-        shapes.refuse_across_rows(value.type, "A reduction over rows")
+        shapes.refuse_across_rows(value.type, "This reduction")
     return found
 
 

@@ -1,0 +1,78 @@
+"""Writes the reference pages from the declarations in the source. `make docs` runs it."""
+
+import inspect
+from pathlib import Path
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.builtins.metrics import UNITS
+from tracelang.compiler.frontend.calls import signature_of
+from tracelang.errors import REFUSALS, WARNINGS
+from tracelang.grammar import limits
+
+NOTICE = "<!-- Written by `make docs` from the source. Do not edit. -->"
+
+
+def table(header: str, rows: list[tuple[str, ...]]) -> str:
+    lines = [f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in rows]
+    return "\n".join([f"| {header} |", "|" + "---|" * (header.count("|") + 1), *lines])
+
+
+def errors_page() -> list[str]:
+    refusals = [
+        (f"`{code}`", f"`{own.family.__name__}`", f"`{own.builtin.__name__}`", own.meaning, own.remedy)
+        for code, own in REFUSALS.items()
+    ]
+    return [
+        "# Errors",
+        "Every refusal is a `tracelang.errors.TracelangError`, and also an instance of its class and its "
+        "built-in below. "
+        '`fields["code"]` never changes, so branch on it and not on the text. `fields["remedy"]` says what to do, and '
+        "other fields carry the facts, such as `rows`, `known`, `pieces` and the sweep's `point`. "
+        "Rows are named by index, from 0.",
+        "## Refusals",
+        table("code | class | built-in | refusal | remedy", refusals),
+        "## Warnings",
+        "A warning does not change the exit status.",
+        table("code | warning | remedy", [(f"`{code}`", *texts) for code, texts in WARNINGS.items()]),
+        "## A false `expect`",
+        table("code | meaning", [("`expect_failed`", "Reported after every save is written. The exit status is 3.")]),
+    ]
+
+
+def reference_page() -> list[str]:
+    components = [
+        (
+            f"`{c.name}{'[layer]' if c.stage == 'block' else ''}`",
+            f"`{c.heads}=`" if c.heads else "",
+            c.width or "",
+            c.meaning,
+        )
+        for c in COMPONENTS.values()
+    ]
+    parts = ["# Reference", "## Components", "In forward order. [Models](models.md) says where families differ."]
+    parts += [table("component | heads | width | is", components), "## Constants"]
+    parts.append(table("name | is", [(f"`{name}`", constant.meaning) for name, constant in CONSTANTS.items()]))
+    for group in sorted({builtin.group for builtin in BUILTINS.values()}):
+        rows = [
+            (
+                f"`{signature_of(each).text}`",
+                " ".join((inspect.getdoc(each.function) or "").split())
+                + (f" Unit: {UNITS[name]}." if name in UNITS else ""),
+            )
+            for name, each in BUILTINS.items()
+            if each.group == group
+        ]
+        parts += [f"## {group}", table("built-in | gives", rows)]
+    bounds = [(f"{each.most:,}", each.what) for each in vars(limits).values() if isinstance(each, limits.Limit)]
+    return [*parts, "## Limits", table("at most | of", bounds)]
+
+
+def pages() -> dict[str, str]:
+    made = {"errors.md": errors_page(), "reference.md": reference_page()}
+    return {name: "\n\n".join([NOTICE, *parts]) + "\n" for name, parts in made.items()}
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, encoding="utf-8")

@@ -1,0 +1,126 @@
+"""The verbs, their exit statuses and their streams."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT, close
+
+GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
+
+
+def test_validate_reports_on_each_document(lab, cli):
+    good, bad = lab.write(GOOD, name="good.tl"), lab.write("x = y", name="bad.tl")
+    assert cli("validate", good) == (0, f"ok: {good} is a valid tl document, 1 file to save\n", "")
+    done = cli("validate", bad, good)
+    assert (done.status, "good.tl" in done.out, "error[unknown_name]" in done.err) == (1, True, True)
+
+
+def test_json_works_before_and_after_the_verb(lab, cli):
+    bad = lab.write("x = layer")
+    done = cli("--json", "validate", bad)
+    assert done == cli("validate", bad, "--json")
+    assert (done.status, done.err, done.json["ok"], done.json["format"]) == (1, "", False, "tl")
+    assert done.json["diagnostics"] == [
+        {
+            "code": "unknown_name",
+            "severity": "error",
+            "message": "`layer` is not bound here.",
+            "remedy": "Did you mean `layers`?",
+            "span": {"file": str(bad), "line": 2, "column": 5, "end_line": 2, "end_column": 10},
+            "fields": {"name": "layer"},
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[], ["run", "x.tl"], ["run", "x.tl", "--out", "o", "--batch-size", "0"], ["explain", "x.tl", "--set", "x"]],
+)
+def test_bad_usage(cli, arguments):
+    assert cli(*arguments).status == 2
+
+
+def test_traceback_raises_the_refusal(lab, cli):
+    with pytest.raises(ValueError, match="no layer 9"):
+        cli("validate", lab.write("x = mlp_output[9]"), "--traceback")
+
+
+def test_a_144_point_sweep_is_explained_in_one_screen(cli):
+    done = cli("explain", ROOT / "documents/ioi_heads.tl", "--json").json
+    lines = done["text"].splitlines()
+    assert len(lines) <= 35
+    assert max(map(len, lines)) <= 110
+    assert all(part in done["text"] for part in ("144 points", "' Mary'", "14: ' to'", "recovered.png"))
+    assert done["steps"] == ["clean", "corrupt", "patched"]
+
+
+@pytest.mark.parametrize(
+    ("claim", "says"),
+    [
+        ("mean(v) > 5", "left is 2, right is 5"),
+        ("v * k < 5", "at k=2, row=2, left is 6, right is 5"),
+        ("mean(where(v, v > 9)) < 5", "null (filtered)"),
+        ("where(v, v > 9) < 5", "null (filtered)"),
+        ("not log(-v) > 0", "null (non_finite)"),
+    ],
+)
+def test_a_false_expect_is_reported_after_the_saves(lab, cli, claim, says):
+    document = lab.write(f'v = number([1, 2, 3]) * 1\nsweep k in [1, 2]\nsave x=v * k to "x.json"\nexpect {claim}')
+    done = cli("run", document, "--out", lab.folder / "out")
+    assert (done.status, done.out.splitlines()[-1]) == (3, str(lab.folder / "out/run.json"))
+    assert says in done.err
+
+
+def test_expect_excuses_ineligible_rows(lab, cli):
+    document = lab.write("v = number([1, 2, 3]) * 1\nexpect where(v, v < 3) < 2.5\nexpect len(layers) == 3")
+    assert cli("run", document, "--out", lab.folder / "out").status == 0
+
+
+def test_validate_and_explain_import_neither_torch_nor_transformers(tmp_path):
+    script = (
+        "import sys; from tracelang.cli.main import main\n"
+        "codes = [main([verb, sys.argv[1]]) for verb in ('validate', 'explain')]\n"
+        "sys.exit(any(codes) or any(name in sys.modules for name in ('torch', 'transformers')))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, ROOT / "documents/ioi_heads.tl"], cwd=tmp_path, capture_output=True
+    )
+    assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, b"", [])
+
+
+def test_a_terminal_gets_a_progress_bar_and_no_library_chatter(lab):
+    ours, theirs = pty.openpty()
+    pty.tty.tcsetwinsize(theirs, (24, 80))
+    command = [sys.executable, "-m", "tracelang", "run", lab.write(GOOD), "--out", lab.folder / "out"]
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"HF_HOME": str(lab.folder / "cache")}
+    )
+    shown = os.read(ours, 10000).decode()
+    os.close(ours), os.close(theirs)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 3)
+    assert "0%|" in shown
+    assert not any(character.isalpha() for character in shown)
+
+
+def test_weights_can_be_offloaded(lab, cli):
+    document = lab.on("gptj").write("""
+        r = run(rows.clean) { attention_result[1, head=0] @ -1 <- 0 }
+        save x=logit_diff(r, rows.answer, rows.wrong) + token_logit(unembed(r.mlp_output[2] @ -1, frozen=r), "cat") to "x.json"
+    """)
+    spread = {
+        "transformer.wte": "cpu",
+        "transformer.drop": "cpu",
+        "transformer.rotary_emb": "cpu",
+        "transformer.h.0": "cpu",
+    }
+    spread |= dict.fromkeys(["transformer.h.1", "transformer.h.2", "transformer.ln_f", "lm_head"], "disk")
+    values = []
+    for device_map in ("cpu", "auto", json.dumps(spread)):
+        done = cli("run", document, "--out", lab.folder / "out", "--device-map", device_map)
+        assert (done.status, done.err) == (0, "")
+        values.append([row["value"] for row in json.loads((lab.folder / "out/x.json").read_text())])
+    close(values[1:], [values[0]] * 2)

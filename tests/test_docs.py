@@ -1,0 +1,36 @@
+"""The manual is true: its documents compile, its links lead somewhere, and its generated pages are fresh."""
+
+import re
+import runpy
+
+import pytest
+from conftest import ROOT
+
+from tracelang.cli.render import render_all
+from tracelang.compiler.compilation import compile_document
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = [block for page in PAGES for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text(encoding="utf-8"))]
+EXAMPLES += [path.read_text(encoding="utf-8") for path in sorted((ROOT / "documents").glob("*.tl"))]
+
+
+@pytest.mark.parametrize("text", dict.fromkeys(EXAMPLES), ids=lambda _: "")
+def test_documents_compile_without_warnings(tmp_path, text):
+    (tmp_path / "doc.tl").write_text(text, encoding="utf-8")
+    compilation = compile_document(tmp_path / "doc.tl", data_root=ROOT / "documents/data")
+    assert render_all(compilation.diagnostics, compilation.texts) == ""
+
+
+def test_links():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r'(?:\]\(|src=")([\w./-]+)[#)"]', page.read_text(encoding="utf-8"))
+    ]
+    assert len(links) > 10
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_generated_pages_are_fresh():
+    for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run `make docs`"

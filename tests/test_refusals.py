@@ -1,0 +1,177 @@
+"""The refusal contract. Each code has a case here, a snapshot of its message, and a row in docs/errors.md.
+
+To accept changed messages, run with UPDATE_SNAPSHOTS=1, then read the difference as a user would.
+"""
+
+import json
+import os
+import pickle
+import re
+import shutil
+from unittest import mock
+
+import huggingface_hub.errors
+import pytest
+import safetensors.torch
+from conftest import ROOT
+
+from tracelang import errors
+from tracelang.errors import REFUSALS, WARNINGS
+
+R = 'r = run("the cat saw Ann")\n'
+
+# Documents, which are run. The key is the code, with a word after it if the code has several cases.
+DOCUMENTS = {
+    "syntax_error": "x = 1 +",
+    "syntax_error bracket": "x = max(1, 2\ny = 3",
+    "syntax_error quotes": "x = “cat”",
+    "syntax_error write": "x = 1\nx <- 2",
+    "position_arithmetic": R + 'x = r.ln_final @ var("who") + 1',
+    "unknown_name": "x = block_ouput[0]",
+    "unknown_name attribute": R + "x = r.logit",
+    "duplicate_name": "x = 1\nx = 2",
+    "bad_call": "x = mean(1, ovre=2)",
+    "bad_call seed": "x = gaussian(1)",
+    "wrong_type": "x = block_output[0] + 1",
+    "wrong_type inside": "def inner(a) = norm(a)\ndef outer(a) = inner(a)\nx = outer(rows.who)",
+    "bad_value": "sweep i in 0..3\nx = 1 / (i - 2)",
+    "not_constant": R + "x = 1 if entropy(r) > 2 else 0",
+    "bad_import": 'from "nowhere.tl" import f',
+    "recursion": "def apply(f) = f(f)\nx = apply(apply)",
+    "recursion import": 'from "doc.tl" import x',
+    "bad_model_statement": 'model "other"',
+    "bad_save": 'sweep value in [1, 2]\nsave x=value to "x.csv"',
+    "bad_save twice": 'save x=1 to "x.csv"\nsave y=1 to "X.csv"',
+    "limit_exceeded": "x = 0..10 ** 12",
+    "limit_exceeded nesting": "x = " + "[" * 500 + "]" * 500,
+    "unsupported": 'save x=1 to "x.html"',
+    "data_not_found": 'x = data("row")',
+    "bad_table": 'x = data("broken")',
+    "unknown_column": "x = rows.anser",
+    "bad_cell": "x = number(rows.who)",
+    "row_count_mismatch": 'x = token_logit(run(rows.clean), ["cat", "dog"])',
+    "not_one_token": R + 'x = token_logit(r, "red cat")',
+    "prompt_too_long": 'x = run("a" + " cat" * 64)',
+    "bad_tokenizer": 'x = run([[named(role="user", content="a")]])',
+    "bad_position": 'x = run(rows.clean).ln_final @ var("whom") * 1.0',
+    "bad_position indices": "x = indices(rows.clean)",
+    "missing_component": "x = block_mid[0]",
+    "bad_address": "sweep layer in 0..4\nx = mlp_output[layer]",
+    "bad_address zero": "x = mlp_output[-1..2]",
+    "bad_address read_only": 'x = run("a") { input_ids <- 0 }',
+    "needs_eager": "x = attention_probs[0]",
+    "unresolved_write": 'x = run(rows.clean) { ln_final @ text("cat") <- 0 }',
+    "shape_mismatch": R + "x = run(rows.clean) { ln_final <- r.ln_final }",
+    "shape_mismatch width": R + "x = r.ln_final + r.mlp_activation[0]",
+    "shape_mismatch ragged": "x = mean(run(rows.clean).ln_final)",
+    "unknown_dimension": R + 'sweep head in heads\nx = mean(r.attention_z[0, head=head], over="head")',
+    "write_order": 'x = run("a") { mlp_output[0] <- this.mlp_output[1] }',
+    "write_order nested": 'def f(v) = run("a") { ln_final <- v + it }.ln_final\nx = run("a") { ln_final <- f(it) }',
+    "batch_dependent": "x = run(rows.clean) { ln_final @ -1 <- mean(it) }",
+    "artifact_not_found": 'x = tensor("none.safetensors")',
+    "bad_artifact": 'x = tensor("rows.json")',
+    "unused_binding": 'x = 1\nsave y=2 to "y.json"',
+    "nothing_saved": "_x = 1",
+    "answer_boundary": 'save x=token_logit(run("the cat "), "dog") to "x.json"',
+    "different_rows": 'e = entropy(run(rows.clean))\nsave x=mean(e) - mean(where(e, rows.kind == "x")) to "x.json"',
+    "write_changes_nothing": R + 'save x=run(r) { mlp_output[2] <- 0 }.mlp_output[1] @ 0 to "x.safetensors"',
+    "constant_sweep": 'sweep i in 0..3\nsave x=i * 0 to "x.json"',
+    "non_finite": 'save x=log(number([1, 0])) to "x.json"',
+    "expect_failed": "sweep i in 0..3\nexpect number([1, 2]) * i < 3",
+}
+GOOD = 'save x=entropy(run("the cat")) to "x.json"'
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def without_a_weight(lab, _):
+    path = lab.folder / "model/model.safetensors"
+    safetensors.torch.save_file(
+        {k: v for k, v in safetensors.torch.load_file(path).items() if "ln_f.bias" not in k}, path
+    )
+
+
+def hub_says(error):
+    def arrange(lab, patch):
+        patch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=error))
+        return ["--set", "model.key=someone/model"]
+
+    return arrange
+
+
+def raising(target, error):
+    return lambda _, patch: patch.setattr(target, mock.Mock(side_effect=error))
+
+
+def hub_error(kind):
+    return kind("no", response=mock.Mock(headers={}))
+
+
+# What is done to the surroundings before a document is run. Each may return more arguments.
+SURROUNDINGS = {
+    "document_not_found": lambda lab, _: (lab.folder / "doc.tl").unlink(),
+    "bad_override": lambda *_: ["--set", "y=1"],
+    "bad_tokenizer": lambda lab, _: (lab.folder / "model/chat_template.jinja").unlink(),
+    "missing_component": lambda lab, _: ["--set", f"model.key={lab.on('gptj').model_folder}"],
+    "needs_eager": lambda *_: ["--set", "model.attn=sdpa"],
+    "model_not_found": hub_says(hub_error(huggingface_hub.errors.RepositoryNotFoundError)),
+    "model_unavailable": hub_says(hub_error(huggingface_hub.errors.GatedRepoError)),
+    "model_unavailable offline": hub_says(huggingface_hub.errors.LocalEntryNotFoundError("no")),
+    "unsupported_model": lambda lab, _: edit_json(lab.folder / "model/config.json", model_type="bert"),
+    "bad_checkpoint": lambda lab, _: (lab.folder / "model/model.safetensors").unlink(),
+    "bad_checkpoint partial": without_a_weight,
+    "bad_device": lambda *_: ["--device-map", "cuda:99"],
+    "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
+    "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),
+    "output_failed": raising("os.fsync", OSError(28, "No space left on device")),
+    "internal_error": raising("tracelang.compiler.compilation.emit", KeyError("slot")),
+}
+CASES = list(DOCUMENTS | SURROUNDINGS)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_message(lab, cli, monkeypatch, case):
+    shutil.copytree(lab.model_folder, lab.folder / "model")
+    (lab.folder / "broken.csv").write_text("a,b\n1,2,3\n")
+    body = DOCUMENTS.get(case, GOOD)
+    rows = '; rows = data("rows")' if "rows." in body.replace("rows.json", "") else ""
+    (lab.folder / "doc.tl").write_text(f'model "model"{rows}\n{body}\n', encoding="utf-8")
+    monkeypatch.chdir(lab.folder)
+    arguments = ["run", "doc.tl", "--out", "out", *(SURROUNDINGS.get(case, lambda *_: [])(lab, monkeypatch) or [])]
+    code = case.split()[0]
+
+    done, as_json = cli(*arguments), cli(*arguments, "--json")
+    assert done.status == as_json.status == (1 if code in REFUSALS else 0 if code in WARNINGS else 3)
+    assert as_json.json["diagnostics"][0]["code"] == code
+    assert all(each["remedy"] for each in as_json.json["diagnostics"])
+    assert code not in REFUSALS or (done.out == "" and not any((lab.folder / "out").glob("*")))
+    snapshot = ROOT / "tests/snapshots" / f"{case.replace(' ', '-')}.txt"
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        snapshot.write_text(done.err, encoding="utf-8")
+    assert done.err == snapshot.read_text(encoding="utf-8")
+
+
+def test_codes_sources_tests_and_docs_are_in_lockstep():
+    declared = {*REFUSALS, *WARNINGS, "expect_failed"}
+    sources = [
+        path for folder in ("tracelang", "grammar", "compiler", "runtime") for path in (ROOT / folder).rglob("*.py")
+    ]
+    text = "".join(path.read_text(encoding="utf-8") for path in sources)
+    assert set(re.findall(r'\b(?:refusal|refuse|warning|Diagnostic)\(\s*"(\w+)"', text)) == declared
+    assert {case.split()[0] for case in CASES} == declared
+    assert {path.stem for path in (ROOT / "tests/snapshots").iterdir()} == {case.replace(" ", "-") for case in CASES}
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/errors.md").read_text(encoding="utf-8"))) == declared
+
+
+@pytest.mark.parametrize("code", REFUSALS)
+def test_a_refusal_is_its_family_and_a_builtin_and_survives_pickling(code):
+    error = pickle.loads(
+        pickle.dumps(errors.refusal(code, "Wrong.", "Mend it.", errors.Span("f", 1, 2, 1, 3), rows=[4]))
+    )
+    assert isinstance(error, getattr(errors, type(error).__name__))
+    assert isinstance(error, errors.TracelangError)
+    assert isinstance(error, REFUSALS[code].builtin)
+    assert error.fields == {"code": code, "remedy": "Mend it.", "rows": [4]}
+    assert str(error) == "f:1:2: Wrong.\nMend it."

@@ -1,0 +1,205 @@
+"""What a run writes."""
+
+import csv
+import json
+from unittest import mock
+
+import pyarrow.parquet
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from conftest import close
+
+from tracelang.runtime.saves.plots import draw
+
+EVERYTHING = """
+    sweep layer in [0, 2]
+    r = run(rows.clean) { mlp_output[layer] <- 0 }
+    score = token_logit(r.logits @ 4, rows.answer)
+    save score, average=mean(score) to "t.json", "t.jsonl", "t.csv", "t.parquet"
+    save score to "layer={layer}/score.json", "plots/score.png", "plots/score.svg"
+    save state=r.block_output[2] to "state.safetensors"
+"""
+FILES = ["t.json", "t.jsonl", "t.csv", "t.parquet", "layer=0/score.json", "layer=2/score.json"]
+FILES = ["document.tl", *FILES, "plots/score.png", "plots/score.svg", "state.safetensors", "run.json"]
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def out(lab):
+    return lab.folder / "out"
+
+
+def test_out_holds_exactly_what_is_declared(lab, cli, out):
+    document = lab.write(EVERYTHING)
+    done = cli("run", document, "--out", out)
+    assert (done.status, done.err) == (0, "")
+    assert done.out.splitlines() == [str(out / name) for name in FILES]
+    assert sorted(contents(out)) == sorted(FILES)
+    assert (out / "document.tl").read_bytes() == document.read_bytes()
+    record = json.loads((out / "run.json").read_text())
+    assert (record["engine"], record["remote"], record["served_dtype"]) == ("hooks", False, "torch.float32")
+    assert (record["written"], list(record["tables"])) == (FILES, ["rows"])
+    assert str(lab.folder.parent) not in (out / "run.json").read_text()
+
+
+def test_two_runs_give_the_same_bytes_and_touch_nothing_else(lab, cli, out):
+    cli("run", lab.write(EVERYTHING), "--out", out)
+    first = contents(out)
+    (out / "t.csv").write_text("stale")
+    (out / "notes.txt").write_text("mine")
+    cli("run", lab.write(EVERYTHING), "--out", out)
+    assert contents(out) == first | {"notes.txt": b"mine"}
+
+
+def test_the_four_table_formats_agree(lab, cli, out):
+    cli("run", lab.write(EVERYTHING), "--out", out)
+    rows = json.loads((out / "t.json").read_text())
+    assert rows[2] == {
+        "layer": 0,
+        "example_id": "2",
+        "metric": "score",
+        "value": None,
+        "eligible": False,
+        "positions": [],
+        "reason": "out_of_range",
+        "tokens": "",
+        "n": None,
+        "excluded": None,
+        "unit": "logit",
+        "estimand_version": "token_logit/v1",
+        "produced_by": json.loads((out / "run.json").read_text())["produced_by"],
+    }
+    assert (rows[0]["positions"], rows[0]["tokens"], rows[-1]["n"], rows[-1]["excluded"]) == ([4], "' and'", 3, 1)
+    assert [json.loads(line) for line in (out / "t.jsonl").read_text().splitlines()] == rows
+    assert pyarrow.parquet.read_table(out / "t.parquet").to_pylist() == rows
+    with (out / "t.csv").open() as file:
+        assert [float(row["value"]) if row["value"] else None for row in csv.DictReader(file)] == [
+            row["value"] for row in rows
+        ]
+    assert [row["value"] for row in json.loads((out / "layer=2/score.json").read_text())] == [
+        row["value"] for row in rows[4:8]
+    ]
+
+
+def test_a_saved_tensor_is_stamped_and_loads_as_it_was(lab, cli, out):
+    cli("run", lab.write(EVERYTHING), "--out", out)
+    with safetensors.safe_open(out / "state.safetensors", "pt") as file:
+        stamp = json.loads(file.metadata()["value.state"])
+        assert (stamp["dims"], stamp["labels"]) == (["layer", "row", "token", "feature"], {"layer": [0, 2]})
+        assert file.get_tensor("state").shape == (2, 4, 9, 32)
+    got = lab.both("""
+        loaded = tensor("out/state.safetensors")[layer=2]
+        save a=entropy(run(rows.corrupt) { block_output[2] <- loaded }), b=entropy(run(rows.clean) { mlp_output[2] <- 0 }) to "x.json"
+    """)
+    close(got["a"], got["b"])
+
+
+def test_a_foreign_tensor(lab):
+    tensors = {"v": torch.arange(32.0).bfloat16(), "m": torch.arange(6).reshape(3, 2)}
+    safetensors.torch.save_file(tensors, lab.folder / "t.safetensors")
+    close(lab.value('tensor("t.safetensors", key="v")'), torch.arange(32.0))
+    close(lab.value('tensor("t.safetensors", key="m", dims=["feature", "side"])[side=1]'), [1, 3, 5])
+
+
+def test_options(lab):
+    got = lab.run('save x=run(rows.clean).input_ids @ 3 to "x.json" eligible_only=true context=1')
+    assert got.column("context") == [" saw« Ann» and", " dog« met» Eve", " gave« Anna» a"]
+
+
+def test_non_finite_values_are_null_with_a_warning(lab, cli, out):
+    done = cli("run", lab.write('save x=1 / (entropy(run("a cat")) * 0) to "x.json", "x.png"'), "--out", out)
+    row = json.loads((out / "x.json").read_text())[0]
+    assert (done.status, row["value"], row["reason"]) == (0, None, "non_finite")
+    assert "warning[non_finite]" in done.err
+
+
+def test_text_stays_text(lab, cli, out):
+    document = 'sweep s in ["=1+1", "../$x^$", "..", "東\\u001b"]\nsave x=-len(s) to "x.csv", "{s}/x.json", "x.svg"'
+    assert cli("run", lab.write(document), "--out", out).status == 0
+    assert (out / "x.csv").read_text().splitlines()[1].startswith("'=1+1,x,-4,")
+    assert {path.name for path in out.iterdir() if path.is_dir()} == {"=1+1", "..%2F%24x%5E%24", "%2E%2E", "東%1B"}
+
+
+def test_produced_by_follows_the_experiment_and_not_its_spelling(lab):
+    def digest(body='save x=entropy(run(rows.clean)) to "x.json"', options="", on=lab):
+        return on.checked(body, options).produced_by
+
+    first = digest()
+    assert digest('# a note\nsave   x = entropy( run((rows.clean)) )  to "x.json"\n') == first
+    assert (
+        len(
+            {
+                first,
+                digest(options="bos=true"),
+                digest(on=lab.on("opt")),
+                digest('save x=entropy(run(rows.corrupt)) to "x.json"'),
+            }
+        )
+        == 4
+    )
+    (lab.folder / "rows.json").write_text('[{"clean": "a cat"}]')
+    assert digest() != first
+
+
+@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_failure_leaves_the_old_files_and_no_record(lab, cli, out, fault):
+    cli("run", lab.write(EVERYTHING), "--out", out)
+    before = contents(out)
+    with mock.patch("tracelang.runtime.saves.tensors.write_safetensors", side_effect=fault):
+        done = cli("run", lab.write(EVERYTHING.replace("<- 0", "<- 1")), "--out", out)
+    assert done.status == (1 if isinstance(fault, OSError) else 130)
+    del before["run.json"]
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    "path", ["../x.json", "/tmp/x.json", "a/../../x.json", "run.json", "document.json", "C:x.json"]
+)
+def test_a_save_cannot_leave_the_folder_or_take_a_reserved_name(lab, path):
+    assert lab.refusal(f'save x=1 to "{path}"').code == "bad_save"
+
+
+def test_a_save_cannot_follow_a_link_out_or_replace_an_input(lab, cli, out):
+    out.mkdir()
+    (out / "link").symlink_to(lab.folder)
+    before = (lab.folder / "rows.json").read_bytes()
+    for path, folder in (("link/x.json", out), ("rows.json", lab.folder)):
+        done = cli("run", lab.write(f'save x=len(rows) to "{path}"'), "--out", folder, "--json")
+        assert done.json["diagnostics"][0]["code"] == "bad_save"
+    assert (lab.folder / "rows.json").read_bytes() == before
+
+
+def figure(lab, body):
+    got = lab.run(body)
+    return draw(got.checked.manifest.files[0], got.finished), got
+
+
+def test_a_heatmap_is_labelled_with_tokens_and_centred_on_zero(lab):
+    drawn, got = figure(
+        lab, 'sweep layer in layers\nsweep at in indices("the cat")\nsave x=layer - at * 0.5 to "x.png" title="T"'
+    )
+    axes = drawn.axes[0]
+    assert (axes.get_ylabel(), axes.get_xlabel(), drawn.get_suptitle()) == ("layer", "at", "T")
+    assert [tick.get_text() for tick in axes.get_xticklabels()] == ["the (0)", "cat (1)"]
+    assert (axes.images[0].norm.vmin, axes.images[0].norm.vmax, axes.images[0].cmap.name) == (-2, 2, "RdBu_r")
+    close(axes.images[0].get_array().data, got["x"])
+
+
+def test_bars_show_the_mean_and_standard_error_of_rows(lab):
+    drawn, got = figure(lab, 'save x=norm(run(rows.clean).attention_z[0] @ -1) to "x.png"')
+    close([bar.get_height() for bar in drawn.axes[0].patches], got["x"].mean(0))
+    close(
+        [(top - bottom) / 2 for (_, bottom), (_, top) in drawn.axes[0].collections[0].get_segments()],
+        got["x"].std(0) / 2,
+    )
+
+
+def test_patterns_get_a_panel_for_each_head(lab):
+    drawn, got = figure(lab, 'save x=run("the cat saw").attention_probs[0] to "x.png"')
+    assert [axes.get_title() for axes in drawn.axes[:4]] == [f"head = {head}" for head in range(4)]
+    close(drawn.axes[2].images[0].get_array().data, got["x"][0, :, 2])
