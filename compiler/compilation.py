@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
 from tracelang.compiler.frontend.model_statement import model_options
@@ -14,14 +14,15 @@ from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints import Checkpoint, find_checkpoint
 from tracelang.compiler.inputs.documents import Source, read_source
 from tracelang.compiler.inputs.model_facts import read_model
-from tracelang.compiler.ir.nodes import Live, Node, Read, Run, Tensor, Write, reads_by_run, walk
+from tracelang.compiler.ir.nodes import Gradient, Live, Node, Read, Run, Tensor, Write, walk
 from tracelang.compiler.ir.verify import verify
-from tracelang.compiler.lower.cone import Cone, plan_cones
+from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
+from tracelang.compiler.lower.cone import Cone, plan_cones, repeats
 from tracelang.compiler.lower.emit import emit
 from tracelang.compiler.manifest import Manifest
 from tracelang.compiler.passes import optimize
 from tracelang.compiler.program import ModelSpec, Program
-from tracelang.errors import Diagnostic, TracelangError, refusal, warning
+from tracelang.errors import Diagnostic, TracelangError, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
 
@@ -50,33 +51,27 @@ class Checked:
 
     @cached_property
     def cones(self) -> dict[Run, Cone]:
-        return plan_cones(self.ctx.graph, reads_by_run(walk(self.optimized)), self.ctx.model) if self.optimizing else {}
+        return plan_cones(self.ctx.graph, walk(self.optimized), self.ctx.model) if self.optimizing else {}
 
     @cached_property
     def program(self) -> Program:
         model, options = self.ctx.model, self.ctx.options
-        sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live))
-        eager = (
-            options.attn == "eager" or model.caps_scores or any(COMPONENTS[s.component].width == "key" for s in sites)
-        )
+        sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live | Gradient))
+        eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
         spec = ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
-        naive = model.layers * sum(sum(map(len, node.ids)) for node in self.nodes if isinstance(node, Run))
+        repeated = repeats(self.nodes)
+        runs = ((node, (node.generation or (1,))[0] - 1) for node in self.nodes if isinstance(node, Run))
+        naive = model.layers * sum(
+            repeated.get(run, 1) * sum(len(ids) + more for ids in run.ids if ids) for run, more in runs
+        )
         return Program(spec, *emit(self.optimized, self.cones, model), naive, self.optimizing)
 
     @cached_property
     def warnings(self) -> list[Diagnostic]:
-        survivors = {node.span for node in walk(self.optimized) if isinstance(node, Write)}
-        remedy = "Check that its value differs from what is there, and that it comes before what is read."
-        idle = [
-            warning("write_changes_nothing", "This write changes no result, at any point.", remedy, span).diagnostic
-            for span in dict.fromkeys(node.span for node in self.nodes if isinstance(node, Write))
-            if span not in survivors
-        ]
-        return [*self.ctx.warnings.values(), *idle]
-
-    @cached_property
-    def model_identity(self) -> str:
-        return self.checkpoint.identity()
+        found = idle_writes(self.nodes, walk(self.optimized)) + saves_on_watched_rows(
+            self.nodes, self.roots, self.manifest
+        )
+        return [*self.ctx.warnings.values(), *found]
 
     @cached_property
     def produced_by(self) -> str:
@@ -84,7 +79,7 @@ class Checked:
         options = self.ctx.options
         statements = [[each for each in document if not isinstance(each, s.Model)] for document in self.syntax]
         files = sorted((ref, digest) for ref, (_, digest) in self.ctx.notes.files.items())
-        canonical = (self.model_identity, options.dtype, options.bos, options.attn, statements, files)
+        canonical = (self.ctx.model_identity(), options.dtype, options.bos, options.attn, statements, files)
         return hashlib.sha256(ascii(canonical).encode()).hexdigest()
 
 
@@ -145,4 +140,4 @@ def _open_model(document: s.Document, path: Path, data_root: Path | None) -> tup
     except TracelangError as error:
         error.span = span
         raise
-    return checkpoint, Context(options, model, tokenizer, path.parent, data_root)
+    return checkpoint, Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, data_root)

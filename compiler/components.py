@@ -41,19 +41,23 @@ COMPONENTS = {component.name: component for component in (
 )}
 # fmt: on
 
-_INDEX = {name: index for index, name in enumerate(COMPONENTS)}
+# What `r.tokens` reads. A document cannot name it.
+NEXT_TOKEN = "next_token"
+SITES = COMPONENTS | {NEXT_TOKEN: Component(NEXT_TOKEN, "after", None, None, "The id of the following token.")}
+
+_INDEX = {name: index for index, name in enumerate(SITES)}
 _AFTER_EVERY_LAYER = 1 << 30
 
 
 def order(site: Site) -> tuple[int, int]:
     """Sorts sites as the model computes them."""
-    after = COMPONENTS[site.component].stage == "after"
+    after = SITES[site.component].stage == "after"
     return (_AFTER_EVERY_LAYER if after else site.layer), _INDEX[site.component]
 
 
 def boundaries(site: Site, layers: int) -> tuple[int, int]:
     """The latest boundary at which a forward can start and still pass this site, and the earliest to stop at."""
-    stage = COMPONENTS[site.component].stage
+    stage = SITES[site.component].stage
     if stage == "before":
         return FROM_TOKENS, 0
     if stage == "after":
@@ -63,7 +67,7 @@ def boundaries(site: Site, layers: int) -> tuple[int, int]:
 
 def attention_between(earlier: Site, later: Site, layers: int) -> bool:
     """Whether a change at `earlier` can have moved to another token by `later`."""
-    if COMPONENTS[earlier.component].stage == "after":
+    if SITES[earlier.component].stage == "after":
         return False
     past_attention = _INDEX[earlier.component] > _INDEX["attention_value"]
     layer = max(earlier.layer + past_attention, 0)

@@ -34,6 +34,7 @@ class Positions(NamedTuple):
     rows: PerRow
     ids: PerRow | None
     ticks: tuple[int, ...]  # the first row's ids at its positions
+    pending: tuple[int, int] | None = None  # under generation: the outputs that hold the positions, and the new ids
 
 
 class Layout(NamedTuple):
@@ -45,7 +46,7 @@ class Layout(NamedTuple):
     serves_every_row: bool
     tokens: Positions | None
     keys: Positions | None
-    kind: str  # "number", "bool", "integer", or "label": an index into `categories`
+    kind: str  # "number", "bool", "integer", or "text" or "label": an index into `categories`
     categories: tuple[Label, ...]
     unit: str | None
     estimand: str | None
@@ -74,6 +75,13 @@ class Series(NamedTuple):
     span: SourceSpan
 
 
+class Bundle(NamedTuple):
+    """A featurizer: its header, and the output that holds each of its tensors."""
+
+    header: dict[str, str]
+    tensors: dict[str, int]
+
+
 class SavedFile(NamedTuple):
     path: str
     series: tuple[Series, ...]
@@ -81,6 +89,7 @@ class SavedFile(NamedTuple):
     eligible_only: bool
     context: int
     span: SourceSpan
+    bundle: Bundle | None = None  # and then there are no series
 
 
 class Claim(NamedTuple):

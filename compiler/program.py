@@ -92,6 +92,17 @@ class Keep(NamedTuple):
     layers: tuple[int, ...]
 
 
+class Generation(NamedTuple):
+    """Greedy if the temperature is 0. Otherwise each row draws from the seed and its own index in `rows`."""
+
+    tokens: int
+    stops: tuple[int, ...]
+    temperature: float
+    top_p: float
+    seed: int
+    rows: tuple[int, ...]
+
+
 class Forward(NamedTuple):
     """One run. With no rectangle, it is the model's own whole forward pass. `out` receives what is kept."""
 
@@ -105,9 +116,53 @@ class Forward(NamedTuple):
     keep: Keep | None
     args: tuple[int, ...]
     cells: int
+    generation: Generation | None = None  # then the rectangle is that of the prompt
+    probes: tuple[Capture, ...] = ()  # where a backward pass takes its gradients
 
 
-Instruction = Compute | Forward
+class Block(NamedTuple):
+    """Instructions that run again for each batch of rows, and the slot of their result."""
+
+    instructions: tuple[Any, ...]
+    result: int
+
+
+class Differentiate(NamedTuple):
+    """A backward pass from each row's metric. It fills the probes of `forward`, which is among the metric's steps."""
+
+    out: int
+    metric: Block
+    forward: Forward
+    args: tuple[int, ...]
+    cells: int
+
+
+class Training(NamedTuple):
+    epochs: int
+    pairs: int
+    lr: float
+    weight_decay: float
+    maximize: bool
+    patience: int | None
+    temperatures: tuple[tuple[float, float] | None, ...]  # for each weight that is a gate's: the first and the last
+    seed: int
+    rows: tuple[int, ...] | None  # None if the loss has no rows to take batches of
+
+
+class Train(NamedTuple):
+    """`out` receives the trained weights, then the loss by epoch, then the watched value by epoch."""
+
+    out: int
+    training: Training
+    weights: tuple[int, ...]
+    loss: Block
+    watch: Block | None
+    span: SourceSpan | None
+    args: tuple[int, ...]
+    cells: int
+
+
+Instruction = Compute | Forward | Differentiate | Train
 
 
 class ModelSpec(NamedTuple):

@@ -38,14 +38,14 @@ class Measured(dict):
     def __init__(self, checked, finished, work):
         self.checked, self.finished, self.work = checked, finished, work
         self.states = {}
-        for series in (series for file in checked.manifest.files for series in file.series):
+        for series in (series for file in finished.manifest.files for series in file.series):
             results = [finished.results[point.output] for point in series.points]
             data = [np.where(result.state == ELIGIBLE, result.data, np.nan) for result in results]
             self[series.name] = torch.from_numpy(assembled(series, data, np.nan)[0])
             self.states[series.name] = assembled(series, [result.state for result in results], -1)[0]
 
     def table(self, name=None):
-        rows = [row for file in self.checked.manifest.files for row in records(file, self.finished)]
+        rows = [row for file in self.finished.manifest.files for row in records(file, self.finished)]
         return [row for row in rows if name in (None, row["metric"])]
 
     def column(self, field, name=None):

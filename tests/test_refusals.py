@@ -13,6 +13,7 @@ from unittest import mock
 import huggingface_hub.errors
 import pytest
 import safetensors.torch
+import torch
 from conftest import ROOT
 
 from tracelang import errors
@@ -68,6 +69,11 @@ DOCUMENTS = {
     "write_order": 'x = run("a") { mlp_output[0] <- this.mlp_output[1] }',
     "write_order nested": 'def f(v) = run("a") { ln_final <- v + it }.ln_final\nx = run("a") { ln_final <- f(it) }',
     "batch_dependent": "x = run(rows.clean) { ln_final @ -1 <- mean(it) }",
+    "no_gradient": 's = subspace(2)\nx = fit(s, minimize=match(run(rows.clean) { ln_final via s <- 0 }, "cat"))',
+    "overlapping_rows": 'p = param(32)\ndef loss(t) = entropy(run(t) { ln_final <- p })\nx = fit(p, minimize=loss(rows.clean), watch=loss(take(rows.clean, 2)), mode="min")',
+    "diverged": 'p = param(32)\nsave x=fit(p, minimize=norm(normalize(p))) to "x.safetensors"',
+    "watched_rows": 'p = param(32)\ndef loss(v) = cross_entropy(run(rows.clean) { ln_final <- v }, "cat")\nsave x=loss(fit(p, minimize=loss(p), watch=loss(p), epochs=1)) to "x.json"',
+    "artifact_mismatch": 'x = load("other.safetensors")',
     "artifact_not_found": 'x = tensor("none.safetensors")',
     "bad_artifact": 'x = tensor("rows.json")',
     "unused_binding": 'x = 1\nsave y=2 to "y.json"',
@@ -115,6 +121,9 @@ SURROUNDINGS = {
     "bad_override": lambda *_: ["--set", "y=1"],
     "bad_tokenizer": lambda lab, _: (lab.folder / "model/chat_template.jinja").unlink(),
     "missing_component": lambda lab, _: ["--set", f"model.key={lab.on('gptj').model_folder}"],
+    "artifact_mismatch": lambda lab, _: safetensors.torch.save_file(
+        {"weight": torch.ones(32)}, lab.folder / "other.safetensors", {"kind": "gate", "model_key": "another"}
+    ),
     "needs_eager": lambda *_: ["--set", "model.attn=sdpa"],
     "model_not_found": hub_says(hub_error(huggingface_hub.errors.RepositoryNotFoundError)),
     "model_unavailable": hub_says(hub_error(huggingface_hub.errors.GatedRepoError)),

@@ -6,10 +6,16 @@ import sys
 import pytest
 from conftest import ROOT
 
-PLAIN_DATA = ("tracelang.compiler.program", "tracelang.compiler.manifest", "tracelang.compiler.families")
+PLAIN_DATA = (
+    "tracelang.compiler.program",
+    "tracelang.compiler.manifest",
+    "tracelang.compiler.families",
+    "tracelang.compiler.locating",
+)
 SHIPPED = [
     *sorted((ROOT / "runtime/core").glob("*.py")),
     ROOT / "compiler/program.py",
+    ROOT / "compiler/locating.py",
     ROOT / "compiler/families/__init__.py",
 ]
 

@@ -195,13 +195,16 @@ REFUSALS: dict[str, Code] = {
          "Use one that is listed."),
         ("write_order", ValueError, "`it` or `this` is used where it has no value yet.",
          "Read the place from another run."),
-        ("batch_dependent", ValueError, "An operation on `it` or `this` would depend on batching.",
+        ("batch_dependent", ValueError, "A write, a loss or a gradient would depend on batching.",
          "Compute it from another run."),
+        ("no_gradient", ValueError, "No gradient reaches a trainable or a run.", "Use a smooth metric of it."),
+        ("overlapping_rows", ValueError, "Some, but not all, watched rows are trained on.", "Hold them out."),
     ),
     **_codes(
         ArtifactError,
         ("artifact_not_found", FileNotFoundError, "A tensor file is missing.", "Check its path."),
         ("bad_artifact", ValueError, "A tensor file is damaged, or does not fit.", "Follow the message."),
+        ("artifact_mismatch", ValueError, "A featurizer was made for another model or place.", "Use it there."),
     ),
     **_codes(
         EngineError,
@@ -214,6 +217,7 @@ REFUSALS: dict[str, Code] = {
          "Download or save the model again, as safetensors."),
         ("bad_device", ValueError, "`--device-map` names no device of this machine.", "Use one that exists."),
         ("out_of_memory", RuntimeError, "The device ran out of memory.", "Lower `--batch-size`."),
+        ("diverged", RuntimeError, "A loss or its gradient became infinite or NaN.", "Lower `lr`."),
         ("site_misfired", RuntimeError, "A site did not fire exactly once in a forward pass.",
          "Use the model as transformers defines it."),
         ("output_failed", RuntimeError, "`--out` cannot be written.", "Free space, or choose another folder."),
@@ -228,6 +232,7 @@ WARNINGS: dict[str, tuple[str, str]] = {
     "different_rows": ("Reductions over different rows are combined.", "Reduce both over the same rows."),
     "write_changes_nothing": ("A write changes no result, at any point.", "Check its source and position."),
     "constant_sweep": ("Every point of a sweep came out equal.", "Check that the variable reaches the value."),
+    "watched_rows": ("A saved value is measured on the rows that chose the best epoch.", "Report on other rows."),
     "non_finite": ("A saved value is infinite or NaN.", "Look for a division by zero, or an fp16 overflow."),
 }
 # fmt: on

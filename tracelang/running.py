@@ -19,7 +19,7 @@ from tracelang.runtime.engines.hooks import hooks_engine
 from tracelang.runtime.engines.loading import budget_for, load_model, resolve_device_map
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.findings import findings
-from tracelang.runtime.saves.results import Finished, to_result
+from tracelang.runtime.saves.results import Finished, settled, to_result
 
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors")
 
@@ -49,20 +49,20 @@ def run_document(checked: Checked, out: Path, options: RunOptions) -> Report:
     model = load_model(checked.checkpoint.folder, checked.checkpoint.key, checked.program.model.dtype, device_map)
     finished, work = compute(checked, model, options)
     writers: dict[str, folder.Writer] = {document: lambda stream: stream.write(checked.source.content)}
-    writers |= {file.path: folder.writer_for(file, finished) for file in checked.manifest.files}
-    found = findings(checked.manifest, finished)
+    writers |= {file.path: folder.writer_for(file, finished) for file in finished.manifest.files}
+    found = findings(finished)
     return Report(folder.write_all(out, writers, _record(checked, options, str(model.dtype))), work, found)
 
 
 def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished, dict[str, int]]:
     """Runs on a model that is already loaded, and hands it back unchanged."""
     program = checked.program
-    with hooks_engine(model, program.model) as engine:
+    with hooks_engine(model, program.model, checked.ctx.tokenizer.decode) as engine:
         budget = budget_for(engine.device, options.batch_size)
         total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
-        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
-            outcome = execute(program, engine, budget, bar.update)
+            outcome = execute(program, engine, budget, bar)
     if outcome.refusal is not None:
         parts = dict(outcome.refusal)
         span = parts.pop("span")
@@ -70,11 +70,14 @@ def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished
     stamp = {
         "produced_by": checked.produced_by,
         "model_key": _portable(checked.checkpoint.key),
-        "model_revision": checked.model_identity,
+        "model_revision": checked.ctx.model_identity(),
         "model_dtype": program.model.dtype,
         "engine": options.engine,
     }
-    return Finished([to_result(value) for value in outcome.results], checked.ctx.tokenizer.decode, stamp), outcome.work
+    results = [to_result(value) for value in outcome.results]
+    return Finished(
+        settled(checked.manifest, results, outcome.texts), results, checked.ctx.tokenizer.decode, stamp
+    ), outcome.work
 
 
 def _portable(path: str) -> str:
@@ -95,7 +98,7 @@ def _record(checked: Checked, options: RunOptions, served_dtype: str) -> dict[st
         "model": {
             "key": _portable(checked.checkpoint.key),
             "revision": checked.ctx.options.revision,
-            "commit": checked.model_identity,
+            "commit": checked.ctx.model_identity(),
         },
         "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
         "set": {name: _portable(text) for name, text in checked.overrides.items()},

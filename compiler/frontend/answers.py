@@ -1,27 +1,17 @@
-"""Turns answers into token ids, by the rule that an answer is a word that follows a space."""
+"""Turns answers into token ids."""
 
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tracelang.compiler.frontend.columns import as_column, as_text, convert, per_row
+from tracelang.compiler.frontend.columns import as_column, convert, per_row
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.spelling import is_exact, spelled, warn_of_boundary
 from tracelang.compiler.frontend.tensors import as_numbers, is_measured
 from tracelang.compiler.frontend.values import Column
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Anchor, Prompts, TensorType
-from tracelang.errors import name_rows, refusal, warning
-
-
-def spelled(cell: Any, exact: bool) -> str | None:
-    text = as_text(cell)
-    if exact:
-        return text
-    return None if not text.strip(" ") else text if text.startswith(" ") else f" {text}"
-
-
-def is_exact(column: Column, prompts: Prompts | None) -> bool:
-    return column.exact or (prompts is not None and prompts.is_chat)
+from tracelang.errors import name_rows, refusal
 
 
 def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -> Tensor:
@@ -96,26 +86,6 @@ def token_sets(ctx: Context, column: Column, prompts: Prompts | None, several: b
             pieces=pieces,
         )
     return tuple(found and list(dict.fromkeys(ids[0] for _, ids in found)) for found in rows)
-
-
-def warn_of_boundary(ctx: Context, column: Column, anchor: Anchor) -> None:
-    prompts = anchor.prompts
-    if prompts is None or is_exact(column, prompts):
-        return
-    doubtful = []
-    for row in range(max(len(prompts.texts), len(column.cells))):
-        own, cell = row % len(prompts.texts), column.cells[row % len(column.cells)]
-        end, scored = prompts.texts[own][-1:], anchor.positions.of_row(own)
-        joins = end.isspace() or (end.isdigit() and str(cell)[:1].isdigit())
-        if joins and len(prompts.offsets[own]) - 1 in scored:
-            doubtful.append(row)
-    if doubtful:
-        message = (
-            f"The answer is scored with a space before it, but on {name_rows(doubtful)} the prompt ends in "
-            "white space, or in a digit that the answer may continue."
-        )
-        remedy = "Remove the space from the prompt, or wrap the answers in `exact(…)`."
-        ctx.warn(warning("answer_boundary", message, remedy, rows=doubtful))
 
 
 def every_row(ctx: Context, items: tuple[Any, ...], what: str) -> Column:

@@ -38,7 +38,9 @@ def as_number(cell: Any) -> float:
 
 def make_table(name: str, records: Iterable[Record], whole: tuple[Record, ...] | None = None) -> Table:
     records = tuple(records)
-    rows = Rows.numbered(len(records))
+    rows = Rows.numbered(
+        [pair for pair in record.items() if pair[0] not in ("split", "example_id")] for record in records
+    )
     key = find_key(records, "example_id")
     if key is not None:
         cells = [record.get(key) for record in records]
@@ -106,7 +108,7 @@ def as_column(ctx: Context, value: Any, what: str) -> Column:
         raise wrong_type(what, "a column, a string or a list of strings", value, remedy)
     cells = tuple(plain_cell(item, what) for item in ((value,) if single else value))
     records: tuple[Record, ...] = ({},) * len(cells)
-    table = Table("list", records, Rows.numbered(len(cells), universal=single), records)
+    table = Table("list", records, Rows.numbered(cells, universal=single), records)
     return ctx.once(("list", repr(cells), single), lambda: Column(table, (), cells))
 
 

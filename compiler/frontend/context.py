@@ -34,6 +34,8 @@ class Notes:
     run_names: dict[Node, str] = field(default_factory=dict)
     run_prompts: dict[Node, Any] = field(default_factory=dict)
     answers: dict[str, str] = field(default_factory=dict)  # by column: the first row's piece
+    weights: dict[int, dict[tuple[Tensor, ...], None]] = field(default_factory=dict)  # by trainable: at each width
+    places: dict[Any, dict[Any, set[Node]]] = field(default_factory=dict)  # by featurizer and place: what it made
     positions: dict[Any, str] = field(default_factory=dict)  # by selection: how it was written
 
 
@@ -42,6 +44,7 @@ class Context:
     options: ModelOptions
     model: ModelFacts
     tokenizer: Tokenizer
+    model_identity: Callable[[], str]
     folder: Path
     data_root: Path | None
     graph: Graph = field(default_factory=Graph)
@@ -50,6 +53,7 @@ class Context:
     span: Span | None = None  # of the expression being evaluated
     calls: tuple[Span, ...] = ()
     branches: int = 0  # how many enclosing branches only some points take
+    _identities: int = 0
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -58,8 +62,26 @@ class Context:
             self._memo[key] = compute()
         return self._memo[key]  # type: ignore[no-any-return]
 
-    def op(self, name: str, operands: Iterable[Tensor], result: TensorType, *options: Any) -> Tensor:
-        return self.graph.add(Op(tuple(operands), self.span, result, name, options))
+    def new_identity(self) -> int:
+        """Keeps trainables apart that look alike."""
+        self._identities += 1
+        return self._identities
+
+    def op(self, name: str, operands: Iterable[Node], result: TensorType, *options: Any) -> Tensor:
+        inputs = tuple(operands)
+        if len(inputs) > 1 and "token" in result.names and name != "pick_tokens":
+            inputs = self._with_lengths_checked(inputs)
+        return self.graph.add(Op(inputs, self.span, result, name, options))
+
+    def _with_lengths_checked(self, inputs: tuple[Node, ...]) -> tuple[Node, ...]:
+        """Lengths that only generation decides are compared as the program runs."""
+        paired = [each for each in inputs if isinstance(each, Tensor) and "token" in each.type.names]
+        if len({each.type.anchor("token").pending for each in paired}) < 2 or any(each.type.live for each in paired):
+            return inputs
+        checked = self.graph.add(
+            Op(tuple(paired), self.span, paired[0].type, "same_lengths", (self.span and tuple(self.span),))
+        )
+        return tuple(checked if each is paired[0] else each for each in inputs)
 
     def constant(self, result: TensorType, values: Sequence[float], states: Sequence[int] = ()) -> Tensor:
         shape = tuple(map(len, result.dims))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend import indexing, operators, places, runs
+from tracelang.compiler.frontend import indexing, operators, places, reading, runs
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.calls import check_call, signature_of
 from tracelang.compiler.frontend.context import Context
@@ -254,7 +254,7 @@ class Evaluator:
         if node.name in COMPONENTS:
             return places.component_place(self.ctx, node.name)
         if node.name in ("text", "tokens"):
-            raise refusal("unsupported", "Generation is not in this version.", "Read `logits` instead.")
+            return node.name
         known = [*COMPONENTS, *(name for name, value in scope.items() if is_place(value))]
         remedy = suggest(node.name, known, "Name a component, such as `block_output`, or a name bound to a place.")
         raise refusal("unknown_name", f"`{node.name}` is not a component, or a name bound to a place.", remedy)
@@ -429,7 +429,7 @@ def _unpacked(_: Context, value: Any, index: int, count: int) -> Any:
     return items[index]
 
 
-def _reading(_: Context, source: Any, place: Place) -> Reading:
+def _reading(ctx: Context, source: Any, place: Place | str) -> Any:
     if not isinstance(source, RunValue | This):
         raise wrong_type("What a place is read from", "a run", source)
-    return Reading(source, place)
+    return reading.generated(ctx, source, place) if isinstance(place, str) else Reading(source, place)

@@ -6,8 +6,9 @@ from typing import Any
 
 from tracelang.compiler.frontend import positions
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.generation import pick_later
 from tracelang.compiler.frontend.places import ragged_constant
-from tracelang.compiler.frontend.shapes import refuse_across_rows, unknown_dimension
+from tracelang.compiler.frontend.shapes import refuse_across_rows, refuse_across_tokens, unknown_dimension
 from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Swept, points
 from tracelang.compiler.frontend.values import Cut, Picked, Position, is_list, require
 from tracelang.compiler.ir.nodes import Tensor
@@ -21,6 +22,7 @@ from tracelang.compiler.ir.types import (
     missing_among,
     row_dim,
 )
+from tracelang.compiler.locating import Found, Row, find
 from tracelang.compiler.program import OUT_OF_RANGE
 from tracelang.errors import listing, refusal, suggest
 
@@ -35,10 +37,10 @@ def pick(ctx: Context, value: Tensor, name: str, index: Any) -> Tensor:
     if found is None or (found != name == "head" and ctx.model.heads != ctx.model.kv_heads):
         raise unknown_dimension(name, value.type)
     if found in RAGGED_DIMS:
-        return pick_tokens(ctx, value, found, index, by_label=True)
+        return pick_tokens(ctx, value, found, index, in_prompt=True)
     if found == "row":
         refuse_across_rows(value.type, "Picking a row")
-    return take(ctx, value, found, _by_label(value.type.dim(found), index))
+    return take(ctx, value, found, by_label(value.type.dim(found), index))
 
 
 def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:
@@ -46,7 +48,7 @@ def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:
     return ctx.op("pick", (value,), _picked_type(value.type, name, picked), name, picked.indices, picked.single)
 
 
-def _by_label(dim: Dim, index: Any) -> Picked:
+def by_label(dim: Dim, index: Any) -> Picked:
     labels = dim.labels
     if isinstance(index, Cut):
         numbers = [require(label, int, f'To be sliced, each label of "{dim.name}"') for label in labels]
@@ -88,21 +90,41 @@ def _rows_of(anchor: Anchor | None, rows: tuple[int, ...]) -> Anchor | None:
     if anchor is None:
         return None
     chosen = Ragged(anchor.positions.of_row(row) for row in rows)
-    ticks = anchor.ticks if anchor.prompts is None else tuple(anchor.prompts.ids.of_row(rows[0])[p] for p in chosen[0])
+    known = anchor.prompts.ids.of_row(rows[0]) if anchor.prompts and not anchor.pending else ()
+    ticks = anchor.ticks or tuple(known[at] for at in chosen[0] if at < len(known))
     return Anchor(chosen, None, ticks)
 
 
-def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, by_label: bool = False) -> Tensor:
-    """Integers count within the value's own tokens, or with `by_label`, within the prompt."""
+def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: bool = False) -> Tensor:
+    """Integers count within the value's own tokens, or with `in_prompt`, within the prompt."""
     if name not in value.type.names:
         raise unknown_dimension(name, value.type)
     position = positions.as_position(index)
-    counts_within = positions.is_cut(index) and not by_label
+    anchor = value.type.anchor(name)
+    counts_within = positions.is_cut(index) and not in_prompt and not _is_whole_run(anchor)
+    if name == "token":
+        refuse_across_tokens(value.type)
+        if anchor.pending is not None:
+            inner = positions.inside(anchor.pending.position, index if counts_within else position)
+            return pick_later(ctx, value, anchor, anchor.pending, inner)
     result, places = ctx.once(
         ("tokens", value.type, name, position, counts_within),
         lambda: _token_places(ctx, value.type, name, position, counts_within),
     )
     return ctx.op("pick_tokens", (value, places), result, name)
+
+
+def _is_whole_run(anchor: Anchor) -> bool:
+    """With no first `@`, integers count in the prompt, also where the run goes on past it."""
+    if anchor.pending is not None or anchor.prompts is None or anchor.prompts.answers is None:
+        return anchor.pending is not None and anchor.pending.position == positions.EVERY_TOKEN
+    return all(len(tokens) in (0, len(ids)) for tokens, ids in zip(anchor.positions, anchor.prompts.ids))
+
+
+def _cut(position: Position, tokens: tuple[int, ...]) -> Found:
+    """`position` is a cut of the prompt, which is applied to these tokens instead."""
+    index = position.args[1]
+    return find((position.form, index, ("found", tokens)), Row(0, 0, (), str))
 
 
 def _token_places(
@@ -111,9 +133,9 @@ def _token_places(
     anchor, single = value.anchor(name), positions.is_single(position)
     rows = range(len(value.rows) if value.rows is not None else 1)
     had = [anchor.positions.of_row(row) for row in rows]
-    found: list[positions.Found]
+    found: list[Found]
     if counts_within:
-        found = [positions.cut_tokens(tokens, position.args[1]) for tokens in had]
+        found = [_cut(position, tokens) for tokens in had]
     else:
         wanted = _wanted(ctx, anchor, position, rows)
         found = [
@@ -141,7 +163,7 @@ def _token_places(
     return result, ragged_constant(ctx, place_type, places)
 
 
-def _wanted(ctx: Context, anchor: Anchor, position: Position, rows: range) -> list[positions.Found]:
+def _wanted(ctx: Context, anchor: Anchor, position: Position, rows: range) -> list[Found]:
     if anchor.prompts is not None:
         selection = positions.resolve(ctx, position, anchor.prompts)
         states, last = dict(selection.missing), len(selection.tokens) - 1
@@ -150,7 +172,7 @@ def _wanted(ctx: Context, anchor: Anchor, position: Position, rows: range) -> li
         message = "This value no longer belongs to particular prompts, so only integers can pick its tokens."
         raise refusal("bad_position", message, "Select the position before reducing or picking rows.")
     spans = (range(max(anchor.positions.of_row(row), default=0) + 1) for row in rows)
-    return [positions.cut_tokens(tuple(span), position.args[1]) for span in spans]
+    return [_cut(position, tuple(span)) for span in spans]
 
 
 @lru_cache(maxsize=64)
@@ -169,13 +191,11 @@ def item_of_axis(axis: Axis, wanted: dict[str, Any]) -> int:
     for name, label in wanted.items():
         if not isinstance(label, str | float):
             require(label, int, f"The value of `{name}`")
-        by_label = _items_by_label(axis, axis.shown.variables.index(name))
-        if label not in by_label:
-            remedy = (
-                suggest(str(label), map(str, by_label)) if isinstance(label, str) else f"It takes: {listing(by_label)}."
-            )
+        items = _items_by_label(axis, axis.shown.variables.index(name))
+        if label not in items:
+            remedy = suggest(str(label), map(str, items)) if isinstance(label, str) else f"It takes: {listing(items)}."
             raise refusal("unknown_dimension", f"The sweep `{name}` never takes {label!r}.", remedy)
-        matches = set(by_label[label]) if matches is None else matches.intersection(by_label[label])
+        matches = set(items[label]) if matches is None else matches.intersection(items[label])
     if matches is None or len(matches) != 1:
         message = f"This matches {len(matches or ())} items of the sweep `{axis.name}`."
         raise refusal("unknown_dimension", message, "Give values of its variables that match exactly one.")

@@ -9,16 +9,21 @@ from typing import Any
 from tracelang.compiler.frontend import indexing, places, positions, tensors
 from tracelang.compiler.frontend.columns import as_column, as_text, convert, field_of, numbers_of
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.dictionaries import Dictionary
+from tracelang.compiler.frontend.featurizers import Gate, Keep, Stack
+from tracelang.compiler.frontend.reading import through
 from tracelang.compiler.frontend.shapes import common_rows
 from tracelang.compiler.frontend.sweeps import Labelled, labelled
 from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
 from tracelang.compiler.frontend.values import (
     Column,
     Cut,
+    Featurizer,
     Place,
     Position,
     Reading,
     Table,
+    as_featurizer,
     is_list,
     is_number,
     kind_of,
@@ -64,7 +69,7 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
     if name == "@":
         return _at(ctx, left, right)
     if name == "via":
-        raise refusal("unsupported", "Featurizers and `via` are not in this version.", "Use the activation itself.")
+        return _via(ctx, left, as_featurizer(right))
     if name == "..":
         return integers(require(left, int, "The start of a range"), _range_end(right), 1)
     if name == "|":
@@ -197,7 +202,33 @@ def _at(ctx: Context, value: Any, position: Any) -> Any:
     raise wrong_type("The left side of `@`", "a place or a measured value", value)
 
 
+def _via(ctx: Context, value: Any, featurizer: Featurizer) -> Any:
+    if isinstance(value, Featurizer):
+        return Stack(value, featurizer)
+    if isinstance(value, Place):
+        return value._replace(featurizer=Stack(value.featurizer, featurizer) if value.featurizer else featurizer)
+    if isinstance(value, Reading):
+        return Reading(value.source, _via(ctx, value.place, featurizer))
+    if isinstance(value, Tensor):
+        return through(ctx, featurizer, value, None)
+    raise wrong_type("The left side of `via`", "a place, a featurizer or a measured value", value)
+
+
+def _some_features(featurizer: Featurizer, index: Any) -> Featurizer:
+    if isinstance(featurizer, Dictionary):
+        return featurizer.narrowed(index)
+    if not isinstance(index, Cut):
+        for each in index if is_list(index) else (index,):
+            require(each, int, "A feature")
+    return Stack(featurizer, Keep(index))
+
+
 def attribute(ctx: Context, value: Any, name: str) -> Any:
+    if isinstance(value, Featurizer):
+        gates = [part for part in value.parts() if isinstance(part, Gate)]
+        if name != "mask" or len(gates) != 1:
+            raise refusal("unknown_name", f"This {value.kind} has no `{name}`.", "Only a gate has one, its `mask`.")
+        return gates[0].mask(ctx, None)
     if isinstance(value, Table | Column):
         return field_of(ctx, value, name)
     if isinstance(value, Labelled) and not value.ticks:
@@ -208,6 +239,12 @@ def attribute(ctx: Context, value: Any, name: str) -> Any:
 
 
 def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
+    if isinstance(value, Featurizer) and name in (None, "feature"):
+        return _some_features(value, index)
+    if isinstance(value, Place) and value.featurizer and name == "feature":
+        return value._replace(featurizer=_some_features(value.featurizer, index))
+    if isinstance(value, Reading) and value.place.featurizer and name == "feature":
+        return Reading(value.source, subscript(ctx, value.place, name, index))
     if isinstance(value, Place):
         return places.narrow(ctx, value, name or "layer", index)
     if isinstance(value, Reading) and name not in ("row", "token"):

@@ -10,14 +10,25 @@ from urllib.parse import quote
 from tracelang.compiler import manifest
 from tracelang.compiler.frontend import shapes
 from tracelang.compiler.frontend.builtins.metrics import UNITS
+from tracelang.compiler.frontend.bundles import is_bundle, to_bundle
 from tracelang.compiler.frontend.columns import as_text, convert, per_row
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import Failed, Swept, points
+from tracelang.compiler.frontend.generation import final_positions
+from tracelang.compiler.frontend.sweeps import (
+    Failed,
+    Labelled,
+    Swept,
+    cells_of,
+    describe_point,
+    labelled,
+    points,
+    settle,
+)
 from tracelang.compiler.frontend.tensors import COMPARISONS, as_tensor
 from tracelang.compiler.frontend.values import Column, at_least, require
 from tracelang.compiler.ir.nodes import Op, Tensor
 from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, TensorType
-from tracelang.compiler.manifest import Claim, Layout, Point, Positions, SavedFile, Series
+from tracelang.compiler.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
 from tracelang.errors import Span, TracelangError, listing, refusal, suggest
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
@@ -43,7 +54,13 @@ class Outputs:
             if name is None or any(name == each.name for each in series):
                 message = "This value has no name." if name is None else f"Two values are saved as `{name}`."
                 raise _bad(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
-            series.append(self._series(name, self.ctx.lift(written.value.span, _savable, value), written.span))
+            if all(map(is_bundle, cells_of(settle(value)))):
+                self._save_bundles(statement, name, settle(value))
+                return
+            series += [
+                self._series(own, self.ctx.lift(written.value.span, _savable, part), written.span)
+                for own, part in _parts(name, value)
+            ]
         self.ctx.span = statement.span
         for name in options:
             if name not in _OPTIONS:
@@ -56,6 +73,50 @@ class Outputs:
             for filled, parts in _expand(str(path.value), series):
                 self._add(SavedFile(filled, parts, title, only, context, path.span))
 
+    def _save_bundles(self, statement: s.Save, name: str, value: Any) -> None:
+        """Points that share a file are saved as a named list."""
+        self.ctx.span = statement.span
+        if len(statement.values) > 1 or not all(
+            str(path.value).endswith(manifest.TENSOR_FORMAT) for path in statement.paths
+        ):
+            raise _bad(
+                "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
+            )
+        axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
+        found = [
+            Point(at, index, _layout(TensorType()))
+            for index, at in enumerate(points(axes))
+            if not isinstance(cells[index], Failed)
+        ]
+        whole = Series(name, tuple(axis.shown for axis in axes), tuple(found), statement.span)
+        for path in statement.paths:
+            self.ctx.span = path.span
+            for filled, (own,) in _expand(str(path.value), [whole]):
+                labels = (
+                    ",".join(f"{key}={label}" for key, label in describe_point(axes, point.output).items())
+                    for point in own.points
+                )
+                items = labelled((cells[point.output] for point in own.points), labels)
+                header, tensors = to_bundle(self.ctx, items[0] if len(items) == 1 else items)
+                bundle = Bundle(header, {key: self._output(tensor) for key, tensor in tensors.items()})
+                self._add(SavedFile(filled, (), None, False, 0, path.span, bundle))
+
+    def _output(self, tensor: Tensor) -> int:
+        if tensor not in self.roots:
+            self.roots[tensor] = len(self.roots)
+            self._types.append(tensor.type)
+        return self.roots[tensor]
+
+    def _point(self, at: tuple[int, ...], tensor: Tensor) -> Point:
+        layout, anchor = _layout(tensor.type), tensor.type.tokens
+        if anchor is not None and anchor.pending is not None and layout.tokens is not None:
+            outputs = (
+                self._output(final_positions(self.ctx, anchor, anchor.pending)),
+                self._output(anchor.pending.tokens),
+            )
+            layout = layout._replace(tokens=layout.tokens._replace(pending=outputs))
+        return Point(at, self._output(tensor), layout)
+
     def expect(self, statement: s.Expect, condition: Any) -> None:
         span = statement.condition.span
         tensor = self.ctx.lift(span, _claim, condition)
@@ -66,13 +127,7 @@ class Outputs:
 
     def _series(self, name: str, value: Any, span: Span) -> Series:
         axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
-        made = []
-        for at, cell in zip(points(axes), cells):
-            if not isinstance(cell, Failed):
-                if cell not in self.roots:
-                    self.roots[cell] = len(self.roots)
-                    self._types.append(cell.type)
-                made.append(Point(at, self.roots[cell], _layout(cell.type)))
+        made = [self._point(at, cell) for at, cell in zip(points(axes), cells) if not isinstance(cell, Failed)]
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
 
     def _add(self, file: SavedFile) -> None:
@@ -96,6 +151,20 @@ class Outputs:
 
 def _bad(message: str, remedy: str, span: Span | None = None) -> TracelangError:
     return refusal("bad_save", message, remedy, span)
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A named list, such as a `history`, is saved item by item."""
+    labels = {cell.labels if isinstance(cell, Labelled) and not cell.ticks else None for cell in cells_of(value)}
+    own = labels.pop() if len(labels) == 1 else None
+    if own is None:
+        return [(name, value)]
+    if not isinstance(value, Swept):
+        return [(f"{name}.{label}", item) for label, item in zip(own, value)]
+    return [
+        (f"{name}.{label}", Swept(value.axes, [cell if isinstance(cell, Failed) else cell[at] for cell in value.cells]))
+        for at, label in enumerate(own)
+    ]
 
 
 def _savable(ctx: Context, value: Any) -> Tensor:
@@ -239,7 +308,7 @@ def _check_one_shape(series: Series, types: list[TensorType], extension: str) ->
 
 def _check_plot(series: Series, types: list[TensorType]) -> None:
     for each in types:
-        if each.kind == "label":
+        if each.kind in ("label", "text"):
             raise _bad(f"`{series.name}` is text, which cannot be plotted.", "Save it as a table.")
         shapes.without(each, ("row",))  # rows are averaged, so their tokens must pair up
     sizes = [(axis.variables[0], len({p.at[at] for p in series.points})) for at, axis in enumerate(series.axes)]

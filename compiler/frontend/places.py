@@ -1,17 +1,17 @@
-"""Places: refining them, resolving them against prompts, and reading them."""
+"""Places: refining them, and resolving them against prompts."""
 
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
-from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend import positions
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.shapes import masked, stack
-from tracelang.compiler.frontend.values import Cut, Picked, Place, Position, Reading, This, is_list, require
-from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Read, Tensor
+from tracelang.compiler.frontend.values import Cut, Picked, Place, Position, is_list, require
+from tracelang.compiler.ir.nodes import Cells, KeySelection, Tensor
 from tracelang.compiler.ir.types import Anchor, Dim, Prompts, Ragged, Selection, TensorType, merge_missing, row_dim
+from tracelang.compiler.locating import find
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NO_KEY, NO_LAYER, Missing, Site
 from tracelang.errors import listing, refusal
 
@@ -22,7 +22,7 @@ def component_place(ctx: Context, name: str) -> Place:
     absent = ctx.model.why_missing(name)
     if absent:
         raise refusal("missing_component", f"This model has no `{name}`: {absent[0]}.", f"Use `{absent[1]}`.")
-    if COMPONENTS[name].width == "key" and ctx.options.attn == "sdpa":
+    if SITES[name].width == "key" and ctx.options.attn == "sdpa":
         remedy = 'Remove `attn="sdpa"` from the `model` line.'
         raise refusal("needs_eager", f"`{name}` exists only under eager attention.", remedy)
     return Place(name)
@@ -32,7 +32,7 @@ def describe(place: Place) -> str:
     def shown(picked: Picked) -> str:
         return str(picked.indices[0] if picked.single else list(picked.indices))
 
-    named = ((COMPONENTS[place.component].heads, place.heads), ("unit", place.units))
+    named = ((SITES[place.component].heads, place.heads), ("unit", place.units))
     parts = [shown(place.layers)] if place.layers else []
     parts += [f"{name}={shown(picked)}" for name, picked in named if picked]
     parts += [f"key={positions.describe(place.key)}"] if place.key else []
@@ -48,7 +48,7 @@ def at(place: Place, position: Any) -> Place:
 
 def slice_names(ctx: Context, place: Place) -> dict[str, str]:
     """The names that can still narrow this place, and the field that each sets."""
-    component = COMPONENTS[place.component]
+    component = SITES[place.component]
     names = {"layer": "layers"} if component.stage == "block" else {}
     if component.heads:
         names[component.heads] = "heads"
@@ -56,6 +56,8 @@ def slice_names(ctx: Context, place: Place) -> dict[str, str]:
             names["head"] = "heads"
     if component.width:
         names |= {"key": "key"} if component.width == "key" else {"unit": "units", "feature": "units"}
+    if place.featurizer is not None:
+        names.pop("feature", None)  # that now means the featurizer's
     return {name: field for name, field in names.items() if not _is_one(getattr(place, field))}
 
 
@@ -103,11 +105,11 @@ def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
 
 
 def _head_count(ctx: Context, place: Place) -> int:
-    return ctx.model.kv_heads if COMPONENTS[place.component].heads == "kv_head" else ctx.model.heads
+    return ctx.model.kv_heads if SITES[place.component].heads == "kv_head" else ctx.model.heads
 
 
 def width(ctx: Context, place: Place) -> int:
-    fact = COMPONENTS[place.component].width
+    fact = SITES[place.component].width
     if fact in (None, "key"):
         return 0
     return getattr(ctx.model, str(fact))  # type: ignore[no-any-return]
@@ -115,7 +117,7 @@ def width(ctx: Context, place: Place) -> int:
 
 def single_layers(place: Place) -> tuple[Place, ...]:
     """A band of layers, one at a time."""
-    if COMPONENTS[place.component].stage != "block":
+    if SITES[place.component].stage != "block":
         return (place,)
     if place.layers is None:
         remedy = f"Write `{place.component}[0]`, or `{place.component}[layers]` for all of them."
@@ -127,7 +129,7 @@ def single_layers(place: Place) -> tuple[Place, ...]:
 
 def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Cells, TensorType]:
     """The cells of a place with one layer, and the type of their value."""
-    component = COMPONENTS[place.component]
+    component = SITES[place.component]
     selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
     dims = [row_dim(prompts.rows)]
     keys = key_anchor = None
@@ -175,6 +177,9 @@ def _keys(
     ctx: Context, key: Position, queries: Selection, prompts: Prompts
 ) -> tuple[KeySelection, Anchor | None, Missing]:
     single = positions.is_single(key)
+    if prompts.generation is not None and not positions.is_settled(key):
+        message = f"`key={positions.describe(key)}` is known only once generation has ended."
+        raise refusal("bad_position", message, "Count keys from the start, or from `query`.")
     if not positions.mentions(key, "query"):
         chosen = positions.resolve(ctx, key, prompts)
         anchor = None if single else Anchor(chosen.tokens, prompts)
@@ -182,43 +187,15 @@ def _keys(
 
     # Keys that move with the query keep their places in the whole row, with holes for the others.
     def cells(row: int, query: int) -> tuple[int, ...]:
-        found = positions.find(ctx, key, prompts, row, query)
+        found = find(positions.plans(ctx, key, prompts)[row], positions.row_of(ctx, prompts, row, query))
         hit = () if isinstance(found, int) else found
         if single:
             return hit or (NO_KEY,)
-        return tuple(token if token in hit else NO_KEY for token in range(len(prompts.ids[row])))
+        return tuple(token if token in hit else NO_KEY for token in range(prompts.length(row)))
 
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
     return KeySelection(by_row), None if single else Anchor(whole, prompts), ()
-
-
-def read(ctx: Context, reading: Reading) -> Tensor:
-    layers = reading.place.layers
-    values = [_read_layer(ctx, reading, place) for place in single_layers(reading.place)]
-    return values[0] if layers is None or layers.single else stack(ctx, values, Dim("layer", layers.indices))
-
-
-def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
-    cells, result = locate(ctx, place, this.prompts)
-    return ctx.graph.add(Live((), ctx.span, _live_type(result, this.depth), cells, is_it))
-
-
-@lru_cache(maxsize=1024)
-def _live_type(result: TensorType, depth: int) -> TensorType:
-    return replace(result, live=frozenset({depth}))
-
-
-def _read_layer(ctx: Context, reading: Reading, place: Place) -> Tensor:
-    source = reading.source
-    if isinstance(source, This) and place.component != "input_ids":
-        return live(ctx, source, place, is_it=False)
-    cells, result = locate(ctx, place, source.prompts, () if isinstance(source, This) else source.missing)
-    if isinstance(source, This):
-        return token_values(ctx, result, source.prompts.ids)
-    if place.component == "input_ids":
-        return masked(ctx, token_values(ctx, result, source.prompts.ids), source.included)
-    return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, cells)), source.included)
 
 
 def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:

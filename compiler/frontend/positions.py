@@ -1,7 +1,6 @@
 """Positions, and the tokens that they name in each row."""
 
 import json
-import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,17 +18,17 @@ from tracelang.compiler.frontend.values import (
 )
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Prompts, Ragged, Selection
-from tracelang.compiler.program import ALIGNMENT_AMBIGUOUS, ALIGNMENT_MISSING, OUT_OF_RANGE
-from tracelang.errors import refusal, suggest
+from tracelang.compiler.locating import Found, Plan, Row, choose, find, overlapping, search
+from tracelang.compiler.program import ALIGNMENT_MISSING
+from tracelang.errors import TracelangError, refusal, suggest
 
 EVERY_TOKEN = Position("all")
 PROMPT = Position("prompt")
 QUERY = Position("query")
 
-Found = tuple[int, ...] | int  # some tokens, or the reason that there are none
-
-# Scripts that put no space between words, where a whole word cannot be told.
-_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC")
+GENERATED = Position("generated")
+ANSWER = Position("answer")
+EOS = Position("eos")
 
 
 def as_position(value: Any, what: str = "A position") -> Position:
@@ -67,7 +66,7 @@ def inside(outer: Position, inner: Any) -> Position:
 def is_single(position: Position) -> bool:
     if position.form in ("shift", "inside"):
         return any(isinstance(part, Position) and is_single(part) for part in position.args)
-    return position.form in ("item", "query")
+    return position.form in ("item", "query", "eos")
 
 
 def mentions(position: Position, form: str) -> bool:
@@ -93,7 +92,7 @@ def describe(position: Position) -> str:
             return f"{position.form}({json.dumps(name, ensure_ascii=False)}{'' if nth is None else f', nth={nth}'})"
         case (("before" | "after"), [source]):
             return f"{position.form}({source})"
-    return position.form
+    return 'segment("eos")' if position.form == "eos" else position.form
 
 
 def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
@@ -101,8 +100,7 @@ def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
         if mentions(position, "query"):
             remedy = "Use it inside `key=`, as in `attention_probs[5, key=query - 1]`."
             raise refusal("bad_position", "`query` has no meaning here.", remedy)
-        missing = dict(prompts.missing)
-        found = (missing.get(row) or find(ctx, position, prompts, row) for row in range(len(prompts.rows)))
+        found = (find(plan, row_of(ctx, prompts, row)) for row, plan in enumerate(plans(ctx, position, prompts)))
         selection = selection_of(found, is_single(position))
         ctx.notes.positions.setdefault(selection, describe(position))
         return selection
@@ -116,111 +114,104 @@ def selection_of(found: Iterable[Found], single: bool) -> Selection:
     return Selection(Ragged(() if isinstance(each, int) else each for each in rows), missing, single)
 
 
-def cut_tokens(tokens: tuple[int, ...], index: int | Cut | tuple[int, ...]) -> Found:
-    if isinstance(index, Cut):
-        return tuple(index.of(tokens)) or OUT_OF_RANGE
-    indices = (index,) if isinstance(index, int) else index
-    if not all(-len(tokens) <= each < len(tokens) for each in indices):
-        return OUT_OF_RANGE
-    picked = tuple(tokens[each] for each in indices)
-    return picked if len(set(picked)) == len(picked) else ALIGNMENT_AMBIGUOUS
+def passes_prompt(position: Position) -> bool:
+    """Whether, under generation, it can name tokens after the prompt."""
+    return any(mentions(position, form) for form in ("all", "generated", "eos"))
 
 
-def find(ctx: Context, position: Position, prompts: Prompts, row: int, query: int = 0) -> Found:
-    length = len(prompts.ids[row])
-    parts: list[Any] = [find(ctx, p, prompts, row, query) if isinstance(p, Position) else p for p in position.args]
-    for part, given in zip(parts, position.args):
-        if isinstance(given, Position) and isinstance(part, int):
-            return part
-    tokens: Iterable[int]
-    match position.form, parts:
-        case (("all" | "prompt"), _):
-            tokens = range(length)
-        case "query", _:
-            tokens = (query,)
-        case (("item" | "items" | "slice"), [source, index]):
-            return cut_tokens(source, index)
-        case "shift", [source, by]:
-            tokens = [token + by for token in source] if min(source) + by >= 0 and max(source) + by < length else ()
-        case "union", [first, second]:
-            tokens = sorted({*first, *second})
-        case "inside", [inner, outer]:
-            tokens = filter(set(outer).__contains__, inner)
-        case "before", [source]:
-            tokens = range(min(source))
-        case "after", [source]:
-            tokens = range(max(source) + 1, length)
-        case "segment", [role, nth]:
-            return _segment(prompts, row, role, nth)
-        case form, [name, nth, within, on]:
-            return _search(ctx, form == "var", name, nth, within, _same_length(prompts, on, row), row)
-        case _:
-            raise NotImplementedError(position.form)
-    return tuple(tokens) or OUT_OF_RANGE
+def is_settled(position: Position) -> bool:
+    """Whether its tokens are known before generating, apart from those that a row stops short of."""
+    if not passes_prompt(position) or position.form in ("all", "generated"):
+        return True
+    if position.form == "union":
+        return all(is_settled(part) and not (passes_prompt(part) and is_single(part)) for part in position.args)
+    if position.form not in ("item", "slice"):
+        return False
+    source, index = position.args
+    bounds = index if isinstance(index, Cut) else (index,)
+    return is_settled(source) and all(bound is None or bound >= 0 for bound in bounds)
 
 
-def _same_length(prompts: Prompts, other: Prompts | None, row: int) -> Prompts | None:
-    if other is None:
-        return prompts
-    if len(other.rows) != len(prompts.rows):
-        raise row_count_mismatch(len(prompts.rows), len(other.rows))
-    return other if len(other.offsets[row]) == len(prompts.offsets[row]) else None
+def within_generated(position: Position) -> bool:
+    if position.form in ("item", "items", "slice", "var", "text"):
+        source = position.args[2 if position.form in ("var", "text") else 0]
+        return source is not None and within_generated(source)
+    return position.form in ("generated", "eos")
 
 
-def _search(
-    ctx: Context, is_variable: bool, name: str, nth: int | None, within: Any, prompts: Prompts | None, row: int
-) -> Found:
-    if prompts is None:
-        return ALIGNMENT_MISSING
-    needle: str | None = name
-    if is_variable:
-        column = prompts.column
+def only_known_later(position: Position) -> TracelangError:
+    message = f"`{describe(position)}` is known only once generation has ended, and a write cannot wait for that."
+    return refusal(
+        "bad_position", message, "Use a prompt position, `generated[k]` with k of 0 or more, or a whole frame."
+    )
+
+
+def plans(ctx: Context, position: Position, prompts: Prompts) -> tuple[Plan, ...]:
+    """For each row, the position with whatever the prompt alone decides already found."""
+
+    def compute() -> tuple[Plan, ...]:
+        missing = dict(prompts.missing)
+        return tuple(
+            ("found", missing[row]) if row in missing else _plan(ctx, position, prompts, row)
+            for row in range(len(prompts.rows))
+        )
+
+    return ctx.once(("plans", position, prompts), compute)
+
+
+def row_of(ctx: Context, prompts: Prompts, row: int, query: int = 0) -> Row:
+    """Under generation, as if the row used all its tokens."""
+    new = prompts.answers[row] if prompts.answers else (0,) * (prompts.generation.tokens if prompts.generation else 0)
+    return Row(len(prompts.offsets[row]), prompts.length(row), new, ctx.tokenizer.decode, query=query)
+
+
+def _plan(ctx: Context, position: Position, prompts: Prompts, row: int) -> Plan:
+    form, args = position.form, position.args
+    if form in ("generated", "eos", "answer"):
+        if (prompts.answers if form == "answer" else prompts.generation) is None:
+            option = "answer=column" if form == "answer" else "generate=20"
+            raise refusal("bad_position", f"This run has no `{describe(position)}`.", f"Add `{option}` to `run`.")
+        return "eos" if form == "eos" else "new", None
+    if form == "segment":
+        return "found", _segment(prompts, row, *args)
+    if form in ("var", "text"):
+        return _search(ctx, position, prompts, row)
+    inner = [_plan(ctx, part, prompts, row) for part in args if isinstance(part, Position)]
+    own = next(
+        (tuple(part) if isinstance(part, Cut) else part for part in args if not isinstance(part, Position)), None
+    )
+    if form == "shift":
+        own = (own, prompts.generation is not None and not passes_prompt(position) and not mentions(position, "query"))
+    return form, own, *inner
+
+
+def _search(ctx: Context, position: Position, prompts: Prompts, row: int) -> Plan:
+    name, nth, within, on = position.args
+    source = on or prompts
+    if len(source.rows) != len(prompts.rows):
+        raise row_count_mismatch(len(prompts.rows), len(source.rows))
+    column, needle = source.column, name
+    if position.form == "var":
         needle = ctx.once(("variable", column, name), lambda: _variable(column, name))[row]
-    if not needle:
-        return ALIGNMENT_MISSING
-    matches = [_overlapping(prompts, row, *span) for span in occurrences(prompts.texts[row], needle)]
-    return choose([tokens for tokens in matches if tokens and (within is None or set(tokens) <= set(within))], nth)
+    if not needle or len(source.offsets[row]) != len(prompts.offsets[row]):
+        return "found", ALIGNMENT_MISSING
+    scope = None if within is None else _plan(ctx, within, prompts, row)
+    if scope is not None and (passes_prompt(within) or mentions(within, "answer")):
+        return "search", (needle, nth), scope
+    allowed = None if scope is None else find(scope, row_of(ctx, prompts, row))
+    if isinstance(allowed, int):
+        return "found", allowed
+    return "found", search(source.texts[row], source.offsets[row], needle, nth, allowed)
 
 
 def _segment(prompts: Prompts, row: int, role: str, nth: int | None) -> Found:
     if not prompts.is_chat:
         message = f'`segment("{role}")` is a chat turn, and these prompts are plain text.'
         raise refusal("bad_position", message, "Run `chat(column)`, or use `var` or `text`.")
-    turns = [_overlapping(prompts, row, start, end) for who, start, end in prompts.turns[row] or () if who == role]
+    turns = [
+        overlapping(prompts.offsets[row], start, end) for who, start, end in prompts.turns[row] or () if who == role
+    ]
     return choose(turns, nth) or ALIGNMENT_MISSING
-
-
-def choose(matches: list[tuple[int, ...]], nth: int | None) -> Found:
-    if not matches:
-        return ALIGNMENT_MISSING
-    if nth is None:
-        return matches[0] if len(matches) == 1 else ALIGNMENT_AMBIGUOUS
-    return matches[nth] if -len(matches) <= nth < len(matches) else OUT_OF_RANGE
-
-
-def _overlapping(prompts: Prompts, row: int, start: int, end: int) -> tuple[int, ...]:
-    hit = [token for token, (a, b) in enumerate(prompts.offsets[row]) if max(a, start) < min(b, end)]
-    return tuple(range(hit[0], hit[-1] + 1)) if hit else ()  # a token of spaces may have been given no offsets
-
-
-def occurrences(text: str, needle: str) -> list[tuple[int, int]]:
-    """Where the needle is in the text, other than as part of a longer word."""
-    spans = set()
-    for form in {needle, unicodedata.normalize("NFC", needle), unicodedata.normalize("NFD", needle)}:
-        start = text.find(form)
-        while start >= 0:
-            end = start + len(form)
-            if not _joined(text, start) and not _joined(text, end):
-                spans.add((start, end))
-            start = text.find(form, start + 1)
-    return sorted(spans)
-
-
-def _joined(text: str, edge: int) -> bool:
-    return 0 < edge < len(text) and all(
-        unicodedata.category(character)[0] in "LNM" and not unicodedata.name(character, "").startswith(_UNSPACED)
-        for character in text[edge - 1 : edge + 1]
-    )
 
 
 def _variable(column: Column, name: str) -> tuple[str | None, ...]:

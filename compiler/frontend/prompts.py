@@ -5,10 +5,11 @@ from typing import Any
 
 from tracelang.compiler.frontend.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.shapes import missing_in
 from tracelang.compiler.frontend.values import Column
 from tracelang.compiler.inputs.chat import Turn, render_chat
 from tracelang.compiler.inputs.tokenizer import Encoded
-from tracelang.compiler.ir.types import Prompts, Ragged, Rows
+from tracelang.compiler.ir.types import Prompts, Ragged, Rows, TensorType
 from tracelang.errors import name_rows, refusal
 
 
@@ -19,17 +20,19 @@ def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
 
 def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
     """One prompt, for each of these rows."""
-    count = len(rows)
+    count, generation = len(rows), prompts.generation
     return ctx.once(
         ("repeated", prompts, rows),
         lambda: Prompts(
             rows,
             Ragged(prompts.ids * count),
-            (),
+            missing_in(TensorType(rows=prompts.rows, missing=prompts.missing), rows),
             prompts.texts * count,
             prompts.offsets * count,
             prompts.turns * count,
             prompts.column,
+            prompts.answers and Ragged(prompts.answers * count),
+            generation._replace(rows=rows.indices) if generation and generation.rows else generation,
         ),
     )
 
@@ -80,12 +83,13 @@ def _from_ids(ctx: Context, cells: tuple[Any, ...]) -> tuple[list[str], list[Enc
     return texts, encoded
 
 
-def check_fits(ctx: Context, ids: Ragged, name: str) -> None:
-    long = [row for row, tokens in enumerate(ids) if len(tokens) > ctx.model.context]
+def check_fits(ctx: Context, ids: Ragged, name: str, generated: int = 0) -> None:
+    long = [row for row, tokens in enumerate(ids) if len(tokens) + generated > ctx.model.context]
     if long:
+        more = " with those generated" if generated else ""
         raise refusal(
             "prompt_too_long",
-            f"`{name}` has up to {ids.width} tokens on {name_rows(long)}, "
+            f"`{name}` has up to {ids.width + generated} tokens{more} on {name_rows(long)}, "
             f"and the model's context is {ctx.model.context}.",
             "Shorten those prompts. They are never cut for you.",
             rows=long,

@@ -5,14 +5,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tracelang.compiler import components
-from tracelang.compiler.frontend import indexing, places
+from tracelang.compiler.frontend import indexing, places, positions, reading
 from tracelang.compiler.frontend.columns import row_count_mismatch
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.prompts import as_prompts, repeated
+from tracelang.compiler.frontend.prompts import repeated
 from tracelang.compiler.frontend.shapes import broadcast, masked, missing_in
+from tracelang.compiler.frontend.stamps import check_place
 from tracelang.compiler.frontend.tensors import as_numbers
 from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This, wrong_type
-from tracelang.compiler.ir.nodes import Live, Run, Tensor, Write, live_part
+from tracelang.compiler.ir.nodes import Cells, Live, Run, Tensor, Write, live_part
 from tracelang.compiler.ir.types import RAGGED_DIMS, Prompts, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import REASONS, Missing
 from tracelang.errors import Span, TracelangError, name_rows, refusal
@@ -26,15 +27,9 @@ class Assignment(NamedTuple):
     span: Span
 
 
-def start_run(ctx: Context, source: Any, unresolved: Any) -> RunValue:
-    if unresolved not in (None, "skip", "refuse"):
-        raise refusal("bad_value", '`unresolved` is "skip" or "refuse".', "Use one of the two.")
-    run = source if isinstance(source, RunValue) else plain_run(ctx, as_prompts(ctx, source, "What `run` takes"))
-    return run if unresolved is None else replace(run, skips=unresolved == "skip")
-
-
 def plain_run(ctx: Context, prompts: Prompts) -> RunValue:
-    node = ctx.graph.add(Run((), ctx.span, prompts.ids, prompts.ids.width <= ctx.model.causal_up_to))
+    causal = prompts.longest <= ctx.model.causal_up_to
+    node = ctx.graph.add(Run((), ctx.span, prompts.ids, causal, generation=prompts.generation))
     ctx.notes.run_prompts.setdefault(node, prompts)
     return RunValue(prompts, node, (), False, prompts.missing, prompts.column.table.included)
 
@@ -50,7 +45,7 @@ def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
 
 
 def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tensor:
-    return places.live(ctx, this, target[0], is_it=True)
+    return reading.current(ctx, this, target[0])
 
 
 def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, span: Span) -> Assignment:
@@ -65,7 +60,22 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
             message = f"The write is to {wanted} layers, and the value has {count}."
             raise refusal("shape_mismatch", message, "Read as many layers as are written.")
         value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
+    if this.prompts.generation is not None and not positions.is_settled(place.position or positions.EVERY_TOKEN):
+        raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
+    if place.featurizer is not None:
+        check_place(place.featurizer, place)
+        activation = reading.live(ctx, this, place, is_it=True)
+        written = place.featurizer.write(ctx, activation, _one_token_squeezed(ctx, value, activation.type))
+        value = reading.noted(ctx, place.featurizer, place, written)
     return Assignment(place, value, span)
+
+
+def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tensor:
+    """One token on every row can only mean that token."""
+    for name in RAGGED_DIMS:
+        if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
+            value = indexing.pick_tokens(ctx, value, name, 0)
+    return value
 
 
 def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
@@ -104,10 +114,7 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
 
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
     cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
-    value = assignment.value
-    for name in RAGGED_DIMS:  # one token on every row can only mean that token
-        if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
-            value = indexing.pick_tokens(ctx, value, name, 0)
+    value = _one_token_squeezed(ctx, assignment.value, target)
     missing = _check_fit(target, value.type)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
@@ -118,7 +125,15 @@ def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing
             later, here = components.describe(node.cells.site), components.describe(cells.site)
             remedy = "Read an earlier place with `this`, or take the value from another run."
             raise refusal("write_order", f"The model computes `{later}` after `{here}`, where this writes.", remedy)
+        if isinstance(node, Live) and node.type.stepwise and not _comes_in_time(node.cells, cells, run.prompts):
+            message = "Under `generate=`, `this` can read only the prompt, or the very tokens that are written."
+            raise refusal("write_order", message, "Give both the same position, or read another run.")
     return write, merge_missing(excused, missing)
+
+
+def _comes_in_time(source: Cells, target: Cells, prompts: Prompts) -> bool:
+    rows = zip(source.selection.tokens, target.selection.tokens, prompts.ids)
+    return all(not written or read == written or max(read, default=0) < len(ids) for read, written, ids in rows)
 
 
 @lru_cache(maxsize=4096)

@@ -54,6 +54,7 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
         missing,
         first.filters | second.filters,
         live=first.live | second.live,
+        stepwise=first.stepwise or second.stepwise,
         reduced_over=first.reduced_over or second.reduced_over,
     )
 
@@ -80,7 +81,8 @@ def _leading_anchor(name: str, *types: TensorType) -> Anchor | None:
 
 
 def check_lengths(name: str, anchors: Sequence[Anchor], rows: Rows | None, missing: Missing) -> None:
-    if all(anchor.positions is anchors[0].positions for anchor in anchors):
+    unknown = any(anchor.pending and not anchor.pending.settled for anchor in anchors)
+    if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
         return
     skipped = dict(missing)
     lengths = {
@@ -144,6 +146,12 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
     )
 
 
+@lru_cache(maxsize=4096)
+def with_width(value: TensorType, width: int) -> TensorType:
+    others = [dim for dim in value.dims if dim.name != "feature"]
+    return replace(value, dims=in_order([*others, Dim("feature", range(width))]), kind="number", metric=None)
+
+
 def stack(ctx: Context, values: Sequence[Tensor], dim: Dim) -> Tensor:
     return ctx.op("stack", values, _stacked(tuple(dict.fromkeys(value.type for value in values)), dim), dim.name)
 
@@ -153,8 +161,13 @@ def _stacked(types: tuple[TensorType, ...], dim: Dim) -> TensorType:
     merged = reduce(broadcast, types)
     if dim.name in merged.names:
         raise refusal("shape_mismatch", f'These values already have a "{dim.name}".', "Choose another name.")
-    if any(each.kind == "label" and each.categories != types[0].categories for each in types):
-        raise refusal("wrong_type", "Labels of different lists cannot be stacked.", "Save them apart.")
+    if any(
+        each.kind in ("label", "text") and any((each.kind, each.categories) != (o.kind, o.categories) for o in types)
+        for each in types
+    ):
+        raise refusal(
+            "wrong_type", "Text cannot be stacked with numbers, or with labels of another list.", "Save them apart."
+        )
     always = set.intersection(*({row for row, _ in missing_in(each, merged.rows)} for each in types))
     missing = tuple(pair for pair in merged.missing if pair[0] in always)
 
@@ -206,3 +219,9 @@ def refuse_across_rows(value: TensorType, what: str) -> None:
             f"{what} needs every row, and `it` and `this` hold only the rows of one batch.",
             'Take the value from another run. To reduce within each row, name a dimension: `over="feature"`.',
         )
+
+
+def refuse_across_tokens(value: TensorType) -> None:
+    if value.stepwise:
+        message = "This needs several tokens, and under `generate=`, `it` and `this` come one token at a time."
+        raise refusal("batch_dependent", message, "Take the value from another run.")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tracelang.compiler.frontend import places
+from tracelang.compiler.frontend import reading
 from tracelang.compiler.frontend.columns import numbers_of, per_row
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.shapes import broadcast, unknown_dimension, without
@@ -26,7 +26,7 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Reading):
-        return places.read(ctx, value)
+        return reading.read(ctx, value)
     if isinstance(value, int | float):
         return ctx.constant(_TRUTH if isinstance(value, bool) else _SCALAR, [float(value)])
     if isinstance(value, Column) and value.kind in ("number", "bool"):
@@ -36,8 +36,8 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
 
 def as_numbers(ctx: Context, value: Any, what: str) -> Tensor:
     tensor = as_tensor(ctx, value, what)
-    if tensor.type.kind == "label":
-        raise refusal("wrong_type", f"{what} must be numbers, and holds labels.", "Save it as it is.")
+    if tensor.type.kind in ("label", "text"):
+        raise refusal("wrong_type", f"{what} must be numbers, and holds text.", "Save it, or test it with `contains`.")
     return tensor
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.tables import Record
 from tracelang.compiler.ir.nodes import Run, Tensor, Write
 from tracelang.compiler.ir.types import Prompts, Rows, record
@@ -65,6 +66,36 @@ class Picked(NamedTuple):
     single: bool
 
 
+class Origin(NamedTuple):
+    """Where a featurizer was made: the file that it came from, if any, and the stamps of its places."""
+
+    path: str
+    places: tuple[dict[str, str], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Featurizer:
+    kind: ClassVar[str]
+    origin: Origin | None = field(default=None, kw_only=True)
+
+    def parts(self) -> list[Featurizer]:
+        return [self]
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        """`x` with these features, and all that the featurizer does not see left as it was."""
+        raise NotImplementedError
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        """From a gradient at `x` to the gradient at the features that are written."""
+        raise NotImplementedError
+
+
 class Place(NamedTuple):
     component: str
     layers: Picked | None = None
@@ -72,6 +103,7 @@ class Place(NamedTuple):
     units: Picked | None = None
     key: Position | None = None
     position: Position | None = None
+    featurizer: Featurizer | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +164,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (Table, "a table"),
     (Column, "a column"),
     (Position, "a position"),
+    (Featurizer, "a featurizer"),
     (RunValue, "a run"),
     (This, "`this`"),
     (Reading | Tensor, "a measured value"),
@@ -171,6 +204,12 @@ def require(value: Any, cls: type[T], what: str) -> T:
     if isinstance(value, Reading | Tensor) and cls in (bool, int, str, tuple):
         raise not_constant(what)
     raise wrong_type(what, next(words for kind, words in _KINDS if kind is cls), value)
+
+
+def as_featurizer(value: Any) -> Featurizer:
+    if not isinstance(value, Featurizer):
+        raise wrong_type("This", "a featurizer", value, "Make one with `subspace`, `gate`, `pca`, `span` or `sae`.")
+    return value
 
 
 def at_least(value: Any, least: int, what: str) -> int:

@@ -79,20 +79,23 @@ def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
     if not _HUB_KEY.fullmatch(key) or ("/" in key and os.path.isdir(beside / local)):
         remedy = 'Name a hub model, such as "openai-community/gpt2", or a folder written by `save_pretrained`.'
         raise refusal("model_not_found", f"`{key}` is not a hub key, or a folder with a config.json.", remedy)
-    folder = _cached_snapshot(key, revision) or download(key, revision, list(DESCRIPTION_FILES))
+    folder = cached_snapshot(key, revision)
+    if not _describes_a_model(folder):
+        folder = download(key, revision, list(DESCRIPTION_FILES))
     return Checkpoint(key, folder, folder.name)
 
 
-def _cached_snapshot(key: str, revision: str) -> Path | None:
-    # The cache's layout is documented, and reading it spares validation the hub client's import time.
+def cached_snapshot(key: str, revision: str) -> Path:
+    """Where the cache would hold it. Reading the documented layout spares the hub client's import time."""
     cache = Path(os.environ.get("HF_HUB_CACHE", cache_home() / "hub")).expanduser()
     repository = cache / f"models--{key.replace('/', '--')}"
     reference = repository / "refs" / revision
-    commit = reference.read_text().strip() if os.path.isfile(reference) else revision
-    folder = repository / "snapshots" / commit
+    return repository / "snapshots" / (reference.read_text().strip() if os.path.isfile(reference) else revision)
+
+
+def _describes_a_model(folder: Path) -> bool:
     whole = all(os.path.isfile(folder / name) for name in ("config.json", "tokenizer_config.json"))
-    has_vocabulary = any(os.path.isfile(folder / n) for n in ("tokenizer.json", "tokenizer.model", "merges.txt"))
-    return folder if whole and has_vocabulary else None
+    return whole and any(os.path.isfile(folder / name) for name in ("tokenizer.json", "tokenizer.model", "merges.txt"))
 
 
 def download(key: str, revision: str, names: list[str]) -> Path:

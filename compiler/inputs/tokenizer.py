@@ -23,6 +23,13 @@ class Tokenizer:
         self.special_tokens: dict[str, Any] = description["special_tokens"]
         self.chat_template: str | None = description["chat_template"]
         self._pieces: dict[int, str] = {}
+        stops = [description[source].get("eos_token_id") for source in ("generation", "config")]
+        listed = [
+            each
+            for stop in (*stops, self.special_id("eos_token"))
+            for each in (stop if isinstance(stop, list) else [stop])
+        ]
+        self.stop_ids: tuple[int, ...] = tuple(sorted({each for each in listed if each is not None}))
 
     def special_id(self, name: str) -> int | None:
         token = self.special_tokens.get(name)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tracelang.compiler.ir.types import Ragged, Selection, TensorType, record
-from tracelang.compiler.program import Site
+from tracelang.compiler.program import Generation, Site, Training
 from tracelang.errors import Span
 from tracelang.grammar import limits
 
@@ -94,9 +94,11 @@ class Run(Node):
     ids: Ragged
     causal: bool
     filtered: bool = False
+    generation: Generation | None = None
+    traced: tuple[Any, bool] | None = None  # under `grad`: the metric, and whether a gradient is taken at the head
 
     def key(self) -> tuple[Any, ...]:
-        return self.ids, self.causal, self.filtered
+        return self.ids, self.causal, self.filtered, self.generation, self.traced
 
     @property
     def writes(self) -> tuple[Write, ...]:
@@ -118,6 +120,52 @@ class Read(Tensor):
     @property
     def run(self) -> Run:
         return cast(Run, self.inputs[0])
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Backward(Node):
+    """One backward pass. Its inputs are the metric, and the traced run that the metric reads."""
+
+    def key(self) -> tuple[Any, ...]:
+        return ()
+
+    @property
+    def run(self) -> Run:
+        return cast(Run, self.inputs[1])
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Gradient(Tensor):
+    """Its input is the backward pass."""
+
+    cells: Cells
+
+    def key(self) -> tuple[Any, ...]:
+        return self.cells, self.type
+
+    @property
+    def run(self) -> Run:
+        return cast(Backward, self.inputs[0]).run
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Fit(Node):
+    """Its inputs are the loss, perhaps a watched value, and the weights as they start."""
+
+    training: Training
+    goal_count: int
+    watched_rows: frozenset[int]
+
+    def key(self) -> tuple[Any, ...]:
+        return self.training, self.goal_count
+
+    @property
+    def goals(self) -> tuple[Tensor, ...]:
+        return cast(tuple[Tensor, ...], self.inputs[: self.goal_count])
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return cast(tuple[Tensor, ...], self.inputs[self.goal_count :])
 
 
 N = TypeVar("N", bound=Node)
@@ -159,6 +207,19 @@ def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None 
             if parent is not None:
                 ordered.append(parent)
     return ordered
+
+
+def dependants(
+    nodes: Iterable[Node], sources: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None
+) -> list[Node]:
+    """Those of the nodes, which are in order, that change with the sources. A fit only starts from its weights."""
+    changing, found = set(sources), []
+    for node in nodes:
+        shielded = isinstance(node, Fit) and not changing.isdisjoint(node.weights)
+        if not shielded and not changing.isdisjoint(node.inputs if inputs is None else inputs(node)):
+            changing.add(node)
+            found.append(node)
+    return found
 
 
 def is_live(node: Node) -> bool:

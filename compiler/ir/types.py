@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, dataclass_transform
 
-from tracelang.compiler.program import Label, Missing
+from tracelang.compiler.program import Generation, Label, Missing
 
 T = TypeVar("T")
 
@@ -62,17 +63,22 @@ class Rows:
 
     example_ids: tuple[str, ...]
     indices: tuple[int, ...]
+    contents: tuple[int, ...]  # a hash of each row, to tell whether two tables overlap
     universal: bool = False
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def subset(self, chosen: tuple[int, ...]) -> Rows:
-        return Rows(tuple(self.example_ids[at] for at in chosen), tuple(self.indices[at] for at in chosen))
+        columns: list[Any] = [
+            tuple(each[at] for at in chosen) for each in (self.example_ids, self.indices, self.contents)
+        ]
+        return Rows(*columns)
 
     @staticmethod
-    def numbered(count: int, universal: bool = False) -> Rows:
-        return Rows(tuple(map(str, range(count))), tuple(range(count)), universal)
+    def numbered(contents: Iterable[object], universal: bool = False) -> Rows:
+        hashes = tuple(hash(repr(each)) for each in contents)
+        return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, universal)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,17 @@ class Prompts:
     offsets: tuple[tuple[tuple[int, int], ...], ...]
     turns: tuple[tuple[tuple[str, int, int], ...] | None, ...]  # role, start, end; None for plain text
     column: Any  # where variables are looked up
+    answers: Ragged | None = None  # a forced answer, which `ids` ends with
+    generation: Generation | None = None
+
+    def length(self, row: int) -> int:
+        """The most tokens that the run processes."""
+        known = len(self.ids[row])
+        return known + self.generation.tokens - 1 if known and self.generation else known
+
+    @cached_property
+    def longest(self) -> int:
+        return max(1, *map(self.length, range(len(self.ids))))
 
     @cached_property
     def is_chat(self) -> bool:
@@ -102,18 +119,29 @@ class Selection:
 
 
 @record
+class Pending:
+    """A position that generation decides. A `settled` one only loses tokens from its end."""
+
+    position: Any
+    tokens: Any  # the node of the generated ids
+    settled: bool
+
+
+@record
 class Anchor:
     """The positions that a value's tokens came from. Once rows are reduced, `ticks` are the first row's ids."""
 
     positions: Ragged
     prompts: Prompts | None
     ticks: tuple[int, ...] = ()
+    pending: Pending | None = None  # then `positions` are only the most that there can be
 
     def first_ids(self) -> tuple[int, ...]:
-        if self.prompts is None:
+        if self.prompts is None or self.pending:
             return self.ticks
         row = next((row for row, positions in enumerate(self.positions) if positions), 0)
-        return tuple(self.prompts.ids.of_row(row)[position] for position in self.positions[row])
+        known = self.prompts.ids.of_row(row)
+        return tuple(known[position] for position in self.positions[row] if position < len(known))
 
 
 @record
@@ -133,10 +161,11 @@ class TensorType:
     keys: Anchor | None = None
     missing: Missing = ()  # the rows known now to be ineligible
     filters: frozenset[Any] = frozenset()  # whatever else may make cells ineligible as the program runs
-    kind: str = "number"  # "bool", "integer", or "label": an index into `categories`
+    kind: str = "number"  # "bool", "integer", "text", or "label": an index into `categories`
     categories: tuple[Label, ...] = ()
     metric: str | None = None  # the metric whose unit this has
     live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
+    stepwise: bool = False  # it needs `it` or `this` of a run that generates
     reduced_over: Any = None  # which rows a reduction took
 
     @cached_property

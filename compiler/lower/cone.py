@@ -2,14 +2,27 @@
 
 A write at (layer, token) changes only cells at or after both, and a read needs only cells at or before both.
 A run's *base* is a run on the same prompts whose writes are the first few of its own: outside the rectangle
-that the others span, the two have the same cells.
+that the others span, the two have the same cells. Under generation, the rectangle is that of the prompt.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from tracelang.compiler.components import boundaries
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Cells, Graph, Read, Run, Write, live_reads
+from tracelang.compiler.ir.nodes import (
+    Cells,
+    Fit,
+    Gradient,
+    Graph,
+    Node,
+    Read,
+    Run,
+    Write,
+    dependants,
+    live_reads,
+    walk,
+)
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
 from tracelang.compiler.program import FROM_TOKENS, Keep, Rectangle
 
@@ -21,11 +34,11 @@ _MOST_KEPT = 1 << 30
 class Cone:
     rectangle: Rectangle
     base: Run | None = None
-    dependants: list[Rectangle] = field(default_factory=list)
+    demands: list[Rectangle] = field(default_factory=list)  # of the runs whose base this is
 
     @property
     def keep(self) -> Keep | None:
-        return _keep(self.dependants) if self.dependants else None
+        return _keep(self.demands) if self.demands else None
 
 
 def block_tokens(rectangle: Rectangle) -> int:
@@ -42,44 +55,59 @@ def writes_within(run: Run, rectangle: Rectangle, layers: int) -> list[Write]:
     return [write for write, entry, leave in spans if entry >= rectangle.first and leave <= rectangle.last]
 
 
-def plan_cones(graph: Graph, reads: dict[Run, list[Read]], model: ModelFacts) -> dict[Run, Cone]:
+def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
+    """How often each node that changes in a fit is computed, at most."""
+    counts: dict[Node, int] = {}
+    for fit in (node for node in nodes if isinstance(node, Fit)):
+        for node in dependants(walk(fit.goals), fit.weights):
+            counts[node] = counts.get(node, 0) + fit.training.epochs
+    return counts
+
+
+def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, Cone]:
     """A cone for each causal run, and for each base that had to be added."""
-    layers = model.layers
-    wanted = {run: [read.cells for read in own] for run, own in reads.items() if run.causal}
+    layers, repeated = model.layers, repeats(nodes)
+    wanted: dict[Run, list[Cells]] = {}
+    for node in nodes:
+        if isinstance(node, Read | Gradient) and node.run.causal:
+            wanted.setdefault(node.run, []).append(node.cells)
     cones = {run: Cone(_whole_prefix(run, cells, [], layers)) for run, cells in wanted.items()}
     bases: set[Run] = set()
-    for count, members in _sharing_writes(list(wanted)):
-        base = graph.add(members[0].with_writes(members[0].writes[:count]))
+    for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
+        base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
         offers = {run: _after(run, count, wanted[run], layers) for run in members if run not in bases}
         gains = {run: block_tokens(cones[run].rectangle) - block_tokens(offer) for run, offer in offers.items()}
-        taken = [offers[run] for run, gain in gains.items() if gain > 0]
-        if not taken:
+        gains = {run: gain * repeated.get(run, 1) for run, gain in gains.items() if gain > 0}
+        if not gains:
             continue
-        grown = _whole_prefix(base, wanted.get(base, []), taken, layers)
+        demands = [each for run in gains for each in _demands(run, offers[run])]
+        grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
         price = block_tokens(grown) - (block_tokens(cones[base].rectangle) if base in cones else 0)
-        if (
-            sum(gain for gain in gains.values() if gain > 0) > price
-            and kept_cells(grown, _keep(taken), model) <= _MOST_KEPT
-        ):
+        if sum(gains.values()) > price and kept_cells(grown, _keep(demands), model) <= _MOST_KEPT:
             bases.add(base)
             cones[base] = Cone(grown)
-            cones.update({run: Cone(offers[run], base) for run, gain in gains.items() if gain > 0})
+            cones.update({run: Cone(offers[run], base) for run in gains})
     return _with_bases_grown(cones, wanted, layers)
 
 
+def _demands(run: Run, rectangle: Rectangle) -> list[Rectangle]:
+    """A generated token attends to the prompt at every layer, also those before the rectangle."""
+    return [rectangle, *([rectangle._replace(first=FROM_TOKENS, starts=rectangle.stops)] if run.generation else [])]
+
+
 def _with_bases_grown(cones: dict[Run, Cone], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, Cone]:
-    """A base is computed from the tokens, as far as its dependants need. One that lost them all goes."""
-    dependants: dict[Run, list[Rectangle]] = {}
-    for cone in cones.values():
+    """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
+    demands: dict[Run, list[Rectangle]] = {}
+    for run, cone in cones.items():
         if cone.base is not None:
-            dependants.setdefault(cone.base, []).append(cone.rectangle)
+            demands.setdefault(cone.base, []).extend(_demands(run, cone.rectangle))
     planned = {run: cones[run] for run in wanted}
-    for base, own in dependants.items():
+    for base, own in demands.items():
         planned[base] = Cone(_whole_prefix(base, wanted.get(base, []), own, layers), None, own)
     return planned
 
 
-def _sharing_writes(runs: list[Run]) -> list[tuple[int, list[Run]]]:
+def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[int, list[Run]]]:
     """For each list of leading writes, shortest first: its length, and the runs that go on from it."""
     groups: dict[tuple[object, ...], tuple[int, int, list[Run]]] = {}
     for run in runs:
@@ -87,27 +115,29 @@ def _sharing_writes(runs: list[Run]) -> list[tuple[int, list[Run]]]:
         for count, write in enumerate(run.writes):
             identity, _, members = groups.setdefault(key, (len(groups), count, []))
             members.append(run)
+            if run.generation or write in repeated:  # a base neither generates nor changes in a fit
+                break
             key = (identity, write, run.inputs[-1] if run.filtered else None)
     exact = {(run.ids, run.writes) for run in runs}
     shared = [
-        (n, members)
-        for _, n, members in groups.values()
-        if len(members) > 1 or (members[0].ids, members[0].writes[:n]) in exact
+        (count, members)
+        for _, count, members in groups.values()
+        if len(members) > 1 or members[0] in repeated or (members[0].ids, members[0].writes[:count]) in exact
     ]
     return sorted(shared, key=lambda group: group[0])
 
 
-def _keep(dependants: list[Rectangle]) -> Keep:
-    spans = {(max(each.first, 0), each.last) for each in dependants if any(each.starts)}
+def _keep(demands: list[Rectangle]) -> Keep:
+    spans = {(max(each.first, 0), each.last) for each in demands if any(each.starts)}
     layers = {layer for first, last in spans for layer in range(first, last)}
-    return Keep(tuple(sorted({each.first for each in dependants} - {FROM_TOKENS})), tuple(sorted(layers)))
+    return Keep(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
 
 
-def _whole_prefix(run: Run, reads: list[Cells], dependants: list[Rectangle], layers: int) -> Rectangle:
+def _whole_prefix(run: Run, reads: list[Cells], demands: list[Rectangle], layers: int) -> Rectangle:
     """From the first token and the embedding, as far as anything needs."""
     lasts = [boundaries(cells.site, layers)[1] for cells in reads]
-    lasts += [each.last if any(each.starts) else max(each.first, 0) for each in dependants]
-    needed = {ends(cells.selection.tokens) for cells in reads} | {each.stops for each in dependants}
+    lasts += [each.last if any(each.starts) else max(each.first, 0) for each in demands]
+    needed = {ends(cells.selection.tokens) for cells in reads} | {each.stops for each in demands}
     zeros = (0,) * len(run.ids)
     return _closed(run, Rectangle(FROM_TOKENS, max(lasts), zeros, tuple(map(max, zeros, *needed))), layers)
 
@@ -127,12 +157,16 @@ def _closed(run: Run, rectangle: Rectangle, layers: int) -> Rectangle:
     """Grown to hold whatever its writes read through `it` and `this`, which may be at any token."""
     first, last, starts, stops = rectangle
     needed = [stop > 0 for stop in stops]
+    last = layers if run.generation else last
     for write in reversed(run.writes):
         entry, leave = boundaries(write.cells.site, layers)
         for cells in live_reads(write) if entry >= first and leave <= last else ():
             first = min(first, boundaries(cells.site, layers)[0])
             starts = tuple(map(min, starts, firsts(cells.selection.tokens)))
             stops = tuple(map(max, stops, ends(cells.selection.tokens)))
+    if run.generation:
+        stops = tuple(map(len, run.ids))
+        starts = tuple(min(start, stop - 1) for start, stop in zip(starts, stops))
     if not all(needed):
         starts, stops = (tuple(each * keep for each, keep in zip(bounds, needed)) for bounds in (starts, stops))
     return Rectangle(first, last, starts, stops)

@@ -17,7 +17,8 @@ from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_token
 
 def drop_noop_writes(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
     def rule(node: Node, _: Node) -> Node:
-        if not isinstance(node, Run) or not node.causal or not node.inputs:
+        # Under `grad`, even a write that changes no value cuts the gradient.
+        if not isinstance(node, Run) or not node.causal or not node.inputs or node.traced:
             return node
         kept = []
         changed = (NOWHERE,) * len(node.ids)  # per row, the first token that an earlier write has changed

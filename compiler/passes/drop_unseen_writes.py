@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import replace
 
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Graph, Node, Read, Run, Tensor, live_reads, reads_by_run, walk
-from tracelang.compiler.passes.reach import reaches
+from tracelang.compiler.ir.nodes import Graph, Node, Read, Run, Tensor, reads_by_run, walk
+from tracelang.compiler.passes.reach import reaches, seen_writes
 
 
 def drop_unseen_writes(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
@@ -17,17 +17,13 @@ def drop_unseen_writes(graph: Graph, roots: tuple[Tensor, ...], model: ModelFact
     runs_on = Counter(run.ids for run in reads)
 
     def rule(node: Node, original: Node) -> Node:
-        if isinstance(node, Run) and isinstance(original, Run) and node.inputs:
-            seen, kept = [read.cells for read in reversed(reads[original])], []
-            for write in reversed(node.writes):
-                if any(reaches(write, cells, model.layers, node.causal) for cells in reversed(seen)):
-                    kept.append(write)
-                    seen += live_reads(write)
-            return node.with_writes(reversed(kept))
+        if isinstance(node, Run) and isinstance(original, Run) and node.inputs and node.traced is None:
+            return node.with_writes(seen_writes(node, [read.cells for read in reads[original]], model.layers))
         # With no other run on these prompts, the unpatched one would only be one more to compute.
         if isinstance(node, Read) and node.run.inputs and runs_on[node.run.ids] > 1:
             run = node.run
-            if not any(reaches(write, node.cells, model.layers, run.causal) for write in run.writes):
+            unseen = not any(reaches(write, node.cells, model.layers, run.causal) for write in run.writes)
+            if unseen and run.traced is None and run.generation is None:
                 return replace(node, inputs=(graph.add(run.with_writes(())),))
         return node
 

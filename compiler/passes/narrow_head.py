@@ -23,6 +23,10 @@ def narrow_head(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> t
             return _head_of_stream(graph, node, model)
         if isinstance(node, Op) and node.name == "metric":
             return _narrow_metric(node)
+        if isinstance(node, Op) and node.name == "pick_tokens" and _whole_head(head := node.operands[0]):
+            stream = _stream_type(node.type, model.d_model)
+            picked = graph.add(replace(node, inputs=(head.inputs[0], node.inputs[1]), type=stream))
+            return replace(head, inputs=(picked,), type=node.type)
         return node
 
     return graph.rewrite(roots, rule)
@@ -30,7 +34,8 @@ def narrow_head(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> t
 
 def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
     run, cells = read.run, read.cells
-    if "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
+    probed = run.traced is not None and run.traced[1]
+    if probed or "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
         return read
     normed = cells._replace(site=Site("ln_final", NO_LAYER), units=None, widths=(1, model.d_model))
     stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), normed))
@@ -39,7 +44,9 @@ def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
 
 @lru_cache(maxsize=1024)
 def _stream_type(logits: TensorType, d_model: int) -> TensorType:
-    return replace(logits, dims=(*logits.dims[:-1], Dim("feature", range(d_model))))
+    return replace(
+        logits, dims=tuple(Dim("feature", range(d_model)) if d.name == "feature" else d for d in logits.dims)
+    )
 
 
 def _narrow_metric(metric: Op) -> Op:

@@ -1,9 +1,10 @@
 """Which cells a write can change."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from tracelang.compiler.components import attention_between, order
-from tracelang.compiler.ir.nodes import Cells, Write
+from tracelang.compiler.ir.nodes import Cells, Run, Write, live_reads
 from tracelang.compiler.ir.types import Ragged
 
 NOWHERE = 1 << 30  # the first written token of a row that is not written
@@ -41,3 +42,15 @@ def _tokens_reach(written: Ragged, read: Ragged, mixed: bool) -> bool:
     if mixed:
         return any(first < end for first, end in zip(firsts(written), ends(read)))
     return any(not set(mine).isdisjoint(theirs) for mine, theirs in zip(written, read))
+
+
+def seen_writes(run: Run, reads: Iterable[Cells], layers: int) -> list[Write]:
+    """The writes that these reads can see, in order. What one of them reads through `it` or `this` is a read too."""
+    if run.generation is not None:  # every cell can change the next token, and so everything after it
+        return list(run.writes)
+    seen, kept = list(reads), []
+    for write in reversed(run.writes):
+        if any(reaches(write, cells, layers, run.causal) for cells in reversed(seen)):
+            kept.append(write)
+            seen += live_reads(write)
+    return kept[::-1]

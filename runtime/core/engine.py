@@ -1,5 +1,6 @@
 """What the interpreter asks of an engine. Activations pass between them flat: one row for each token."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,8 @@ class Taps(Protocol):
 class Engine(Protocol):
     device: torch.device
     vocabulary: int
+    decode: Callable[[Sequence[int]], str]
+    texts: list[str]  # what has been generated
 
     def whole(self, ids: Tensor, taps: Taps) -> None:
         """The model's own forward pass, on rows of equal length."""

@@ -1,48 +1,55 @@
 """Runs forwards: packs their rows into batches, and takes each batch through the blocks that it needs."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import FROM_TOKENS, Forward, ModelSpec, Site
+from tracelang.compiler.program import FROM_TOKENS, Capture, Forward, ModelSpec, Site
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.generation import choose, has_ended, new_cache
 from tracelang.runtime.core.lanes import Kept, PackedLanes, Sink
 from tracelang.runtime.core.regions import Buffer, Geometry
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
-from tracelang.runtime.core.taps import BatchTaps, Piece
+from tracelang.runtime.core.taps import BatchTaps, Buffers, fill_generated
 from tracelang.runtime.core.values import integers
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
-    )
+    said = "out of memory" in text or "can't allocate memory" in text
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and said)
 
 
 class Forwards:
-    def __init__(self, engine: Engine, model: ModelSpec, budget: Budget, progress: Callable[[int], None]):
+    def __init__(self, engine: Engine, model: ModelSpec, budget: Budget, progress: Callable[[int], object]):
         self.engine, self.model, self.budget, self.progress = engine, model, budget, progress
         self.geometry = Geometry(engine.device)
         self.work = {"model_calls": 0, "block_tokens": 0}
 
+    def buffers(self, captures: Sequence[Capture], forward: Forward, frame: Frame) -> Buffers:
+        rows = rows_of(forward, frame.rows)
+        return {capture.out: Buffer(capture.region, self.geometry.state(capture.region, rows)) for capture in captures}
+
     def run(self, forwards: Sequence[Forward], frame: Frame) -> None:
-        buffers: dict[int, Buffer] = {}
+        buffers: Buffers = {}
         for forward in forwards:
-            rows = rows_of(forward, frame.rows)
-            frame.values[forward.out] = Kept(forward, rows) if forward.keep else None
-            for capture in forward.captures:
-                buffers[capture.out] = Buffer(capture.region, self.geometry.state(capture.region, rows))
-        for batch in pack(forwards, frame.rows, self.budget):
+            frame.values[forward.out] = None
+            if forward.keep and forward.rectangle:
+                sizes = {row: forward.rectangle.stops[row] for row in rows_of(forward, frame.rows)}
+                frame.values[forward.out] = Kept(sizes, forward.keep)
+            buffers |= self.buffers(forward.captures, forward, frame)
+        for batch in pack(forwards, frame.rows, self.budget, self.model.layers):
             self._batch_or_halves(batch, frame, buffers)
         frame.values.update({slot: buffer.value() for slot, buffer in buffers.items()})
 
-    def _batch_or_halves(self, lanes: list[Lane], frame: Frame, buffers: dict[int, Buffer]) -> None:
+    def _batch_or_halves(self, lanes: list[Lane], frame: Frame, buffers: Buffers) -> None:
         try:
-            self._batch(lanes, frame, buffers)
+            if lanes[0].forward.generation:
+                self._generate(lanes, frame, buffers)
+            else:
+                self._call(BatchTaps(self.engine, self.geometry, frame, lanes, buffers, {}), None)
             return
         except (MemoryError, RuntimeError) as error:
             if len(lanes) == 1 or not is_out_of_memory(error):
@@ -51,38 +58,57 @@ class Forwards:
         self._batch_or_halves(lanes[: len(lanes) // 2], frame, buffers)
         self._batch_or_halves(lanes[len(lanes) // 2 :], frame, buffers)
 
-    def _batch(self, lanes: list[Lane], frame: Frame, buffers: dict[int, Buffer]) -> None:
-        pieces, first = [], 0
-        for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
-            pieces.append(Piece(list(group), first, buffers))
-            first += sum(lane.stop - lane.start for lane in pieces[-1].lanes)
-        taps = BatchTaps(self.engine, self.geometry, frame, pieces)
+    def _generate(self, lanes: list[Lane], frame: Frame, buffers: Buffers) -> None:
+        """With a cache, each step computes one token a row. Without, it runs the whole sequence again."""
+        leader = lanes[0].forward
+        base = None if leader.base is None else frame.get(leader.base)
+        cache = new_cache(lanes, base, self.model.layers) if leader.rectangle else None
+        this: dict[tuple[int, int, int], Buffer] = {}
+        ended: list[Lane] = []
+        while lanes:
+            taps = BatchTaps(self.engine, self.geometry, frame, lanes, buffers, this)
+            self._call(taps, cache)
+            grown = [
+                lane._replace(ids=(*lane.ids, token)) for lane, token in zip(lanes, choose(taps.next_logits(), lanes))
+            ]
+            ended += filter(has_ended, grown)
+            lanes = [
+                lane._replace(start=lane.stop if cache else 0, stop=lane.stop + 1, first=FROM_TOKENS)
+                for lane in grown
+                if not has_ended(lane)
+            ]
+        fill_generated(self.geometry, ended, buffers)
+
+    def _call(self, taps: BatchTaps, cache: Kept | None) -> None:
+        lanes = taps.lanes
         if lanes[0].forward.rectangle is None:
-            self.engine.whole(integers([lane.forward.ids[lane.row] for lane in lanes], self.engine.device), taps)
+            self.engine.whole(integers([lane.ids for lane in lanes], self.engine.device), taps)
         else:
-            self._rectangles(lanes, pieces, frame, taps)
+            self._rectangles(taps, cache)
         taps.check_fired()
-        done = block_tokens(lanes, self.model.layers)
+        if lanes[0].forward.probes:
+            taps.frame.probed.append(taps)
+        done = block_tokens(lanes)
         self.work["model_calls"] += 1
         self.work["block_tokens"] += done
         self.progress(done)
 
-    def _rectangles(self, lanes: list[Lane], pieces: list[Piece], frame: Frame, taps: BatchTaps) -> None:
+    def _rectangles(self, taps: BatchTaps, cache: Kept | None) -> None:
         """Each lane joins the batch at its own boundary. All leave at the same one."""
-        engine, leader = self.engine, lanes[0].forward
+        engine, lanes, frame = self.engine, taps.lanes, taps.frame
+        leader, last = lanes[0].forward, lanes[0].last
         base = None if leader.base is None else frame.get(leader.base)
-        sinks = [Sink(frame.get(piece.forward.out), piece.lanes, piece.first) for piece in pieces if piece.forward.keep]
+        sinks = [
+            Sink(frame.get(piece.forward.out), piece.lanes, piece.first) for piece in taps.pieces if piece.forward.keep
+        ]
         joining: dict[int, list[Lane]] = {}
         for lane in lanes:
-            joining.setdefault(lane.forward.rectangle.first if lane.forward.rectangle else 0, []).append(lane)
-        ids = integers(
-            [token for lane in lanes for token in lane.forward.ids[lane.row][lane.start : lane.stop]], engine.device
-        )
+            joining.setdefault(lane.first, []).append(lane)
+        ids = integers([token for lane in lanes for token in lane.ids[lane.start : lane.stop]], engine.device)
         positions = integers([token for lane in lanes for token in range(lane.start, lane.stop)], engine.device)
         embedded, passed = engine.embed(ids, positions, taps)
         active = joining.get(FROM_TOKENS, [])
         stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in active)]
-        last = leader.rectangle.last if leader.rectangle else 0
         packed = None
         for boundary in range(max(min(joining), 0), last + 1):
             if boundary in joining and base is not None:
@@ -95,7 +121,13 @@ class Forwards:
                 stream = taps.visit(Site("block_output", boundary - 1), stream)
             stream = taps.visit(Site("block_input", boundary), stream)
             if boundary < last:
-                packed = packed or PackedLanes(active, base, sinks, self.model.windows, engine.device)
+                packed = packed or PackedLanes(
+                    active,
+                    cache or base,
+                    [Sink(cache, active, 0)] if cache else sinks,
+                    self.model.windows,
+                    engine.device,
+                )
                 stream = engine.block(boundary, stream, passed, packed, taps)
         if last == self.model.layers:
             engine.finish(stream, taps)

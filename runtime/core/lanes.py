@@ -1,29 +1,34 @@
 """Where each lane of a batch is among its flat tokens, and what a base run keeps for later ones."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import Forward
+from tracelang.compiler.program import Keep
 from tracelang.runtime.core.schedule import Lane
 from tracelang.runtime.core.values import CPU, integers
 
 
 class Kept:
-    """The stream, keys and values of a forward, after its writes: each row's tokens, end to end."""
+    """Streams, keys and values, after any writes: each row's tokens, end to end.
 
-    def __init__(self, forward: Forward, rows: Sequence[int]):
-        stops = forward.rectangle.stops if forward.rectangle else ()
-        self.offsets: dict[int, int] = {}
-        self.size = 0
-        for row in rows:
-            self.offsets[row] = self.size
-            self.size += stops[row]
+    `sizes` is by row for a base run, and by forward and row for the cache of a batch that generates.
+    """
+
+    def __init__(self, sizes: dict[Any, int], keep: Keep):
+        self.keep, self.size = keep, sum(sizes.values())
+        self.offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
         self.tensors: dict[tuple[str, int], Tensor] = {}
 
+    def offset(self, lane: Lane) -> int:
+        return self.offsets[lane.row if lane.row in self.offsets else (lane.forward.out, lane.row)]
+
     def cells(self, lanes: Sequence[Lane]) -> Tensor:
-        return integers([self.offsets[lane.row] + token for lane in lanes for token in range(lane.start, lane.stop)])
+        firsts = map(self.offset, lanes)
+        return integers([first + token for lane, first in zip(lanes, firsts) for token in range(lane.start, lane.stop)])
 
     def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
         if name not in self.tensors:
@@ -38,12 +43,12 @@ class Sink:
     """The stretch of a batch's flat tokens that one forward keeps."""
 
     def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int):
-        self.kept, self.keep = kept, lanes[0].forward.keep
+        self.kept, self.keep = kept, kept.keep
         self.cells = kept.cells(lanes)
         self.stretch = slice(first, first + len(self.cells))
 
     def offer(self, kind: str, index: int, flat: Tensor) -> None:
-        if self.keep is not None and index in (self.keep.boundaries if kind == "stream" else self.keep.layers):
+        if index in (self.keep.boundaries if kind == "stream" else self.keep.layers):
             self.kept.put((kind, index), self.cells, flat[self.stretch])
 
 
@@ -72,9 +77,12 @@ class PackedLanes:
         own = torch.minimum(steps, lengths[:, None] - 1)
         sources = firsts[:, None] + torch.minimum(keys - starts[:, None], lengths[:, None] - 1)
         self.prefix: Tensor | None = None
-        if base is not None and bool(starts.any()):
+        self.cached = base is not None and any(sink.kept is base for sink in sinks)
+        if base is not None and self.cached:  # each new key is stored before it is read, so one gather will do
+            sources = integers([base.offset(lane) for lane in lanes])[:, None] + torch.minimum(keys, stops[:, None] - 1)
+        elif base is not None and bool(starts.any()):
             before = keys < starts[:, None]
-            cells = integers([base.offsets[lane.row] for lane in lanes])[:, None] + keys
+            cells = integers([base.offset(lane) for lane in lanes])[:, None] + keys
             self.prefix, places = cells[before].unique(return_inverse=True)
             sources[before] = int(lengths.sum()) + places
         self.shape = (len(lanes), len(steps))
@@ -96,6 +104,8 @@ class PackedLanes:
     def _sequences(self, kind: str, layer: int, own: Tensor) -> Tensor:
         for sink in self.sinks:
             sink.offer(kind, layer, own)
+        if self.base is not None and self.cached:
+            return _gather(self.base.tensors[kind, layer], self.sources)
         if self.base is None or self.prefix is None:
             return self.padded(own)
         return _gather(torch.cat([own, self.base.take((kind, layer), self.prefix)]), self.sources)

@@ -10,57 +10,48 @@ from torch import Tensor
 from tracelang.compiler.program import ELIGIBLE
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.pointwise import truth
-from tracelang.runtime.core.values import Value, align, counts_of, integers, merged_state
+from tracelang.runtime.core.values import Value, counts_of, integers, merged_state, vectors
 
-_FEATURE = ("feature",)
 _TOKENS_AT_ONCE = 256  # for logits that are too many to hold
 
 
-def _vectors(args: list[Value]) -> list[Value]:
-    """With "feature" last. A vector with an ineligible feature is ineligible as a whole."""
-    return [
-        Value(each.dims, each.data, each.state.amax(-1, keepdim=True), {k: t[..., :1] for k, t in each.extras.items()})
-        for each in align(args, _FEATURE)
-    ]
+def _vector(operands: list[Value], data: Tensor) -> Value:
+    return Value(operands[0].dims, data, merged_state(operands), counts_of(operands))
 
 
-def _vector(vectors: list[Value], data: Tensor) -> Value:
-    return Value(vectors[0].dims, data, merged_state(vectors), counts_of(vectors))
-
-
-def _scalar(vectors: list[Value], data: Tensor) -> Value:
-    counts = {name: each[..., 0] for name, each in counts_of(vectors).items()}
-    return Value(vectors[0].dims[:-1], data, merged_state(vectors)[..., 0], counts)
+def _scalar(operands: list[Value], data: Tensor) -> Value:
+    counts = {name: each[..., 0] for name, each in counts_of(operands).items()}
+    return Value(operands[0].dims[:-1], data, merged_state(operands)[..., 0], counts)
 
 
 def norm(_: Engine, args: list[Value]) -> Value:
-    vectors = _vectors(args)
-    return _scalar(vectors, torch.linalg.vector_norm(vectors[0].data, dim=-1))
+    operands = vectors(args)
+    return _scalar(operands, torch.linalg.vector_norm(operands[0].data, dim=-1))
 
 
 def dot(_: Engine, args: list[Value]) -> Value:
-    vectors = _vectors(args)
-    return _scalar(vectors, torch.einsum("...f,...f->...", vectors[0].data, vectors[1].data))
+    operands = vectors(args)
+    return _scalar(operands, torch.einsum("...f,...f->...", operands[0].data, operands[1].data))
 
 
 def softmax(_: Engine, args: list[Value], logarithm: bool) -> Value:
-    vectors = _vectors(args)
-    return _vector(vectors, vectors[0].data.log_softmax(-1) if logarithm else vectors[0].data.softmax(-1))
+    operands = vectors(args)
+    return _vector(operands, operands[0].data.log_softmax(-1) if logarithm else operands[0].data.softmax(-1))
 
 
 def final_norm(engine: Engine, args: list[Value]) -> Value:
-    vectors = _vectors(args)
-    return _vector(vectors, engine.final_norm(vectors[0].data))
+    operands = vectors(args)
+    return _vector(operands, engine.final_norm(operands[0].data))
 
 
 def frozen_norm(engine: Engine, args: list[Value]) -> Value:
-    vectors = _vectors(args)
-    return _vector(vectors, engine.frozen_norm(vectors[0].data, vectors[1].data))
+    operands = vectors(args)
+    return _vector(operands, engine.frozen_norm(operands[0].data, operands[1].data))
 
 
 def head(engine: Engine, args: list[Value], part: str, columns: tuple[int, ...] | None) -> Value:
-    vectors = _vectors(args)
-    return _vector(vectors, engine.head(vectors[0].data, part, None if columns is None else integers(columns)))
+    operands = vectors(args)
+    return _vector(operands, engine.head(operands[0].data, part, None if columns is None else integers(columns)))
 
 
 def _token_ids(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -70,15 +61,15 @@ def _token_ids(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def head_column(engine: Engine, args: list[Value], part: str) -> Value:
-    vectors = _vectors(args)
-    tokens, invalid = _token_ids(vectors[1].data[..., 0], engine.vocabulary)
-    return _scalar(vectors, engine.head_column(vectors[0].data, tokens, part).masked_fill(invalid, math.nan))
+    operands = vectors(args)
+    tokens, invalid = _token_ids(operands[1].data[..., 0], engine.vocabulary)
+    return _scalar(operands, engine.head_column(operands[0].data, tokens, part).masked_fill(invalid, math.nan))
 
 
 def unembedding(engine: Engine, args: list[Value]) -> Value:
-    vectors = _vectors(args)
-    tokens, invalid = _token_ids(vectors[0].data[..., 0], engine.vocabulary)
-    return _vector(vectors, engine.unembedding(tokens).masked_fill(invalid[..., None], math.nan))
+    operands = vectors(args)
+    tokens, invalid = _token_ids(operands[0].data[..., 0], engine.vocabulary)
+    return _vector(operands, engine.unembedding(tokens).masked_fill(invalid[..., None], math.nan))
 
 
 def _at(scores: Tensor, ids: Tensor) -> Tensor:
@@ -138,28 +129,28 @@ _METRICS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _scores(vectors: list[Value], name: str, data: Tensor) -> Value:
+def _scores(operands: list[Value], name: str, data: Tensor) -> Value:
     if name != "top_tokens":
-        return _scalar(vectors, data[..., 0])
+        return _scalar(operands, data[..., 0])
     probabilities, tokens = data.chunk(2, -1)
-    value = _vector(vectors, probabilities)
+    value = _vector(operands, probabilities)
     return Value((*value.dims[:-1], "rank"), probabilities, value.state, value.extras | {"token": tokens.long()})
 
 
 def metric(_: Engine, args: list[Value], name: str, options: tuple[Any, ...]) -> Value:
-    vectors = _vectors(args)
-    return _scores(vectors, name, _METRICS[name](*(each.data for each in vectors), *options))
+    operands = vectors(args)
+    return _scores(operands, name, _METRICS[name](*(each.data for each in operands), *options))
 
 
 def head_metric(engine: Engine, args: list[Value], name: str, options: tuple[Any, ...], parts: Any) -> Value:
-    """A metric of logits that are made a few eligible tokens at a time. `parts` says which operands are hidden."""
-    vectors = _vectors(args)
-    shape = [max(sizes) for sizes in zip(*(each.data.shape[:-1] for each in vectors))] or [1]
-    operands = [each.data.expand(*shape, -1) for each in vectors]
-    wanted = (merged_state(vectors)[..., 0] == ELIGIBLE).expand(shape).nonzero()
-    result = operands[0].new_zeros(*shape, 2 * options[0] if name == "top_tokens" else 1)
+    """A metric of logits that are made a few eligible tokens at a time. `parts` says which hidden are hidden."""
+    operands = vectors(args)
+    shape = [max(sizes) for sizes in zip(*(each.data.shape[:-1] for each in operands))] or [1]
+    hidden = [each.data.expand(*shape, -1) for each in operands]
+    wanted = (merged_state(operands)[..., 0] == ELIGIBLE).expand(shape).nonzero()
+    result = hidden[0].new_zeros(*shape, 2 * options[0] if name == "top_tokens" else 1)
     for cells in wanted.split(_TOKENS_AT_ONCE):
         index = tuple(cells.T)
-        given = [engine.head(each[index], part) if part else each[index] for each, part in zip(operands, parts)]
+        given = [engine.head(each[index], part) if part else each[index] for each, part in zip(hidden, parts)]
         result[index] = _METRICS[name](*given, *options)
-    return _scores(vectors, name, result if len(vectors[0].dims) > 1 else result[0])
+    return _scores(operands, name, result if len(operands[0].dims) > 1 else result[0])

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tracelang.compiler.program import Compute
-from tracelang.runtime.core import metrics, pointwise, reductions
+import torch
+
+from tracelang.compiler.program import ELIGIBLE, Compute
+from tracelang.runtime.core import linear, metrics, pointwise, reductions, text
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.values import Value, arrange, stacked, stretched
@@ -39,6 +41,22 @@ _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "shuffle": reductions.shuffle,
     "unembedding": metrics.unembedding,
     "head_metric": metrics.head_metric,
+    "parameter": linear.parameter,
+    "part": linear.part,
+    "matmul": linear.matmul,
+    "row_norms": linear.row_norms,
+    "reshape": linear.reshape,
+    "join_heads": linear.join_heads,
+    "split_heads": linear.split_heads,
+    "scatter": linear.scatter,
+    "cayley": linear.cayley,
+    "gate": linear.gate,
+    "keep_top": linear.keep_top,
+    "pca": linear.pca,
+    "text": text.text,
+    "text_test": text.text_test,
+    "locate": text.locate,
+    "same_lengths": text.same_lengths,
 }
 _POINT = "fused points"
 _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
@@ -46,7 +64,20 @@ _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls tha
 
 def compute(engine: Engine, instruction: Compute, frame: Frame) -> None:
     args = [frame.get(slot) for slot in instruction.args]
-    frame.values[instruction.out] = _OPERATIONS[instruction.op](engine, args, *instruction.options)
+    frame.values[instruction.out] = _apply(engine, instruction, args)
+
+
+def _apply(engine: Engine, instruction: Compute, args: list[Any]) -> Value:
+    if torch.is_grad_enabled() and any(isinstance(each, Value) and each.data.requires_grad for each in args):
+        args = [_harmless(each) for each in args]
+    return _OPERATIONS[instruction.op](engine, args, *instruction.options)
+
+
+def _harmless(value: Value) -> Value:
+    """Ineligible cells hold anything. A NaN made from them would be skipped going forward, but not going back."""
+    return (
+        value._replace(data=torch.where(value.state == ELIGIBLE, value.data, 1.0)) if bool(value.state.any()) else value
+    )
 
 
 def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame) -> None:
@@ -74,7 +105,7 @@ def _fused(engine: Engine, members: list[tuple[Compute, list[Value]]], frame: Fr
         else stacked([own[at] for _, own in members], _POINT)
         for at, slot in enumerate(first.args)
     ]
-    result = _OPERATIONS[first.op](engine, args, *first.options)
+    result = _apply(engine, first, args)
     dims = tuple(name for name in result.dims if name != _POINT)
     result = arrange(result, (_POINT, *dims))
     parts = [stretched(each, 0, len(members)).unbind() for each in (result.data, result.state, *result.extras.values())]

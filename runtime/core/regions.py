@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED, NO_KEY, OUT_OF_RANGE, Region, Site
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, Value, arrange, integers, resized, squeezed
+from tracelang.runtime.core.values import CPU, Value, arrange, integers, resized, size_of, squeezed
 
 
 class Hits(NamedTuple):
@@ -64,6 +64,15 @@ class Geometry:
             found = (each.to(self.device) for each in (lane, places[lane], nth, flat))
             self.recent[key] = Hits(*found, None if keys is None else keys[rows[lane], nth].to(self.device))  # type: ignore[call-arg]
         return self.recent[key]
+
+    def past_the_end(self, region: Region, lanes: Sequence[Lane]) -> Tensor:
+        """By (lane, token, 1, key): the cells that would have come after the lane's last token."""
+        positions, keys, _ = self._table(region)
+        rows, stops = integers([lane.row for lane in lanes]), integers([lane.stop for lane in lanes])[:, None, None]
+        past = positions[rows][:, :, None] >= stops
+        if keys is not None and "key" in region.dims:
+            past = past | (keys[rows] >= stops)
+        return past[:, :, None].to(self.device)
 
     def indices(self, chosen: tuple[int, ...]) -> Tensor:
         if chosen not in self.tables:
@@ -134,6 +143,12 @@ class Buffer:
             state = self.state[rows, nth]
             self.state[rows, nth] = state.masked_fill(~seen[:, :1].to(state.device) & (state == ELIGIBLE), MASKED)
 
+    def end_rows(self, places: list[int], past: Tensor) -> None:
+        rows = integers(places, self.state.device)
+        state = self.state[rows].masked_fill(past, ABSENT)
+        state[:, 0, 0, 0] = state[:, 0, 0, 0].masked_fill((state == ABSENT).flatten(1).all(1), OUT_OF_RANGE)
+        self.state = self.state.index_copy(0, rows, state)
+
     def value(self) -> Value:
         data = self.data
         if data is None:  # no row has these cells
@@ -145,15 +160,16 @@ class Buffer:
         return value
 
 
-def operand_cells(region: Region, operand: Value, rows: Tensor, hits: Hits) -> tuple[Tensor, Tensor]:
+def operand_cells(region: Region, operand: Value, rows: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
     """The data and the states of a write's value at its hits, as (hit, head, feature or key)."""
-    if hits.keys is not None:
-        operand = resized(operand, "key", hits.keys.shape[1])
+    operand = resized(operand, "key", region.widths[1])
+    if "token" in operand.dims and size_of(operand, "token") <= int(nth.max()):  # it stopped generating sooner
+        operand = resized(operand, "token", int(nth.max()) + 1)
     _, data, state, _ = arrange(operand, full_dims(region))
 
     def at_hits(tensor: Tensor) -> Tensor:
         if tensor.shape[0] == 1:
-            return tensor[0] if tensor.shape[1] == 1 else tensor[0, hits.nth]
-        return tensor[rows, hits.nth if tensor.shape[1] > 1 else 0]
+            return tensor[0] if tensor.shape[1] == 1 else tensor[0, nth]
+        return tensor[rows, nth if tensor.shape[1] > 1 else 0]
 
     return at_hits(data), at_hits(state)

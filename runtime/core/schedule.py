@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracelang.compiler.program import Compute, Forward, Instruction, Program
+from tracelang.compiler.program import FROM_TOKENS, Compute, Differentiate, Forward, Instruction, Program, Train
 
 CPU_TOKENS = 1024
 _WINDOW_CELLS = 1 << 23
@@ -22,6 +22,7 @@ class Step(NamedTuple):
 
     computes: list[Compute]
     forwards: list[Forward]
+    nested: list[Differentiate | Train]
     frees: list[int]
 
 
@@ -31,8 +32,11 @@ class Lane(NamedTuple):
     forward: Forward
     row: int
     place: int
+    ids: tuple[int, ...]
     start: int
     stop: int
+    first: int
+    last: int
 
 
 def schedule(instructions: Sequence[Instruction], fuse: bool) -> list[Step]:
@@ -43,6 +47,7 @@ def schedule(instructions: Sequence[Instruction], fuse: bool) -> list[Step]:
         Step(
             [each for each in group if isinstance(each, Compute)],
             [each for each in group if isinstance(each, Forward)],
+            [each for each in group if isinstance(each, Differentiate | Train)],
             [],
         )
         for group in groups
@@ -56,7 +61,9 @@ def schedule(instructions: Sequence[Instruction], fuse: bool) -> list[Step]:
 
 
 def outputs_of(instruction: Instruction) -> list[int]:
-    captures = instruction.captures if isinstance(instruction, Forward) else ()
+    captures = (
+        instruction.forward.probes if isinstance(instruction, Differentiate) else getattr(instruction, "captures", ())
+    )
     return [instruction.out, *(capture.out for capture in captures)]
 
 
@@ -79,7 +86,7 @@ def _waves(window: list[Instruction]) -> list[list[Instruction]]:
     groups: dict[tuple[int, int], list[Instruction]] = {}
     for instruction in window:
         wave, depth = max((ready.get(slot, (0, 0)) for slot in instruction.args), default=(0, 0))
-        when = (wave + 1, 0) if isinstance(instruction, Forward) else (wave, depth + 1)
+        when = (wave, depth + 1) if isinstance(instruction, Compute) else (wave + 1, 0)
         groups.setdefault(when, []).append(instruction)
         ready.update(dict.fromkeys(outputs_of(instruction), when))
     return [groups[when] for when in sorted(groups)]
@@ -90,23 +97,19 @@ def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
     return range(len(forward.ids)) if rows is None or len(forward.ids) == 1 else rows
 
 
-def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget) -> Iterator[list[Lane]]:
+def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, layers: int) -> Iterator[list[Lane]]:
     """Batches. Within one, a forward's lanes are adjacent, and those that start at an earlier layer come first."""
     groups: dict[tuple[object, ...], list[Lane]] = {}
     for forward in sorted(forwards, key=lambda each: each.rectangle.first if each.rectangle else 0):
-        rectangle = forward.rectangle
+        ids, rectangle = forward.ids, forward.rectangle
+        first, last, starts, stops = rectangle or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
         lanes = [
-            Lane(
-                forward,
-                row,
-                place,
-                *((rectangle.starts[row], rectangle.stops[row]) if rectangle else (0, len(forward.ids[row]))),
-            )
+            Lane(forward, row, place, ids[row], starts[row], stops[row], first, last)
             for place, row in enumerate(rows_of(forward, rows))
         ]
         for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop)):
             # A whole forward takes rows of one length, so it needs no padding, and no mask of ours.
-            key = (forward.base, rectangle.last) if rectangle else ("whole", forward.out, lane.stop)
+            key = (forward.base, last, forward.generation is None) if rectangle else (forward.out, lane.stop)
             if lane.stop > lane.start:
                 groups.setdefault(key, []).append(lane)
     for lanes in groups.values():
@@ -117,29 +120,45 @@ def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
     batch: list[Lane] = []
     tokens = queries = keys = 0
     for lane in lanes:
-        length = lane.stop - lane.start
-        tokens, queries, keys = tokens + length, max(queries, length), max(keys, lane.stop)
+        length, reach = lane.stop - lane.start, lane.stop + (lane.forward.generation or (0,))[0]
+        tokens, queries, keys = tokens + length, max(queries, length), max(keys, reach)
         # Attention pads each lane to the longest, so its own sizes are bounded too.
-        padded = (len(batch) + 1) * max(queries / 4, keys / 32, queries * keys / 1024)
+        padded = (len(batch) + 1) * max(
+            queries / 4, keys / (8 if lane.forward.generation else 32), queries * keys / 1024
+        )
         if batch and (max(tokens, padded) > budget.tokens or len(batch) == budget.rows):
             yield batch
-            batch, tokens, queries, keys = [], length, length, lane.stop
+            batch, tokens, queries, keys = [], length, length, reach
         batch.append(lane)
     yield batch
 
 
-def block_tokens(batch: Sequence[Lane], layers: int) -> int:
-    total = 0
-    for lane in batch:
-        rectangle = lane.forward.rectangle
-        total += (lane.stop - lane.start) * (rectangle.last - max(rectangle.first, 0) if rectangle else layers)
-    return total
+def block_tokens(batch: Sequence[Lane]) -> int:
+    return sum((lane.stop - lane.start) * (lane.last - max(lane.first, 0)) for lane in batch)
 
 
 def planned_work(program: Program, budget: Budget) -> dict[str, int]:
-    work = {"model_calls": 0, "block_tokens": 0, "naive_block_tokens": program.naive_block_tokens}
-    for step in schedule(program.instructions, program.fuse):
-        for batch in pack(step.forwards, None, budget):
-            work["model_calls"] += 1
-            work["block_tokens"] += block_tokens(batch, program.model.layers)
-    return work
+    """Exact, unless a row stops generating or a fit stops early; then it is the most."""
+    calls, tokens = _planned(program.instructions, None, program, budget)
+    return {"model_calls": calls, "block_tokens": tokens, "naive_block_tokens": program.naive_block_tokens}
+
+
+def _planned(
+    instructions: Sequence[Instruction], rows: list[int] | None, program: Program, budget: Budget
+) -> tuple[int, int]:
+    layers, parts = program.model.layers, []
+    for step in schedule(instructions, program.fuse):
+        for batch in pack(step.forwards, rows, budget, layers):
+            steps = [(lane.forward.generation or (1,))[0] - 1 for lane in batch]
+            later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, steps)]
+            parts.append((1 + max(steps), block_tokens(batch) + layers * sum(later)))
+        for each in step.nested:
+            if isinstance(each, Differentiate):
+                parts.append(_planned(each.metric.instructions, rows, program, budget))
+                continue
+            pool, size = each.training.rows, each.training.pairs
+            batches = [None] if pool is None else [list(pool[at : at + size]) for at in range(0, len(pool), size)]
+            epoch = [_planned(each.loss.instructions, own, program, budget) for own in batches]
+            epoch += [_planned(each.watch.instructions, None, program, budget)] if each.watch else []
+            parts += [(calls * each.training.epochs, tokens * each.training.epochs) for calls, tokens in epoch]
+    return sum(calls for calls, _ in parts), sum(tokens for _, tokens in parts)

@@ -1,54 +1,91 @@
 """Makes a batch's reads and writes as the engine reaches each site."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ELIGIBLE, REASONS, Forward, Patch, Region, Site
+from tracelang.compiler.program import ELIGIBLE, NO_LAYER, REASONS, Capture, Forward, Patch, Site
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.operations import compute
 from tracelang.runtime.core.regions import Buffer, Geometry, Hits, describe_lanes, masked_fill_of, operand_cells
-from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import Value, refuse, stretched
+from tracelang.runtime.core.schedule import Lane, rows_of
+from tracelang.runtime.core.values import Value, integers, refuse, stretched
+
+Buffers = dict[int, Buffer]
+_TOKEN_IDS = {"input_ids": 0, "next_token": 1}  # no engine has these sites; each is the id this many tokens on
 
 
 class Piece:
     """One forward's adjacent lanes in a batch, from the flat token `first`."""
 
-    def __init__(self, lanes: Sequence[Lane], first: int, buffers: dict[int, Buffer]):
-        self.lanes, self.first, self.buffers = lanes, first, buffers
+    def __init__(self, lanes: Sequence[Lane], first: int):
+        self.lanes, self.first = lanes, first
         self.forward: Forward = lanes[0].forward
         self.key = describe_lanes(lanes)
-        self.this: dict[tuple[int, int], Value] = {}  # by patch and slot
 
 
 class _Visit:
     """What happens at one site, in order."""
 
     def __init__(self) -> None:
-        self.before: list[tuple[Piece, int, Any]] = []  # `this`, for a write at this very site
+        self.before: list[tuple[Piece, int, Capture]] = []  # `this`, for a write at this very site
         self.writes: list[tuple[Piece, int]] = []
-        self.after: list[tuple[Piece, int, Any]] = []  # `this`, for a write at a later site
-        self.reads: list[tuple[Piece, Any]] = []
+        self.probes: list[tuple[Piece, Capture]] = []
+        self.after: list[tuple[Piece, int, Capture]] = []  # `this`, for a write at a later site
+        self.reads: list[tuple[Piece, Capture]] = []
         self.fired = 0
+        self.zeros: tuple[Tensor, Tensor | None] | None = None  # what was added for the probes, and the visible keys
 
 
 class BatchTaps:
-    def __init__(self, engine: Engine, geometry: Geometry, frame: Frame, pieces: Sequence[Piece]):
-        self.engine, self.geometry, self.frame = engine, geometry, frame
+    """`this` holds what writes read of their own run, by forward, patch and slot. It may outlive the batch."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        geometry: Geometry,
+        frame: Frame,
+        lanes: list[Lane],
+        buffers: Buffers,
+        this: dict[tuple[int, int, int], Buffer],
+    ):
+        self.engine, self.geometry, self.frame, self.lanes, self.buffers, self.this = (
+            engine,
+            geometry,
+            frame,
+            lanes,
+            buffers,
+            this,
+        )
         self.visits: dict[Site, _Visit] = {}
-        for piece in pieces:
-            for at, patch in enumerate(piece.forward.patches):
-                self._at(patch.region.site).writes.append((piece, at))
-                for capture in patch.this:
-                    visit = self._at(capture.region.site)
-                    (visit.before if capture.region.site == patch.region.site else visit.after).append(
-                        (piece, at, capture)
-                    )
-            for capture in piece.forward.captures:
+        self.pieces: list[Piece] = []
+        first = 0
+        for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
+            self.pieces.append(Piece(list(group), first))
+            self._plan(self.pieces[-1])
+            first += sum(lane.stop - lane.start for lane in self.pieces[-1].lanes)
+        self.choosing: Site | None = None
+        self.last_tokens: Tensor | None = None
+        if lanes[0].forward.generation:
+            needs_head = lanes[0].forward.rectangle is None or any(
+                site.component in ("lm_head", "logits") for site in self.visits
+            )
+            self.choosing = Site("logits" if needs_head else "ln_final", NO_LAYER)
+            self._at(self.choosing)
+
+    def _plan(self, piece: Piece) -> None:
+        for at, patch in enumerate(piece.forward.patches):
+            self._at(patch.region.site).writes.append((piece, at))
+            for capture in patch.this:
+                visit = self._at(capture.region.site)
+                (visit.before if capture.region.site == patch.region.site else visit.after).append((piece, at, capture))
+        for capture in piece.forward.probes:
+            self._at(capture.region.site).probes.append((piece, capture))
+        for capture in piece.forward.captures:
+            if capture.region.site.component not in _TOKEN_IDS:
                 self._at(capture.region.site).reads.append((piece, capture))
 
     def _at(self, site: Site) -> _Visit:
@@ -67,21 +104,26 @@ class BatchTaps:
         cells = activation if activation.dim() == 3 else activation[:, None]
         seen = None
         if visible is not None:  # one spare column stands for every key that is not there
-            fill = masked_fill_of(site)
-            cells = torch.nn.functional.pad(cells, (0, 1), value=fill)
+            cells = torch.nn.functional.pad(cells, (0, 1), value=masked_fill_of(site))
             seen = torch.nn.functional.pad(visible, (0, 1))[:, None].expand(cells.shape)
         elif visit.writes:
             cells = cells.clone()
         for piece, at, capture in visit.before:
-            piece.this[at, capture.out] = self._live(piece, capture.region, cells, seen)
+            self._note_this(piece, at, capture, cells, seen)
         for piece, at in visit.writes:
             self._write(piece, at, cells, seen)
+        if visit.probes:
+            visit.zeros = (torch.zeros_like(cells, requires_grad=True), seen)
+            cells = cells + visit.zeros[0]
         for piece, at, capture in visit.after:
-            piece.this[at, capture.out] = self._live(piece, capture.region, cells, seen)
+            self._note_this(piece, at, capture, cells, seen)
         for piece, capture in visit.reads:
             hits = self.geometry.hits(capture.region, piece.key)
-            self._fill(piece.buffers[capture.out], hits.place, piece, hits, cells, seen)
-        if not visit.writes:
+            self._fill(self.buffers[capture.out], hits.place, hits.nth, piece, hits, cells, seen)
+        if site == self.choosing:
+            ends = itertools.accumulate(lane.stop - lane.start for lane in self.lanes)
+            self.last_tokens = cells[integers([end - 1 for end in ends], cells.device), 0]
+        if not visit.writes and not visit.probes:
             return activation
         return cells.reshape(activation.shape) if seen is None else cells[..., :-1]
 
@@ -92,41 +134,74 @@ class BatchTaps:
                 message = f"`{name}` fired {visit.fired} times in one forward pass."
                 raise refuse("site_misfired", message, "Use the model as transformers defines it, with no wrapper.")
 
-    def _fill(self, buffer: Buffer, rows: Tensor, piece: Piece, hits: Hits, cells: Tensor, seen: Tensor | None) -> None:
+    def next_logits(self) -> Tensor:
+        if self.choosing is None or self.last_tokens is None:
+            raise LookupError("this batch does not generate")
+        return self.last_tokens if self.choosing.component == "logits" else self.engine.head(self.last_tokens, "logits")
+
+    def collect_gradients(self, buffers: Buffers) -> None:
+        for visit in self.visits.values():
+            if visit.zeros is not None:
+                zeros, seen = visit.zeros
+                gradient = torch.zeros_like(zeros) if zeros.grad is None else zeros.grad
+                gradient = gradient if seen is None else gradient.masked_fill(~seen, 0.0)
+                for piece, capture in visit.probes:
+                    hits = self.geometry.hits(capture.region, piece.key)
+                    rows = integers([lane.row for lane in piece.lanes], self.engine.device)[hits.lane]
+                    self._fill(buffers[capture.out], rows, hits.nth, piece, hits, gradient, seen)
+
+    def _fill(
+        self, buffer: Buffer, rows: Tensor, nth: Tensor, piece: Piece, hits: Hits, cells: Tensor, seen: Tensor | None
+    ) -> None:
         index = self.geometry.index(buffer.region, hits, piece.first, cells)
-        buffer.fill(rows, hits.nth, cells[index], None if seen is None else seen[index])
+        buffer.fill(rows, nth, cells[index], None if seen is None else seen[index])
 
-    def _live(self, piece: Piece, region: Region, cells: Tensor, seen: Tensor | None) -> Value:
-        buffer = Buffer(region, self.geometry.state(region, [lane.row for lane in piece.lanes]))
+    def _note_this(self, piece: Piece, at: int, capture: Capture, cells: Tensor, seen: Tensor | None) -> None:
+        """Under generation a later step may need it, so it is then held for all of the frame's rows."""
+        key, region, generating = (piece.forward.out, at, capture.out), capture.region, piece.forward.generation
+        if key not in self.this:
+            rows = rows_of(piece.forward, self.frame.rows) if generating else [lane.row for lane in piece.lanes]
+            self.this[key] = Buffer(region, self.geometry.state(region, rows))
         hits = self.geometry.hits(region, piece.key)
-        self._fill(buffer, hits.lane, piece, hits, cells, seen)
-        return buffer.value()
+        self._fill(self.this[key], hits.place if generating else hits.lane, hits.nth, piece, hits, cells, seen)
 
-    def _operand(self, piece: Piece, at: int, hits: Hits, cells: Tensor, seen: Tensor | None) -> tuple[Value, Tensor]:
-        """A write's value, and the row of it that each hit takes."""
-        patch = piece.forward.patches[at]
+    def _operand(
+        self, piece: Piece, at: int, hits: Hits, cells: Tensor, seen: Tensor | None
+    ) -> tuple[Value, Tensor, Tensor]:
+        """A write's value, and the row and the token of it that each hit takes."""
+        forward, patch = piece.forward, piece.forward.patches[at]
         if not patch.it and not patch.this:
-            return self.frame.get(patch.value), hits.place
-        inner = Frame(self.frame, [lane.place for lane in piece.lanes])
-        inner.values.update({each.out: piece.this.pop((at, each.out)) for each in patch.this})
-        inner.values.update({each.out: self._live(piece, each.region, cells, seen) for each in patch.it})
+            return self.frame.get(patch.value), hits.place, hits.nth
+        own = self.geometry.hits(patch.region, piece.key)
+        this = {each.out: self.this[forward.out, at, each.out].value() for each in patch.this}
+        outer, state = Frame(self.frame), self.geometry.state(patch.region, [lane.row for lane in piece.lanes])
+        nth, one_token = own.nth, None
+        if forward.generation and all(lane.stop == lane.start + 1 for lane in piece.lanes):
+            # A step of generation computes its own token, not the whole row again.
+            one_token = torch.zeros(len(state), dtype=torch.long, device=nth.device).index_copy(0, own.lane, nth)
+            state, nth = state.take_along_dim(one_token[:, None, None, None], 1), torch.zeros_like(nth)
+        inner = Frame(outer, [lane.place for lane in piece.lanes], one_token)
+        (outer if forward.generation else inner).values.update(this)
+        for capture in patch.it:
+            buffer = Buffer(capture.region, state)
+            self._fill(buffer, own.lane, nth, piece, own, cells, seen)
+            inner.values[capture.out] = buffer.value()
         for step in patch.steps:
             compute(self.engine, step, inner)
-        return inner.get(patch.value), hits.lane
+        return inner.get(patch.value), hits.lane, hits.nth if one_token is None else torch.zeros_like(hits.nth)
 
     def _write(self, piece: Piece, at: int, cells: Tensor, seen: Tensor | None) -> None:
         patch = piece.forward.patches[at]
         hits = self.geometry.hits(patch.region, piece.key, patch.floor)
         if not len(hits.flat):
             return
-        operand, rows = self._operand(piece, at, hits, cells, seen)
-        data, state = (each.to(cells.device) for each in operand_cells(patch.region, operand, rows, hits))
+        data, state = (
+            each.to(cells.device) for each in operand_cells(patch.region, *self._operand(piece, at, hits, cells, seen))
+        )
         index = self.geometry.index(patch.region, hits, piece.first, cells)
         data = data.to(cells.dtype)
         if seen is not None or bool(state.any()):
-            writable = (
-                torch.ones_like(state, dtype=torch.bool) if seen is None else seen[index]
-            )  # masked keys stay masked
+            writable = torch.ones_like(state, dtype=torch.bool) if seen is None else seen[index]  # masked keys stay so
             self._check_eligible(piece, patch, hits, torch.where(writable, state, ELIGIBLE))
             data = torch.where(writable & (state == ELIGIBLE), data, cells[index])
         cells[index] = data
@@ -138,9 +213,26 @@ class BatchTaps:
             worst = worst.masked_fill(included[hits.place if len(included) > 1 else 0] != ELIGIBLE, ELIGIBLE)
         if bool(worst.any()):
             rows = sorted({piece.lanes[lane].row for lane in hits.lane[worst != ELIGIBLE].tolist()})
-            reasons = sorted(
-                {REASONS[each] if each < len(REASONS) else "out_of_range" for each in worst.tolist()} - {""}
+            reasons = {REASONS[each] if each < len(REASONS) else "out_of_range" for each in worst.tolist()} - {""}
+            message = (
+                f"This write's value is ineligible ({', '.join(sorted(reasons))}) on rows {rows}, and perhaps others."
             )
-            message = f"This write's value is ineligible ({', '.join(reasons)}) on rows {rows}, and perhaps on others."
-            remedy = 'Pass `unresolved="skip"` to `run`, or run on `where(rows, …)` with the same condition.'
+            remedy = "Run on `where(rows, …)` with the same condition, or weight by the condition instead of filtering."
             raise refuse("unresolved_write", message, remedy, patch.span, rows=rows)
+
+
+def fill_generated(geometry: Geometry, ended: Sequence[Lane], buffers: Buffers) -> None:
+    """Gives the reads of token ids their values, and ends every read where its row did."""
+    for _, group in itertools.groupby(
+        sorted(ended, key=lambda lane: lane.forward.out), key=lambda lane: lane.forward.out
+    ):
+        lanes = [lane._replace(start=0) for lane in group]
+        for capture in lanes[0].forward.captures:
+            buffer, ahead = buffers[capture.out], _TOKEN_IDS.get(capture.region.site.component)
+            if ahead is not None:
+                hits = geometry.hits(capture.region, describe_lanes(lanes))
+                ids = integers(
+                    [token for lane in lanes for token in lane.ids[ahead : lane.stop + ahead]], geometry.device
+                )
+                buffer.fill(hits.place, hits.nth, ids[hits.flat, None, None], None)
+            buffer.end_rows([lane.place for lane in lanes], geometry.past_the_end(capture.region, lanes))

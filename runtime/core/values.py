@@ -127,3 +127,11 @@ def stacked(values: Sequence[Value], name: str) -> Value:
 def whole(dims: tuple[str, ...], data: Tensor, state: Tensor, extras: dict[str, Tensor]) -> Value:
     """For when the state may have dimensions that the data only broadcasts along."""
     return Value(dims, data.expand([max(pair) for pair in zip(data.shape, state.shape)]), state, extras)
+
+
+def vectors(args: list[Value]) -> list[Value]:
+    """With "feature" last. A vector with an ineligible feature is ineligible as a whole."""
+    return [
+        Value(each.dims, each.data, each.state.amax(-1, keepdim=True), {k: t[..., :1] for k, t in each.extras.items()})
+        for each in align(args, ("feature",))
+    ]

@@ -1,6 +1,6 @@
 """The hooks engine: a plain transformers model, with PyTorch hooks that live for one call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ def _attention(
 
 
 @contextmanager
-def hooks_engine(model: Any, spec: ModelSpec) -> Iterator["HooksEngine"]:
+def hooks_engine(model: Any, spec: ModelSpec, decode: Callable[[Sequence[int]], str]) -> Iterator["HooksEngine"]:
     """Borrows a model, and hands it back as it was, whatever happens."""
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
     # Without a mask function of the same name, transformers would drop the mask.
@@ -61,12 +61,14 @@ def hooks_engine(model: Any, spec: ModelSpec) -> Iterator["HooksEngine"]:
             restore.callback(parameter.requires_grad_, parameter.requires_grad)
         config._attn_implementation = _IMPLEMENTATION
         model.eval().requires_grad_(False)
-        yield HooksEngine(model, spec)
+        yield HooksEngine(model, spec, decode)
 
 
 class HooksEngine(Modules):
-    def __init__(self, model: Any, spec: ModelSpec):
+    def __init__(self, model: Any, spec: ModelSpec, decode: Callable[[Sequence[int]], str]):
         super().__init__(model, FAMILIES[spec.family])
+        self.decode = decode
+        self.texts: list[str] = []
         self.eager = spec.eager
         self.heads: int = model.config.get_text_config().num_attention_heads
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelang.compiler.manifest import Claim, Manifest, Point, Series
+from tracelang.compiler.manifest import Claim, Point, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS
 from tracelang.errors import Diagnostic, Span, counted, warning
 from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells
@@ -12,7 +12,8 @@ from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells
 _MOST_SHOWN = 5
 
 
-def findings(manifest: Manifest, finished: Finished) -> list[Diagnostic]:
+def findings(finished: Finished) -> list[Diagnostic]:
+    manifest = finished.manifest
     saved: dict[tuple[str, object], Series] = {}
     for file in manifest.files:
         for series in file.series:  # a path with a sweep variable splits one value over several files
@@ -31,6 +32,10 @@ def _warnings(series: Series, finished: Finished) -> Iterator[Diagnostic]:
         message = f"`{series.name}` is infinite or NaN in {counted(count, 'cell')}. Tables hold null there."
         yield warning("non_finite", message, "Look for a division by zero, or an overflow in fp16.", span).diagnostic
     shown = [np.where(result.state == ELIGIBLE, result.data, np.nan) for result in results]
+    texts = points[0].layout.categories if points[0].layout.kind == "text" else None
+    if texts:  # equal texts have different indices
+        first = np.array([texts.index(text) for text in texts])
+        shown = [np.where(np.isnan(each), each, first[np.nan_to_num(each).astype(int)]) for each in shown]
     if len(shown) > 1 and all(np.array_equal(shown[0], each, equal_nan=True) for each in shown):
         message = f"`{series.name}` came out the same at all {len(shown)} points of its sweep."
         remedy = "Check that the sweep variables reach what is measured."

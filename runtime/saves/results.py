@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracelang.compiler.manifest import Layout, Point, Positions, Series
+from tracelang.compiler.manifest import Claim, Layout, Manifest, Point, Positions, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, Label
 
 Array = NDArray[Any]
@@ -31,8 +31,35 @@ def to_result(value: Any) -> Result:
     return Result(data, np.broadcast_to(value.state.numpy(), data.shape), extras)
 
 
+def settled(manifest: Manifest, results: Sequence[Result], texts: Sequence[str]) -> Manifest:
+    """With the texts, positions and token ids that only generation decided."""
+    categories = tuple(texts)
+
+    def rows(output: int) -> list[tuple[int, ...]]:
+        data, state, _ = results[output]
+        return [tuple(int(each) for each in row[own == ELIGIBLE]) for row, own in zip(data, state)]
+
+    def point(old: Point) -> Point:
+        layout, tokens = old.layout, old.layout.tokens
+        if tokens is not None and tokens.pending is not None and tokens.ids is not None:
+            found, new = map(rows, tokens.pending)
+            ids = tuple(prompt + more for prompt, more in zip(tokens.ids, new))
+            first = next((tuple(own[at] for at in places) for own, places in zip(ids, found) if places), ())
+            layout = layout._replace(tokens=Positions(tuple(found), ids, first))
+        return old._replace(layout=layout._replace(categories=categories) if layout.kind == "text" else layout)
+
+    def series(old: Series) -> Series:
+        return old._replace(points=tuple(map(point, old.points)))
+
+    return Manifest(
+        tuple(file._replace(series=tuple(map(series, file.series))) for file in manifest.files),
+        tuple(Claim(series(claim.condition), tuple(map(series, claim.sides))) for claim in manifest.claims),
+    )
+
+
 @dataclass(frozen=True)
 class Finished:
+    manifest: Manifest
     results: Sequence[Result]
     decode: Callable[[Sequence[int]], str]
     stamp: dict[str, str]  # `produced_by`, and what ran
@@ -86,7 +113,7 @@ def _labels(layout: Layout, places: dict[str, int], row: int | None) -> dict[str
 
 
 def _shown(layout: Layout, number: float) -> Label:
-    if layout.kind == "label":
+    if layout.kind in ("label", "text"):
         return layout.categories[int(number)]
     return int(number) if layout.kind == "integer" else number
 

@@ -14,6 +14,11 @@ from tracelang.runtime.saves.results import Array, Finished, assembled
 def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> None:
     tensors: dict[str, Array] = {}
     metadata = dict(finished.stamp)
+    if file.bundle is not None:
+        tensors = {
+            name: np.ascontiguousarray(finished.results[output].data) for name, output in file.bundle.tensors.items()
+        }
+        metadata |= file.bundle.header
     for series in file.series:
         results = [finished.results[point.output] for point in series.points]
         data, used = assembled(series, [result.data for result in results], np.nan)
@@ -47,7 +52,7 @@ def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
     stamp: dict[str, Any] = {
         "dims": [*labels, *layout.dims],
         "labels": labels,
-        "kind": layout.kind,
+        "kind": layout.kind.replace("text", "label"),
         "unit": layout.unit,
     }
     for at, (name, own) in enumerate(zip(layout.dims, layout.labels)):
@@ -59,4 +64,4 @@ def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
         found = {getattr(point.layout, positions).rows for point in series.points if name in layout.dims}
         if len(found) == 1:
             stamp[f"{name}_positions"] = found.pop()
-    return stamp | ({"categories": layout.categories} if layout.kind == "label" else {})
+    return stamp | ({"categories": layout.categories} if layout.kind in ("label", "text") else {})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracelang.compiler.compilation import Checked
-from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.ir.nodes import Cells, Run, Write, reads_by_run, walk
 from tracelang.compiler.ir.types import Prompts, Selection
@@ -83,7 +83,7 @@ def _runs(checked: Checked, name: str, runs: list[Run], reads: list[Cells]) -> l
 
 
 def _places(checked: Checked, prompts: Prompts, verb: str, group: list[Cells]) -> list[str]:
-    component = COMPONENTS[group[0].site.component]
+    component = SITES[group[0].site.component]
     parts = {
         "layer": {cells.site.layer for cells in group} - {NO_LAYER},
         str(component.heads): {head for cells in group for head in cells.heads or ()},

@@ -2,7 +2,10 @@
 
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
     data,
+    featurizing,
     files,
+    fitting,
+    gradients,
     head,
     lists,
     mechanisms,

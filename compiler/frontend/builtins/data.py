@@ -178,6 +178,11 @@ def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
         pool = [token for token in ctx.tokenizer.ordinary_ids if token < ctx.model.vocab]
         generators = (random.Random(f"{as_seed(seed)} {row}") for row in range(rows))
         cells = tuple([pool[int(each.random() * len(pool))] for _ in range(n)] for each in generators)
-        return Column(columns.make_table("random_tokens", [{}] * rows), ("random_tokens",), cells, "ids")
+        return Column(
+            columns.make_table("random_tokens", [{"random_tokens": cell} for cell in cells]),
+            ("random_tokens",),
+            cells,
+            "ids",
+        )
 
     return ctx.once(("random_tokens", rows, n, as_seed(seed)), make)

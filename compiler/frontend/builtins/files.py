@@ -58,9 +58,9 @@ def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any]) -> T
     if len(set(names)) < len(names) or tuple(map(len, dims)) != raw.shape or 0 in raw.shape:
         raise ValueError(names)
     sizes = dict(zip(names, raw.shape))
-    rows = Rows.numbered(sizes["row"], stamp.get("serves_every_row", False)) if "row" in sizes else None
+    rows = Rows.numbered(range(sizes["row"]), stamp.get("serves_every_row", False)) if "row" in sizes else None
     if rows is not None and "example_ids" in stamp:
-        rows = Rows(tuple(stamp["example_ids"]), rows.indices, rows.universal)
+        rows = Rows(tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.universal)
     tokens, keys = (
         Anchor(Ragged(map(tuple, stamp.get(f"{name}_positions", [range(sizes[name])]))), None)
         if name in sizes

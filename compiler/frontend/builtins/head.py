@@ -1,7 +1,5 @@
 """The model's final norm and head, applied to any hidden state."""
 
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend import answers
@@ -9,19 +7,14 @@ from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.columns import row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.positions import selection_of
-from tracelang.compiler.frontend.shapes import broadcast, masked
+from tracelang.compiler.frontend.reading import read
+from tracelang.compiler.frontend.shapes import broadcast, masked, with_width
 from tracelang.compiler.frontend.tensors import retyped, with_features
-from tracelang.compiler.frontend.values import RunValue, require
+from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, require
 from tracelang.compiler.ir.nodes import Cells, Read, Tensor
-from tracelang.compiler.ir.types import Anchor, Dim, TensorType, in_order, row_dim
+from tracelang.compiler.ir.types import Anchor, Dim, TensorType, row_dim
 from tracelang.compiler.program import OUT_OF_RANGE, Site
 from tracelang.errors import name_rows, refusal
-
-
-@lru_cache(maxsize=4096)
-def with_width(value: TensorType, width: int) -> TensorType:
-    others = [dim for dim in value.dims if dim.name != "feature"]
-    return replace(retyped(value), dims=in_order([*others, Dim("feature", range(width))]))
 
 
 @builtin("The head")
@@ -48,6 +41,13 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
 def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
     """The last block's output in this run, at the positions that the hidden state came from."""
     anchor, prompts = hidden.tokens, run.prompts
+    if anchor is not None and anchor.pending is not None:
+        return read(
+            ctx,
+            Reading(
+                run, Place("block_output", Picked((ctx.model.layers - 1,), True), position=anchor.pending.position)
+            ),
+        )
     if anchor is None or anchor.prompts is None:
         remedy = "Unembed a read that still has its rows and positions, and reduce afterwards."
         raise refusal("bad_position", "`frozen` needs the position of `x`, and it has none.", remedy)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tracelang.compiler.frontend import answers, places, positions
+from tracelang.compiler.components import NEXT_TOKEN
+from tracelang.compiler.frontend import answers, places, positions, reading
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.columns import as_column, missing_rows
 from tracelang.compiler.frontend.context import Context
@@ -29,6 +30,10 @@ UNITS = {
     "js": "nat",
     "top_tokens": "probability",
     "next_token_loss": "nat",
+    "answer_logprob": "nat",
+    "answer_match": "fraction",
+    "contains": "fraction",
+    "starts_with": "fraction",
 }
 _LAST_LOGITS = Place("logits", position=positions.cut(positions.PROMPT, -1))
 
@@ -162,7 +167,9 @@ def top_tokens(ctx: Context, l: Any, k: Any) -> Tensor:
 def next_token_loss(ctx: Context, r: Any) -> Tensor:
     """At each token, the cross-entropy of the next one. A row's last token has none, and is ineligible."""
     run = require(r, RunValue, "What `next_token_loss` takes")
-    logits = places.read(ctx, Reading(run, Place("logits")))
+    logits = reading.read(ctx, Reading(run, Place("logits")))
+    if run.prompts.generation is not None:
+        return _against(ctx, "cross_entropy", logits, Reading(run, Place(NEXT_TOKEN)), metric="next_token_loss")
     targets = ctx.once(("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits), run.prompts.ids))
     return _against(ctx, "cross_entropy", logits, targets, metric="next_token_loss")
 

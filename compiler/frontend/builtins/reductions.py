@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tracelang.compiler.frontend import indexing, shapes
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.generation import final_positions
 from tracelang.compiler.frontend.groups import grouping
 from tracelang.compiler.frontend.places import ragged_constant
 from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
@@ -49,6 +50,8 @@ def _dimensions(value: Tensor, over: _Over, names: tuple[Any, ...], axes: list[s
         if name not in value.type.names and not (over.listed and name in BUILTIN_DIMS):
             raise shapes.unknown_dimension(name, value.type, axes)
     found = tuple(name for name in value.type.names if name in names or name == _POINTS)
+    if "token" in found:
+        shapes.refuse_across_tokens(value.type)
     if "row" in found:
         shapes.refuse_across_rows(value.type, "This reduction")
     return found
@@ -169,7 +172,9 @@ def _by_group(value: TensorType, groups: Ragged, ungrouped: Any) -> TensorType:
 def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
     own, result = value.type, retyped(shapes.without(value.type, (name,)), "integer")
     dim = own.dim(name)
-    if name in RAGGED_DIMS:
+    if name == "token" and (pending := own.anchor(name).pending) is not None:
+        labels = final_positions(ctx, own.anchor(name), pending)
+    elif name in RAGGED_DIMS:
         row = () if own.rows is None else (own.dim("row"),)
         rows = Ragged(own.anchor(name).positions.of_row(r) for r in range(len(own.rows or (0,))))
         labels = ragged_constant(ctx, TensorType((*row, dim), own.rows, own.tokens, own.keys), rows)

@@ -4,7 +4,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.positions import PROMPT, QUERY, as_position
+from tracelang.compiler.frontend.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
 from tracelang.compiler.frontend.prompts import as_prompts
 from tracelang.compiler.frontend.sweeps import labelled
 from tracelang.compiler.frontend.values import Position, require
@@ -12,10 +12,12 @@ from tracelang.errors import name_rows, refusal, suggest
 
 CONSTANTS.update(
     prompt=Constant("The position of the prompt's tokens.", lambda _: PROMPT),
+    generated=Constant("The positions whose logits give the generated tokens.", lambda _: GENERATED),
+    answer=Constant("The positions whose logits give the tokens of `answer=`.", lambda _: ANSWER),
     query=Constant("Inside `key=`, the attending position.", lambda _: QUERY),
 )
 
-_SEGMENTS = ("system", "user", "assistant")
+_SEGMENTS = ("system", "user", "assistant", "eos")
 
 
 def _nth(nth: Any) -> int | None:
@@ -43,9 +45,9 @@ def text(ctx: Context, literal: Any, *, nth: Any = None, within: Any = None, on:
 
 @builtin("Positions")
 def segment(ctx: Context, role: Any, *, nth: Any = None) -> Position:
-    """The content of a chat turn: "system", "user" or "assistant"."""
+    """The content of a chat turn: "system", "user" or "assistant". "eos" is where generation stopped."""
     if require(role, str, "A segment's role") == "eos":
-        raise refusal("unsupported", "Generation is not in this version.", "Use a position in the prompt.")
+        return EOS
     if role not in _SEGMENTS:
         raise refusal("bad_value", f'There is no segment "{role}".', suggest(role, _SEGMENTS))
     return Position("segment", (role, _nth(nth)))

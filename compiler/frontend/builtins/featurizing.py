@@ -1,0 +1,150 @@
+"""The built-ins that make and apply featurizers and free parameters."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend import bundles
+from tracelang.compiler.frontend.builtins.files import open_tensor_file, tensor
+from tracelang.compiler.frontend.builtins.pointwise import normalize
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.dictionaries import dictionary_of
+from tracelang.compiler.frontend.featurizers import Affine, Gate, Pca, Span, Subspace, flattened, matrix_type, width_of
+from tracelang.compiler.frontend.places import single_layers
+from tracelang.compiler.frontend.reading import through
+from tracelang.compiler.frontend.shapes import broadcast, refuse_across_rows
+from tracelang.compiler.frontend.stamps import origin_at
+from tracelang.compiler.frontend.tensors import as_numbers, with_features
+from tracelang.compiler.frontend.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
+from tracelang.compiler.inputs.sae_files import find_sae, read_sae
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
+from tracelang.errors import refusal
+from tracelang.grammar import limits
+
+
+@builtin("Featurizers")
+def subspace(ctx: Context, k: Any, seed: Any = 0) -> Featurizer:
+    """`k` orthonormal directions, random until they are fitted."""
+    return Subspace(ctx.new_identity(), k=at_least(k, 1, "`k`"), seed=as_seed(seed))
+
+
+@builtin("Featurizers")
+def gate(ctx: Context, over: Any = "feature") -> Featurizer:
+    """A mask over features or heads: soft while it is fitted, and hard otherwise. `g.mask` is its value."""
+    if over not in ("feature", "head"):
+        raise refusal("bad_value", 'A gate is over "feature" or "head".', "Use one of the two.")
+    return Gate(ctx.new_identity(), over=over)
+
+
+@builtin("Featurizers")
+def affine(ctx: Context, k: Any, seed: Any = 0) -> Featurizer:
+    """A trainable map to `k` features, with a bias."""
+    limits.LIST_LENGTH.check(at_least(k, 1, "`k`"))
+    return Affine(ctx.new_identity(), k=k, seed=as_seed(seed))
+
+
+@builtin("Featurizers")
+def pca(ctx: Context, x: Any, k: Any) -> Featurizer:
+    """The `k` principal directions of all the eligible vectors in `x`. Encoding does not subtract their mean."""
+    flat = flattened(ctx, x)
+    refuse_across_rows(flat.type, "`pca`")
+    most = min(width_of(flat), flat.type.cells // width_of(flat) - 1)
+    if at_least(k, 1, "`k`") > most:
+        raise refusal(
+            "bad_value", f"These vectors vary in at most {most} directions, not {k}.", "Lower `k`, or add rows."
+        )
+    basis = ctx.op("pca", (flat,), matrix_type(width_of(flat), k), k)
+    return Pca((basis,), origin=origin_at(list(single_layers(x.place))) if isinstance(x, Reading) else None)
+
+
+@builtin("Featurizers")
+def span(ctx: Context, v: Any) -> Featurizer:
+    """The line through a vector."""
+    return Span((normalize(ctx, flattened(ctx, v)),))
+
+
+@builtin("Featurizers")
+def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
+    """A sparse autoencoder, from a folder, a bundle, or "owner/repository/folder" on the hub.
+
+    `center=true` removes each token's mean first. Left out, it follows the SAE's config.
+    """
+    found = ctx.once(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
+
+    def read() -> Any:
+        if found.suffix == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
+            return bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "sae")
+        file = read_sae(found)
+        ctx.notes.files[path] = (file.path, file.digest)
+        return replace(dictionary_of(ctx, file), origin=bundles.origin_of_sae(ctx, path, file.home))
+
+    made = ctx.once(("sae", path), read)
+    return made if center is None else replace(made, rule=made.rule._replace(center=require(center, bool, "`center`")))  # type: ignore[no-any-return]
+
+
+@builtin("Featurizers")
+def linear(ctx: Context, path: Any) -> Any:
+    """An encoder and decoder pair from a safetensors file: `(x - b_dec) W_enc + b_enc`, and `h W_dec + b_dec`."""
+    return ctx.once(("linear", path), lambda: bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "linear"))
+
+
+@builtin("Featurizers")
+def load(ctx: Context, path: Any) -> Any:
+    """What `save` wrote to a safetensors file: a featurizer, a list of them, or a tensor."""
+    file = open_tensor_file(ctx, path)
+    return (
+        ctx.once(("load", path), lambda: bundles.from_bundle(ctx, path, file))
+        if "kind" in file.metadata
+        else tensor(ctx, path)
+    )
+
+
+@builtin("Featurizers")
+def encode(ctx: Context, f: Any, x: Any) -> Tensor:
+    """The features of `x`. Unlike `via`, this does not ask where `f` was made."""
+    return through(
+        ctx, as_featurizer(f), as_numbers(ctx, x, "What `encode` takes"), x.place if isinstance(x, Reading) else None
+    )
+
+
+@builtin("Featurizers")
+def decode(ctx: Context, f: Any, h: Any) -> Tensor:
+    """The activation that some features stand for."""
+    single = getattr(getattr(f, "kept", None), "single", False)
+    return as_featurizer(f).decode(ctx, (as_numbers if single else with_features)(ctx, h, "What `decode` takes"))
+
+
+@builtin("Featurizers")
+def param(ctx: Context, *sizes: Any, init: Any = 0, seed: Any = None, dims: Any = None) -> Tensor:
+    """A free trainable tensor. `dims` names its dimensions, of which the last is "feature" by default.
+
+    It starts at `init`, plus normal noise of variance 1 / its last size if `seed` is given.
+    """
+    default = [*(f"dim{at}" for at in range(len(sizes) - 1)), "feature"][: len(sizes)]
+    names = (
+        default if dims is None else [require(each, str, "Each of `dims`") for each in require(dims, tuple, "`dims`")]
+    )
+    if len(set(names)) != len(sizes) or len(names) != len(sizes) or {"row", *RAGGED_DIMS} & set(names):
+        raise refusal(
+            "bad_value",
+            "`dims` needs a different name for each size.",
+            'Use names other than "row", "token" and "key".',
+        )
+    result = TensorType(in_order([Dim(name, range(at_least(size, 1, "A size"))) for name, size in zip(names, sizes)]))
+    limits.LIST_LENGTH.check(result.cells // 100)
+    start = as_numbers(ctx, init, "`init`")
+    if start.type.live or broadcast(result, start.type).dims != result.dims:
+        raise refusal("shape_mismatch", "`init` has a dimension that the parameter lacks.", "Reduce it first.")
+    spread = 0.0 if seed is None else 1 / math.sqrt(sizes[-1] if sizes else 1)
+    return ctx.op(
+        "parameter",
+        (start,),
+        result,
+        ctx.new_identity(),
+        result.names,
+        tuple(map(len, result.dims)),
+        spread,
+        as_seed(seed or 0),
+    )

@@ -1,0 +1,226 @@
+"""`fit` and `history`."""
+
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.columns import row_count_mismatch
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.derivatives import mixes_rows, reached_by_gradient
+from tracelang.compiler.frontend.featurizers import Gate, Stack, Trainable
+from tracelang.compiler.frontend.shapes import present_rows, without
+from tracelang.compiler.frontend.stamps import origin_at
+from tracelang.compiler.frontend.sweeps import Labelled, labelled
+from tracelang.compiler.frontend.tensors import as_numbers, retyped
+from tracelang.compiler.frontend.values import Featurizer, as_seed, at_least, is_list, is_number, wrong_type
+from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, dependants, walk
+from tracelang.compiler.ir.types import Dim, TensorType
+from tracelang.compiler.program import Training
+from tracelang.errors import refusal
+from tracelang.grammar import limits
+
+_BEST_WHEN = dict.fromkeys(
+    ["match", "logit_diff", "token_logit", "token_prob", "prob_mass", "answer_logprob", "answer_match"], "max"
+)
+_BEST_WHEN |= dict.fromkeys(["cross_entropy", "kl", "js", "next_token_loss", "rank"], "min")
+
+
+@builtin("Fitting")
+def fit(
+    ctx: Context,
+    trainables: Any,
+    *,
+    minimize: Any,
+    epochs: Any = 10,
+    pairs: Any = 16,
+    lr: Any = 0.01,
+    weight_decay: Any = 0,
+    watch: Any = None,
+    mode: Any = None,
+    patience: Any = None,
+    anneal: Any = None,
+    seed: Any = 0,
+) -> Any:
+    """Trained copies of a trainable, or of a list of them, by AdamW on `pairs` rows at a time.
+
+    `watch` is scored after each epoch, and the best epoch by `mode` ("min" or "max") is kept. `patience` is how many
+    epochs may pass without a better one. `anneal=(start, end)` is the gates' temperature.
+    """
+    loss = _averaged(ctx, minimize, "`minimize`")
+    watched = None if watch is None else _averaged(ctx, watch, "`watch`")
+    goals = [loss] if watched is None else [loss, watched]
+    members = list(dict.fromkeys(_members(trainables)))
+    reached = reached_by_gradient(loss, ctx.model.layers)
+    weights = {member: _weights(ctx, member, reached) for member in members}
+    trained = tuple(weight for own in weights.values() for weight in own)
+    varying = [dependants(walk([goal]), trained) for goal in goals]
+    _check_graph(varying)
+    count, rows, keys = _rows(varying[0], "`minimize`")
+    watched_keys = _check_watch(varying[1], keys) if watched is not None else frozenset()
+    if watched is None and (mode is not None or patience is not None):
+        raise refusal("bad_call", "`mode` and `patience` are about `watch`, which is not given.", "Add `watch=`.")
+    limits.LIST_LENGTH.check(at_least(epochs, 1, "`epochs`"))
+    schedules = _schedules(anneal, members)
+    training = Training(
+        epochs=epochs,
+        pairs=at_least(pairs, 1, "`pairs`"),
+        lr=_positive(lr, "`lr`"),
+        weight_decay=0.0 if weight_decay == 0 else _positive(weight_decay, "`weight_decay`"),
+        maximize=watched is not None and _mode(mode, watched) == "max",
+        patience=None if patience is None else at_least(patience, 1, "`patience`"),
+        temperatures=tuple(schedules.get(member) for member, own in weights.items() for _ in own),
+        seed=as_seed(seed),
+        rows=rows if count > 1 else None,
+    )
+    node = ctx.graph.add(Fit((*goals, *trained), ctx.span, training, len(goals), watched_keys))
+    results = {weight: ctx.op("part", (node,), weight.type, at) for at, weight in enumerate(trained)}
+    return _trained(
+        ctx, trainables, {member: tuple(map(results.__getitem__, own)) for member, own in weights.items()}, varying[0]
+    )
+
+
+def _averaged(ctx: Context, given: Any, what: str) -> Tensor:
+    value = as_numbers(ctx, given, what)
+    if value.type.live:
+        raise refusal("write_order", f"{what} needs `it` or `this`.", "Fit outside the run's block.")
+    names = value.type.names
+    return (
+        ctx.op("reduce", (value,), retyped(without(value.type, names), metric=value.type.metric), "mean", names)
+        if names
+        else value
+    )
+
+
+def _positive(value: Any, what: str) -> float:
+    if not is_number(value):
+        raise wrong_type(what, "a number", value)
+    if value <= 0:
+        raise refusal("bad_value", f"{what} is {value}.", "Give a number above 0.")
+    return float(value)
+
+
+def _mode(mode: Any, watched: Tensor) -> str:
+    chosen = _BEST_WHEN.get(watched.type.metric or "") if mode is None else mode
+    if chosen not in ("min", "max"):
+        raise refusal("bad_value", "`mode` must say which epoch is the best.", 'Add `mode="max"` or `mode="min"`.')
+    return str(chosen)
+
+
+def _members(given: Any) -> list[Any]:
+    if is_list(given) and given:
+        return [member for item in given for member in _members(item)]
+    found = [part for part in given.parts() if isinstance(part, Trainable)] if isinstance(given, Featurizer) else []
+    if isinstance(given, Op) and given.name in ("parameter", "part", "stored"):
+        return [given]
+    if not found:
+        raise wrong_type("What is fitted", "a `subspace`, `gate`, `affine` or `param`, or a list of them", given)
+    return found
+
+
+def _weights(ctx: Context, member: Any, reached: set[Node]) -> tuple[Tensor, ...]:
+    if isinstance(member, Trainable):
+        options = [member.weights] if member.weights else list(ctx.notes.weights.get(member.identity, ()))
+    else:
+        options = [(member,)]
+    used = [own for own in options if own[0] in reached]
+    if not used:
+        remedy = (
+            "Use it in the loss, before what is read, with a smooth metric such as `cross_entropy` and not `match`."
+        )
+        raise refusal(
+            "no_gradient", f"No gradient reaches this {getattr(member, 'kind', 'parameter')} from the loss.", remedy
+        )
+    if len(used) > 1:
+        raise refusal(
+            "shape_mismatch", f"The loss uses one {member.kind} at several widths.", "Make one for each place."
+        )
+    return used[0]
+
+
+def _schedules(anneal: Any, members: list[Any]) -> dict[Any, tuple[float, float]]:
+    gates = [member for member in members if isinstance(member, Gate)]
+    if anneal is not None and not gates:
+        raise refusal("bad_call", "`anneal` is a gate's temperature, and no gate is fitted.", "Leave it out.")
+    each = (
+        anneal
+        if is_list(anneal) and anneal and is_list(anneal[0])
+        else [(1, 1) if anneal is None else anneal] * len(gates)
+    )
+    if len(each) != len(gates) or not all(is_list(pair) and len(pair) == 2 for pair in each):
+        raise refusal("bad_value", "`anneal` is a pair, or a pair for each gate.", "Write `anneal=(1.0, 0.05)`.")
+    return {
+        gate: (_positive(pair[0], "A temperature"), _positive(pair[1], "A temperature"))
+        for gate, pair in zip(gates, each)
+    }
+
+
+def _check_graph(varying: list[list[Node]]) -> None:
+    for node in varying[0]:
+        if isinstance(node, Run) and node.generation is not None:
+            raise refusal("no_gradient", "No gradient passes through generation.", "Force the text with `answer=`.")
+        if mixes_rows(node) and isinstance(node, Op) and node.name != "reduce":
+            message = "The loss picks, groups or shuffles rows of a trained value, and an update has only some rows."
+            raise refusal("batch_dependent", message, "Do that to values that do not depend on what is fitted.")
+    if any(isinstance(node, Backward | Fit) for nodes in varying for node in nodes):
+        message = "`grad`, or another `fit`, depends on what is being fitted."
+        raise refusal("unsupported", message, "Take the gradient of the trained result, afterwards.")
+
+
+def _rows(varying: list[Node], what: str) -> tuple[int, tuple[int, ...], frozenset[int]]:
+    """How many rows there are, those that count, and their contents."""
+    sources = [
+        node.operands[0].type for node in varying if isinstance(node, Op) and node.name == "reduce" and mixes_rows(node)
+    ]
+    tables = [(each.rows, present_rows(each)) for each in sources if each.rows is not None and not each.rows.universal]
+    counts = list(dict.fromkeys(len(rows) for rows, _ in tables))
+    if len(counts) > 1 and what == "`minimize`":
+        raise row_count_mismatch(*counts[:2])
+    present = tuple(sorted({row for _, own in tables for row in own}))
+    if tables and not present:
+        raise refusal("bad_value", f"No row of {what} is eligible.", "Check its positions and answers with `explain`.")
+    return max(counts, default=1), present, frozenset(rows.contents[row] for rows, own in tables for row in own)
+
+
+def _check_watch(varying: list[Node], trained_on: frozenset[int]) -> frozenset[int]:
+    if not varying:
+        raise refusal(
+            "bad_value", "`watch` does not depend on what is fitted.", "Use the same trainable in it as in the loss."
+        )
+    watched = _rows(varying, "`watch`")[2]
+    if watched != trained_on and watched & trained_on:
+        message = f"{len(watched & trained_on)} of the watched rows are also trained on."
+        raise refusal("overlapping_rows", message, "Watch rows that are held out, or the training table itself.")
+    return watched
+
+
+def _trained(ctx: Context, given: Any, weights: dict[Any, tuple[Tensor, ...]], varying: list[Node]) -> Any:
+    if is_list(given):
+        items = [_trained(ctx, item, weights, varying) for item in given]
+        return labelled(items, given.labels) if isinstance(given, Labelled) else tuple(items)
+    if isinstance(given, Stack):
+        return Stack(*(_trained(ctx, part, weights, varying) for part in (given.outer, given.inner)))
+    if not isinstance(given, Trainable):
+        return weights[given][0] if given in weights else given
+    inside = set(varying)
+    used = [place for place, nodes in ctx.notes.places.get(given.identity, {}).items() if not inside.isdisjoint(nodes)]
+    return replace(given, identity=ctx.new_identity(), weights=weights[given], origin=origin_at(used))
+
+
+@builtin("Fitting")
+def history(ctx: Context, trained: Any) -> tuple[Any, ...]:
+    """The named list of `loss` and `watch`, each along "epoch". Saved, it gives a value for each."""
+    member = _members(trained)[0]
+    weight = member.weights[0] if isinstance(member, Trainable) and member.weights else member
+    if not isinstance(weight, Op) or not isinstance(node := next(iter(weight.inputs), None), Fit):
+        raise refusal("wrong_type", "This has not been fitted here.", "Pass what `fit` returned.")
+    epochs = (Dim("epoch", range(node.training.epochs)),)
+    curves = [
+        ctx.op(
+            "part",
+            (node,),
+            TensorType(epochs, filters=frozenset({"cells"}), metric=goal.type.metric),
+            len(node.weights) + at,
+        )
+        for at, goal in enumerate(node.goals)
+    ]
+    return labelled(curves, ("loss", "watch")[: len(curves)])

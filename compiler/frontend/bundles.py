@@ -1,0 +1,219 @@
+"""Featurizers to and from safetensors bundles."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.families import FAMILIES
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.dictionaries import Dictionary, dictionary_of
+from tracelang.compiler.frontend.featurizers import (
+    Affine,
+    Gate,
+    Keep,
+    Pca,
+    Span,
+    Stack,
+    Subspace,
+    Trainable,
+    matrix_type,
+)
+from tracelang.compiler.frontend.stamps import PLACE_KEYS, Header, mismatch, origin_at
+from tracelang.compiler.frontend.sweeps import Labelled, labelled
+from tracelang.compiler.frontend.values import Cut, Featurizer, Origin, Picked, is_list
+from tracelang.compiler.inputs.sae_files import Home, Rule, SaeFile, checked_sae
+from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.types import Dim, TensorType
+from tracelang.errors import TracelangError, listing, refusal
+
+_WEIGHTS = {
+    "subspace": ("weight",),
+    "pca": ("weight",),
+    "gate": ("weight",),
+    "span": ("weight",),
+    "affine": ("weight", "bias"),
+}
+
+
+def origin_of_sae(ctx: Context, path: str, home: Home | None) -> Origin | None:
+    if home is None:
+        return None
+    normed = FAMILIES[ctx.model.family].mlp_post_norm and home.component in ("attention_output", "mlp_output")
+    if home.raw_output and normed:
+        message = f"{path} was trained on a sublayer's output before its norm, and `{home.component}` is after it."
+        raise refusal("artifact_mismatch", message, "Use an SAE of the stream, or one trained after the norm.")
+    same = {
+        "block_output": ("block_input", 1),
+        "block_input": ("block_output", -1),
+        "attention_z": ("attention_premix", 0),
+    }.get(home.component)
+    sites = [(home.component, home.layer), *([(same[0], home.layer + same[1])] if same else [])]
+    heads = "" if home.head is None else f"[{home.head}]"
+    return Origin(
+        path, tuple({"component": name, "layer": str(layer), "heads": heads, "units": ""} for name, layer in sites)
+    )
+
+
+def is_bundle(value: Any) -> bool:
+    return isinstance(value, Featurizer) or (is_list(value) and bool(value) and all(map(is_bundle, value)))
+
+
+def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
+    if isinstance(value, Stack) or is_list(value):
+        parts = [to_bundle(ctx, each) for each in (value.parts() if isinstance(value, Stack) else value)]
+        header = {"kind": "list" if is_list(value) else "stack", "parts": json.dumps([own for own, _ in parts])}
+        header |= {"labels": json.dumps(value.labels)} if isinstance(value, Labelled) else {}
+        return header, {f"{at}.{name}": each for at, (_, own) in enumerate(parts) for name, each in own.items()}
+    if isinstance(value, Keep):
+        return {
+            "kind": "keep",
+            "index": json.dumps({"slice": value.index} if isinstance(value.index, Cut) else value.index),
+        }, {}
+    header = {"kind": value.kind, "parametrization": "cayley" if isinstance(value, Subspace) else ""}
+    if isinstance(value, Dictionary):
+        tensors = value.tensors
+        header |= {"rule": json.dumps(value.rule._asdict()), "kept": json.dumps(value.kept)}
+    else:
+        tensors = dict(
+            zip(_WEIGHTS[value.kind], value.known_weights(ctx) if isinstance(value, Trainable) else value.weights)
+        )
+    first = tensors.get("weight") or tensors["W_enc"]
+    if isinstance(value, Gate | Span):
+        if isinstance(value, Span) and first.type.names != ("feature",):
+            raise refusal("bad_save", "Only the line through one vector can be saved.", "Save the vectors themselves.")
+        header |= {
+            "over": getattr(value, "over", ""),
+            "dims": json.dumps(
+                {dim.name: list(dim.labels) if isinstance(dim.labels, tuple) else len(dim) for dim in first.type.dims}
+            ),
+        }
+        flat = TensorType((Dim("feature", range(first.type.cells)),))
+        tensors = {"weight": ctx.op("reshape", (first,), flat, flat.names, (flat.cells,))}
+    d, k = (
+        (first.type.cells, first.type.cells if isinstance(value, Gate) else 1)
+        if isinstance(value, Gate | Span)
+        else map(len, first.type.dims)
+    )
+    return header | {"d": str(d), "k": str(k), "featurizer_dtype": "fp32"} | _where(ctx, value), tensors
+
+
+def _where(ctx: Context, value: Featurizer) -> Header:
+    used = (value.origin or origin_at(list(ctx.notes.places.get(getattr(value, "identity", value), ())))).places
+    first = used[0] if used else dict.fromkeys(PLACE_KEYS, "")
+    site = first["component"] + (f"[{first['layer']}]" if first["layer"] else "")
+    return first | {"site": site} | ({"places": json.dumps(used)} if len(used) > 1 else {})
+
+
+def from_bundle(ctx: Context, path: str, file: TensorFile, kind: str | None = None) -> Any:
+    """`kind` is what the document takes it for; a file with no header is believed to be that."""
+    header = ({"kind": kind} if kind else {}) | file.metadata
+    if kind not in (None, header["kind"]):
+        raise mismatch(path, {"kind": (header["kind"], str(kind))})
+    _check_model(ctx, path, header)
+    try:
+        return _read(ctx, path, file, header, file.tensors)
+    except TracelangError:
+        raise
+    except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
+        message = f"{path} is not a whole `{header['kind']}` bundle: {listing(error.args)} is missing or damaged."
+        raise refusal("bad_artifact", message, "Save it again.") from None
+
+
+def _check_model(ctx: Context, path: str, header: Header) -> None:
+    """By commit or content where the stamp has one, so that a model may be renamed or moved."""
+    key, revision = header.get("model_key", ctx.options.key), header.get("model_revision", "")
+    exact = re.fullmatch(r"[0-9a-f]{40,64}", revision)
+    if revision == ctx.model_identity() if exact else key == ctx.options.key:
+        return
+    pairs = {
+        "model_key": (key, ctx.options.key),
+        "model_revision": (revision, ctx.model_identity() if exact else revision),
+    }
+    raise mismatch(path, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]})
+
+
+def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: dict[str, RawTensor]) -> Any:
+    kind = header["kind"]
+    if kind in ("list", "stack"):
+        parts = [
+            _read(
+                ctx,
+                path,
+                file,
+                own,
+                {name.partition(".")[2]: raw for name, raw in tensors.items() if name.startswith(f"{at}.")},
+            )
+            for at, own in enumerate(json.loads(header["parts"]))
+        ]
+        while kind == "stack" and len(parts) > 1:
+            parts[:2] = [Stack(parts[0], parts[1])]
+        return (
+            parts[0]
+            if kind == "stack"
+            else labelled(parts, json.loads(header["labels"]))
+            if "labels" in header
+            else tuple(parts)
+        )
+    if kind == "keep":
+        index = json.loads(header["index"])
+        return Keep(
+            Cut(*index["slice"]) if isinstance(index, dict) else tuple(index) if isinstance(index, list) else index
+        )
+    stamp = {key: _normal(key, header.get(key, "")) for key in PLACE_KEYS}
+    origin = Origin(
+        path, tuple(json.loads(header["places"])) if "places" in header else (stamp,) if stamp["component"] else ()
+    )
+    if kind in ("sae", "linear"):
+        rule = Rule(**json.loads(header["rule"])) if "rule" in header else Rule("relu" if kind == "sae" else "identity")
+        kept = json.loads(header.get("kept", "null"))
+        made = dictionary_of(ctx, checked_sae(SaeFile(file.path, file.digest, rule, tensors, None)))
+        return replace(made, origin=origin, kept=kept and Picked(tuple(kept[0]), kept[1]))
+    return replace(_plain(ctx, header, tensors), origin=origin)
+
+
+def _normal(key: str, text: str) -> str:
+    """Other tools write a list of heads, or the lack of one, in their own ways."""
+    numbers = [int(each) for each in re.findall(r"\d+", text)]
+    return (
+        text
+        if key == "component"
+        else ""
+        if not numbers
+        else str(numbers[0])
+        if key == "layer"
+        else json.dumps(numbers)
+    )
+
+
+def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featurizer:
+    kind, weight = header["kind"], tensors["weight"]
+
+    def stored(raw: RawTensor, result: TensorType) -> Tensor:
+        shape = tuple(map(len, result.dims))
+        if len(raw.shape) == 2 != len(shape) or result.cells != raw.shape[0] * (
+            raw.shape[1] if len(raw.shape) == 2 else 1
+        ):
+            raise ValueError("its shape")
+        return ctx.op("stored", (), result, result.names, raw.dtype, shape, raw.data, None)
+
+    if kind in ("gate", "span"):
+        sizes = json.loads(header.get("dims", "null")) or {"feature": weight.shape[0]}
+        vector = stored(
+            weight,
+            TensorType(
+                tuple(Dim(name, range(own) if isinstance(own, int) else tuple(own)) for name, own in sizes.items())
+            ),
+        )
+        return (
+            Span((vector,))
+            if kind == "span"
+            else Gate(ctx.new_identity(), (vector,), over=header.get("over") or "feature")
+        )
+    if header.get("parametrization") not in (None, "", "None", "cayley"):
+        raise ValueError("its parametrization")
+    matrix, k = stored(weight, matrix_type(*weight.shape)), weight.shape[1]
+    if kind == "affine":
+        return Affine(ctx.new_identity(), (matrix, stored(tensors["bias"], TensorType(matrix.type.dims[1:]))), k)
+    return {"pca": Pca((matrix,)), "subspace": Subspace(ctx.new_identity(), (matrix,), k)}[kind]

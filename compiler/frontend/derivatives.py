@@ -1,0 +1,37 @@
+"""Questions about a graph that `grad` and `fit` share: what depends on a value, and what a gradient reaches."""
+
+from collections.abc import Iterable
+
+from tracelang.compiler.frontend.tensors import COMPARISONS
+from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Read, Write, walk
+from tracelang.compiler.passes.reach import seen_writes
+
+_FLAT_OPS = ("top", "argmax", "passes", "row_status", "locate", "text", "text_test", "pca")
+_FLAT_OPTIONS = (*COMPARISONS, "and", "or", "not", "//", "match", "rank")
+
+
+def mixes_rows(node: Node) -> bool:
+    if not isinstance(node, Op) or not any("row" in each.type.names for each in node.operands if hasattr(each, "type")):
+        return False
+    named = (
+        node.options[1]
+        if node.name in ("reduce", "top")
+        else node.options[:1]
+        if node.name in ("pick", "argmax")
+        else ()
+    )
+    return node.name in ("reduce_groups", "shuffle", "pca") or "row" in named
+
+
+def reached_by_gradient(root: Node, layers: int) -> set[Node]:
+    def inputs(node: Node) -> Iterable[Node]:
+        if isinstance(node, Fit | Backward):
+            return ()
+        if isinstance(node, Read):
+            return (*seen_writes(node.run, [node.cells], layers), node.run)
+        if isinstance(node, Op):
+            flat = node.name in ("unary", "binary", "metric") and node.options[0] in _FLAT_OPTIONS
+            return () if flat or node.name in _FLAT_OPS else node.inputs[:1] if node.name == "mask" else node.inputs
+        return node.inputs if isinstance(node, Write) else ()
+
+    return set(walk([root], inputs))

@@ -1,0 +1,44 @@
+"""Warnings that need the whole graph."""
+
+from collections.abc import Sequence
+
+from tracelang.compiler.ir.nodes import Fit, Node, Op, Tensor, Write, dependants
+from tracelang.compiler.manifest import Manifest
+from tracelang.errors import Diagnostic, Span, warning
+
+
+def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnostic]:
+    survivors = {node.span for node in after if isinstance(node, Write)}
+    remedy = "Check that its value differs from what is there, and that it comes before what is read."
+    return [
+        warning("write_changes_nothing", "This write changes no result, at any point.", remedy, span).diagnostic
+        for span in dict.fromkeys(node.span for node in before if isinstance(node, Write))
+        if span not in survivors
+    ]
+
+
+def saves_on_watched_rows(nodes: Sequence[Node], roots: Sequence[Tensor], manifest: Manifest) -> list[Diagnostic]:
+    """The best epoch was chosen on those rows, so a score on them is too kind."""
+    trained: dict[frozenset[int], list[Node]] = {}
+    for node in nodes:
+        fit = node.inputs[0] if isinstance(node, Op) and node.name == "part" else None
+        if isinstance(node, Op) and isinstance(fit, Fit) and fit.watched_rows and node.options[0] < len(fit.weights):
+            trained.setdefault(fit.watched_rows, []).append(node)
+    biased: set[Node] = set()
+    for watched, weights in trained.items():
+        tensors = (node for node in dependants(nodes, weights) if isinstance(node, Tensor))
+        on_rows = [node for node in tensors if node.type.rows and watched.issuperset(node.type.rows.contents)]
+        biased.update(on_rows, dependants(nodes, on_rows, lambda node: () if isinstance(node, Fit) else node.inputs))
+    found = {
+        series.span: series.name
+        for file in manifest.files
+        for series in (file.series if biased else ())
+        if any(roots[point.output] in biased for point in series.points)
+    }
+    remedy = "Report it on rows that the fit neither trained on nor watched."
+    return [
+        warning(
+            "watched_rows", f"`{name}` is measured on the rows that chose the best epoch.", remedy, Span(*span)
+        ).diagnostic
+        for span, name in found.items()
+    ]

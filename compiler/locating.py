@@ -1,0 +1,116 @@
+"""Finds a position's tokens in one row: in the compiler, or once generation has decided the row's end.
+
+A plan is a position as nested tuples, with whatever the prompt alone decides already found.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tracelang.compiler.program import ALIGNMENT_AMBIGUOUS, ALIGNMENT_MISSING, OUT_OF_RANGE
+
+Found = tuple[int, ...] | int  # some tokens, or the reason that there are none
+Plan = tuple[Any, ...]
+Offsets = Sequence[tuple[int, int]]
+
+# Scripts that put no space between words, where a whole word cannot be told.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC")
+
+
+class Row(NamedTuple):
+    prompt: int  # how many tokens the prompt has
+    length: int  # how many the run processes
+    new: Sequence[int]  # the ids of the answer, or of what was generated
+    decode: Callable[[Sequence[int]], str]
+    stopped: bool = False
+    query: int = 0
+
+
+def find(plan: Plan, row: Row) -> Found:
+    form, own, *inner = plan
+    parts: list[Any] = [find(each, row) for each in inner]
+    reasons = [part for part in parts if isinstance(part, int)]
+    if reasons:
+        return reasons[0]
+    tokens: Iterable[int]
+    if form == "found":
+        return own  # type: ignore[no-any-return]
+    if form in ("item", "items"):
+        return _pick(parts[0], (own,) if form == "item" else own)
+    if form == "search":
+        return _search_new(row, own[0], own[1], parts[0])
+    if form == "eos":
+        return (row.prompt + len(row.new) - 2,) if row.stopped else ALIGNMENT_MISSING
+    if form == "shift":
+        by, within_prompt = own
+        fits = min(parts[0]) + by >= 0 and max(parts[0]) + by < (row.prompt if within_prompt else row.length)
+        tokens = [token + by for token in parts[0]] if fits else ()
+    else:
+        tokens = _FORMS[form](row, own, *parts)
+    return tuple(tokens) or OUT_OF_RANGE
+
+
+_FORMS: dict[str, Callable[..., Iterable[int]]] = {
+    "all": lambda row, _: range(row.length),
+    "prompt": lambda row, _: range(row.prompt),
+    "new": lambda row, _: range(row.prompt - 1, row.prompt - 1 + len(row.new)),
+    "query": lambda row, _: (row.query,),
+    "slice": lambda _, bounds, source: source[slice(*bounds)],
+    "union": lambda _, __, first, second: sorted({*first, *second}),
+    "inside": lambda _, __, inner, outer: filter(set(outer).__contains__, inner),
+    "before": lambda row, _, source: range(min(*source, row.prompt)),
+    "after": lambda row, _, source: range(max(source) + 1, row.prompt),
+}
+
+
+def _pick(tokens: tuple[int, ...], indices: tuple[int, ...]) -> Found:
+    if not all(-len(tokens) <= each < len(tokens) for each in indices):
+        return OUT_OF_RANGE
+    picked = tuple(tokens[each] for each in indices)
+    return picked if len(set(picked)) == len(picked) else ALIGNMENT_AMBIGUOUS
+
+
+def _search_new(row: Row, needle: str, nth: int | None, within: tuple[int, ...]) -> Found:
+    """The positions whose logits give the new tokens that spell the needle."""
+    ends = [len(row.decode(row.new[: count + 1])) for count in range(len(row.new))]
+    offsets = [(min(start, end - 1), end) for start, end in zip([0, *ends], ends)]  # a character may span tokens
+    return search(row.decode(row.new), [(0, 0)] * (row.prompt - 1) + offsets, needle, nth, within)
+
+
+def search(text: str, offsets: Offsets, needle: str, nth: int | None, within: Iterable[int] | None) -> Found:
+    allowed = None if within is None else set(within)
+    matches = [overlapping(offsets, *span) for span in _occurrences(text, needle)]
+    return choose([tokens for tokens in matches if tokens and (allowed is None or allowed.issuperset(tokens))], nth)
+
+
+def choose(matches: list[tuple[int, ...]], nth: int | None) -> Found:
+    if not matches:
+        return ALIGNMENT_MISSING
+    if nth is None:
+        return matches[0] if len(matches) == 1 else ALIGNMENT_AMBIGUOUS
+    return matches[nth] if -len(matches) <= nth < len(matches) else OUT_OF_RANGE
+
+
+def overlapping(offsets: Offsets, start: int, end: int) -> tuple[int, ...]:
+    hit = [token for token, (a, b) in enumerate(offsets) if max(a, start) < min(b, end)]
+    return tuple(range(hit[0], hit[-1] + 1)) if hit else ()  # a token of spaces may have been given no offsets
+
+
+def _occurrences(text: str, needle: str) -> list[tuple[int, int]]:
+    """Where the needle is in the text, other than as part of a longer word."""
+    spans = set()
+    for form in {needle, unicodedata.normalize("NFC", needle), unicodedata.normalize("NFD", needle)}:
+        start = text.find(form)
+        while start >= 0:
+            end = start + len(form)
+            if not _joined(text, start) and not _joined(text, end):
+                spans.add((start, end))
+            start = text.find(form, start + 1)
+    return sorted(spans)
+
+
+def _joined(text: str, edge: int) -> bool:
+    return 0 < edge < len(text) and all(
+        unicodedata.category(character)[0] in "LNM" and not unicodedata.name(character, "").startswith(_UNSPACED)
+        for character in text[edge - 1 : edge + 1]
+    )
