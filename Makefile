@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint docs clean
+.PHONY: run test lint docs gallery clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -22,6 +22,11 @@ lint: $(INSTALLED)
 # Writes the reference pages again from the declarations in the source.
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
+	$(BIN)/python docs/library.py
+
+# Runs the documents of the gallery, and copies their plots into the manual.
+gallery: $(INSTALLED)
+	$(BIN)/python docs/library.py --plots
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -37,6 +37,8 @@ def find(plan: Plan, row: Row) -> Found:
         return own  # type: ignore[no-any-return]
     if form in ("item", "items"):
         return _pick(parts[0], (own,) if form == "item" else own)
+    if form == "match":
+        return _match(own[0], own[1], parts[0])
     if form == "search":
         return _search_new(row, own[0], own[1], parts[0])
     if form == "eos":
@@ -74,13 +76,15 @@ def _search_new(row: Row, needle: str, nth: int | None, within: tuple[int, ...])
     """The positions whose logits give the new tokens that spell the needle."""
     ends = [len(row.decode(row.new[: count + 1])) for count in range(len(row.new))]
     offsets = [(min(start, end - 1), end) for start, end in zip([0, *ends], ends)]  # a character may span tokens
-    return search(row.decode(row.new), [(0, 0)] * (row.prompt - 1) + offsets, needle, nth, within)
+    return _match(matches_of(row.decode(row.new), [(0, 0)] * (row.prompt - 1) + offsets, needle), nth, within)
 
 
-def search(text: str, offsets: Offsets, needle: str, nth: int | None, within: Iterable[int] | None) -> Found:
-    allowed = None if within is None else set(within)
-    matches = [overlapping(offsets, *span) for span in _occurrences(text, needle)]
-    return choose([tokens for tokens in matches if tokens and (allowed is None or allowed.issuperset(tokens))], nth)
+def matches_of(text: str, offsets: Offsets, needle: str) -> tuple[tuple[int, ...], ...]:
+    return tuple(filter(None, (overlapping(offsets, *span) for span in _occurrences(text, needle))))
+
+
+def _match(matches: Sequence[tuple[int, ...]], nth: int | None, within: tuple[int, ...]) -> Found:
+    return choose(list(filter(set(within).issuperset, matches)), nth)
 
 
 def choose(matches: list[tuple[int, ...]], nth: int | None) -> Found:

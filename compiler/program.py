@@ -19,7 +19,7 @@ REASONS = (
 ABSENT = 100
 
 NO_LAYER = -1
-NO_KEY = -1
+NO_KEY = -1  # a hole among keys. NO_KEY - state stands for keys that were not found, for that reason
 FROM_TOKENS = -1  # the boundary before the embedding
 
 PerRow = tuple[tuple[int, ...], ...]
@@ -41,7 +41,7 @@ class Region(NamedTuple):
     missing: Missing
     heads: tuple[int, ...] | None
     units: tuple[int, ...] | None
-    keys: tuple[PerRow, ...] | None  # by row, then by token (or once for all of them); NO_KEY is a hole
+    keys: tuple[PerRow, ...] | None  # by row, then by token (or once for all of them); see NO_KEY
     dims: tuple[str, ...]
     widths: tuple[int, int]  # how many heads, and how many features or keys
 

@@ -125,3 +125,61 @@ def put(index, function):
         return x
 
     return edit
+
+
+def normal(*shape, seed=0):
+    """With variance 1 / the first size."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) / shape[0] ** 0.5
+
+
+def cayley(weight):
+    identity = torch.eye(len(weight))
+    first = identity[:, : weight.shape[1]]
+    skew = weight @ first.T - first @ weight.T
+    return torch.linalg.solve(identity - skew, (identity + skew) @ first)
+
+
+def train(weights, loss, rows, epochs, pairs, lr, seed=0):
+    """`loss` takes a batch of row indices and how far along the updates are. Yields each epoch's mean loss."""
+    optimizer = torch.optim.AdamW([weight.requires_grad_() for weight in weights], lr=lr, weight_decay=0)
+    generator, updates = torch.Generator().manual_seed(seed), epochs * -(-rows // pairs)
+    done = 0
+    for _ in range(epochs):
+        total = 0
+        for batch in torch.randperm(rows, generator=generator).split(pairs):
+            optimizer.zero_grad()
+            value = loss(batch.tolist(), done / (updates - 1))
+            value.backward()
+            optimizer.step()
+            done, total = done + 1, total + value.item() * len(batch)
+        yield total / rows
+
+
+class Direct:
+    """The rows of the tests on a model, with their last-token metrics."""
+
+    def __init__(self, lab, rows):
+        self.model, self.tokenizer = lab.reference()
+        self.clean, self.corrupt = (
+            self.tokenizer([row[name] for row in rows]).input_ids for name in ("clean", "corrupt")
+        )
+        self.answer, self.wrong = (
+            [self.tokenizer("the " + row[name].strip()).input_ids[-1] for row in rows] for name in ("answer", "wrong")
+        )
+        self.rows = range(len(rows))
+
+    def read(self, prompts, component, layer, *edits):
+        return [read(self.model, ids, component, layer, *edits) for ids in prompts]
+
+    def difference(self, row, *edits):
+        last = logits(self.model, self.clean[row], *edits)[-1]
+        return last[self.answer[row]] - last[self.wrong[row]]
+
+    def differences(self, edits=lambda row: ()):
+        return torch.stack([self.difference(row, *edits(row)) for row in self.rows])
+
+    def loss(self, batch, edits):
+        """The mean cross-entropy of the answers."""
+        return -torch.stack(
+            [logits(self.model, self.clean[row], *edits(row))[-1].log_softmax(-1)[self.answer[row]] for row in batch]
+        ).mean()

@@ -32,5 +32,6 @@ def test_links():
 
 
 def test_generated_pages_are_fresh():
-    for name, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
+    scripts = (runpy.run_path(str(ROOT / "docs" / name)) for name in ("generate.py", "library.py"))
+    for name, text in (page for script in scripts for page in script["pages"]().items()):
         assert (ROOT / "docs" / name).read_text(encoding="utf-8") == text, "run `make docs`"

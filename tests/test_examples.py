@@ -10,7 +10,15 @@ import transformers
 from conftest import ROOT, Measured, close
 
 from tracelang.compiler.compilation import compile_document
+from tracelang.compiler.program import Differentiate
 from tracelang.running import RunOptions, compute
+from tracelang.runtime.saves.findings import findings
+
+WITH_FINDINGS = [
+    path
+    for path in sorted((ROOT / "documents").glob("*.tl"))
+    if "\nexpect " in path.read_text() and path.stem != "ioi_heads"
+]
 
 
 def expected(name):
@@ -61,6 +69,30 @@ def test_ioi_residual(models):
 
 def test_ioi_paths(models):
     matches(example(models, "ioi_paths")["change"], expected("ioi_paths")["change"])
+
+
+def test_ioi_attribution_takes_one_backward_pass(models):
+    got = example(models, "ioi_attribution")
+    matches(got["estimate"], expected("ioi_attribution")["estimate"])
+    assert sum(isinstance(each, Differentiate) for each in got.checked.program.instructions) == 1
+
+
+def test_steering(models):
+    got, wanted = example(models, "steering"), expected("steering")
+    assert got.column("value", "reply") == [reply for replies in wanted["reply"].values() for reply in replies]
+    matches(got["direction"].norm(), wanted["direction_norm"])
+
+
+@pytest.mark.parametrize("path", WITH_FINDINGS, ids=lambda path: path.stem)
+def test_a_documents_finding_holds(models, path):
+    got = measure(models, path)
+    assert got.finished.manifest.claims
+    assert findings(got.finished) == []
+
+
+def test_each_library_module_has_a_document():
+    texts = "".join(path.read_text() for path in WITH_FINDINGS)
+    assert [path.stem for path in (ROOT / "stdlib").glob("*.tl") if f"from {path.stem} import" not in texts] == []
 
 
 def test_logit_lens(models):

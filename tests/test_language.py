@@ -226,3 +226,11 @@ def test_every_problem_is_reported_once(lab):
 def test_names_are_still_checked_when_the_model_is_missing(tmp_path):
     (tmp_path / "doc.tl").write_text('model "./no/such/folder"\nx = y\n')
     assert [error.code for error in compile_document(tmp_path / "doc.tl").errors] == ["model_not_found", "unknown_name"]
+
+
+def test_a_run_on_one_string_can_be_extended_with_rows(lab):
+    first, second = "block_output[0] @ -1 <- it * 2", "block_output[1] @ 0 <- run(rows.clean).block_output[1] @ -1"
+    got = lab.both(
+        f'save a=entropy(run(run("the cat") {{ {first} }}) {{ {second} }}), b=entropy(run(["the cat"] * 4) {{ {first}; {second} }}) to "x.json"'
+    )
+    close(got["a"], got["b"])

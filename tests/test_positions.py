@@ -117,3 +117,33 @@ def test_a_value_that_a_write_needs_must_resolve_too(lab):
 def test_indices_are_labelled_with_tokens(lab):
     got = lab.run('sweep at in indices("the cat saw")\nsave x=at to "x.json"')
     assert [(row["at"], row["at_label"]) for row in got.table()] == [(0, "the"), (1, " cat"), (2, " saw")]
+
+
+def test_a_joined_prompt_keeps_its_fields_variables(lab):
+    table = 'u = table(pre="the", p=" Ann met Bob", p_who="Bob", who="Ann")\n'
+    assert lab.run(table + 'save x=run(u.pre + u.p).input_ids @ var("who") to "x.json"').column("tokens") == ["' Bob'"]
+
+
+def test_a_key_that_is_not_found_makes_its_cell_ineligible(lab):
+    got = lab.both(
+        'save x=sum(run(rows.clean).attention_probs[0, head=0, key=text("cat", within=before(query))] @ -1, over="key") to "x.json"'
+    )
+    assert got.column("reason") == ["", *["alignment_missing"] * 3]
+
+
+def test_keys_are_picked_by_their_own_index(lab):
+    got = lab.both(
+        'p = attention_probs[0] @ -1\nr = run(rows.clean)\nsave a=r.p[key=prompt[1:3]][key=1], b=r.p[key=1] to "x.json"'
+    )
+    close(got["a"], got["b"])
+
+
+def test_skip_and_keys_that_move_with_the_query(lab):
+    got = lab.both("""
+        p = attention_probs[0, key=query - 1]
+        def patched(unresolved) = entropy(run(rows.clean, unresolved=unresolved) { p <- run(rows.corrupt).p })
+        save a=patched("skip"), b=patched("refuse") to "x.json"
+        save c=run(rows.clean, unresolved="skip") { embeddings @ text("cat") <- 0 }.p[head=0] to "y.json"
+    """)
+    close(got["a"], got["b"])
+    assert got["c"].isfinite().sum(1).tolist() == [5, 0, 0, 0]

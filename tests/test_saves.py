@@ -203,3 +203,25 @@ def test_patterns_get_a_panel_for_each_head(lab):
     drawn, got = figure(lab, 'save x=run("the cat saw").attention_probs[0] to "x.png"')
     assert [axes.get_title() for axes in drawn.axes[:4]] == [f"head = {head}" for head in range(4)]
     close(drawn.axes[2].images[0].get_array().data, got["x"][0, :, 2])
+
+
+def test_labels_that_differ_by_point_are_stamped_for_each(lab, cli, out):
+    cli(
+        "run",
+        lab.write(
+            'sweep h in [[0, 1], [2, 3]]\nsave x=mean(norm(run("a").attention_z[0, head=h] @ 0)) to "x.safetensors"'
+        ),
+        "--out",
+        out,
+    )
+    with safetensors.safe_open(out / "x.safetensors", "pt") as file:
+        assert json.loads(file.metadata()["value.x"])["by_point"] == [{"head": [0, 1]}, {"head": [2, 3]}]
+    assert lab.run('save x=tensor("out/x.safetensors") to "x.json"').column("head") == ["#0", "#1"] * 2
+
+
+def test_a_lens_plot_shows_its_tokens_and_a_geometric_sweep_gets_a_log_axis(lab):
+    drawn, got = figure(
+        lab, 'sweep l in layers\nsave x=top_tokens(unembed(run("the").block_output[l] @ 0), 2) to "x.png"'
+    )
+    assert len(drawn.axes[0].texts) == len(got.table()) == 6
+    assert figure(lab, 'sweep a in [0.01, 0.1, 1, 10]\nsave a2=a * 2 to "x.png"')[0].axes[0].get_xscale() == "log"

@@ -208,3 +208,60 @@ def test_take_and_splits(lab):
     assert got.column("example_id", "sample") == [str(int(value)) for value in got["sample"]]
     assert got["sample"].tolist() != [0, 1, 2, 3, 4]
     assert got["label"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("expression", ["max(v, 0)", "sum([v, 1])", "mean([1, v])", "std([v, 1, 2])", "argmax([v, 1])"])
+def test_a_function_of_several_values_needs_them_all(lab, expression):
+    assert (
+        lab.value(expression, 'v = where(number([1, 2, 3, 4]), rows.kind == "x")').isnan().tolist() == [False, True] * 2
+    )
+
+
+def test_a_reduction_with_nothing_to_reduce_changes_nothing(lab):
+    assert lab.value('mean(mean(number([1, 3])), over=["row", "token"])') == 2
+
+
+def test_columns_of_numbers_are_not_treated_as_text(lab):
+    (lab.folder / "t.csv").write_text("a,b\n9,10\n10,9\n")
+    for table in ('data("t")', "table(a=[9, 10], b=[10, 9])"):
+        assert lab.value("t.a < t.b", f"t = {table}").tolist() == [1, 0]
+        assert lab.refusal(f"t = {table}\nx = t.a + t.b").code == "wrong_type"
+
+
+def test_how_an_answer_is_spelt_follows_the_value(lab):
+    got = lab.both("""
+        k = run(chat(rows.clean)); r = run(rows.clean)
+        save a=token_logit(mean(k.logits @ -1), "yes"), b=mean(token_logit(k, exact("yes"))) to "x.json"
+        save c=token_logit(r, table(a=exact(["the"] * 4)).a), d=token_logit(r, "" + exact("the")), e=token_logit(r, exact("the")) to "y.json"
+    """)
+    close(got["a"], got["b"])
+    close(got["c"], got["e"])
+    close(got["d"], got["e"])
+    assert got.column("n", "a") == [4]
+    assert lab.warnings('k = run(chat("a"))\nsave x=dot(k.ln_final, unembedding("yes")) to "x.json"') == [
+        "answer_boundary"
+    ]
+
+
+def test_the_same_labels_in_another_order_are_refused(lab):
+    assert lab.refusal('x = stack(named(a=1, b=2), "s") - stack(named(b=2, a=1), "s")').code == "shape_mismatch"
+    assert lab.refusal('x = run("a") { mlp_output[[0, 2]] <- run("a").mlp_output[[2, 0]] }').code == "shape_mismatch"
+
+
+def test_argmax_over_an_axis_is_the_item_itself(lab):
+    got = lab.run("""
+        sweep a in [0.1, 0.7]
+        sweep b in named(low=1, high=2)
+        save x=argmax(-a, over=a), same=argmax(-a, over=a) == 0.1, named=argmax(b, over=b) == "high", big=20000001 to "x.json"
+    """)
+    assert got.column("value") == [0.1, 1, 1, 20000001]
+
+
+def test_skip_covers_a_value_that_uses_it(lab):
+    got = lab.both(MEASURED.format('run(rows.clean, unresolved="skip")').replace("<- value", "<- lerp(it, value, 1)"))
+    close(got["x"], got["y"].where(got["high"] == 1, torch.nan))
+
+
+def test_an_ineligible_value_is_refused_even_if_its_write_is_never_seen(lab):
+    with pytest.raises(PlanError, match="filtered"):
+        lab.run(MEASURED.format("run(rows.clean)").replace("value })", "value }.block_input[0] @ -1)"))

@@ -6,11 +6,12 @@ from typing import Any
 
 from tracelang.compiler.frontend.columns import as_column, convert, per_row
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.spelling import is_exact, spelled, warn_of_boundary
+from tracelang.compiler.frontend.indexing import take
+from tracelang.compiler.frontend.spelling import spelled, warn_of_boundary
 from tracelang.compiler.frontend.tensors import as_numbers, is_measured
-from tracelang.compiler.frontend.values import Column
+from tracelang.compiler.frontend.values import Column, Picked
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Anchor, Prompts, TensorType
+from tracelang.compiler.ir.types import Anchor, TensorType
 from tracelang.errors import name_rows, refusal
 
 
@@ -23,8 +24,10 @@ def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -
         return tensor
     column = as_column(ctx, given, what)
     check_width(ctx, column, logits)
-    anchor = logits.tokens if logits else None
-    return ctx.once(("targets", column, anchor), lambda: _target_ids(ctx, column, anchor))
+    anchor, chat = (logits.tokens, logits.chat) if logits else (None, False)
+    ids = ctx.once(("targets", column, anchor, chat), lambda: _target_ids(ctx, column, anchor, chat))
+    rowless = logits is None or logits.rows is None  # then one answer for every row must not bring rows back
+    return take(ctx, ids, "row", Picked((0,), True)) if rowless and column.table.rows.universal else ids
 
 
 def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None:
@@ -40,12 +43,11 @@ def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None
         raise refusal("shape_mismatch", message, remedy)
 
 
-def _target_ids(ctx: Context, column: Column, anchor: Anchor | None) -> Tensor:
-    prompts = anchor.prompts if anchor else None
+def _target_ids(ctx: Context, column: Column, anchor: Anchor | None, chat: bool) -> Tensor:
     if column.kind == "classes":
         ids = convert(column, column.classes.index, "class labels", "Use `classes(column)`.")
     else:
-        ids = tuple(None if row is None else row[0] for row in token_sets(ctx, column, prompts, several=False))
+        ids = tuple(None if row is None else row[0] for row in token_sets(ctx, column, chat, several=False))
         first = next((token for token in ids if token is not None), None)
         if first is not None:
             ctx.notes.answers.setdefault(
@@ -56,9 +58,9 @@ def _target_ids(ctx: Context, column: Column, anchor: Anchor | None) -> Tensor:
     return per_row(ctx, column.table, ids, "integer")
 
 
-def token_sets(ctx: Context, column: Column, prompts: Prompts | None, several: bool) -> tuple[Any, ...]:
+def token_sets(ctx: Context, column: Column, chat: bool, several: bool) -> tuple[Any, ...]:
     """Each row's answers, as token ids. Each answer must be one token."""
-    exact = is_exact(column, prompts)
+    exact = column.exact or chat
     encode = cache(ctx.tokenizer.encode_continuation)
 
     def answers(cell: Any) -> list[tuple[str, tuple[int, ...]]] | None:

@@ -87,7 +87,10 @@ def field_of(ctx: Context, parent: Table | Column, step: str | int) -> Column:
         )
         found = follow(cells, (step,))
         if found is not None:
-            return Column(table, (*path, step), found)
+            given = table.given.get(str(step)) if parent is table else None
+            if given is not None:
+                return Column(table, (step,), found, given.kind, given.exact, given.classes)
+            return Column(table, (*path, step), found, exact=isinstance(parent, Column) and parent.exact)
         owner = f"The table `{table.name}`" if parent is table else f"The column `{parent.name}`"
         if isinstance(step, int):
             remedy = "An integer picks from a list inside each cell. For fewer rows, use `take(rows, n)`."

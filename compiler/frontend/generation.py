@@ -8,7 +8,7 @@ from tracelang.compiler.frontend.columns import as_column, as_text, convert, mis
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.prompts import check_fits, repeated
 from tracelang.compiler.frontend.shapes import common_rows
-from tracelang.compiler.frontend.spelling import is_exact, spelled, warn_of_boundary
+from tracelang.compiler.frontend.spelling import spelled, warn_of_boundary
 from tracelang.compiler.frontend.values import Column, Position, as_seed, at_least, is_number, wrong_type
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Anchor, Dim, Pending, Prompts, Ragged, TensorType, merge_missing, row_dim
@@ -24,7 +24,7 @@ def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:
 def _answered(ctx: Context, prompts: Prompts, column: Column) -> Prompts:
     rows = common_rows(prompts.rows, column.table.rows)
     prompts = prompts if rows is None or rows is prompts.rows else repeated(ctx, prompts, rows)
-    exact = is_exact(column, prompts)
+    exact = column.exact or prompts.is_chat
 
     def tokens(cell: Any) -> tuple[int, ...] | None:
         if column.kind == "ids":

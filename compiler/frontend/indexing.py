@@ -38,6 +38,13 @@ def pick(ctx: Context, value: Tensor, name: str, index: Any) -> Tensor:
         raise unknown_dimension(name, value.type)
     if found in RAGGED_DIMS:
         return pick_tokens(ctx, value, found, index, in_prompt=True)
+    if (
+        found == "layer"
+        and type(index) is int
+        and -ctx.model.layers <= index < 0
+        and index not in value.type.dim(found).labels
+    ):
+        index += ctx.model.layers
     if found == "row":
         refuse_across_rows(value.type, "Picking a row")
     return take(ctx, value, found, by_label(value.type.dim(found), index))

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from tracelang.compiler.frontend import indexing, places, positions, tensors
-from tracelang.compiler.frontend.columns import as_column, as_text, convert, field_of, numbers_of
+from tracelang.compiler.frontend.column_operators import on_columns
+from tracelang.compiler.frontend.columns import as_text, convert, field_of
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.dictionaries import Dictionary
 from tracelang.compiler.frontend.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.reading import through
-from tracelang.compiler.frontend.shapes import common_rows
 from tracelang.compiler.frontend.sweeps import Labelled, labelled
 from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
 from tracelang.compiler.frontend.values import (
@@ -32,7 +32,6 @@ from tracelang.compiler.frontend.values import (
     wrong_type,
 )
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import merge_missing
 from tracelang.errors import TracelangError, refusal, suggest
 from tracelang.grammar import limits
 
@@ -76,10 +75,15 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
         return Position("union", (positions.as_position(left), positions.as_position(right)))
     if name in ("in", "not in"):
         return _contains(ctx, right, left) if name == "in" else apply_unary(ctx, "not", _contains(ctx, right, left))
+    if name in ("==", "!=") and isinstance(left, Tensor) and left.type.kind == "label" and isinstance(right, str):
+        if right not in left.type.categories:
+            raise refusal("bad_value", f"This can never be {right!r}.", suggest(right, map(str, left.type.categories)))
+        index = ctx.op("unary", (left,), tensors.retyped(left.type), "+")
+        return tensors.binary(ctx, name, index, left.type.categories.index(right))
     if is_measured(left) or is_measured(right):
         return tensors.binary(ctx, name, left, right)
     if isinstance(left, Column) or isinstance(right, Column):
-        return _on_columns(ctx, name, left, right)
+        return on_columns(ctx, name, left, right, _PYTHON[name])
     if isinstance(left, Position) and name in ("+", "-"):
         by = require(right, int, "A shift")
         return Position("shift", (left, by if name == "+" else -by))
@@ -135,42 +139,6 @@ def _arithmetic(name: str, left: float, right: float) -> Any:
     elif isinstance(result, complex) or not math.isfinite(result):
         raise refusal("bad_value", f"{left} {name} {right} is not a finite number.", "Change one of the two.")
     return result
-
-
-def _on_columns(ctx: Context, name: str, left: Any, right: Any) -> Any:
-    """Known at compile time, so that a `where` on a table can excuse rows from the compiler's checks."""
-    first, second = (as_column(ctx, side, f"Each side of `{name}`") for side in (left, right))
-    kinds = {
-        side.kind if isinstance(side, Column) else "number" if is_number(side) else "cells" for side in (left, right)
-    }
-    if name not in COMPARISONS and name not in ("and", "or") and kinds != {"ids"} and (name, kinds) != ("+", {"cells"}):
-        if "ids" in kinds:
-            raise refusal("wrong_type", "Token ids can only be joined to token ids.", "Wrap both sides in `ids(…)`.")
-        return tensors.binary(ctx, name, left, right)
-    if kinds == {"ids"} and name != "+":
-        raise _no_such_operation(name, left, right)
-    return ctx.once(("columns", name, first, second), lambda: _join(name, first, second, kinds))
-
-
-def _join(name: str, first: Column, second: Column, kinds: set[str]) -> Column:
-    rows = common_rows(first.table.rows, second.table.rows)
-    leader, other = (first, second) if rows is first.table.rows else (second, first)
-
-    def cells(column: Column) -> tuple[Any, ...]:
-        if kinds == {"ids"}:
-            found = convert(column, list, "token ids", "Give lists of integers.")
-        elif kinds & {"number", "bool"} or name in ("and", "or"):
-            found = numbers_of(column)
-        else:
-            found = convert(column, as_text, "text", "Pick one field of the cell.")
-            found = ("",) if found == (None,) and column.table.rows.universal else found
-        return found * (len(leader.cells) // len(found))
-
-    joined = tuple(None if a is None or b is None else _PYTHON[name](a, b) for a, b in zip(cells(first), cells(second)))
-    table = replace(leader.table, missing=merge_missing(leader.table.missing, other.table.missing))
-    if table.included is None:
-        table = replace(table, included=other.table.included)
-    return Column(table, leader.path, joined, leader.kind if name == "+" else "bool")
 
 
 def _contains(ctx: Context, items: Any, item: Any) -> Any:

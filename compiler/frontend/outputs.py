@@ -168,13 +168,13 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _savable(ctx: Context, value: Any) -> Tensor:
-    if isinstance(value, str):
+    if isinstance(value, str) or (type(value) is int and abs(value) >= 1 << 24):  # too large for fp32 to hold
         return ctx.constant(TensorType(kind="label", categories=(value,)), [0])
     if isinstance(value, Column) and value.kind in ("cells", "classes"):
         texts = convert(value, as_text, "text", "Pick one field of the cell.")
         places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
         return per_row(ctx, value.table, tuple(text and places[text] for text in texts), "label", tuple(places))
-    if type(value) is int and abs(value) < 1 << 24:
+    if type(value) is int:
         return ctx.constant(TensorType(kind="integer"), [value])
     return as_tensor(ctx, value, "What is saved")
 
@@ -288,7 +288,9 @@ def _check_columns(file: SavedFile, extension: str) -> None:
     is_table = extension in manifest.TABLE_FORMATS
     for group in [file.series] if is_table else [(each,) for each in file.series]:
         axes = {axis for series in group for axis in series.axes}
-        dims = {name for series in group for point in series.points for name in point.layout.dims} - {"row"}
+        dims = {name for series in group for point in series.points for name in point.layout.dims} - (
+            {"row"} if is_table else set()
+        )
         columns = [name for axis in axes for name in axis.variables] + sorted(dims)
         if is_table:
             columns += [f"{axis.variables[0]}_label" for axis in axes if axis.ticks] + list(manifest.FIELDS)

@@ -16,6 +16,7 @@ from tracelang.compiler.program import ABSENT, ELIGIBLE, NO_KEY, NO_LAYER, Missi
 from tracelang.errors import listing, refusal
 
 SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
+SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves with the query falls outside the row
 
 
 def component_place(ctx: Context, name: str) -> Place:
@@ -74,7 +75,11 @@ def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
         raise refusal("bad_address", f"`{describe(place)}` has no `{name}` to choose.", remedy)
     field = names[name]
     if field == "key":
-        key = positions.as_position(index) if place.key is None else positions.inside(place.key, index)
+        key = (
+            positions.as_position(index)
+            if place.key is None
+            else Position("inside", (positions.as_position(index), place.key))
+        )
         return place._replace(key=key)
     count = {"layers": ctx.model.layers, "heads": _head_count(ctx, place), "units": width(ctx, place)}[field]
     chosen: Any = {field: _pick(index, count, name, getattr(place, field))}
@@ -95,7 +100,7 @@ def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
         if among is not None and each % count not in among.indices:
             message = f"This place was already narrowed, and has no {name} {each}."
             raise refusal("bad_address", message, f"Use one of: {listing(among.indices)}.")
-    if name == "layer" and any(sorted(pair) == [-1, 0] for pair in pairwise(given)) and len(given) > 2:
+    if name == "layer" and any(pair == (-1, 0) or (pair == (0, -1) and len(given) > 2) for pair in pairwise(given)):
         remedy = "Count from one end only: `-2..0` is the last two layers, and `0..2` the first two."
         raise refusal("bad_address", "This range of layers crosses zero.", remedy)
     indices = tuple(each % count for each in given)
@@ -160,7 +165,9 @@ def _type_of(
     dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: Anchor | None, partly: bool
 ) -> TensorType:
     tokens = Anchor(selection.tokens, prompts)
-    return TensorType(dims, prompts.rows, tokens, keys, selection.missing, SOME_CELLS if partly else frozenset())
+    return TensorType(
+        dims, prompts.rows, tokens, keys, selection.missing, SOME_KEYS if partly else frozenset(), chat=prompts.is_chat
+    )
 
 
 def without_rows(selection: Selection, excluded: Missing) -> Selection:
@@ -188,10 +195,9 @@ def _keys(
     # Keys that move with the query keep their places in the whole row, with holes for the others.
     def cells(row: int, query: int) -> tuple[int, ...]:
         found = find(positions.plans(ctx, key, prompts)[row], positions.row_of(ctx, prompts, row, query))
-        hit = () if isinstance(found, int) else found
-        if single:
-            return hit or (NO_KEY,)
-        return tuple(token if token in hit else NO_KEY for token in range(prompts.length(row)))
+        if isinstance(found, int):
+            return (NO_KEY - found,)
+        return found if single else tuple(token if token in found else NO_KEY for token in range(prompts.length(row)))
 
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from tracelang.compiler.frontend.columns import as_text, convert, follow, keys_of, row_count_mismatch
+from tracelang.compiler.frontend.columns import FieldPath, as_text, convert, follow, keys_of, row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import (
     Column,
@@ -18,7 +18,7 @@ from tracelang.compiler.frontend.values import (
 )
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Prompts, Ragged, Selection
-from tracelang.compiler.locating import Found, Plan, Row, choose, find, overlapping, search
+from tracelang.compiler.locating import Found, Plan, Row, choose, find, matches_of, overlapping
 from tracelang.compiler.program import ALIGNMENT_MISSING
 from tracelang.errors import TracelangError, refusal, suggest
 
@@ -98,7 +98,7 @@ def describe(position: Position) -> str:
 def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
     def compute() -> Selection:
         if mentions(position, "query"):
-            remedy = "Use it inside `key=`, as in `attention_probs[5, key=query - 1]`."
+            remedy = "Use it in a place's own `key=`, as in `attention_probs[5, key=query - 1]`."
             raise refusal("bad_position", "`query` has no meaning here.", remedy)
         found = (find(plan, row_of(ctx, prompts, row)) for row, plan in enumerate(plans(ctx, position, prompts)))
         selection = selection_of(found, is_single(position))
@@ -195,13 +195,10 @@ def _search(ctx: Context, position: Position, prompts: Prompts, row: int) -> Pla
         needle = ctx.once(("variable", column, name), lambda: _variable(column, name))[row]
     if not needle or len(source.offsets[row]) != len(prompts.offsets[row]):
         return "found", ALIGNMENT_MISSING
-    scope = None if within is None else _plan(ctx, within, prompts, row)
-    if scope is not None and (passes_prompt(within) or mentions(within, "answer")):
+    scope = _plan(ctx, within or PROMPT, prompts, row)
+    if within is not None and (passes_prompt(within) or mentions(within, "answer")):
         return "search", (needle, nth), scope
-    allowed = None if scope is None else find(scope, row_of(ctx, prompts, row))
-    if isinstance(allowed, int):
-        return "found", allowed
-    return "found", search(source.texts[row], source.offsets[row], needle, nth, allowed)
+    return "match", (matches_of(source.texts[row], source.offsets[row], needle), nth), scope
 
 
 def _segment(prompts: Prompts, row: int, role: str, nth: int | None) -> Found:
@@ -216,15 +213,27 @@ def _segment(prompts: Prompts, row: int, role: str, nth: int | None) -> Found:
 
 def _variable(column: Column, name: str) -> tuple[str | None, ...]:
     """One source serves the whole table: falling back row by row would mix up clean and corrupt values."""
-    path, records = column.path, column.table.records
-    fields = [at for at, step in enumerate(path) if isinstance(step, str)]
-    siblings = [(*path[:at], f"{path[at]}_variables", *path[at + 1 :]) for at in reversed(fields)]
-    flat = [(f"{path[fields[-1]]}_{name}",)] if fields else []
-    for source in (*((*sibling, name) for sibling in siblings), *flat, (name,)):
-        cells = follow(records, source)
-        if cells is not None:
-            found = Column(column.table, source, cells)
-            return convert(found, lambda cell: as_text(cell).strip(), "text", "Give one word or phrase a row.")
-    known = keys_of(records) + [key for sibling in siblings for key in keys_of(follow(records, sibling) or ())]
+    fields = column.parts or (column,)
+    own = [found for each in fields if (found := _first_of(each, _own_paths(each.path, name)))]
+    if len({found.cells for found in own}) > 1:
+        message = f"These prompts join several fields, and more than one has a `{name}` of its own."
+        raise refusal("bad_position", message, f'Name its column instead, as in `var("{own[0].name}")`.')
+    source = next(filter(None, (*own, *(_first_of(each, [(name,)]) for each in (column, *fields)))), None)
+    if source is not None:
+        return convert(source, lambda cell: as_text(cell).strip(), "text", "Give one word or phrase a row.")
+    records = column.table.records
+    nested = [key for path in _own_paths(column.path, name)[:-1] for key in keys_of(follow(records, path[:-1]) or ())]
+    known = keys_of(records) + nested
     remedy = suggest(name, known, f'Add a column `{name}` to the table, or look for a literal with `text("…")`.')
     raise refusal("bad_position", f"The rows of `{column.name}` have no variable `{name}`.", remedy, known=known)
+
+
+def _own_paths(path: FieldPath, name: str) -> list[FieldPath]:
+    fields = [at for at, step in enumerate(path) if isinstance(step, str)]
+    siblings = [(*path[:at], f"{path[at]}_variables", *path[at + 1 :], name) for at in reversed(fields)]
+    return [*siblings, *((f"{path[at]}_{name}",) for at in fields[-1:])]
+
+
+def _first_of(column: Column, paths: list[FieldPath]) -> Column | None:
+    found = ((path, follow(column.table.records, path)) for path in paths)
+    return next((Column(column.table, path, cells) for path, cells in found if cells is not None), None)

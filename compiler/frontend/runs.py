@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tracelang.compiler import components
 from tracelang.compiler.frontend import indexing, places, positions, reading
-from tracelang.compiler.frontend.columns import row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.prompts import repeated
-from tracelang.compiler.frontend.shapes import broadcast, masked, missing_in
+from tracelang.compiler.frontend.shapes import broadcast, check_order, masked, missing_in
 from tracelang.compiler.frontend.stamps import check_place
 from tracelang.compiler.frontend.tensors import as_numbers
 from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This, wrong_type
-from tracelang.compiler.ir.nodes import Cells, Live, Run, Tensor, Write, live_part
-from tracelang.compiler.ir.types import RAGGED_DIMS, Prompts, TensorType, merge_missing, row_dim
+from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, is_live, live_part
+from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import REASONS, Missing
 from tracelang.errors import Span, TracelangError, name_rows, refusal
 
@@ -59,6 +58,7 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
         if count != wanted:
             message = f"The write is to {wanted} layers, and the value has {count}."
             raise refusal("shape_mismatch", message, "Read as many layers as are written.")
+        check_order(Dim("layer", band.layers.indices), value.type.dim("layer"))
         value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
     if this.prompts.generation is not None and not positions.is_settled(place.position or positions.EVERY_TOKEN):
         raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
@@ -85,9 +85,23 @@ def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> R
     rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.universal), None)
     if rows is None:
         return run
-    if run.writes:
-        raise row_count_mismatch(1, len(rows))
-    return replace(plain_run(ctx, repeated(ctx, run.prompts, rows)), skips=run.skips)
+    wide = plain_run(ctx, repeated(ctx, run.prompts, rows))
+    copies: dict[Node, Node] = {}
+    for node in (each for write in run.writes for each in (*live_part(write), write)):
+        copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
+        if isinstance(copy, Live | Write):
+            copy = replace(copy, cells=_repeated_cells(copy.cells, len(rows)))
+        copies[node] = ctx.graph.add(copy)
+    writes = tuple(cast(Write, copies[write]) for write in run.writes)
+    missing = missing_in(TensorType(rows=run.prompts.rows, missing=run.missing), rows)
+    return replace(wide, writes=writes, skips=run.skips, missing=missing, included=run.included)
+
+
+def _repeated_cells(cells: Cells, count: int) -> Cells:
+    one = cells.selection
+    missing = tuple((row, state) for _, state in one.missing for row in range(count))
+    selection = replace(one, tokens=Ragged(one.tokens * count), missing=missing)
+    return cells._replace(selection=selection, keys=cells.keys and KeySelection(cells.keys.cells * count))
 
 
 def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
@@ -99,17 +113,37 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
             error.span = error.span or assignment.span
             raise
         writes.append(write)
-        value = write.value
-        if run.skips and value.type.filters and not value.type.live and value.type.rows is not None:
-            rows = value.type.rows
-            status = ctx.op("row_status", (value,), TensorType((row_dim(rows),), rows, filters=value.type.filters))
-            included = masked(ctx, status, included)
+        for value in _operands(write):
+            included = _with_status(ctx, run, value, included, missing, assignment.span)
     ordered = sorted(writes, key=lambda write: components.order(write.cells.site))
     filtered = included is not None and bool(ordered)
     inputs = (*ordered, included) if included is not None and filtered else tuple(ordered)
     node = ctx.graph.add(replace(run.node, inputs=inputs, filtered=filtered, span=ctx.span))
     ctx.notes.run_prompts.setdefault(node, run.prompts)
     return RunValue(run.prompts, node, tuple(writes), run.skips, missing, included)
+
+
+def _operands(write: Write) -> list[Tensor]:
+    """What a write's value is made of outside its run."""
+    outside = (each for part in live_part(write) for each in part.inputs if not is_live(each))
+    return [each for each in (outside if is_live(write.value) else (write.value,)) if isinstance(each, Tensor)]
+
+
+def _with_status(
+    ctx: Context, run: RunValue, value: Tensor, included: Tensor | None, excused: Missing, span: Span
+) -> Tensor | None:
+    """A value may turn out ineligible as the program runs. Reads then skip those rows, or the run is refused."""
+    rows, filters = value.type.rows, value.type.filters - places.SOME_KEYS
+    if rows is None or not filters or (not run.skips and filters == places.SOME_CELLS):
+        return included
+    result = TensorType((row_dim(rows),), rows, filters=filters)
+    status = ctx.op("row_status", (value,), result, filters != value.type.filters)
+    if run.skips:
+        return masked(ctx, status, included)
+    # Checked apart from the write, so that the answer is the same when the optimizer drops the write.
+    operands = (status,) if included is None else (status, included)
+    result = replace(result, filters=frozenset()) if included is None else included.type
+    return ctx.op("require_rows", operands, result, tuple(row for row, _ in excused), tuple(span))
 
 
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:

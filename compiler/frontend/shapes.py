@@ -1,5 +1,6 @@
 """The type rules that operations share: broadcasting by name, stacking and removing dimensions."""
 
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -8,6 +9,7 @@ from tracelang.compiler.frontend.columns import row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import (
+    BUILTIN_DIMS,
     RAGGED_DIMS,
     Anchor,
     Dim,
@@ -44,6 +46,8 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
                 f'Along "{dim.name}", one side has {len(known)} and the other has {len(dim)}.',
                 "Select equally many on both sides. A single index removes a dimension, which then broadcasts.",
             )
+        elif dim.name not in BUILTIN_DIMS:
+            check_order(known, dim)
     if rows is not None:
         dims["row"] = row_dim(rows)
     return TensorType(
@@ -54,9 +58,18 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
         missing,
         first.filters | second.filters,
         live=first.live | second.live,
+        chat=first.chat or second.chat,
         stepwise=first.stepwise or second.stepwise,
         reduced_over=first.reduced_over or second.reduced_over,
     )
+
+
+def check_order(first: Dim, second: Dim) -> None:
+    if list(first.labels) != list(second.labels) and set(first.labels) == set(second.labels):
+        message = f'Items pair in order, and the two sides have the labels of "{first.name}" in different orders.'
+        raise refusal(
+            "shape_mismatch", message, f"Reorder one, with `x[{first.name}={json.dumps(list(first.labels))}]`."
+        )
 
 
 def common_rows(first: Rows | None, second: Rows | None) -> Rows | None:
@@ -76,7 +89,11 @@ def missing_in(value: TensorType, rows: Rows | None) -> Missing:
 def _leading_anchor(name: str, *types: TensorType) -> Anchor | None:
     """The first operand's positions, unless only a later one has the dimension, or a position for each row."""
     anchors = [(each, each.tokens if name == "token" else each.keys) for each in types]
-    ranked = [((name in each.names, len(anchor.positions) > 1), anchor) for each, anchor in anchors if anchor]
+    ranked = [
+        ((name in each.names, anchor.prompts is not None or len(anchor.positions) > 1), anchor)
+        for each, anchor in anchors
+        if anchor
+    ]
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
@@ -134,7 +151,7 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
         anchor = value.anchor(name)
         return Anchor(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
 
-    taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells"})
+    taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells", "keys"})
     return replace(
         result,
         rows=None,

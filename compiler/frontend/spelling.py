@@ -5,7 +5,7 @@ from typing import Any
 from tracelang.compiler.frontend.columns import as_text
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import Column
-from tracelang.compiler.ir.types import Anchor, Prompts
+from tracelang.compiler.ir.types import Anchor
 from tracelang.errors import name_rows, warning
 
 
@@ -16,13 +16,9 @@ def spelled(cell: Any, exact: bool) -> str | None:
     return None if not text.strip(" ") else text if text.startswith(" ") else f" {text}"
 
 
-def is_exact(column: Column, prompts: Prompts | None) -> bool:
-    return column.exact or (prompts is not None and prompts.is_chat)
-
-
 def warn_of_boundary(ctx: Context, column: Column, anchor: Anchor) -> None:
     prompts = anchor.prompts
-    if prompts is None or is_exact(column, prompts):
+    if prompts is None or column.exact or prompts.is_chat:
         return
     doubtful = []
     for row in range(max(len(prompts.texts), len(column.cells))):

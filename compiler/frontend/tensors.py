@@ -29,6 +29,11 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
         return reading.read(ctx, value)
     if isinstance(value, int | float):
         return ctx.constant(_TRUTH if isinstance(value, bool) else _SCALAR, [float(value)])
+    if isinstance(value, Column) and value.kind == "classes":
+        numbers = {label: at for at, label in enumerate(value.classes)}
+        return ctx.once(
+            ("numbers", value), lambda: per_row(ctx, value.table, tuple(map(numbers.get, value.cells)), "integer")
+        )
     if isinstance(value, Column) and value.kind in ("number", "bool"):
         return ctx.once(("numbers", value), lambda: per_row(ctx, value.table, numbers_of(value), value.kind))
     raise wrong_type(what, "a number or a measured value", value, _how_to_measure(value))
@@ -64,11 +69,16 @@ def unary(ctx: Context, name: str, operand: Any) -> Tensor:
 def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = None) -> Tensor:
     first, second = (as_numbers(ctx, side, f"Each side of `{name}`") for side in (left, right))
     taken, other = first.type.reduced_over, second.type.reduced_over
-    if taken is not other and taken and other and taken != other and name not in ("and", "or"):
+    if taken is not other and taken and other and taken != other and name not in ("and", "or") and not _in_stdlib(ctx):
         remedy = "If that is not meant, exclude the same rows from both with `where`, or combine before reducing."
         ctx.warn(warning("different_rows", "These two sides were reduced over different rows.", remedy))
     kind = "bool" if name in COMPARISONS or name in ("and", "or") else "number"
     return ctx.op("binary", (first, second), retyped(broadcast(first.type, second.type), kind, metric), name)
+
+
+def _in_stdlib(ctx: Context) -> bool:
+    """There, as in a difference of means, it is done on purpose."""
+    return ctx.span is not None and ctx.span.file.startswith("stdlib/")
 
 
 def with_features(ctx: Context, value: Any, what: str) -> Tensor:

@@ -25,6 +25,7 @@ class Table:
     whole: tuple[Record, ...]  # before any split, `take` or `where`
     missing: Missing = ()  # the rows that a `where` is known to leave out
     included: Tensor | None = None  # a `where` on a measured value: ineligible at the rows it leaves out
+    given: dict[str, Column] = field(default_factory=dict)  # for `table(…)`: the columns that it was made of
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Column:
     kind: str = "cells"  # "number", "bool", "ids" or "classes"
     exact: bool = False
     classes: tuple[Any, ...] = ()
+    parts: tuple[Column, ...] = ()  # the fields that `+` joined to make it
 
     @property
     def name(self) -> str:

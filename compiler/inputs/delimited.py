@@ -70,5 +70,7 @@ def _records(lines: list[Line]) -> list[dict[str, Any]]:
         if len(cells) < named or any(cell.strip() for cell in cells[named:]):
             advice = "put quotes around text that holds the delimiter, and leave no cell out"
             raise ValueError(f"line {number} has {len(cells)} cells and the header has {named}; {advice}")
+        if named > 1 and cells == lines[0][1]:
+            raise ValueError(f"line {number} repeats the header")
         records.append({name: cell for name, cell in zip(header, cells) if name})
     return records

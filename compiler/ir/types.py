@@ -165,6 +165,7 @@ class TensorType:
     categories: tuple[Label, ...] = ()
     metric: str | None = None  # the metric whose unit this has
     live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
+    chat: bool = False  # it comes from prompts that went through a chat template
     stepwise: bool = False  # it needs `it` or `this` of a run that generates
     reduced_over: Any = None  # which rows a reduction took
 

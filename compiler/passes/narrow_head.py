@@ -23,7 +23,12 @@ def narrow_head(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> t
             return _head_of_stream(graph, node, model)
         if isinstance(node, Op) and node.name == "metric":
             return _narrow_metric(node)
-        if isinstance(node, Op) and node.name == "pick_tokens" and _whole_head(head := node.operands[0]):
+        if (
+            isinstance(node, Op)
+            and node.name in ("pick_tokens", "mask")
+            and _whole_head(head := node.operands[0])
+            and "feature" not in node.operands[1].type.names
+        ):
             stream = _stream_type(node.type, model.d_model)
             picked = graph.add(replace(node, inputs=(head.inputs[0], node.inputs[1]), type=stream))
             return replace(head, inputs=(picked,), type=node.type)

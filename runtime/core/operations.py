@@ -32,6 +32,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "stored": pointwise.stored,
     "noise": pointwise.noise,
     "row_status": pointwise.row_status,
+    "require_rows": pointwise.require_rows,
     "stack": pointwise.stack,
     "pick": pointwise.pick,
     "pick_tokens": pointwise.pick_tokens,

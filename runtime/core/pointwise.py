@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ABSENT, ELIGIBLE, FILTERED, MASKED, NON_FINITE
+from tracelang.compiler.program import ABSENT, ELIGIBLE, FILTERED, MASKED, NON_FINITE, OUT_OF_RANGE, REASONS
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.values import (
     CPU,
@@ -19,6 +19,7 @@ from tracelang.runtime.core.values import (
     eligible,
     integers,
     merged_state,
+    refuse,
     select,
     squeezed,
     stacked,
@@ -34,6 +35,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "log": torch.log,
     "sqrt": torch.sqrt,
     "relu": torch.relu,
+    "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "not": lambda x: truth(x == 0, x.isnan()),
 }
@@ -124,12 +126,28 @@ def passes(_: Engine, args: list[Value]) -> Value:
     return Value(dims, data.detach(), torch.where(state == ELIGIBLE, own, state), {})
 
 
-def row_status(_: Engine, args: list[Value]) -> Value:
-    """A row is ineligible if any of its cells is, other than the keys that attention itself masks."""
+def row_status(_: Engine, args: list[Value], has_holes: bool) -> Value:
+    """A row is ineligible if any of its cells is, other than keys that are masked or, with holes, not there."""
     value = arrange(args[0], ("row", *(name for name in args[0].dims if name != "row")))
-    state = value.state.masked_fill((value.state == ABSENT) | (value.state == MASKED), ELIGIBLE)
+    excused = (value.state == ABSENT) | (value.state == MASKED) | ((value.state == OUT_OF_RANGE) & has_holes)
+    state = value.state.masked_fill(excused, ELIGIBLE)
     worst = state.reshape(len(state), -1).amax(1)
     return Value(("row",), torch.zeros(len(value.data), device=worst.device), worst, {})
+
+
+def require_rows(_: Engine, args: list[Value], excused: tuple[int, ...], span: Any) -> Value:
+    """Refuses if the first operand lacks a row that the second, if any, includes. Gives the second."""
+    status = args[0]
+    included = args[1] if len(args) > 1 else eligible(("row",), status.data)
+    lacking = torch.where(included.state == ELIGIBLE, status.state, ELIGIBLE).expand(len(included.data)).tolist()
+    rows = [row for row, state in enumerate(lacking) if state and row not in set(excused)]
+    if rows:
+        reasons = ", ".join(sorted({REASONS[lacking[row]] for row in rows}))
+        remedy = 'Pass `unresolved="skip"` to `run`, or run on `where(rows, …)` with the same condition.'
+        raise refuse(
+            "unresolved_write", f"This write has no value on rows {rows} ({reasons}).", remedy, span, rows=rows
+        )
+    return included
 
 
 def stack(_: Engine, args: list[Value], name: str) -> Value:

@@ -16,7 +16,7 @@ def _pooled(value: Value, names: tuple[str, ...]) -> tuple[tuple[str, ...], Tens
     """The other dimensions, and the data and the states with these flattened into a last one."""
     kept = tuple(name for name in value.dims if name not in names)
     _, data, state, _ = arrange(value, (*kept, *names))
-    state = state.expand(*state.shape[: len(kept)], *data.shape[len(kept) :])
+    state = state.expand([*state.shape[: len(kept)], *data.shape[len(kept) :]])
     return kept, data.reshape(*data.shape[: len(kept)], -1), state.reshape(*state.shape[: len(kept)], -1)
 
 

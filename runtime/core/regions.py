@@ -32,14 +32,15 @@ class Geometry:
 
     def _table(self, region: Region) -> tuple[Tensor, Tensor | None, Tensor]:
         """Positions by (row, token), keys by (row, token, key), and states by (row, token, 1, key)."""
-        key = (id(region.tokens), id(region.keys), region.missing, "key" in region.dims)
+        key = (id(region.tokens), id(region.keys), region.missing, region.widths[1] if region.keys else 0)
         if key not in self.tables:
             positions = _padded(region.tokens, max(1, *map(len, region.tokens)))
             state = torch.where(positions < 0, ABSENT, ELIGIBLE)[:, :, None]
-            keys = None if region.keys is None else _keys(region.keys, positions.shape[1])
+            keys = None if region.keys is None else _keys(region.keys, positions.shape[1], region.widths[1])
             if keys is not None:
-                hole = ABSENT if "key" in region.dims else OUT_OF_RANGE
-                state = torch.where((keys == NO_KEY) & (state == ELIGIBLE), hole, state)
+                state = torch.where(
+                    (keys < 0) & (state == ELIGIBLE), torch.where(keys == NO_KEY, ABSENT, NO_KEY - keys), state
+                )
             for row, reason in region.missing:
                 state[row, 0, 0] = reason
             self.tables[key] = (positions, keys, state[:, :, None].to(self.device, torch.int8))
@@ -101,12 +102,11 @@ def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:
     return integers([[*row, *[NO_KEY] * (width - len(row))] for row in rows]).reshape(len(rows), width)
 
 
-def _keys(rows: Sequence[Sequence[Sequence[int]]], tokens: int) -> Tensor:
-    width = max([1, *(len(keys) for row in rows for keys in row)])
+def _keys(rows: Sequence[Sequence[Sequence[int]]], tokens: int, width: int) -> Tensor:
     table = torch.full((len(rows), tokens, width), NO_KEY, device=CPU)
     for at, row in enumerate(rows):
         if row:
-            table[at, : len(row) if len(row) > 1 else tokens] = _padded(row, width)
+            table[at, : len(row) if len(row) > 1 else tokens] = _padded(row[:tokens], width)
     return table
 
 

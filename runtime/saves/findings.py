@@ -52,6 +52,9 @@ def _failure(claim: Claim, finished: Finished) -> Diagnostic | None:
         excused = (result.state != ELIGIBLE) if "row" in point.layout.dims and counts.any() else result.state == ABSENT
         failing = ~excused & ~(counts & (result.data == 1))
         total += int(failing.sum())
+        if not counts.any() and not failing.any():
+            total += 1
+            failures.append({"at": axis_labels(claim.condition, point) | {"cells": "none"}, "sides": []})
         if failing.any() and len(failures) < _MOST_SHOWN:
             masked = result._replace(state=np.where(failing, result.state, ABSENT))
             for cell, _ in zip(cells(point.layout, masked), range(_MOST_SHOWN - len(failures))):

@@ -21,6 +21,7 @@ class Grid(NamedTuple):
     scales: list[Scale]
     means: Array
     errors: Array  # standard errors over rows; NaN where there are none
+    words: Array | None  # the tokens that `top_tokens` found, if there is only one row
 
     @property
     def label(self) -> str:
@@ -50,7 +51,23 @@ def grid_of(series: Series, finished: Finished) -> Grid:
             )
     flat = [at for at, scale in enumerate(scales) if len(scale.ticks) == 1]
     kept = [scale for scale in scales if len(scale.ticks) > 1]
-    return Grid(series.name, layout.unit, kept, means.squeeze(tuple(flat)), errors.squeeze(tuple(flat)))
+    return Grid(
+        series.name,
+        layout.unit,
+        kept,
+        means.squeeze(tuple(flat)),
+        errors.squeeze(tuple(flat)),
+        _words(series, finished, means.squeeze(tuple(flat)).shape),
+    )
+
+
+def _words(series: Series, finished: Finished, shape: tuple[int, ...]) -> Array | None:
+    ids = [finished.results[point.output].extras.get("token") for point in series.points]
+    if len(series.points[0].layout.example_ids) > 1 or any(each is None for each in ids):
+        return None
+    whole = assembled(series, [each for each in ids if each is not None], -1)[0].reshape(shape)
+    words = [finished.decode([token]).strip(" ") if token >= 0 else "" for token in whole.ravel().tolist()]
+    return np.array(words, dtype=object).reshape(shape)
 
 
 def _averaged(layout: Layout, result: Result) -> tuple[Array, Array]:
@@ -80,7 +97,8 @@ def _token_scale(name: str, positions: Positions, size: int, finished: Finished)
     places = next((row for row in positions.rows if row), ())
     pieces = [finished.decode([token]) for token in positions.ticks] or [""] * len(places)
     ticks = [_token_tick(piece, place) for piece, place in zip(pieces, places)]
-    return Scale(name, (ticks + [""] * size)[:size], None)
+    differ = len({row for row in positions.rows if row}) > 1
+    return Scale(name + " (as in the first row)" * differ, (ticks + [""] * size)[:size], None)
 
 
 def _token_tick(piece: str, place: Label) -> str:

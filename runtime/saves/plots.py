@@ -1,6 +1,7 @@
 """Plots: bars or a line for one dimension, a heatmap for two, and small multiples for three."""
 
 import math
+import textwrap
 from functools import cache
 from typing import IO, Any
 
@@ -21,15 +22,15 @@ _STYLE: dict[Any, Any] = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(
-        color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
-    ),
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(linestyle=["-", "--", ":", "-."])
+    * matplotlib.rcsetup.cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
     "legend.frameon": False,
     "text.parse_math": False,  # a `$` in a token is a dollar sign
     "svg.hashsalt": "tracelang",  # or else the ids in an SVG are random
 }
 _MOST_TICKS = 48
 _MOST_BARS = 64
+_MOST_WORDS = 600
 _ERROR_NOTE = "mean over rows ± standard error"
 
 
@@ -66,11 +67,12 @@ def draw(file: SavedFile, finished: Finished) -> Figure:
 def _size(grid: Grid) -> tuple[float, float]:
     if len(grid.scales) < 2:
         count = len(grid.scales[0].ticks) if grid.scales and grid.scales[0].numbers is None else 0
-        return min(max(5.2, 0.25 * count), 12), 3.4
+        return min(max(5.6, 0.25 * count), 12), 3.2 + (_room(grid.scales[0]) if count else 0)
     *facets, rows, columns = _panels_first(grid).scales
     width, height = (
         min(max(len(scale.ticks) * (0.17 if facets else 0.3), 1.6), 3.5 if facets else 9) for scale in (columns, rows)
     )
+    width = width if grid.words is None else max(width, min(0.7 * len(columns.ticks), 14))
     across, down = _arrangement(len(facets[0].ticks) if facets else 1)
     return across * (width + 0.15) + 1.6 + _room(rows), down * (height + 0.35) + 0.4 + _room(columns)
 
@@ -88,10 +90,12 @@ def _panels_first(grid: Grid) -> Grid:
     """A pattern's queries and keys stay together in each panel."""
     if len(grid.scales) < 3:
         return grid
-    ranks = [(len(scale.ticks) > MOST_PANELS, scale.name in ("token", "key")) for scale in grid.scales]
+    ranks = [(len(scale.ticks) > MOST_PANELS, scale.name.split(" ")[0] in ("token", "key")) for scale in grid.scales]
     at = ranks.index(min(ranks))
     return grid._replace(
-        scales=[grid.scales[at], *grid.scales[:at], *grid.scales[at + 1 :]], means=np.moveaxis(grid.means, at, 0)
+        scales=[grid.scales[at], *grid.scales[:at], *grid.scales[at + 1 :]],
+        means=np.moveaxis(grid.means, at, 0),
+        words=None if grid.words is None else np.moveaxis(grid.words, at, 0),
     )
 
 
@@ -114,6 +118,10 @@ def _line_or_bars(axes: Any, grids: list[Grid]) -> None:
             )
     if scale.numbers is None:
         _label(axes.xaxis, scale, rotate=True)
+    elif _is_geometric(scale.numbers):
+        axes.set_xscale("log")
+        axes.set_xticks(scale.numbers, scale.ticks)
+        axes.minorticks_off()
     else:
         axes.xaxis.set_major_locator(MaxNLocator(12, integer=all(n.is_integer() for n in scale.numbers)))
     axes.set_xlabel(_drawable(scale.name))
@@ -121,9 +129,14 @@ def _line_or_bars(axes: Any, grids: list[Grid]) -> None:
     if min(axes.get_ylim()) < 0 and any((grid.means < 0).any() for grid in grids):
         axes.axhline(0, color="0.3", linewidth=0.6, zorder=1)
     if len(grids) > 1 and grids[0].scales:
-        axes.legend()
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     if any(np.isfinite(grid.errors).any() for grid in grids):
         axes.set_title(_ERROR_NOTE, loc="right", fontsize=7, color="0.4")
+
+
+def _is_geometric(numbers: list[float]) -> bool:
+    """Whether a linear axis would crowd half of the points into its first tenth."""
+    return 2 < len(numbers) <= 20 and min(numbers) > 0 and float(np.median(numbers)) <= max(numbers) / 10 + min(numbers)
 
 
 def _heatmaps(figure: Any, grid: Grid) -> None:
@@ -139,7 +152,7 @@ def _heatmaps(figure: Any, grid: Grid) -> None:
         if at >= len(means):
             axes.set_visible(False)
             continue
-        norm = Normalize(-reach if signed else 0, reach)
+        norm = Normalize(-reach if signed else low if high / 2 < low < high else 0, reach)
         image = axes.imshow(
             means[at],
             cmap=colours,
@@ -147,6 +160,12 @@ def _heatmaps(figure: Any, grid: Grid) -> None:
             aspect="auto",
             interpolation="nearest" if means[at].size < 1e5 else "antialiased",
         )
+        words = None if grid.words is None or means[at].size > _MOST_WORDS else grid.words[at] if facets else grid.words
+        for (y, x), word in np.ndenumerate(words) if words is not None else ():
+            ink = (
+                "white" if abs(norm(means.filled(0)[at, y, x]) - 0.5 * signed) > (0.3 if signed else 0.55) else "black"
+            )
+            axes.text(x, y, _drawable(word, 12), ha="center", va="center", fontsize=7, color=ink)
         axes.spines[:].set(visible=True, linewidth=0.5)
         for axis, scale, shown in (
             (axes.yaxis, rows, at % across == 0),
@@ -168,7 +187,7 @@ def _heatmaps(figure: Any, grid: Grid) -> None:
 
 def _label(axis: Any, scale: Scale, rotate: bool, most: int = _MOST_TICKS) -> None:
     places = range(0, len(scale.ticks), math.ceil(len(scale.ticks) / most) or 1)
-    ticks = [_drawable(scale.ticks[at], 24) for at in places]
+    ticks = [textwrap.fill(_drawable(scale.ticks[at], 72), 24) for at in places]
     slanted = rotate and max(map(len, ticks), default=0) > 2 and len(ticks) * max(map(len, ticks)) > 24
     axis.set_ticks(places, ticks, **({"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}))
     axis.set_tick_params(length=2)

@@ -115,6 +115,8 @@ def _labels(layout: Layout, places: dict[str, int], row: int | None) -> dict[str
 def _shown(layout: Layout, number: float) -> Label:
     if layout.kind in ("label", "text"):
         return layout.categories[int(number)]
+    if layout.categories:
+        return min(layout.categories, key=lambda item: abs(float(item or 0) - number))
     return int(number) if layout.kind == "integer" else number
 
 

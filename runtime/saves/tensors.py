@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 import safetensors.numpy
 
-from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX, SavedFile, Series
+from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED
 from tracelang.runtime.saves.results import Array, Finished, assembled
 
@@ -26,6 +26,8 @@ def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> Non
         # A masked score keeps its -inf, so that a softmax of the saved scores is the pattern.
         data[(state != ELIGIBLE) & ~((state == MASKED) & (data == -np.inf))] = np.nan
         tensors[series.name] = data
+        if "token" in results[0].extras:
+            tensors[f"{series.name}.token"] = assembled(series, [result.extras["token"] for result in results], -1)[0]
         if state.any():
             tensors[series.name + STATE_SUFFIX] = state
         metadata[STAMP_PREFIX + series.name] = json.dumps(_stamp(series, used) | {"ineligible": bool(state.any())})
@@ -55,13 +57,23 @@ def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
         "kind": layout.kind.replace("text", "label"),
         "unit": layout.unit,
     }
-    for at, (name, own) in enumerate(zip(layout.dims, layout.labels)):
-        if not isinstance(own, range) and all(point.layout.labels[at] == own for point in series.points):
-            labels[name] = list(own)
-    if "row" in layout.dims:
-        stamp |= {"example_ids": layout.example_ids, "serves_every_row": layout.serves_every_row}
-    for name, positions in (("token", "tokens"), ("key", "keys")):
-        found = {getattr(point.layout, positions).rows for point in series.points if name in layout.dims}
-        if len(found) == 1:
-            stamp[f"{name}_positions"] = found.pop()
+    own = [_labels_of(point.layout) for point in series.points]
+    shared = {key: value for key, value in own[0].items() if all(each[key] == value for each in own)}
+    if len(shared) < len(own[0]):
+        stamp["by_point"] = [{key: value for key, value in each.items() if key not in shared} for each in own]
+    for key, value in shared.items():
+        if value is not None:
+            (labels if key in layout.dims else stamp)[key] = value
     return stamp | ({"categories": layout.categories} if layout.kind in ("label", "text") else {})
+
+
+def _labels_of(layout: Layout) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        name: None if isinstance(own, range) else list(own) for name, own in zip(layout.dims, layout.labels)
+    }
+    if "row" in layout.dims:
+        found |= {"example_ids": layout.example_ids, "serves_every_row": layout.serves_every_row}
+    for name, positions in (("token", layout.tokens), ("key", layout.keys)):
+        if name in layout.dims and positions is not None:
+            found[f"{name}_positions"] = positions.rows
+    return found

@@ -37,6 +37,9 @@ def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
     if split not in splits:
         known = sorted(set(splits) - {None})
         raise refusal("unknown_column", f"`{whole.name}` has no split `{split}`.", suggest(split, known), known=known)
+    near = sorted({own for own in splits if own and own != split and own.casefold() == split.casefold()})
+    if near:
+        raise refusal("bad_cell", f"`{whole.name}` has both the splits `{split}` and `{near[0]}`.", "Spell them alike.")
     return columns.make_table(ref, (row for row, own in zip(whole.records, splits) if own == split), whole.records)
 
 
@@ -56,7 +59,9 @@ def table(ctx: Context, **fields: Any) -> Table:
         rows = zip(*(column.cells * (count // len(column.cells)) for column in given.values()))
         made = columns.make_table("table", (dict(zip(given, row)) for row in rows))
         included = next((column.table.included for column in full if column.table.included), None)
-        return replace(made, missing=merge_missing(*(column.table.missing for column in full)), included=included)
+        return replace(
+            made, missing=merge_missing(*(column.table.missing for column in full)), included=included, given=given
+        )
 
     return ctx.once(("table", *given.items()), build)
 
@@ -118,6 +123,8 @@ def classes(ctx: Context, column: Any) -> Column:
         return str(cell).lower() if isinstance(cell, bool) else as_text(cell)
 
     def make(source: Column) -> Column:
+        if source.kind == "classes":
+            return source
         cells = convert(source, label, "class labels", "Give each row one word or number.")
         everywhere = columns.follow(source.table.whole, source.path) if source.path and source.kind == "cells" else None
         found = {label(c) for c in everywhere or () if not columns.is_empty(c) and not isinstance(c, list | dict)}
@@ -186,3 +193,9 @@ def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
         )
 
     return ctx.once(("random_tokens", rows, n, as_seed(seed)), make)
+
+
+@builtin("Data")
+def class_count(ctx: Context, column: Any) -> int:
+    """How many labels `classes` finds."""
+    return len(classes(ctx, column).classes)

@@ -50,14 +50,19 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
 
 
 def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any]) -> TensorType:
-    labels = stamp.get("labels", {})
+    labels, sizes = dict(stamp.get("labels", {})), dict(zip(names, raw.shape))
+    # Labels that differ from point to point cannot be those of one dimension, so its items are only counted.
+    for key in stamp.get("by_point", [{}])[0]:
+        if key in sizes:
+            labels[key] = [f"#{at}" for at in range(sizes[key])]
+        elif key == "example_ids":
+            stamp = stamp | {key: [f"#{at}" for at in range(sizes["row"])]}
     dims = [
         Dim(name, tuple(labels[name]) if name in labels else range(size))
         for name, size in zip(names, raw.shape, strict=True)
     ]
     if len(set(names)) < len(names) or tuple(map(len, dims)) != raw.shape or 0 in raw.shape:
         raise ValueError(names)
-    sizes = dict(zip(names, raw.shape))
     rows = Rows.numbered(range(sizes["row"]), stamp.get("serves_every_row", False)) if "row" in sizes else None
     if rows is not None and "example_ids" in stamp:
         rows = Rows(tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.universal)

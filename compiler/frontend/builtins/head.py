@@ -9,12 +9,12 @@ from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.positions import selection_of
 from tracelang.compiler.frontend.reading import read
 from tracelang.compiler.frontend.shapes import broadcast, masked, with_width
-from tracelang.compiler.frontend.tensors import retyped, with_features
+from tracelang.compiler.frontend.tensors import is_measured, retyped, with_features
 from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, require
 from tracelang.compiler.ir.nodes import Cells, Read, Tensor
 from tracelang.compiler.ir.types import Anchor, Dim, TensorType, row_dim
 from tracelang.compiler.program import OUT_OF_RANGE, Site
-from tracelang.errors import name_rows, refusal
+from tracelang.errors import name_rows, refusal, warning
 
 
 @builtin("The head")
@@ -92,7 +92,13 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
 def unembedding(ctx: Context, token: Any) -> Tensor:
     """A token's row of the head's matrix: its direction after the final norm."""
     ids = answers.target_ids(ctx, token, None, "The token of `unembedding`")
-    direction = ctx.op("unembedding", (ids,), with_width(ids.type, ctx.model.d_model))
-    if ids.type.rows is None or not ids.type.rows.universal:
-        return direction
-    return ctx.op("pick", (direction,), TensorType(direction.type.dims[1:]), "row", (0,), True)
+    typed = not isinstance(token, str) or not token.startswith(" ")
+    if (
+        typed
+        and not getattr(token, "exact", False)
+        and not is_measured(token)
+        and any(p.is_chat for p in ctx.notes.run_prompts.values())
+    ):
+        message = "`unembedding` puts a space before its token, and a metric on this document's chat prompts does not."
+        ctx.warn(warning("answer_boundary", message, "Wrap the token in `exact(…)`, with the space if you mean it."))
+    return ctx.op("unembedding", (ids,), with_width(ids.type, ctx.model.d_model))

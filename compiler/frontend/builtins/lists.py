@@ -6,7 +6,7 @@ from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, b
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.operators import integers
 from tracelang.compiler.frontend.sweeps import labelled
-from tracelang.compiler.frontend.values import Column, Table, require
+from tracelang.compiler.frontend.values import Column, Table, require, wrong_type
 from tracelang.errors import listing, refusal
 
 CONSTANTS.update(
@@ -55,3 +55,11 @@ def range_(ctx: Context, a: Any, b: Any = None, step: Any = 1) -> tuple[int, ...
 def named(ctx: Context, **items: Any) -> tuple[Any, ...]:
     """A list whose items have labels, which saves show. `x.label` is an item."""
     return labelled(items.values(), items)
+
+
+@builtin("Lists")
+def str_(ctx: Context, x: Any) -> str:
+    """A number as text, for labels and paths."""
+    if not isinstance(x, int | float | str):
+        raise wrong_type("What `str` takes", "a number", x)
+    return str(x).lower() if isinstance(x, bool) else str(x)

@@ -124,4 +124,4 @@ def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
     if not status.type.filters:
         return table
     bare = TensorType((row_dim(table.rows),), table.rows, missing=status.type.missing, filters=status.type.filters)
-    return replace(table, included=masked(ctx, ctx.op("row_status", (status,), bare), table.included))
+    return replace(table, included=masked(ctx, ctx.op("row_status", (status,), bare, False), table.included))

@@ -106,19 +106,19 @@ def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
     if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
         column = replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)  # exact(["a", "b"])
     answers.check_width(ctx, column, logits.type)
-    prompts = logits.type.tokens.prompts if logits.type.tokens else None
+    chat = logits.type.chat
     sets = ctx.once(
-        ("token sets", column.table, repr(column.cells) if not column.path else column, column.exact, prompts),
-        lambda: _sets(ctx, column, prompts),
+        ("token sets", column if column.path else repr(column.cells), column.exact, chat),
+        lambda: _sets(ctx, column, chat),
     )
     return ctx.op(
         "metric", (logits, sets), _scored(logits.type, featureless(sets), "number", "prob_mass"), "prob_mass", ()
     )
 
 
-def _sets(ctx: Context, column: Column, prompts: Any) -> Tensor:
+def _sets(ctx: Context, column: Column, chat: bool) -> Tensor:
     """Each row's token ids along "feature", filled out with -1."""
-    rows, table = answers.token_sets(ctx, column, prompts, several=True), column.table
+    rows, table = answers.token_sets(ctx, column, chat, several=True), column.table
     size, missing = Ragged(row or () for row in rows).width, missing_rows(table, rows)
     result = TensorType((row_dim(table.rows), Dim("feature", range(size))), table.rows, missing=missing, kind="integer")
     values = [token for row in rows for token in (*(row or ()), *[-1] * size)[:size]]

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from tracelang.compiler.frontend import indexing, shapes
@@ -12,7 +13,7 @@ from tracelang.compiler.frontend.generation import final_positions
 from tracelang.compiler.frontend.groups import grouping
 from tracelang.compiler.frontend.places import ragged_constant
 from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
-from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, retyped
+from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, binary, retyped
 from tracelang.compiler.frontend.values import Picked, at_least, is_list, is_number, require, wrong_type
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Anchor, Dim, Ragged, TensorType, merge_missing
@@ -127,7 +128,12 @@ def _of_list(ctx: Context, kind: str, items: tuple[Any, ...]) -> Any:
     if all(map(is_number, items)):
         return _ON_CONSTANTS[kind](items)
     values = [as_numbers(ctx, item, f"An item of `{kind}`") for item in items]
-    return _reduce(ctx, kind, shapes.stack(ctx, values, Dim(_POINTS, _labels_of(items))), (_POINTS,), None)
+    # Like `+`, and unlike a reduction over a dimension, this needs every item to be eligible.
+    if kind in ("sum", "mean", "min", "max"):
+        total = reduce(lambda a, b: binary(ctx, "+" if kind in ("sum", "mean") else kind, a, b), values)
+        return binary(ctx, "/", total, len(values)) if kind == "mean" else total
+    result = _reduce(ctx, kind, shapes.stack(ctx, values, Dim(_POINTS, _labels_of(items))), (_POINTS,), None)
+    return reduce(partial(shapes.masked, ctx), values, result)
 
 
 def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: Any) -> Tensor:
@@ -138,6 +144,8 @@ def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: 
         return _argmax(ctx, value, names[0])
     result_kind = own.kind if kind in ("min", "max") else "number"
     metric = None if kind == "sum" else own.metric
+    if by is None and not names and kind in ("mean", "sum", "min", "max"):
+        return value
     if by is None:
         return ctx.op("reduce", (value,), retyped(shapes.without(own, names), result_kind, metric), kind, names)
     if own.rows is None or "row" not in names:
@@ -180,9 +188,11 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
         labels = ragged_constant(ctx, TensorType((*row, dim), own.rows, own.tokens, own.keys), rows)
     else:
         shown = own.rows.indices if name == "row" and own.rows is not None else dim.labels
-        numbers = [label for label in shown if type(label) is int and abs(label) < 1 << 24]
-        if len(numbers) < len(shown):  # float32 could not hold these items exactly
+        numbers = [label for label in shown if isinstance(label, int | float) and abs(label) < 1 << 24]
+        if len(numbers) < len(shown):
             result, numbers = replace(result, kind="label", categories=tuple(shown)), list(range(len(shown)))
+        elif any(isinstance(label, float) for label in numbers):  # saves show the item, not its rounding to fp32
+            result = replace(result, kind="number", categories=tuple(shown))
         labels = ctx.once(
             ("labels", dim, own.rows),
             lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),

@@ -1,0 +1,73 @@
+"""Writes the pages of the standard library and the gallery from the `.tl` files. With --plots, runs the gallery."""
+
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tracelang.cli.main import main
+
+DOCS = Path(__file__).parent
+NOTICE = "<!-- Written by `make docs` from the .tl files. Do not edit. -->"
+GALLERY = {
+    "name_mover_inputs": "Path patching",
+    "ablations": "Ablation",
+    "direct_attribution": "Direct logit attribution",
+    "head_scores": "Induction heads",
+    "day_units": "Differential binary masking",
+    "das": "Distributed alignment search",
+    "sentiment_direction": "Steering",
+    "animal_probe": "Probes",
+    "number_feature": "Features",
+    "ioi_circuit": "Circuits",
+}
+
+
+def prose(comment: str) -> str:
+    return " ".join(line.removeprefix("#").strip() for line in comment.splitlines())
+
+
+def stdlib_page() -> list[str]:
+    parts = ["# Standard library", "Import from a module by its name, as in `from patching import patch`."]
+    for path in sorted((DOCS.parent / "stdlib").glob("*.tl")):
+        text = path.read_text(encoding="utf-8")
+        functions = re.findall(r"(?m)((?:^#.*\n)+)def (\w+\(.*?\)) [={]", text)
+        parts += [f"## `{path.stem}`", prose(text.partition("\n\n")[0])]
+        parts.append("\n".join(f"- `{signature}`: {prose(comment)}" for comment, signature in functions))
+    return parts
+
+
+def gallery_page() -> list[str]:
+    parts = [
+        "# Gallery",
+        "Each document is in `documents/`, and ends with its finding as an `expect`, which the tests check.",
+    ]
+    for name, title in GALLERY.items():
+        text = (DOCS.parent / "documents" / f"{name}.tl").read_text(encoding="utf-8")
+        parts += [
+            f"## {title}",
+            f"```tl\n{text}```",
+            f'<img src="images/{name}.png" width="520" alt="The plot of {name}.tl">',
+        ]
+    return parts
+
+
+def pages() -> dict[str, str]:
+    made = {"stdlib.md": stdlib_page(), "gallery.md": gallery_page()}
+    return {name: "\n\n".join([NOTICE, *parts]) + "\n" for name, parts in made.items()}
+
+
+def draw_plots() -> None:
+    for name in ("ioi_heads", *GALLERY):
+        with tempfile.TemporaryDirectory() as out:
+            if main(["run", str(DOCS.parent / "documents" / f"{name}.tl"), "--out", out]):
+                raise SystemExit(f"{name}.tl did not pass")
+            shutil.copyfile(next(Path(out).glob("*.png")), DOCS / "images" / f"{name}.png")
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        (DOCS / page).write_text(content, encoding="utf-8")
+    if "--plots" in sys.argv:
+        draw_plots()

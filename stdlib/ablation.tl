@@ -1,0 +1,13 @@
+# Ablation: take away what a place knows about the prompt. Each function gives a run.
+
+# `r` again, with `site` set to zero.
+def zero_ablate(r, site) = run(r) { site <- 0 }
+
+# `r` again, with `site` set to its mean over the rows and tokens of the run `reference`.
+def mean_ablate(r, site, reference) = run(r) { site <- mean(reference.site, over=["row", "token"]) }
+
+# The same, but token by token, among the rows that share a value of the column `by`, such as a template.
+def group_mean_ablate(r, site, reference, by) = run(r) { site <- mean(reference.site, by=by) }
+
+# `r` again, with each row's `site` taken from another row of the run `reference`.
+def resample_ablate(r, site, reference, seed=0) = run(r) { site <- shuffle(reference.site, seed=seed) }

@@ -1,0 +1,32 @@
+# How much of a behaviour a set of heads explains. A circuit is a list of (layer, head) pairs. The heads outside it
+# take their values from the run `reference`, usually on corrupted prompts. `metric` maps a run to a number for each row.
+
+# `r` again, with only the circuit's heads left to compute.
+def isolate(r, reference, circuit) = run(r) {
+  for l in layers {
+    others = [h for h in heads if (l, h) not in circuit]
+    if others { attention_z[l, head=others] <- reference.attention_z[l, head=others] }
+  }
+}
+
+def _share(metric, r, reference, isolated) {
+  none = mean(metric(isolate(r, reference, [])))
+  return (mean(metric(isolated)) - none) / (mean(metric(r)) - none)
+}
+
+# The circuit's mean metric, on a scale where no heads is 0 and the whole model is 1.
+def faithfulness(metric, r, reference, circuit) = _share(metric, r, reference, isolate(r, reference, circuit))
+
+# `faithfulness` along "size", as the circuit grows in the order that it is listed.
+def faithfulness_curve(metric, r, reference, circuit) = stack(
+  [faithfulness(metric, r, reference, circuit[:size]) for size in 0..len(circuit) + 1], "size")
+
+# The same curve for the heads with the largest `scores`, which are measured along "layer" and "head".
+def faithfulness_by_score(metric, r, reference, scores, sizes) {
+  def of_size(size) {
+    kept = top(scores, size, over=["layer", "head"])
+    isolated = run(r) { for l in layers { attention_z[l] <- lerp(reference.attention_z[l], it, kept[layer=l]) } }
+    return _share(metric, r, reference, isolated)
+  }
+  return stack([of_size(size) for size in sizes], "size", labels=sizes)
+}

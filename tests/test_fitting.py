@@ -1,0 +1,151 @@
+"""`fit`, against training loops written directly."""
+
+import oracle
+import pytest
+import torch
+from conftest import ROWS, close
+
+SWAP = """
+    site = block_output[1] @ -1
+    source = run(rows.corrupt)
+    def loss(f) = cross_entropy(run(rows.clean) { site via f <- source.site via f }, rows.answer)
+"""
+# Adam divides by the gradient's size, so rounding grows over the updates.
+TOLERANCE = 1e-4
+
+
+def test_a_subspace(family):
+    got = family.both(
+        SWAP
+        + 's = subspace(2)\nt = fit(s, minimize=loss(s), epochs=3, pairs=3, lr=0.05, seed=4)\nsave h=history(t), after=mean(loss(t)), start=mean(loss(s)) to "x.json"'
+    )
+    direct, weight = oracle.Direct(family, ROWS), oracle.normal(32, 2)
+    sources = direct.read(direct.corrupt, "block_output", 1)
+
+    def loss(batch, _=None):
+        q = oracle.cayley(weight)
+        return direct.loss(
+            batch, lambda row: [("block_output", 1, oracle.put(-1, lambda x: x + (sources[row][-1] - x) @ q @ q.T))]
+        )
+
+    close(got["start"], loss(direct.rows))
+    close(got["h.loss"], list(oracle.train([weight], loss, 4, 3, 3, 0.05, seed=4)), TOLERANCE)
+    close(got["after"], loss(direct.rows).detach(), TOLERANCE)
+
+
+def test_gates_anneal_and_are_hard_when_watched(lab):
+    got = lab.both("""
+        gates = [gate(over="head") for l in [1, 2]]
+        source = run(rows.corrupt)
+        def loss(gs) = mean(cross_entropy(run(rows.clean) { for (l, g) in zip([1, 2], gs) { attention_z[l] via g <- source.attention_z[l] } }, rows.answer))
+        t = fit(gates, minimize=loss(gates) + 0.01 * sum([sum(g.mask, over="head") for g in gates]), watch=loss(gates), epochs=4, pairs=2, lr=0.1, anneal=(1, 0.2))
+        save h=history(t), masks=stack([g.mask for g in t], "layer") to "x.json"
+    """)
+    direct, theta = oracle.Direct(lab, ROWS), torch.zeros(2, 4)
+    sources = {layer: direct.read(direct.corrupt, "attention_z", layer) for layer in (1, 2)}
+
+    def loss(batch, mask):
+        return direct.loss(
+            batch,
+            lambda row: [
+                ("attention_z", layer, lambda z, layer=layer: z + mask[layer - 1, :, None] * (sources[layer][row] - z))
+                for layer in (1, 2)
+            ],
+        )
+
+    def soft(batch, progress):
+        mask = (theta / 0.2**progress).sigmoid()
+        return loss(batch, mask) + 0.01 * mask.sum()
+
+    epochs = [
+        (value, loss(direct.rows, theta > 0).item(), theta > 0) for value in oracle.train([theta], soft, 4, 4, 2, 0.1)
+    ]
+    close(got["h.loss"], [each[0] for each in epochs], TOLERANCE)
+    close(got["h.watch"], [each[1] for each in epochs], TOLERANCE)
+    close(got["masks"], min(epochs, key=lambda each: each[1])[2])
+
+
+def test_early_stopping_keeps_the_earliest_best_epoch(lab):
+    """Adam moves p by about 0.1 an epoch, so the watched value is best from epoch 2."""
+    got = lab.run("""
+        p = param()
+        t = fit(p, minimize=-p, watch=clamp(p, hi=0.25), mode="max", patience=2, epochs=10, lr=0.1)
+        save t, h=history(t), p to "x.json"
+    """)
+    close(got["t"], 0.3)
+    close(got.column("value", "h.watch"), [0.1, 0.2, 0.25, 0.25, 0.25])
+    assert got["p"] == 0
+
+
+def test_each_sweep_point_trains_its_own_copy(lab):
+    got = lab.both(
+        'sweep goal in [-1, 2]\np = param(3, init=0.5)\nsave t=fit(p, minimize=(p - goal) ** 2, epochs=200, lr=0.05) to "x.json"'
+    )
+    close(got["t"], [[-1] * 3, [2] * 3], 1e-3)
+
+
+def test_what_lies_outside_the_cone_is_computed_once(lab):
+    def work(epochs):
+        return lab.run(
+            SWAP + f's = subspace(2)\nsave h=history(fit(s, minimize=loss(s), epochs={epochs})) to "x.json"'
+        ).work["block_tokens"]
+
+    assert work(5) - work(4) == 4  # the last token of four rows, in the last block
+
+
+def test_filtered_rows_are_left_out_of_the_batches(lab):
+    document = 't = {}\np = param(32)\nsave x=fit(p, minimize=cross_entropy(run(t.clean) {{ mlp_output[1] <- it + p }}, t.answer), epochs=2, pairs=1) to "x.json"'
+    close(
+        lab.both(document.format('where(rows, rows.who in ["Ann", "Eve"])'))["x"],
+        lab.run(document.format("take(rows, 2)"))["x"],
+    )
+
+
+def test_padding_cannot_spoil_a_gradient(lab):
+    got = lab.both("""
+        p = param(32)
+        r = run(rows.clean) { block_output[0] <- renormalize(it + p, it) }
+        save h=history(fit(p, minimize=next_token_loss(r), epochs=5, lr=0.02)) to "x.json"
+    """)
+    assert got["h.loss"][-1] < got["h.loss"][0]
+
+
+def test_a_seeded_fit_gives_the_same_bytes_twice(lab, cli):
+    document = lab.write(
+        SWAP
+        + 's = subspace(2)\nt = fit(s, minimize=loss(s), epochs=3, pairs=3)\nsave t to "t.safetensors"\nsave h=history(t) to "h.csv", "h.png"'
+    )
+    outputs = []
+    for name in ("a", "b"):
+        assert cli("run", document, "--out", lab.folder / name).status == 0
+        outputs.append({path.name: path.read_bytes() for path in (lab.folder / name).iterdir()})
+    assert outputs[0] == outputs[1]
+
+
+def test_dropout_is_off_and_the_model_is_untouched(family):
+    document = SWAP + 's = subspace(2)\nsave h=history(fit(s, minimize=loss(s), epochs=2)) to "x.json"'
+    model, _ = family.reference()
+    for module in model.modules():
+        for name in ("p", "dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.5)
+    close(family.run(document, model=model.train().requires_grad_())["h.loss"], family.run(document)["h.loss"])
+    assert all(parameter.grad is None and parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [
+        ("fit(s, minimize=entropy(source))", "no_gradient"),
+        ("fit([s, subspace(1)], minimize=loss(s))", "no_gradient"),
+        ("fit(s, minimize=norm(run(rows.clean) { site via s <- 0 }.block_output[0]))", "no_gradient"),
+        ("fit(s, minimize=entropy(run(rows.clean, generate=2) { site via s <- 0 }))", "no_gradient"),
+        ("fit(s, minimize=shuffle(loss(s), seed=0))", "batch_dependent"),
+        ("fit(s, minimize=loss(s), watch=loss(s) * 2)", "bad_value"),
+        ("fit(s, minimize=loss(s), patience=2)", "bad_call"),
+        ("fit(s, minimize=loss(s), anneal=(1, 0.1))", "bad_call"),
+        ("fit(span(mean(source.site)), minimize=loss(s))", "wrong_type"),
+    ],
+)
+def test_refusals(lab, call, code):
+    assert lab.refusal(f"{SWAP}\ns = subspace(2)\nx = {call}").code == code
