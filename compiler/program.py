@@ -185,4 +185,4 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     naive_block_tokens: int
-    fuse: bool  # whether like operations may share a kernel call
+    fuse: bool  # whether like operations may share a call, and the engine may choose its kernels

@@ -12,9 +12,12 @@ def sentences(words) = table(
 
 train = sentences(animals[:8] + foods[:8])
 test  = sentences(animals[8:] + foods[8:])
-def accuracy(control) = probe_by_layer(run(train.prompt), train.kind, run(test.prompt), test.kind, control=control)
+def accuracy(control, seed) = probe_by_layer(
+  run(train.prompt), train.kind, run(test.prompt), test.kind, control=control, seed=seed)
 
-save probe=accuracy(false), control=accuracy(true) to "probe.csv", "probe.png"
-# The probe is right on new words, and one fitted to shuffled labels is not.
-expect mean(accuracy(false), over=["row", "layer"]) > 0.9
-expect mean(accuracy(true), over=["row", "layer"]) < 0.7
+probe   = accuracy(false, 0)
+control = mean(stack([accuracy(true, seed) for seed in 0..6], "seed"), over="seed")
+
+save probe, control to "probe.csv", "probe.png"
+# The probe is right on new words, and those fitted to shuffled labels are not.
+expect mean(probe, over=["row", "layer"]) > 0.9 and mean(control, over=["row", "layer"]) < 0.7

@@ -3,8 +3,9 @@
 
 # `r` again, with only the circuit's heads left to compute.
 def isolate(r, reference, circuit) = run(r) {
+  kept = [(layers[l], heads[h]) for (l, h) in circuit]
   for l in layers {
-    others = [h for h in heads if (l, h) not in circuit]
+    others = [h for h in heads if (l, h) not in kept]
     if others { attention_z[l, head=others] <- reference.attention_z[l, head=others] }
   }
 }

@@ -29,7 +29,8 @@ def attribution(metric, target, source, site) = sum(
   grad(metric(target), target.site) * (source.site - target.site), over=["token", "key", "feature"])
 
 # `attribution` with the gradient averaged over `steps` points between the two values. As `steps` grows, its sum over
-# the site's heads tends to the true effect of `patch`.
+# the site's heads tends to the true effect of `patch`. A band of layers is patched as one, so a later layer can leave
+# an earlier one no effect: to score layers apart, sweep them.
 def integrated_attribution(metric, target, source, site, steps=8) {
   def gradient_at(t) {
     between = run(target) { site <- lerp(target.site, source.site, t) }

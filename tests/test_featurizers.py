@@ -310,3 +310,19 @@ def test_an_sae_from_the_hub_fetches_only_its_own_folder(lab):
     close(got["read"], SAES["topk"][1](got["x"]))
     assert download.call_args.args == ("someone/saes",)
     assert all(pattern.startswith("blocks.2/") for pattern in download.call_args.kwargs["allow_patterns"])
+
+
+def test_over_a_band_this_and_a_direction_pair_by_layer(lab):
+    got = lab.both("""
+        v = mean(run(rows.corrupt).mlp_output[0..2] @ -1)
+        band = run(rows.clean) { mlp_output[0..2] via span(v) <- norm(this.mlp_input[0..2]) }
+        each = run(rows.clean) { for l in 0..2 { mlp_output[l] via span(v[layer=l]) <- norm(this.mlp_input[l]) } }
+        save a=entropy(band), b=entropy(each), plain=entropy(run(rows.clean)) to "x.json"
+    """)
+    close(got["a"], got["b"])
+    assert not torch.allclose(got["a"], got["plain"])
+
+
+def test_an_sae_of_an_unknown_hook_fits_no_place(lab):
+    line = with_sae(lab, saelens(hook_name="blocks.0.attn.hook_q"))
+    assert lab.refusal(f'{line}\nsave x=run("the").block_output[0] via f to "x.json"').code == "artifact_mismatch"

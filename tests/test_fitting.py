@@ -142,6 +142,7 @@ def test_dropout_is_off_and_the_model_is_untouched(family):
         ("fit(s, minimize=entropy(run(rows.clean, generate=2) { site via s <- 0 }))", "no_gradient"),
         ("fit(s, minimize=shuffle(loss(s), seed=0))", "batch_dependent"),
         ("fit(s, minimize=loss(s), watch=loss(s) * 2)", "bad_value"),
+        ("fit(s, minimize=entropy(run(rows.clean) { site via s <- mean(source.site via s) }))", "batch_dependent"),
         ("fit(s, minimize=loss(s), patience=2)", "bad_call"),
         ("fit(s, minimize=loss(s), anneal=(1, 0.1))", "bad_call"),
         ("fit(span(mean(source.site)), minimize=loss(s))", "wrong_type"),
@@ -149,3 +150,20 @@ def test_dropout_is_off_and_the_model_is_untouched(family):
 )
 def test_refusals(lab, call, code):
     assert lab.refusal(f"{SWAP}\ns = subspace(2)\nx = {call}").code == code
+
+
+def test_a_sweep_may_change_a_trainables_width(lab):
+    got = lab.both("""
+        from alignment import dbm
+        sweep site in named(a=block_output[0] @ -1, b=mlp_neuron_output[0] @ -1)
+        s = subspace(2)
+        save size=sum(dbm(rows.clean, rows.corrupt, rows.answer, site, 0.1, epochs=1).mask * 0 + 1, over="feature") to "x.json"
+        save width=sum(decode(s, run("a").site via s) * 0 + 1, over=["row", "feature"]) to "y.json"
+    """)
+    assert got["size"].tolist() == got["width"].tolist() == [32, 48]
+
+
+def test_a_list_with_a_free_parameter_is_saved_and_loaded(lab, cli):
+    document = lab.write('p = param(2, 3, seed=1)\nsave both=[p, pca(run(rows.clean).ln_final, 2)] to "f.safetensors"')
+    assert cli("run", document, "--out", lab.folder / "out").status == 0
+    close(lab.value('load("out/f.safetensors")[0]'), lab.value("param(2, 3, seed=1)"))

@@ -220,3 +220,12 @@ def test_a_forced_answer(family):
 def test_answer_match_needs_every_token(lab):
     new = tokens_of(lab.value('run("the cat", generate=3).tokens')[0])
     assert lab.value(f'answer_match(run("the cat", answer=ids({[new, [*new[:2], 0]]})))').tolist() == [1, 0]
+
+
+def test_tokens_past_the_prompt_are_picked_by_their_labels(lab, scripted):
+    got = lab.both(
+        scripted
+        + 'save a=r.tokens[token=2], b=(run(t.p, answer="red cat dog").input_ids @ answer)[token=2] to "x.json"'
+    )
+    assert got.column("positions") == [[2]] * 4
+    assert got.column("tokens") == ["' saw'", "' dog'", "' cat'", "' red'"]

@@ -93,3 +93,21 @@ def test_refusals(lab, call, code):
     assert (
         lab.refusal(f"r = run(rows.clean); p = param(32); q = run(r) {{ mlp_output[0] <- p }}\nx = {call}").code == code
     )
+
+
+def test_cells_that_are_filtered_out_give_no_gradient(lab):
+    got = lab.both("""
+        r = run(rows.clean); a = r.mlp_neuron_output[1] @ -1
+        def slope(x) = grad(sum(where(x, a > 0), over="feature"), r.block_input[1])
+        save filtered=slope(sqrt(a)), safe=slope(sqrt(abs(a))) to "x.safetensors"
+    """)
+    assert got["filtered"][1].isfinite().all()
+    close(got["filtered"], got["safe"])
+
+
+def test_one_string_has_a_gradient_for_each_rows_metric(lab):
+    got = lab.both("""
+        def slope(r) = grad(logit_diff(r, rows.answer, rows.wrong), r.block_output[0])
+        save one=slope(run("the cat") { mlp_output[1] <- it * 2 }), four=slope(run(["the cat"] * 4) { mlp_output[1] <- it * 2 }) to "x.safetensors"
+    """)
+    close(got["one"], got["four"])

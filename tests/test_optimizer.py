@@ -12,6 +12,7 @@ from tracelang.compiler.ir.printer import print_graph
 from tracelang.compiler.ir.verify import verify
 from tracelang.errors import EngineError
 from tracelang.runtime.core.schedule import Budget, planned_work
+from tracelang.runtime.engines import kernels
 from tracelang.runtime.engines.hooks import HooksEngine
 
 # Six tokens each; they part at token 3.
@@ -56,6 +57,30 @@ def test_points_start_at_their_own_layer_and_token_and_share_a_call(lab):
 def test_points_share_the_run_that_has_their_common_writes(lab):
     body = "sweep s in [2, 3, 4]\nx = entropy(run(a) { embeddings @ 0 <- 0; block_input[2] @ -1 <- it * s })"
     assert optimized(lab, body)[1]["block_tokens"] == 18 + 3
+
+
+def test_rows_that_begin_alike_share_their_cells(lab):
+    assert optimized(lab, "x = kl(a, b) + norm(a.attention_z[1, head=0] @ 1)")[1]["block_tokens"] == 3 * (3 + 2 * 3)
+    assert optimized(lab, "x = kl(a, run(b) { embeddings @ 0 <- 0 })")[1]["block_tokens"] == 3 * 12
+
+
+@pytest.mark.parametrize(("read", "tokens"), [("logits @ [1, 5]", 2), ("mlp_activation[2] @ 5", 6)])
+def test_the_last_mlp_sees_only_the_tokens_that_are_read(lab, read, tokens):
+    model, seen = lab.reference()[0], []
+    model.transformer.h[2].mlp.c_fc.register_forward_hook(lambda _, args, output: seen.append(output.shape[1]))
+    lab.run(f'{PAIR}save x=a.{read} to "x.safetensors"', model=model)
+    assert seen == [tokens]
+
+
+def test_faster_kernels_are_only_for_our_own_model_and_the_optimized_path(lab):
+    document = 'save x=entropy(run(rows.clean)) to "x.json"'
+    with mock.patch.object(kernels, "_kernel_for", wraps=kernels._kernel_for) as chosen:
+        lab.run(document, optimizing=False)
+        borrowed = lab.run(document, model=lab.reference()[0])
+        assert not chosen.called
+        close(lab.run(document)["x"], borrowed["x"])
+        assert chosen.called
+    assert not any("forward" in vars(module) for module in lab.models.loaded(lab.model_folder, "fp32").modules())
 
 
 def test_one_patched_run_is_not_given_a_base(lab):

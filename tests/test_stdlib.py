@@ -326,6 +326,7 @@ def test_circuits(lab, direct):
             for size in range(4)
         ]
     )
+    close(call(lab, "circuits", "metric(isolate(clean, corrupt, [(-1, -3)]))"), kept([(2, 1)]))
     close(call(lab, "circuits", f"metric(isolate(clean, corrupt, {circuit}))"), kept(circuit))
     close(call(lab, "circuits", f"faithfulness(metric, clean, corrupt, {circuit})"), curve[-1], TOLERANCE)
     close(call(lab, "circuits", f"faithfulness_curve(metric, clean, corrupt, {circuit})"), curve, TOLERANCE)

@@ -25,7 +25,7 @@ from tracelang.compiler.frontend.values import Cut, Featurizer, Origin, Picked, 
 from tracelang.compiler.inputs.sae_files import Home, Rule, SaeFile, checked_sae
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Dim, TensorType
+from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, TensorType
 from tracelang.errors import TracelangError, listing, refusal
 
 _WEIGHTS = {
@@ -57,10 +57,33 @@ def origin_of_sae(ctx: Context, path: str, home: Home | None) -> Origin | None:
 
 
 def is_bundle(value: Any) -> bool:
-    return isinstance(value, Featurizer) or (is_list(value) and bool(value) and all(map(is_bundle, value)))
+    if not is_list(value):
+        return isinstance(value, Featurizer)
+    free = [isinstance(item, Tensor) and item.type.rows is None for item in value]
+    return (any(map(is_bundle, value)) or (any(free) and not isinstance(value, Labelled))) and all(
+        is_free or is_bundle(item) for item, is_free in zip(value, free)
+    )
+
+
+def _dims_of(value: Tensor) -> str:
+    return json.dumps(
+        {dim.name: list(dim.labels) if isinstance(dim.labels, tuple) else len(dim) for dim in value.type.dims}
+    )
+
+
+def _type_from(dims: dict[str, Any]) -> TensorType:
+    return TensorType(
+        tuple(Dim(name, range(own) if isinstance(own, int) else tuple(own)) for name, own in dims.items())
+    )
 
 
 def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
+    if isinstance(value, Tensor):
+        if set(value.type.names) & set(RAGGED_DIMS):
+            raise refusal(
+                "bad_save", "A value with tokens cannot be saved in a list.", "Save it under a name of its own."
+            )
+        return {"kind": "tensor", "dims": _dims_of(value)}, {"weight": value}
     if isinstance(value, Stack) or is_list(value):
         parts = [to_bundle(ctx, each) for each in (value.parts() if isinstance(value, Stack) else value)]
         header = {"kind": "list" if is_list(value) else "stack", "parts": json.dumps([own for own, _ in parts])}
@@ -85,9 +108,7 @@ def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
             raise refusal("bad_save", "Only the line through one vector can be saved.", "Save the vectors themselves.")
         header |= {
             "over": getattr(value, "over", ""),
-            "dims": json.dumps(
-                {dim.name: list(dim.labels) if isinstance(dim.labels, tuple) else len(dim) for dim in first.type.dims}
-            ),
+            "dims": _dims_of(first),
         }
         flat = TensorType((Dim("feature", range(first.type.cells)),))
         tensors = {"weight": ctx.op("reshape", (first,), flat, flat.names, (flat.cells,))}
@@ -156,6 +177,11 @@ def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: di
             if "labels" in header
             else tuple(parts)
         )
+    if kind == "tensor":
+        result, raw = _type_from(json.loads(header["dims"])), tensors["weight"]
+        if raw.shape != tuple(map(len, result.dims)):
+            raise ValueError("its shape")
+        return ctx.op("stored", (), result, result.names, *raw, None)
     if kind == "keep":
         index = json.loads(header["index"])
         return Keep(
@@ -200,12 +226,7 @@ def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featu
 
     if kind in ("gate", "span"):
         sizes = json.loads(header.get("dims", "null")) or {"feature": weight.shape[0]}
-        vector = stored(
-            weight,
-            TensorType(
-                tuple(Dim(name, range(own) if isinstance(own, int) else tuple(own)) for name, own in sizes.items())
-            ),
-        )
+        vector = stored(weight, _type_from(sizes))
         return (
             Span((vector,))
             if kind == "span"

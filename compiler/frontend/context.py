@@ -34,7 +34,7 @@ class Notes:
     run_names: dict[Node, str] = field(default_factory=dict)
     run_prompts: dict[Node, Any] = field(default_factory=dict)
     answers: dict[str, str] = field(default_factory=dict)  # by column: the first row's piece
-    weights: dict[int, dict[tuple[Tensor, ...], None]] = field(default_factory=dict)  # by trainable: at each width
+    weights: dict[int, dict[tuple[Tensor, ...], list[Any]]] = field(default_factory=dict)  # the points that use each
     places: dict[Any, dict[Any, set[Node]]] = field(default_factory=dict)  # by featurizer and place: what it made
     positions: dict[Any, str] = field(default_factory=dict)  # by selection: how it was written
 
@@ -52,6 +52,7 @@ class Context:
     warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)
     span: Span | None = None  # of the expression being evaluated
     calls: tuple[Span, ...] = ()
+    point: tuple[tuple[Any, ...], int] = ((), 0)  # its axes, and its index among their points
     branches: int = 0  # how many enclosing branches only some points take
     _identities: int = 0
     _memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -101,9 +102,11 @@ class Context:
         settled = [settle(value) for value in values]
         axes = axes_of(*settled)
         if not axes:
+            self.point = ((), 0)
             return function(self, *settled)
         cells: list[Any] = []
         for arguments in zip(*(spread(value, axes) for value in settled)):
+            self.point = (axes, len(cells))
             try:
                 cells.append(first_failure(arguments) or function(self, *arguments))
             except TracelangError as error:

@@ -12,6 +12,7 @@ from tracelang.compiler.frontend import indexing, operators, places, reading, ru
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.calls import check_call, signature_of
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.featurizers import as_used
 from tracelang.compiler.frontend.sweeps import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
 from tracelang.compiler.frontend.tensors import is_measured
 from tracelang.compiler.frontend.values import (
@@ -238,7 +239,7 @@ class Evaluator:
     def _attribute(self, node: s.Attribute, scope: Scope) -> Any:
         target, name = self.value(node.target, scope), node.name.name
         if not any(isinstance(cell, RunValue | This) for cell in cells_of(target)):
-            return self._on_list(node.name.span, operators.attribute, target, name)
+            return self._on_list(node.name.span, operators.attribute, as_used(self.ctx, target), name)
         return self.ctx.lift(node.span, _reading, target, self._place_named(node.name, scope))
 
     def _place_named(self, node: s.Name, scope: Scope) -> Any:
@@ -407,6 +408,8 @@ class Evaluator:
             )
 
         def write(inner: Scope, target: Any) -> Parts:
+            if any(layer is not band for layer, band in cells_of(target)):
+                inner["this"] = lift(statement.place.span, runs.within_band, this, target)
             if s.mentions(statement.value, "it"):
                 inner["it"] = lift(statement.place.span, runs.current_value, this, target)
             value = self.value(statement.value, inner)

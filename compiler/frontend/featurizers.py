@@ -12,6 +12,7 @@ from typing import Any
 from tracelang.compiler.frontend import indexing
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.shapes import broadcast, stack, unknown_dimension, with_width
+from tracelang.compiler.frontend.sweeps import NO_POINT, Swept, point_count
 from tracelang.compiler.frontend.tensors import binary, with_features
 from tracelang.compiler.frontend.values import Featurizer, Picked
 from tracelang.compiler.ir.nodes import Tensor
@@ -88,7 +89,7 @@ class Trainable(Featurizer):
         if self.weights:
             return self.weights
         weights = self.initial(ctx, like)
-        ctx.notes.weights.setdefault(self.identity, {})[weights] = None
+        ctx.notes.weights.setdefault(self.identity, {}).setdefault(weights, []).append(ctx.point)
         return weights
 
     def known_weights(self, ctx: Context) -> tuple[Tensor, ...]:
@@ -103,6 +104,20 @@ class Trainable(Featurizer):
         return ctx.op(
             "parameter", (), result, self.identity, result.names, tuple(map(len, result.dims)), spread, self.seed
         )
+
+
+def as_used(ctx: Context, value: Any) -> Any:
+    """Where a sweep gives one trainable several widths: at each point, the trainable with that point's weights."""
+    uses = ctx.notes.weights.get(value.identity, {}) if isinstance(value, Trainable) and not value.weights else {}
+    if len(uses) < 2:
+        return value
+    axes = max((axes for points in uses.values() for axes, _ in points), key=len)
+    found = {(at, weights) for weights, points in uses.items() for own, at in points if own == axes}
+    by_point = dict(found)
+    if not axes or len(by_point) < len(found):
+        return value
+    sized = {weights: replace(value, weights=weights) for weights in uses}
+    return Swept(axes, [sized[by_point[at]] if at in by_point else NO_POINT for at in range(point_count(axes))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +175,11 @@ class Span(Featurizer):
 
     kind = "span"
     weights: tuple[Tensor, ...]  # at length 1
+
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        if layer is None or "layer" not in self.weights[0].type.names:
+            return self
+        return Span((indexing.pick(ctx, self.weights[0], "layer", layer.indices[0]),))
 
     def _along(self, ctx: Context, x: Tensor) -> Tensor:
         unit = self.weights[0]
@@ -280,6 +300,9 @@ class Stack(Featurizer):
 
     def parts(self) -> list[Featurizer]:
         return [*self.outer.parts(), *self.inner.parts()]
+
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        return Stack(self.outer.at_layer(ctx, layer), self.inner.at_layer(ctx, layer))
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         return self.inner.encode(ctx, self.outer.encode(ctx, x))

@@ -108,6 +108,13 @@ def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: b
         raise unknown_dimension(name, value.type)
     position = positions.as_position(index)
     anchor = value.type.anchor(name)
+    goes_on = anchor.prompts is not None and (anchor.prompts.generation or anchor.prompts.answers) is not None
+    if (
+        in_prompt
+        and goes_on
+        and all(type(each) is int and each >= 0 for each in (index if is_list(index) else (index,)))
+    ):
+        position = positions.cut(positions.EVERY_TOKEN, index)  # a label may lie past the prompt
     counts_within = positions.is_cut(index) and not in_prompt and not _is_whole_run(anchor)
     if name == "token":
         refuse_across_tokens(value.type)

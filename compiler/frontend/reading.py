@@ -18,7 +18,9 @@ _GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
 
 
 def read(ctx: Context, reading: Reading) -> Tensor:
-    layers = reading.place.layers
+    source, layers = reading.source, reading.place.layers
+    if isinstance(source, This) and layers is not None and not layers.single and layers == source.band[0]:
+        return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # layers pair with layers
     values = [
         _featurized(ctx, _activation(ctx, reading.source, place), place) for place in single_layers(reading.place)
     ]
@@ -34,7 +36,7 @@ def _featurized(ctx: Context, activation: Tensor, place: Place) -> Tensor:
     if place.featurizer is None:
         return activation
     check_place(place.featurizer, place)
-    return through(ctx, place.featurizer, activation, place)
+    return through(ctx, place.featurizer.at_layer(ctx, place.layers), activation, place)
 
 
 def through(ctx: Context, featurizer: Featurizer, activation: Tensor, place: Place | None) -> Tensor:

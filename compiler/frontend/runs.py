@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.stamps import check_place
 from tracelang.compiler.frontend.tensors import as_numbers
 from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This, wrong_type
 from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, is_live, live_part
-from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, TensorType, merge_missing, row_dim
+from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, Rows, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import REASONS, Missing
 from tracelang.errors import Span, TracelangError, name_rows, refusal
 
@@ -43,6 +43,10 @@ def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
     return tuple((layer, place) for layer in places.single_layers(place))
 
 
+def within_band(_: Context, this: This, target: tuple[Place, Place]) -> This:
+    return replace(this, band=(target[1].layers, target[0].layers))
+
+
 def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tensor:
     return reading.current(ctx, this, target[0])
 
@@ -65,7 +69,9 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
     if place.featurizer is not None:
         check_place(place.featurizer, place)
         activation = reading.live(ctx, this, place, is_it=True)
-        written = place.featurizer.write(ctx, activation, _one_token_squeezed(ctx, value, activation.type))
+        written = place.featurizer.at_layer(ctx, place.layers).write(
+            ctx, activation, _one_token_squeezed(ctx, value, activation.type)
+        )
         value = reading.noted(ctx, place.featurizer, place, written)
     return Assignment(place, value, span)
 
@@ -83,21 +89,23 @@ def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> R
     if not run.prompts.rows.universal:
         return run
     rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.universal), None)
-    if rows is None:
-        return run
+    return run if rows is None else for_each_row(ctx, run, rows)
+
+
+def for_each_row(ctx: Context, run: RunValue, rows: Rows) -> RunValue:
     wide = plain_run(ctx, repeated(ctx, run.prompts, rows))
     copies: dict[Node, Node] = {}
     for node in (each for write in run.writes for each in (*live_part(write), write)):
         copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
         if isinstance(copy, Live | Write):
-            copy = replace(copy, cells=_repeated_cells(copy.cells, len(rows)))
+            copy = replace(copy, cells=repeated_cells(copy.cells, len(rows)))
         copies[node] = ctx.graph.add(copy)
     writes = tuple(cast(Write, copies[write]) for write in run.writes)
     missing = missing_in(TensorType(rows=run.prompts.rows, missing=run.missing), rows)
     return replace(wide, writes=writes, skips=run.skips, missing=missing, included=run.included)
 
 
-def _repeated_cells(cells: Cells, count: int) -> Cells:
+def repeated_cells(cells: Cells, count: int) -> Cells:
     one = cells.selection
     missing = tuple((row, state) for _, state in one.missing for row in range(count))
     selection = replace(one, tokens=Ragged(one.tokens * count), missing=missing)

@@ -83,6 +83,9 @@ class Featurizer:
     def parts(self) -> list[Featurizer]:
         return [self]
 
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        return self
+
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -124,6 +127,7 @@ class This:
 
     prompts: Prompts
     depth: int
+    band: tuple[Picked | None, Picked | None] = (None, None)  # in a write to a band: all of it, and the current layer
 
 
 @dataclass(frozen=True)

@@ -166,13 +166,12 @@ def _saelens(config: dict[str, Any], tensors: dict[str, RawTensor], _: str) -> P
     if "b_dec" not in tensors or (activation != "gated" and "b_enc" not in tensors):
         raise _NotUnderstood("it lacks a bias")
     centred = bool((config.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights"))
-    hook = re.fullmatch(r"blocks\.(\d+)\.(.+)", config.get("hook_name") or config.get("hook_point") or "")
+    name = config.get("hook_name") or config.get("hook_point")
+    hook = re.fullmatch(r"blocks\.(\d+)\.(.+)", name or "")
     head = config.get("hook_head_index", config.get("hook_point_head_index"))
-    home = (
-        Home(_HOOKS[hook[2]], int(hook[1]), head, "olmo" in str(config.get("model_name")).lower())
-        if hook and hook[2] in _HOOKS
-        else None
-    )
+    home = Home(name, -1) if name else None  # a hook that is none of our components matches no place
+    if hook and hook[2] in _HOOKS:
+        home = Home(_HOOKS[hook[2]], int(hook[1]), head, "olmo" in str(config.get("model_name")).lower())
     # Centring reaches only the stream and what is added to it.
     centred &= home is None or home.component not in ("attention_z", "mlp_neuron_output")
     subtracts, rescales = config.get("apply_b_dec_to_input", True), config.get("rescale_acts_by_decoder_norm", False)

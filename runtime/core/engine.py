@@ -1,6 +1,7 @@
 """What the interpreter asks of an engine. Activations pass between them flat: one row for each token."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -24,14 +25,17 @@ class Engine(Protocol):
     decode: Callable[[Sequence[int]], str]
     texts: list[str]  # what has been generated
 
+    def faster_kernels(self) -> AbstractContextManager[None]:
+        """Inside it, the engine may compute the same functions in faster ways."""
+
     def whole(self, ids: Tensor, taps: Taps) -> None:
         """The model's own forward pass, on rows of equal length."""
 
     def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
         """The stream before the first block, and whatever the blocks need to know about these positions."""
 
-    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps) -> Tensor:
-        """One block, on the first `len(stream)` of the embedded tokens."""
+    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
+        """One block, on the first `len(stream)` of the embedded tokens. Its output matters only at `needed`."""
 
     def finish(self, stream: Tensor, taps: Taps) -> None:
         """The final norm and the head, as far as the taps want."""

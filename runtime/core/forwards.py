@@ -96,17 +96,21 @@ class Forwards:
     def _rectangles(self, taps: BatchTaps, cache: Kept | None) -> None:
         """Each lane joins the batch at its own boundary. All leave at the same one."""
         engine, lanes, frame = self.engine, taps.lanes, taps.frame
-        leader, last = lanes[0].forward, lanes[0].last
+        leader, last, shared = lanes[0].forward, lanes[0].last, taps.shared
         base = None if leader.base is None else frame.get(leader.base)
         sinks = [
-            Sink(frame.get(piece.forward.out), piece.lanes, piece.first) for piece in taps.pieces if piece.forward.keep
+            Sink(frame.get(piece.forward.out), piece.lanes, piece.first, shared)
+            for piece in taps.pieces
+            if piece.forward.keep
         ]
         joining: dict[int, list[Lane]] = {}
         for lane in lanes:
             joining.setdefault(lane.first, []).append(lane)
-        ids = integers([token for lane in lanes for token in lane.ids[lane.start : lane.stop]], engine.device)
-        positions = integers([token for lane in lanes for token in range(lane.start, lane.stop)], engine.device)
-        embedded, passed = engine.embed(ids, positions, taps)
+        ids = integers([token for lane in lanes for token in lane.ids[lane.start : lane.stop]])
+        positions = integers([token for lane in lanes for token in range(lane.start, lane.stop)])
+        if shared is not None:
+            ids, positions = ids[shared.tokens], positions[shared.tokens]
+        embedded, passed = engine.embed(ids.to(engine.device), positions.to(engine.device), taps)
         active = joining.get(FROM_TOKENS, [])
         stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in active)]
         packed = None
@@ -124,10 +128,13 @@ class Forwards:
                 packed = packed or PackedLanes(
                     active,
                     cache or base,
-                    [Sink(cache, active, 0)] if cache else sinks,
+                    [Sink(cache, active, 0, shared)] if cache else sinks,
                     self.model.windows,
                     engine.device,
+                    shared,
                 )
-                stream = engine.block(boundary, stream, passed, packed, taps)
+                at_end = boundary == last - 1 and not any(last in sink.keep.boundaries for sink in sinks)
+                needed = taps.needed_after_mlp(boundary, len(stream)) if at_end else None
+                stream = engine.block(boundary, stream, passed, packed, taps, needed)
         if last == self.model.layers:
             engine.finish(stream, taps)

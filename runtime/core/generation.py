@@ -48,7 +48,7 @@ def choose(logits: Tensor, lanes: Sequence[Lane]) -> list[int]:
 
 
 def _sample(logits: Tensor, settings: Generation, generator: torch.Generator) -> int:
-    probabilities = (logits / settings.temperature).softmax(-1)
+    probabilities = ((logits - logits.max()) / settings.temperature).softmax(-1)
     if settings.top_p < 1:
         ranked, order = probabilities.sort(descending=True, stable=True)
         probabilities[order[ranked.cumsum(0) - ranked >= settings.top_p]] = 0

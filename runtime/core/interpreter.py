@@ -1,5 +1,6 @@
 """Runs a program on an engine."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -31,7 +32,7 @@ class Outcome(NamedTuple):
 
 def execute(program: Program, engine: Engine, budget: Budget, progress: Progress) -> Outcome:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), engine.faster_kernels() if program.fuse else nullcontext():
             return _Interpreter(program, engine, budget, progress).run()
     except Refused as refused:
         return Outcome([], [], {}, refused.args[0])

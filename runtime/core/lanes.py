@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracelang.compiler.program import Keep
-from tracelang.runtime.core.schedule import Lane
+from tracelang.runtime.core.schedule import Lane, shared_cells
 from tracelang.runtime.core.values import CPU, integers
 
 
@@ -39,13 +39,29 @@ class Kept:
         return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
 
 
+class Shared(NamedTuple):
+    """Where lanes begin alike, the model computes each distinct cell once."""
+
+    cells: Tensor  # for each flat token, its distinct cell
+    tokens: Tensor  # for each distinct cell, the first flat token that is it
+
+
+def sharing(lanes: Sequence[Lane]) -> Shared | None:
+    cells = shared_cells(lanes)
+    if cells is None:
+        return None
+    firsts = {cell: token for token, cell in reversed(list(enumerate(cells)))}
+    return Shared(integers(cells), integers([firsts[cell] for cell in range(len(firsts))]))
+
+
 class Sink:
     """The stretch of a batch's flat tokens that one forward keeps."""
 
-    def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int):
+    def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int, shared: Shared | None):
         self.kept, self.keep = kept, kept.keep
         self.cells = kept.cells(lanes)
-        self.stretch = slice(first, first + len(self.cells))
+        stretch = slice(first, first + len(self.cells))
+        self.stretch = stretch if shared is None else shared.cells[stretch]
 
     def offer(self, kind: str, index: int, flat: Tensor) -> None:
         if index in (self.keep.boundaries if kind == "stream" else self.keep.layers):
@@ -65,6 +81,7 @@ class PackedLanes:
         sinks: list[Sink],
         windows: Sequence[int | None],
         device: torch.device,
+        shared: Shared | None,
     ):
         self.base, self.sinks, self.windows = base, sinks, windows
         starts, stops = integers([lane.start for lane in lanes]), integers([lane.stop for lane in lanes])
@@ -86,8 +103,10 @@ class PackedLanes:
             self.prefix, places = cells[before].unique(return_inverse=True)
             sources[before] = int(lengths.sum()) + places
         self.shape = (len(lanes), len(steps))
-        self.queries = (firsts[:, None] + own).to(device)
-        self.real = (steps < lengths[:, None]).flatten().nonzero()[:, 0].to(device)
+        queries, real = firsts[:, None] + own, (steps < lengths[:, None]).flatten().nonzero()[:, 0]
+        if shared is not None:
+            queries, real, self.even = shared.cells[queries], real[shared.tokens], False
+        self.queries, self.real = queries.to(device), real.to(device)
         self.sources = sources.to(device)
         self.distance = ((starts[:, None] + own)[:, :, None] - keys).to(device)
         self.masks: dict[int | None, Tensor] = {}

@@ -101,8 +101,23 @@ def noise(
     return value if "row" in dims else squeezed(value, "row")
 
 
+def _cellwise(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """A cell that gets no gradient passes none back, even where the slope is infinite, as after a later `where`."""
+    if not torch.is_grad_enabled() or not any(each.requires_grad for each in operands):
+        return function(*operands)
+    spread = [each.view_as(each) for each in torch.broadcast_tensors(*operands)]
+    result = function(*spread).clone()
+    unused: list[Tensor] = []
+    if result.requires_grad:
+        result.register_hook(lambda gradient: unused.append(gradient == 0))
+        for each in spread:
+            if each.requires_grad:
+                each.register_hook(lambda gradient: gradient.masked_fill(unused[-1], 0.0))
+    return result
+
+
 def unary(_: Engine, args: list[Value], name: str) -> Value:
-    return Value(args[0].dims, _UNARY[name](args[0].data), args[0].state, counts_of(args))
+    return Value(args[0].dims, _cellwise(_UNARY[name], args[0].data), args[0].state, counts_of(args))
 
 
 def binary(_: Engine, args: list[Value], name: str) -> Value:
@@ -110,7 +125,7 @@ def binary(_: Engine, args: list[Value], name: str) -> Value:
     if name in _TESTS:
         data = truth(_TESTS[name](left.data, right.data), left.data.isnan() | right.data.isnan())
     else:
-        data = _ARITHMETIC[name](left.data, right.data)
+        data = _cellwise(_ARITHMETIC[name], left.data, right.data)
     return Value(left.dims, data, merged_state(both), counts_of(both))
 
 

@@ -109,7 +109,11 @@ def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, la
         ]
         for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop)):
             # A whole forward takes rows of one length, so it needs no padding, and no mask of ours.
-            key = (forward.base, last, forward.generation is None) if rectangle else (forward.out, lane.stop)
+            key = (
+                (forward.base, last, forward.generation is None, _is_plain(forward))
+                if rectangle
+                else (forward.out, lane.stop)
+            )
             if lane.stop > lane.start:
                 groups.setdefault(key, []).append(lane)
     for lanes in groups.values():
@@ -133,7 +137,28 @@ def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
     yield batch
 
 
+def _is_plain(forward: Forward) -> bool:
+    return forward.rectangle is not None and forward.base is None and not forward.patches and not forward.probes
+
+
+def shared_cells(batch: Sequence[Lane]) -> list[int] | None:
+    """With no writes, rows that begin alike have the same cells. For each flat token: the distinct cell that it is."""
+    if not all(_is_plain(lane.forward) and lane.start == 0 for lane in batch):
+        return None
+    distinct: dict[tuple[int, int], int] = {}
+    cells = []
+    for lane in batch:
+        cell = -1
+        for token in lane.ids[: lane.stop]:
+            cell = distinct.setdefault((cell, token), len(distinct))
+            cells.append(cell)
+    return cells if len(distinct) < len(cells) else None
+
+
 def block_tokens(batch: Sequence[Lane]) -> int:
+    shared = shared_cells(batch)
+    if shared is not None:
+        return (max(shared) + 1) * batch[0].last
     return sum((lane.stop - lane.start) * (lane.last - max(lane.first, 0)) for lane in batch)
 
 

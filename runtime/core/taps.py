@@ -9,6 +9,7 @@ from torch import Tensor
 from tracelang.compiler.program import ELIGIBLE, NO_LAYER, REASONS, Capture, Forward, Patch, Site
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.lanes import sharing
 from tracelang.runtime.core.operations import compute
 from tracelang.runtime.core.regions import Buffer, Geometry, Hits, describe_lanes, masked_fill_of, operand_cells
 from tracelang.runtime.core.schedule import Lane, rows_of
@@ -61,6 +62,7 @@ class BatchTaps:
             this,
         )
         self.visits: dict[Site, _Visit] = {}
+        self.shared = sharing(lanes)
         self.pieces: list[Piece] = []
         first = 0
         for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
@@ -102,6 +104,8 @@ class BatchTaps:
             return activation
         visit.fired += 1
         cells = activation if activation.dim() == 3 else activation[:, None]
+        if self.shared is not None:  # only reads are made of such a batch
+            cells, visible = cells[self.shared.cells], None if visible is None else visible[self.shared.cells]
         seen = None
         if visible is not None:  # one spare column stands for every key that is not there
             cells = torch.nn.functional.pad(cells, (0, 1), value=masked_fill_of(site))
@@ -121,11 +125,34 @@ class BatchTaps:
             hits = self.geometry.hits(capture.region, piece.key)
             self._fill(self.buffers[capture.out], hits.place, hits.nth, piece, hits, cells, seen)
         if site == self.choosing:
-            ends = itertools.accumulate(lane.stop - lane.start for lane in self.lanes)
-            self.last_tokens = cells[integers([end - 1 for end in ends], cells.device), 0]
+            self.last_tokens = cells[self._lane_ends().to(cells.device), 0]
         if not visit.writes and not visit.probes:
             return activation
         return cells.reshape(activation.shape) if seen is None else cells[..., :-1]
+
+    def _lane_ends(self) -> Tensor:
+        return integers([lane.stop - lane.start for lane in self.lanes], self.engine.device).cumsum(0) - 1
+
+    def needed_after_mlp(self, layer: int, count: int) -> Tensor | None:
+        """Which of the first `count` tokens anything looks at after the batch's last MLP. None for all of them."""
+        inside = (Site(name, layer) for name in ("mlp_activation", "mlp_neuron_output"))
+        if any(map(self.wants, inside)) or self.lanes[0].forward.probes:
+            return None
+        found = [self._lane_ends() if self.choosing else integers([], self.engine.device)]
+        for site, visit in self.visits.items():
+            after_every_block = site.layer == NO_LAYER and site.component != "embeddings"
+            if (
+                after_every_block
+                or site.layer > layer
+                or site in (Site("mlp_output", layer), Site("block_output", layer))
+            ):
+                looks = [*visit.reads, *((piece, capture) for piece, _, capture in (*visit.before, *visit.after))]
+                looks += [(piece, each) for piece, at in visit.writes for each in piece.forward.patches[at].it]
+                found += [self.geometry.hits(capture.region, piece.key).flat + piece.first for piece, capture in looks]
+        flat = torch.cat(found)
+        needed: Tensor = (flat if self.shared is None else self.shared.cells.to(flat.device)[flat]).unique()
+        needed = needed[needed < count]
+        return needed if 0 < len(needed) < count else None
 
     def check_fired(self) -> None:
         for site, visit in self.visits.items():

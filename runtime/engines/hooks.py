@@ -1,7 +1,7 @@
 """The hooks engine: a plain transformers model, with PyTorch hooks that live for one call."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.program import NO_LAYER, ModelSpec, Site
 from tracelang.runtime.core.attention import EqualRows, attend
 from tracelang.runtime.core.engine import Taps
+from tracelang.runtime.engines.kernels import faster_kernels
 from tracelang.runtime.engines.modules import Modules
 
 _IMPLEMENTATION = "tracelang"
@@ -72,6 +73,9 @@ class HooksEngine(Modules):
         self.eager = spec.eager
         self.heads: int = model.config.get_text_config().num_attention_heads
 
+    def faster_kernels(self) -> AbstractContextManager[None]:
+        return faster_kernels(self.model) if getattr(self.model, "loaded_by_tracelang", False) else nullcontext()
+
     def whole(self, ids: Tensor, taps: Taps) -> None:
         self._reset_rotary()
         with ExitStack() as hooks:
@@ -123,7 +127,7 @@ class HooksEngine(Modules):
             setattr(self.trunk, self.family.blocks, blocks)
         return shown
 
-    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps) -> Tensor:
+    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
         args, options = embedded[layer]
 
         def cut(given: Any) -> Any:
@@ -133,6 +137,8 @@ class HooksEngine(Modules):
 
         with ExitStack() as hooks:
             self._hook_block(hooks, layer, taps)
+            if needed is not None:
+                self._narrow_mlp(hooks, layer, needed, len(stream))
             options = {name: cut(each) for name, each in options.items()}
             output = self.blocks[layer](stream[None], *cut(args[1:]), **options, tracelang=_Call(self, lanes, taps))
         return _first(output)[0]
@@ -163,6 +169,21 @@ class HooksEngine(Modules):
         hook(_on_output, family.activation, "mlp_activation")
         hook(_on_input, family.down_projection, "mlp_neuron_output")
         hook(_on_output, family.mlp_post_norm or family.down_projection, "mlp_output")
+
+    def _narrow_mlp(self, hooks: ExitStack, layer: int, needed: Tensor, count: int) -> None:
+        """The MLP treats each token alone. It sees just these, and adds nothing to the others."""
+
+        def narrow(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return args[0].index_select(-2, needed.to(args[0].device)), *args[1:]
+
+        def widen(_: Any, args: Any, output: Tensor) -> Tensor:
+            zeros = output.new_zeros(*output.shape[:-2], count, output.shape[-1])
+            return zeros.index_copy(-2, needed.to(output.device), output)
+
+        hooks.enter_context(self.in_block(layer, self.family.mlp).register_forward_pre_hook(narrow))
+        hooks.enter_context(
+            self.in_block(layer, self.family.down_projection).register_forward_hook(widen, prepend=True)
+        )
 
     def _hook_results(self, hooks: ExitStack, layer: int, taps: Taps) -> None:
         """The model never forms each head's result, so a write adds its difference to their sum."""

@@ -55,6 +55,7 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
         raise _damaged(key, (str(error).strip().splitlines() or [type(error).__name__])[0]) from error
     if report["missing_keys"]:  # transformers would fill these with random numbers
         raise _damaged(key, f"it lacks {listing(sorted(report['missing_keys']), 3)}.")
+    model.loaded_by_tracelang = True  # nobody else holds it, so its kernels are ours to choose
     return model
 
 

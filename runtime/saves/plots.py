@@ -123,7 +123,9 @@ def _line_or_bars(axes: Any, grids: list[Grid]) -> None:
         axes.set_xticks(scale.numbers, scale.ticks)
         axes.minorticks_off()
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(12, integer=all(n.is_integer() for n in scale.numbers)))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(12, steps=[1, 2, 5, 10], integer=all(n.is_integer() for n in scale.numbers))
+        )
     axes.set_xlabel(_drawable(scale.name))
     axes.set_ylabel(_drawable(grids[0].label, 80) if len(grids) == 1 else grids[0].unit or "value")
     if min(axes.get_ylim()) < 0 and any((grid.means < 0).any() for grid in grids):

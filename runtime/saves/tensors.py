@@ -16,7 +16,7 @@ def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> Non
     metadata = dict(finished.stamp)
     if file.bundle is not None:
         tensors = {
-            name: np.ascontiguousarray(finished.results[output].data) for name, output in file.bundle.tensors.items()
+            name: np.array(finished.results[output].data, order="C") for name, output in file.bundle.tensors.items()
         }
         metadata |= file.bundle.header
     for series in file.series:

@@ -10,7 +10,17 @@ from tracelang.compiler.frontend.builtins.pointwise import normalize
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.dictionaries import dictionary_of
-from tracelang.compiler.frontend.featurizers import Affine, Gate, Pca, Span, Subspace, flattened, matrix_type, width_of
+from tracelang.compiler.frontend.featurizers import (
+    Affine,
+    Gate,
+    Pca,
+    Span,
+    Subspace,
+    as_used,
+    flattened,
+    matrix_type,
+    width_of,
+)
 from tracelang.compiler.frontend.places import single_layers
 from tracelang.compiler.frontend.reading import through
 from tracelang.compiler.frontend.shapes import broadcast, refuse_across_rows
@@ -109,9 +119,14 @@ def encode(ctx: Context, f: Any, x: Any) -> Tensor:
     )
 
 
-@builtin("Featurizers")
-def decode(ctx: Context, f: Any, h: Any) -> Tensor:
+@builtin("Featurizers", "whole")
+def decode(ctx: Context, f: Any, h: Any) -> Any:
     """The activation that some features stand for."""
+    features = ctx.lift(ctx.span, as_numbers, h, "What `decode` takes")  # first, since a read gives `f` its width
+    return ctx.lift(ctx.span, _decode, as_used(ctx, f), features)
+
+
+def _decode(ctx: Context, f: Any, h: Tensor) -> Tensor:
     single = getattr(getattr(f, "kept", None), "single", False)
     return as_featurizer(f).decode(ctx, (as_numbers if single else with_features)(ctx, h, "What `decode` takes"))
 

@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.stamps import origin_at
 from tracelang.compiler.frontend.sweeps import Labelled, labelled
 from tracelang.compiler.frontend.tensors import as_numbers, retyped
 from tracelang.compiler.frontend.values import Featurizer, as_seed, at_least, is_list, is_number, wrong_type
-from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, dependants, walk
+from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, Write, dependants, walk
 from tracelang.compiler.ir.types import Dim, TensorType
 from tracelang.compiler.program import Training
 from tracelang.errors import refusal
@@ -161,6 +161,9 @@ def _check_graph(varying: list[list[Node]]) -> None:
         if mixes_rows(node) and isinstance(node, Op) and node.name != "reduce":
             message = "The loss picks, groups or shuffles rows of a trained value, and an update has only some rows."
             raise refusal("batch_dependent", message, "Do that to values that do not depend on what is fitted.")
+    if any(isinstance(node, Write) for node in dependants(varying[0], filter(mixes_rows, varying[0]))):
+        message = "A write in the loss takes a mean over rows of a trained value, and an update has only some rows."
+        raise refusal("batch_dependent", message, "Take the mean first, and then apply the featurizer with `encode`.")
     if any(isinstance(node, Backward | Fit) for nodes in varying for node in nodes):
         message = "`grad`, or another `fit`, depends on what is being fitted."
         raise refusal("unsupported", message, "Take the gradient of the trained result, afterwards.")

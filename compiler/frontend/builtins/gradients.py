@@ -8,10 +8,11 @@ from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.columns import row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.derivatives import mixes_rows, reached_by_gradient
+from tracelang.compiler.frontend.runs import finish_run, for_each_row, repeated_cells
 from tracelang.compiler.frontend.shapes import masked, stack
 from tracelang.compiler.frontend.tensors import as_numbers
 from tracelang.compiler.frontend.values import Place, Reading, RunValue, wrong_type
-from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Run, Tensor, walk
+from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
 from tracelang.compiler.ir.types import Dim
 from tracelang.errors import refusal
 
@@ -22,9 +23,12 @@ def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
     value = as_numbers(ctx, metric, "The metric of `grad`")
     if not isinstance(place, Reading) or not isinstance(place.source, RunValue) or place.place.component == "input_ids":
         raise wrong_type("Where `grad` is taken", "an activation of a run, such as `r.block_output[3]`", place)
-    run, layers = place.source, place.place.layers
+    read, layers, rows = place.source, place.place.layers, value.type.rows
+    run = read
+    if read.prompts.rows.universal and rows is not None and not rows.universal:  # each row has a gradient of its own
+        run = finish_run(ctx, for_each_row(ctx, read, rows), ())
     at_head = place.place.component in ("lm_head", "logits")
-    backward = ctx.once(("backward", value, run.node, at_head), lambda: _backward(ctx, value, run, at_head))
+    backward = ctx.once(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
     parts = [_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))
     return masked(ctx, result, value if value.type.missing or value.type.filters else None)
@@ -37,17 +41,17 @@ def _at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor
     if place.featurizer is None:
         return gradient
     reading.read(ctx, Reading(run, place))  # for its checks
-    return place.featurizer.pull_back(ctx, reading.read(ctx, Reading(run, raw)), gradient)
+    return place.featurizer.at_layer(ctx, place.layers).pull_back(ctx, reading.read(ctx, Reading(run, raw)), gradient)
 
 
-def _backward(ctx: Context, metric: Tensor, run: RunValue, at_head: bool) -> Backward:
+def _backward(ctx: Context, metric: Tensor, original: Run, run: RunValue, at_head: bool) -> Backward:
     """The metric again, on a copy of the run that is its own, so that no other use of the run can share or cut it."""
     if run.node.generation is not None:
         raise refusal("no_gradient", "No gradient passes through generation.", "Force the text with `answer=`.")
     traced = ctx.graph.add(replace(run.node, traced=(metric, at_head)))
     ctx.notes.run_prompts.setdefault(traced, run.prompts)
     ctx.notes.run_names.setdefault(traced, f"{ctx.notes.run_names.get(run.node, 'a run')}, for its gradient")
-    copies: dict[Node, Node] = {run.node: traced}
+    copies: dict[Node, Node] = {original: traced}
     for node in walk([metric], lambda each: () if isinstance(each, Run | Backward | Fit) else each.inputs):
         if not isinstance(node, Run | Backward | Fit) and any(each in copies for each in node.inputs):
             if mixes_rows(node):
@@ -55,7 +59,10 @@ def _backward(ctx: Context, metric: Tensor, run: RunValue, at_head: bool) -> Bac
                 raise refusal(
                     "batch_dependent", "`grad` needs a metric of each row alone, and this one mixes rows.", remedy
                 )
-            copies[node] = ctx.graph.add(replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs)))
+            copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
+            if isinstance(copy, Read) and len(original.ids) < len(traced.ids):
+                copy = replace(copy, cells=repeated_cells(copy.cells, len(traced.ids)))
+            copies[node] = ctx.graph.add(copy)
     if metric.type.names != ("row",) or metric.type.rows is None or metric.type.live:
         has = ", ".join(f'"{name}"' for name in metric.type.names) or "none"
         raise refusal(
