@@ -18,7 +18,7 @@ from typing import Any
 from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, cache_home
 from tracelang.errors import refusal
 
-_ANSWER_FORMAT = "1"
+_ANSWER_FORMAT = "2"
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -73,6 +73,7 @@ def _answer(folder: Path) -> str:
             "generation": json.loads(generation.read_bytes()) if generation.is_file() else {},
             "tokenizer": tokenizer.backend_tokenizer.to_str(),
             "split_special_tokens": tokenizer.split_special_tokens,
+            "padding_side": tokenizer.padding_side,
             "special_tokens": tokenizer.special_tokens_map,
             "chat_template": template.get("default") if isinstance(template, dict) else template,
         }
