@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
 from tracelang.compiler.components import SITES
-from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
 from tracelang.compiler.frontend.model_statement import model_options
 from tracelang.compiler.frontend.overrides import apply_override, source_name
@@ -16,13 +16,15 @@ from tracelang.compiler.inputs.documents import Source, read_source
 from tracelang.compiler.inputs.model_facts import read_model
 from tracelang.compiler.ir.nodes import Gradient, Live, Node, Read, Run, Tensor, Write, walk
 from tracelang.compiler.ir.verify import verify
+from tracelang.compiler.json_frontend.outline import Outline, PointOutline
+from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
 from tracelang.compiler.lower.cone import Cone, plan_cones, repeats
 from tracelang.compiler.lower.emit import emit
 from tracelang.compiler.manifest import Manifest
 from tracelang.compiler.passes import optimize
 from tracelang.compiler.program import ModelSpec, Program
-from tracelang.errors import Diagnostic, TracelangError, refusal
+from tracelang.errors import Diagnostic, Span, TracelangError, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
 
@@ -39,6 +41,7 @@ class Checked:
     roots: tuple[Tensor, ...]
     manifest: Manifest
     optimizing: bool
+    outline: Outline | None = None  # of a JSON document, which has no `syntax`
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -71,11 +74,28 @@ class Checked:
         found = idle_writes(self.nodes, walk(self.optimized)) + saves_on_watched_rows(
             self.nodes, self.roots, self.manifest
         )
-        return [*self.ctx.warnings.values(), *found]
+        found = [*self.ctx.warnings.values(), *found]
+        if self.outline is None:
+            return found
+        asked_for = self.outline.held_out_saves  # a fit's `eval` saves are on the watched rows by definition
+        return [self.worded(each) for each in found if each.code != "watched_rows" or each.span not in asked_for]
+
+    def worded(self, diagnostic: Diagnostic) -> Diagnostic:
+        """In the terms of this document's format."""
+        if self.outline is None:
+            return diagnostic
+        message, remedy = in_json_terms(diagnostic.code, diagnostic.message, diagnostic.remedy)
+        return replace(diagnostic, message=message, remedy=remedy)
+
+    def produced_at(self, point: PointOutline) -> str:
+        return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
 
     @cached_property
     def produced_by(self) -> str:
         """Of the experiment, not of its spelling: no comments or layout, and the model by its content."""
+        if self.outline is not None:
+            digests = [self.produced_at(point) for point in self.outline.points]
+            return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
         options = self.ctx.options
         statements = [[each for each in document if not isinstance(each, s.Model)] for document in self.syntax]
         files = sorted((ref, digest) for ref, (_, digest) in self.ctx.notes.files.items())
@@ -91,6 +111,7 @@ class Compilation:
     errors: list[Diagnostic] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
     first_error: TracelangError | None = None
+    format: str | None = None  # "tl", "plan-shaped" or "protocol", once that can be told
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
@@ -104,17 +125,18 @@ def compile_document(
     try:
         source = read_source(path)
         compilation.texts[str(path)] = source.text
-        if path.suffix.lower() == ".json":
-            raise refusal("unsupported", "JSON documents are not in this version.", "Write the experiment in `.tl`.")
+        if path.suffix.lower() == ".json" or source.text.lstrip().startswith("{"):
+            return _compile_json(source, compilation.texts, overrides, data_root, optimizing)
+        compilation.format = "tl"
         document = parse_document(source.text, str(path))
         for name, text in overrides:
             document = apply_override(document, name, text)
     except TracelangError as error:
-        return Compilation(None, [error.diagnostic], compilation.texts, error)
+        return replace(compilation, errors=[error.diagnostic], first_error=error)
     try:
-        checkpoint, ctx = _open_model(document, path, data_root)
+        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, data_root)
     except TracelangError as error:
-        return Compilation(None, [error.diagnostic, *name_errors(document)], compilation.texts, error)
+        return replace(compilation, errors=[error.diagnostic, *name_errors(document)], first_error=error)
     evaluator = DocumentEvaluator(ctx, compilation.texts)
     evaluator.evaluate(document, source)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
@@ -128,8 +150,39 @@ def compile_document(
     return compilation
 
 
-def _open_model(document: s.Document, path: Path, data_root: Path | None) -> tuple[Checkpoint, Context]:
-    options, span = model_options(document, str(path))
+def _compile_json(
+    source: Source,
+    texts: dict[str, str],
+    overrides: Sequence[tuple[str, str]],
+    data_root: Path | None,
+    optimizing: bool,
+) -> Compilation:
+    from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic and jsonschema are slow to import
+
+    opened: list[Checkpoint] = []
+
+    def open_model(options: ModelOptions, span: Span) -> Context:
+        checkpoint, ctx = _open_model(options, span, source.path, data_root)
+        opened.append(checkpoint)
+        return ctx
+
+    compiler = JsonCompiler(open_model)
+    compiler.compile(source, overrides)
+    errors, outputs = compiler.errors, compiler.outputs
+    for error in errors:
+        error.message, error.fields["remedy"] = in_json_terms(
+            error.fields["code"], error.message, error.fields["remedy"]
+        )
+    if errors or outputs is None:
+        return Compilation(None, [error.diagnostic for error in errors], texts, errors[0], compiler.format)
+    roots, manifest = tuple(outputs.roots), Manifest(tuple(compiler.files), ())
+    checked = Checked(
+        source, dict(overrides), (), opened[0], outputs.ctx, roots, manifest, optimizing, compiler.outline
+    )
+    return Compilation(checked, [], texts, None, compiler.format)
+
+
+def _open_model(options: ModelOptions, span: Span, path: Path, data_root: Path | None) -> tuple[Checkpoint, Context]:
     try:
         checkpoint = find_checkpoint(options.key, options.revision, path.parent)
         model, tokenizer = read_model(checkpoint)

@@ -1,4 +1,4 @@
-"""Writes the reference pages from the declarations in the source. `make docs` runs it."""
+"""Writes the reference pages and the JSON Schemas from the declarations in the source. `make docs` runs it."""
 
 import inspect
 from pathlib import Path
@@ -9,6 +9,8 @@ from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.calls import signature_of
 from tracelang.errors import REFUSALS, WARNINGS
 from tracelang.grammar import limits
+from tracelang.grammar.json_schemas import schema_text
+from tracelang.grammar.json_vocabulary import SCHEMA_FILES
 
 NOTICE = "<!-- Written by `make docs` from the source. Do not edit. -->"
 
@@ -76,3 +78,5 @@ def pages() -> dict[str, str]:
 if __name__ == "__main__":
     for name, text in pages().items():
         Path(__file__).with_name(name).write_text(text, encoding="utf-8")
+    for name, path in SCHEMA_FILES.items():
+        path.write_text(schema_text(name), encoding="utf-8")

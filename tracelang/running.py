@@ -1,8 +1,9 @@
 """Runs a checked document: loads the model, executes the program, and writes what it declares."""
 
 import hashlib
+import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.findings import findings
 from tracelang.runtime.saves.results import Finished, settled, to_result
 
-_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors")
+_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
 
 
 @dataclass(frozen=True)
@@ -40,18 +41,39 @@ class Report:
 
 def run_document(checked: Checked, out: Path, options: RunOptions) -> Report:
     device_map = resolve_device_map(options.device_map)
-    document = (
-        f"document{checked.source.path.suffix.lower() if checked.source.path.suffix.lower() == '.json' else '.tl'}"
-    )
+    documents = _documents(checked)
     inputs = [path for path, _ in checked.ctx.notes.files.values()]
-    folder.prepare(out, checked.manifest.files, document, [checked.source.path, *inputs])
+    folder.prepare(out, checked.manifest.files, list(documents), [checked.source.path, *inputs])
     checked.checkpoint.fetch_weights()
     model = load_model(checked.checkpoint.folder, checked.checkpoint.key, checked.program.model.dtype, device_map)
     finished, work = compute(checked, model, options)
-    writers: dict[str, folder.Writer] = {document: lambda stream: stream.write(checked.source.content)}
-    writers |= {file.path: folder.writer_for(file, finished) for file in finished.manifest.files}
-    found = findings(finished)
+    writers, found = _writers(checked, documents, finished), [checked.worded(each) for each in findings(finished)]
     return Report(folder.write_all(out, writers, _record(checked, options, str(model.dtype))), work, found)
+
+
+def _documents(checked: Checked) -> dict[str, bytes]:
+    """The document as it was given, then under a JSON sweep, each point's own."""
+    if checked.outline is None:
+        return {"document.tl": checked.source.content}
+    return {"document.json": checked.source.content} | {
+        f"{point.folder}/document.json": (json.dumps(point.document, indent=1, ensure_ascii=False) + "\n").encode()
+        for point in checked.outline.points
+        if point.folder
+    }
+
+
+def _writers(checked: Checked, documents: dict[str, bytes], finished: Finished) -> dict[str, folder.Writer]:
+    """In the order that they are written. Under a JSON sweep, that is folder by folder, each with its own digest."""
+    points = [point for point in (checked.outline.points if checked.outline else ()) if point.folder]
+    stamped = {
+        point.folder: replace(finished, stamp=finished.stamp | {"produced_by": checked.produced_at(point)})
+        for point in points
+    }
+    writers = {name: folder.writer_of(content) for name, content in documents.items()}
+    for file in finished.manifest.files:
+        writers[file.path] = folder.writer_for(file, stamped.get(file.path.partition("/")[0], finished))
+    order = {name: at for at, name in enumerate(stamped)}
+    return dict(sorted(writers.items(), key=lambda item: order.get(item[0].partition("/")[0], -1)))
 
 
 def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished, dict[str, int]]:
@@ -116,7 +138,7 @@ def code_digest() -> str:
         prefix + path.relative_to(root).as_posix(): path
         for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
         for path in root.rglob("*")
-        if path.suffix in (".py", ".lark", ".tl")
+        if path.suffix in (".py", ".lark", ".tl", ".json")
     }
     digest = hashlib.sha256()
     for name in sorted(files):

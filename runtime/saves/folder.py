@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,15 +25,16 @@ def _reported(out: Path) -> Iterator[None]:
         raise refusal("output_failed", f"Cannot write to {out}: {error.strerror or error}.", remedy) from error
 
 
-def prepare(out: Path, files: Iterable[SavedFile], document: str, inputs: Iterable[Path]) -> None:
+def prepare(out: Path, files: Iterable[SavedFile], documents: Sequence[str], inputs: Iterable[Path]) -> None:
     """Refuses now what would only fail after the model had run, and takes away the mark of a finished run."""
     with _reported(out):
         root, read = out.resolve(), {path.resolve() for path in inputs}
-        for name, span in [*((file.path, Span(*file.span)) for file in files), (document, None), (RECORD, None)]:
+        spans = {file.path: Span(*file.span) for file in files} | dict.fromkeys([*documents, RECORD])
+        for name, span in spans.items():
             target = (out / name).parent.resolve() / Path(name).name
             if not target.is_relative_to(root):
                 raise refusal("bad_save", f"{name} leads out of {out}, through a link.", "Remove the link.", span)
-            if target in read and name != document:
+            if target in read and name != documents[0]:  # which is written back as it is
                 raise refusal("bad_save", f"{name} is one of this document's inputs.", "Save under another name.", span)
             nearest = next(folder for folder in target.parents if folder.exists())
             if (target.is_dir() and not target.is_symlink()) or not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -47,7 +48,7 @@ def write_all(out: Path, writers: dict[str, Writer], record: dict[str, Any]) -> 
     staged: dict[Path, Path] = {}
     with _reported(out):
         try:
-            for name, write in (writers | {RECORD: lambda stream: stream.write(text.encode())}).items():
+            for name, write in (writers | {RECORD: writer_of(text.encode())}).items():
                 target = out / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 staged[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
@@ -61,6 +62,10 @@ def write_all(out: Path, writers: dict[str, Writer], record: dict[str, Any]) -> 
             for partial in staged.values():
                 partial.unlink(missing_ok=True)
     return list(staged)
+
+
+def writer_of(content: bytes) -> Writer:
+    return lambda stream: stream.write(content)
 
 
 def writer_for(file: SavedFile, finished: Finished) -> Writer:

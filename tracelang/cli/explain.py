@@ -6,7 +6,7 @@ from typing import Any
 from tracelang.compiler.compilation import Checked
 from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.ir.nodes import Cells, Run, Write, reads_by_run, walk
+from tracelang.compiler.ir.nodes import Cells, Read, Run, Write, reads_by_run, walk
 from tracelang.compiler.ir.types import Prompts, Selection
 from tracelang.compiler.lower.cone import Cone
 from tracelang.compiler.manifest import SavedFile
@@ -29,16 +29,14 @@ def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
     reads = reads_by_run(checked.nodes)
     sections = [
         _heading(checked),
-        *(
-            _runs(checked, name, runs, [read.cells for run in runs for read in reads[run]])
-            for name, runs in groups.items()
-        ),
+        *(_runs(checked, name, runs, reads) for name, runs in groups.items()),
         [f"answer  {name} is {piece!r} on the first row" for name, piece in checked.ctx.notes.answers.items()][:8],
         _outputs(checked, texts),
         _work(checked, work),
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
-    return {"text": text, "steps": list(groups), "work": work, "files": [file.path for file in checked.manifest.files]}
+    steps = checked.outline.steps if checked.outline else list(groups)
+    return {"text": text, "steps": steps, "work": work, "files": [file.path for file in checked.manifest.files]}
 
 
 def _heading(checked: Checked) -> list[str]:
@@ -49,6 +47,10 @@ def _heading(checked: Checked) -> list[str]:
     ]
     axes = dict.fromkeys(axis for each in series for axis in each.axes)
     sweeps = [f"sweep   {', '.join(axis.variables)}: {_summary([_item(item) for item in axis.items])}" for axis in axes]
+    if checked.outline is not None:
+        steps = checked.outline.steps
+        shown = "  ".join(steps[:6]) + (f"  and {len(steps) - 6} more" if len(steps) > 6 else "")
+        sweeps = [f"{'points' if checked.outline.points[0].folder else 'steps':<8}{shown}"]
     return [f"model   {spec.key} ({shape}), {spec.dtype}, {'eager' if spec.eager else 'SDPA'} attention", *sweeps]
 
 
@@ -66,7 +68,7 @@ def _summary(items: Sequence[Any]) -> str:
     return listing(items, 6)
 
 
-def _runs(checked: Checked, name: str, runs: list[Run], reads: list[Cells]) -> list[str]:
+def _runs(checked: Checked, name: str, runs: list[Run], reads: dict[Run, list[Read]]) -> list[str]:
     prompts: Prompts = checked.ctx.notes.run_prompts[runs[0]]
     lengths = sorted({length for run in runs for length in run.ids.lengths}) or [0]
     tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
@@ -76,13 +78,20 @@ def _runs(checked: Checked, name: str, runs: list[Run], reads: list[Cells]) -> l
     writes: dict[Span | None, list[Cells]] = {}
     for write in dict.fromkeys(write for run in runs for write in run.writes):
         writes.setdefault(write.span, []).append(write.cells)
-    for verb, group in [*(("write", own) for own in writes.values()), ("read", reads)]:
+    # The runs' prompts may differ, and a position is shown in those that it was found in.
+    sources = {
+        cells.selection: checked.ctx.notes.run_prompts[run]
+        for run in reversed(runs)
+        for cells in (*(write.cells for write in run.writes), *(read.cells for read in reads.get(run, ())))
+    }
+    read = [each.cells for run in runs for each in reads.get(run, ())]
+    for verb, group in [*(("write", own) for own in writes.values()), ("read", read)]:
         for component in dict.fromkeys(cells.site.component for cells in group):
-            lines += _places(checked, prompts, verb, [cells for cells in group if cells.site.component == component])
+            lines += _places(checked, sources, verb, [cells for cells in group if cells.site.component == component])
     return lines
 
 
-def _places(checked: Checked, prompts: Prompts, verb: str, group: list[Cells]) -> list[str]:
+def _places(checked: Checked, sources: dict[Selection, Prompts], verb: str, group: list[Cells]) -> list[str]:
     component = SITES[group[0].site.component]
     parts = {
         "layer": {cells.site.layer for cells in group} - {NO_LAYER},
@@ -92,7 +101,7 @@ def _places(checked: Checked, prompts: Prompts, verb: str, group: list[Cells]) -
     chosen = "; ".join(f"{name} {_summary(sorted(values))}" for name, values in parts.items() if values)
     selections = list(dict.fromkeys(cells.selection for cells in group))
     shown = selections if len(selections) <= 4 else [selections[0], selections[1], selections[-1]]
-    hits = [_hit(checked, prompts, selection) for selection in shown]
+    hits = [_hit(checked, sources[selection], selection) for selection in shown]
     if len(shown) < len(selections):
         hits.insert(2, f"… {len(selections) - 3} more positions")
     heading = f"          {verb:<5} {component.name}" + (f" ({chosen})" if chosen else "")
@@ -129,7 +138,7 @@ def _outputs(checked: Checked, texts: dict[str, str]) -> list[str]:
 
 
 def _contents(file: SavedFile) -> str:
-    described = []
+    described = [f"a {file.bundle.header['kind']}"] if file.bundle else []
     for series in file.series:
         dims = [*(name for axis in series.axes for name in axis.variables), *series.points[0].layout.dims]
         described.append(series.name + (f" by {', '.join(dims)}" if dims else ""))

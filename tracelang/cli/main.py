@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import verbs
+from tracelang.cli import questions, verbs
 from tracelang.errors import TracelangError, refusal
 
 
@@ -33,12 +33,15 @@ def build_parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--json", action="store_true", help="print the reply as one JSON object")
     common.add_argument("--traceback", action="store_true", help="show Python's traceback for a refusal")
-    compiling = argparse.ArgumentParser(add_help=False)
-    compiling.add_argument("--data-root", type=Path, metavar="DIR", help="look for tables only here")
-    compiling.add_argument("--engine", choices=("hooks", "nnterp", "ndif"), default="hooks", help="what runs the model")
+    tables, engines, checkpoints = (argparse.ArgumentParser(add_help=False) for _ in range(3))
+    tables.add_argument("--data-root", type=Path, metavar="DIR", help="look for tables only here")
+    engines.add_argument("--engine", choices=("hooks", "nnterp", "ndif"), default="hooks", help="what runs the model")
+    checkpoints.add_argument("key", metavar="KEY", help="a hub key, or a local folder")
+    checkpoints.add_argument("--revision", default="main", help="a branch, tag or commit")
+    compiling = argparse.ArgumentParser(add_help=False, parents=[tables, engines])
     compiling.add_argument(
         "--set", type=_assignment, action="append", default=[], metavar="NAME=EXPR",
-        help="replace a binding, a sweep's list, or model.key; may be repeated",
+        help="replace a binding, a sweep's list, model.key, or a dotted path of a JSON document; may be repeated",
     )  # fmt: skip
     parser = argparse.ArgumentParser(
         prog="tracelang",
@@ -64,6 +67,23 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(action=action)
         return own
 
+    schema = verb(questions.schema, "print the JSON Schema of a JSON format", "> plan.schema.json")
+    schema.add_argument("--format", choices=("plan-shaped", "protocol"), default="plan-shaped", help="which format")
+    verb(questions.vocab, "list the components, mechanisms, metrics and built-ins", "--json")
+    model = verb(
+        questions.model,
+        "show a model's shape, and which components it has",
+        "openai-community/gpt2",
+        checkpoints,
+        engines,
+    )
+    model.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="what it would be loaded as")
+    tokens = verb(
+        questions.tokens, "show how texts are cut into tokens", 'openai-community/gpt2 " Monday" "Monday"', checkpoints
+    )
+    tokens.add_argument("texts", nargs="+", metavar="TEXT", help="taken as typed: a leading space matters")
+    data = verb(questions.data, "show a table's rows, columns, empty cells and splits", '"weekdays#train"', tables)
+    data.add_argument("ref", metavar="REF", help="a table's path, with or without its extension, and perhaps a #split")
     validate = verb(
         verbs.validate, "report every problem in documents, without loading weights", "documents/*.tl", compiling
     )
@@ -112,6 +132,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return verbs.INTERRUPTED
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes on exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
+        if not isinstance(error, BrokenPipeError):  # which is how `| head` ends
+            full = refusal("output_failed", f"Cannot print: {error.strerror}.", "Free some space, or print elsewhere.")
+            print(verbs.refused([full.diagnostic], {}).remarks, file=sys.stderr)
+            return verbs.REFUSED
     return reply.status

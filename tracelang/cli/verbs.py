@@ -1,4 +1,4 @@
-"""What each verb does. The compiler and the runtime are imported only by the verbs that need them."""
+"""The verbs that take a document. The compiler and the runtime are imported only by the verbs that need them."""
 
 from __future__ import annotations
 
@@ -44,8 +44,6 @@ def refused(diagnostics: list[Diagnostic], texts: dict[str, str]) -> Reply:
 def _compile(path: Path, args: Namespace) -> Compilation:
     from tracelang.compiler.compilation import compile_document
 
-    if args.engine != "hooks":
-        raise refusal("unsupported", f"The `{args.engine}` engine is not in this version.", "Use `--engine hooks`.")
     optimizing = not getattr(args, "no_optimize", False)
     compilation = compile_document(path, overrides=args.set, data_root=args.data_root, optimizing=optimizing)
     if args.traceback and compilation.first_error is not None:
@@ -59,11 +57,12 @@ def validate(args: Namespace) -> Reply:
         compilation = _compile(path, args)
         checked = compilation.checked
         if checked is not None:
-            files = counted(len(checked.manifest.files), "file")
-            results.append(f"ok: {path} is a valid tl document, {files} to save")
+            files = f"{counted(len(checked.manifest.files), 'file')} to save"
+            size = counted(len(checked.outline.steps), "step") if checked.outline else files
+            results.append(f"ok: {path} is a valid {compilation.format} document, {size}")
         remarks.append(render_all(compilation.diagnostics, compilation.texts))
         diagnostics += compilation.diagnostics
-        documents.append({"path": str(path), "ok": checked is not None, "format": "tl"})
+        documents.append({"path": str(path), "ok": checked is not None, "format": compilation.format})
     status = DONE if all(each["ok"] for each in documents) else REFUSED
     keys = {"format": documents[0]["format"], "documents": documents}
     return Reply(status, "\n".join(results), "\n\n".join(filter(None, remarks)), diagnostics, keys)
@@ -80,6 +79,8 @@ def explain(args: Namespace) -> Reply:
 
 
 def run(args: Namespace) -> Reply:
+    if args.engine != "hooks":
+        raise refusal("unsupported", f"The `{args.engine}` engine is not in this version.", "Use `--engine hooks`.")
     compilation = _compile(args.document, args)
     if compilation.checked is None:
         return refused(compilation.errors, compilation.texts)
@@ -94,7 +95,7 @@ def run(args: Namespace) -> Reply:
     except TracelangError as error:
         if args.traceback:
             raise
-        return refused([error.diagnostic], compilation.texts)
+        return refused([compilation.checked.worded(error.diagnostic)], compilation.texts)
     written = [str(path) for path in report.written]
     status = EXPECT_FAILED if any(each.severity == "error" for each in report.findings) else DONE
     remarks = render_all(report.findings, compilation.texts)

@@ -1,0 +1,127 @@
+"""A plan's sites, featurizers, positions and columns, as the front end's values."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend import bundles, places, positions
+from tracelang.compiler.frontend.builtins import featurizing
+from tracelang.compiler.frontend.builtins.files import open_tensor_file
+from tracelang.compiler.frontend.builtins.where import segment, var
+from tracelang.compiler.frontend.columns import field_of, keys_of
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.dictionaries import Dictionary
+from tracelang.compiler.frontend.featurizers import width_of
+from tracelang.compiler.frontend.stamps import mismatch
+from tracelang.compiler.frontend.values import Column, Cut, Featurizer, Place, Position, Table
+from tracelang.compiler.json_frontend.problems import Problems
+from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
+from tracelang.errors import refusal
+from tracelang.grammar import json_plan as j
+from tracelang.grammar import limits
+from tracelang.grammar.json_vocabulary import IDENTITY
+
+_FIELD_PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
+
+
+@dataclass
+class Declarations:
+    """`trained` and `outputs` grow as the steps run. An output that was refused is None."""
+
+    ctx: Context
+    plan: j.Plan
+    problems: Problems
+    trained: dict[str, Featurizer] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+    def site(self, name: str) -> Place:
+        ctx, site = self.ctx, self.plan.sites[name]
+        self.problems.skip_if_refused(site.path())
+        with self.problems.at(ctx, site.path("component")):
+            place, component = places.component_place(ctx, site.component), COMPONENTS[site.component]
+            if component.stage == "block" and site.layers is None:
+                raise refusal("bad_address", f"`{site.component}` needs a layer.", 'Add `"layers": [0]` to the site.')
+        for key, slice_name in (("layers", "layer"), ("heads", component.heads or "head"), ("units", "unit")):
+            given = getattr(site, key)
+            if given is not None:
+                indices = tuple(given) if isinstance(given, list) else (given,)
+                with self.problems.at(ctx, site.path(key)):
+                    if slice_name not in places.slice_names(ctx, place):
+                        raise refusal("bad_address", f"`{site.component}` has no {key}.", f"Remove `{key}`.")
+                    one_layer = key == "layers" and len(indices) == 1
+                    place = places.narrow(ctx, place, slice_name, indices[0] if one_layer else indices)
+        return place
+
+    def place(self, access: j.Read | j.Write) -> Place:
+        featurizer = None if access.featurizer == IDENTITY else self.featurizer(access.featurizer)
+        site = self.site(access.site)
+        with self.problems.at(self.ctx, access.path("pos")):
+            return site._replace(position=position_of(self.ctx, access.pos), featurizer=featurizer)
+
+    def featurizer(self, name: str) -> Featurizer:
+        if name in self.trained:
+            return self.trained[name]
+        own, steps = self.plan.featurizers[name], self.plan.steps.values()
+        self.problems.skip_if_refused(own.path())
+        fit_seed = next((step.seed for step in steps if isinstance(step, j.Fit) and name in step.params), 0)
+        seed = fit_seed if own.seed is None else own.seed
+        site = self.plan.sites.get(featurizer_sites(self.plan).get(name, ""))
+        # Points that agree on all this share one featurizer, and so share the work that is done with it.
+        key = ("featurizer", name, own.model_dump_json(), seed, site and site.model_dump_json())
+        with self.problems.at(self.ctx, own.path("file_path")):
+            return self.ctx.once(key, lambda: _new_featurizer(self.ctx, own, seed))
+
+
+def _new_featurizer(ctx: Context, own: j.Featurizer, seed: int) -> Featurizer:
+    path = own.file_path
+    if path is None:
+        return featurizing.gate(ctx) if own.kind == "gate" else featurizing.subspace(ctx, own.k, seed)
+    if own.kind == "sae":
+        made: Any = featurizing.sae(ctx, path)
+    else:
+        made = bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), own.kind)
+    if own.k is not None:
+        k = width_of(made.tensors["W_enc"] if isinstance(made, Dictionary) else made.weights[0])
+        if k != own.k:
+            raise mismatch(path, {"k": (str(k), str(own.k))})
+    return made  # type: ignore[no-any-return]
+
+
+def position_of(ctx: Context, pos: int | j.Where) -> Position:
+    if isinstance(pos, int):
+        return positions.cut(positions.PROMPT, pos)
+    within = positions.GENERATED if is_generated(pos) else None
+    if pos.scope is not None and pos.scope.segment is not None:
+        role, _, nth = pos.scope.segment.strip().removesuffix("]").partition("[")
+        within = segment(ctx, role, nth=int(nth) if nth else None)
+    if pos.scope is not None and pos.scope.variable is not None:
+        within = var(ctx, pos.scope.variable, within=within)
+    within = within or positions.PROMPT
+    if pos.all:
+        return within
+    if pos.index is not None:
+        return positions.cut(within, pos.index)
+    start, stop = pos.span or (-(pos.last or 0), 0)
+    if not has_fixed_width(pos):
+        return positions.cut(within, Cut(start, stop))
+    # Listed one by one: a slice would quietly give a short row fewer tokens.
+    limits.LIST_LENGTH.check(stop - start)
+    return positions.cut(within, start if stop - start == 1 else tuple(range(start, stop)))
+
+
+def has_fixed_width(pos: int | j.Where) -> bool:
+    if isinstance(pos, int) or pos.span is None:
+        return isinstance(pos, int) or not pos.all
+    start, stop = pos.span
+    return not (start >= 0 > stop or start < 0 < stop)
+
+
+def column_at(ctx: Context, table: Table, path: str) -> Column:
+    """A column whose own name has dots or brackets wins over the path that it spells."""
+    literal = not _FIELD_PATH.fullmatch(path) or path in ctx.once(("keys", table), lambda: keys_of(table.records))
+    steps = [path] if literal else [name or int(index) for index, name in re.findall(r"\[(.+?)\]|([^.\[]+)", path)]
+    column = field_of(ctx, table, steps[0])
+    for step in steps[1:]:
+        column = field_of(ctx, column, step)
+    return column

@@ -1,0 +1,143 @@
+"""A JSON document's way to the IR. Its sweep points are compiled into one graph, so they share equal work."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracelang.compiler.frontend.context import Context, ModelOptions
+from tracelang.compiler.frontend.overrides import source_name
+from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.json_frontend.declarations import Declarations
+from tracelang.compiler.json_frontend.names import check_names
+from tracelang.compiler.json_frontend.outline import Outline, PointOutline
+from tracelang.compiler.json_frontend.problems import Problems
+from tracelang.compiler.json_frontend.protocol import as_plan
+from tracelang.compiler.json_frontend.rules import check_rules
+from tracelang.compiler.json_frontend.saves import PointOutputs
+from tracelang.compiler.json_frontend.steps import Steps
+from tracelang.compiler.manifest import SavedFile
+from tracelang.errors import Span, TracelangError, warning
+from tracelang.grammar import json_plan as j
+from tracelang.grammar.json_overrides import apply_json_override
+from tracelang.grammar.json_parser import ParsedJson, parse_json
+from tracelang.grammar.json_protocol import Protocol
+from tracelang.grammar.json_sweeps import SweepPoint, sweep_points
+from tracelang.grammar.json_validation import format_of, shape_errors, typed
+
+_MOST_ERRORS = 50  # a sweep can have a new one at every point
+
+OpenModel = Callable[[ModelOptions, Span], Context]
+
+
+@dataclass
+class JsonCompiler:
+    """After `compile`, either `errors` has something, or the other fields hold the whole document."""
+
+    open_model: OpenModel
+    format: str | None = None
+    outputs: PointOutputs | None = None
+    files: list[SavedFile] = field(default_factory=list)
+    outline: Outline = field(default_factory=Outline)
+    _errors: dict[Any, TracelangError] = field(default_factory=dict)
+    _failing_points: dict[Any, int] = field(default_factory=dict)
+    _points_tried: int = 0
+    _distinct_results: set[tuple[Any, ...]] = field(default_factory=set)
+
+    @property
+    def errors(self) -> list[TracelangError]:
+        for key, error in self._errors.items():
+            if self._failing_points[key] >= self._points_tried:  # then the sweep has nothing to do with it
+                error.fields.pop("point", None)
+        return sorted(self._errors.values(), key=lambda error: error.span or ())
+
+    def compile(self, source: Source, overrides: Sequence[tuple[str, str]]) -> None:
+        try:
+            parsed = parse_json(source.text, str(source.path))
+            self.format = format_of(parsed)
+            for name, text in overrides:
+                parsed = apply_json_override(parsed, name, text, source_name(name))
+            self._compile(parsed, self.format)
+        except TracelangError as error:
+            self._report([error], {})
+
+    def _compile(self, parsed: ParsedJson, format_name: str) -> None:
+        self._report(parsed.duplicates, {})
+        misshapen = shape_errors(parsed.value, format_name, parsed.span)
+        if misshapen:
+            problems = Problems(SweepPoint("", {}, parsed.value, parsed, {}))
+            check_names(problems, format_name, well_formed=False)
+            self._report(misshapen + problems.errors, {})
+            return
+        for point in sweep_points(parsed):
+            self._points_tried += 1
+            problems = Problems(point)
+            try:
+                self._point(problems, format_name)
+            finally:  # a model that cannot be opened ends the sweep, and what was found until then still counts
+                self._report(problems.errors, point.labels)
+            if len(self._errors) >= _MOST_ERRORS:
+                return
+        if self.outputs is not None and not self._errors:
+            self._warn(self.outputs.ctx, parsed.span(("steps" if "steps" in parsed.value else "method",), of_key=True))
+
+    def _report(self, errors: list[TracelangError], labels: dict[str, str]) -> None:
+        for key, error in {(each.span, each.message): each for each in errors}.items():
+            if labels:
+                error.fields["point"] = labels
+            self._errors.setdefault(key, error)
+            self._failing_points[key] = self._failing_points.get(key, 0) + 1
+
+    def _point(self, problems: Problems, format_name: str) -> None:
+        point = problems.point
+        document = typed(point, format_name)
+        check_names(problems, format_name, well_formed=not isinstance(document, list))
+        if isinstance(document, list):
+            problems.errors += document
+            return
+        plan = as_plan(document, problems) if isinstance(document, Protocol) else document
+        check_rules(plan, problems)
+        if self.outputs is None:
+            own = plan.model
+            options = ModelOptions(own.key, own.revision, own.dtype, own.bos, own.attn_implementation)
+            self.outputs = PointOutputs(self.open_model(options, point.span(own.path("key"))))
+        ctx = self.outputs.ctx
+        steps = Steps(Declarations(ctx, plan, problems), self.outputs)
+        steps.compile()
+        files = self.outputs.take_files(point.folder)
+        self.files += files
+        self._distinct_results.add(tuple(map(_contents, files)))
+        _warn_of_idle_writes(ctx, plan, point)
+        digests = sorted((ref, ctx.notes.files[ref][1]) for ref in steps.files_read if ref in ctx.notes.files)
+        self.outline.points.append(PointOutline(point.folder, point.value, _canonical(document, plan, digests)))
+        self.outline.steps += [point.folder] if point.folder else list(plan.steps)
+        self.outline.held_out_saves |= steps.held_out_saves
+
+    def _warn(self, ctx: Context, span: Span) -> None:
+        if not self.files:
+            remedy = 'Add a save, such as `{"value": "iia", "file_path": "iia.json"}`.'
+            ctx.warn(warning("nothing_saved", "The document saves nothing.", remedy, span))
+        elif self._points_tried > 1 and len(self._distinct_results) == 1:
+            message = f"All {self._points_tried} points of the sweep save the same values."
+            ctx.warn(warning("constant_sweep", message, "Sweep a field that a saved value depends on.", span))
+
+
+def _contents(file: SavedFile) -> tuple[int, ...]:
+    weights = file.bundle.tensors.values() if file.bundle else ()
+    return (*weights, *(point.output for series in file.series for point in series.points))
+
+
+def _warn_of_idle_writes(ctx: Context, plan: j.Plan, point: SweepPoint) -> None:
+    """Under a sweep of a model's `writes`, leaving one out is the experiment."""
+    for own in plan.interventions.values() if not any("writes" in path[-2:] for path in point.chosen) else ():
+        listed = {name for model in own.models.values() for name in model.writes}
+        for name in (name for name in own.writes if name not in listed):
+            span = point.span(own.writes[name].path(), of_key=True)
+            remedy = "Add it to a model's `writes`, or remove it."
+            ctx.warn(warning("unused_binding", f"No model makes the write `{name}`.", remedy, span))
+
+
+def _canonical(document: j.Plan | Protocol, plan: j.Plan, digests: list[tuple[str, str]]) -> str:
+    """The model is named by its content, elsewhere. Only the steps have an order."""
+    fields = document.model_dump(exclude={"schema_url": True, "header": True, "model": {"key", "revision"}})
+    return json.dumps([fields, list(plan.steps), digests], sort_keys=True)

@@ -1,0 +1,203 @@
+"""One intervention on one set of rows: its runs, reads and metrics, each made when it is first needed."""
+
+from dataclasses import replace
+from typing import Any
+
+from tracelang.compiler.frontend import indexing, positions, reading, runs
+from tracelang.compiler.frontend.answers import target_ids
+from tracelang.compiler.frontend.builtins import BUILTINS
+from tracelang.compiler.frontend.builtins.data import exact
+from tracelang.compiler.frontend.builtins.head import unembed
+from tracelang.compiler.frontend.builtins.running import run
+from tracelang.compiler.frontend.columns import convert
+from tracelang.compiler.frontend.evaluator import AlreadyReported
+from tracelang.compiler.frontend.spelling import spelled
+from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table
+from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.json_frontend.declarations import Declarations, column_at
+from tracelang.compiler.json_frontend.problems import unknown_name
+from tracelang.compiler.json_frontend.rules import is_generated
+from tracelang.compiler.json_frontend.writes import assignments
+from tracelang.errors import TracelangError, refusal
+from tracelang.grammar import json_plan as j
+from tracelang.grammar.json_vocabulary import BASE, METRIC_COLUMNS, ORIGINAL
+
+
+class Experiment:
+    def __init__(self, declared: Declarations, intervention: j.Intervention, tables: dict[str, Table], title: str):
+        self.declared, self.intervention = declared, intervention
+        self._ctx, self._problems, self._tables, self._title = declared.ctx, declared.problems, tables, title
+        self._runs: dict[tuple[str, str, bool], RunValue] = {}
+        self._building: list[str] = []
+
+    def check_everything(self) -> None:
+        """Also what no save needs, so that a slip there is not passed over. It costs nothing when it runs."""
+        own, attempt = self.intervention, self._problems.attempt
+        for name, model in own.models.items():
+            with attempt(self._ctx, model.path()):
+                self._run(name, model.input)
+        for name, read in own.reads.items():
+            with attempt(self._ctx, read.path()):
+                self.read(name)
+        for name, metric in own.metrics.items():
+            for key in METRIC_COLUMNS[metric.kind]:  # these can be checked even where the read was refused
+                with attempt(self._ctx, metric.path(key)):
+                    column_at(self._ctx, self._table(BASE), getattr(metric, key))
+            with attempt(self._ctx, metric.path()):
+                self.metric(name)
+
+    def _table(self, role: str) -> Table:
+        if role not in self._tables:
+            raise AlreadyReported
+        return self._tables[role]
+
+    # Runs
+
+    def _run(self, name: str, role: str, *, generating: bool = False) -> RunValue:
+        """A model generates only if something looks past its prompt."""
+        own = self.intervention
+        model = None if name == ORIGINAL else own.models[name]
+        if model is not None:
+            self._problems.skip_if_refused(model.path())
+        writes = [own.writes[each] for each in model.writes] if model else []
+        reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
+        accesses: list[j.Read | j.Write] = [*reads, *writes]
+        generating = bool(own.decode) and (generating or any(is_generated(each.pos) for each in accesses))
+        if (name, role, generating) not in self._runs:
+            made = self._started(role, generating)
+            if model is not None:
+                made = self._with_writes(made, name, model, writes)
+            self._ctx.notes.run_names.setdefault(made.node, f"{name} on {role} ({self._table(role).name})")
+            self._runs[name, role, generating] = made
+        return self._runs[name, role, generating]
+
+    def _started(self, role: str, generating: bool) -> RunValue:
+        ctx, own = self._ctx, self.declared.plan.roles[role]
+        with self._problems.at(ctx, own.path("field")):
+            prompts = column_at(ctx, self._table(role), own.field)
+            return run(ctx, prompts, generate=self.intervention.decode if generating else None)
+
+    def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel, writes: list[j.Write]) -> RunValue:
+        with self._problems.at(self._ctx, model.path(), of_key=True):
+            if name in self._building:
+                raise self._cycle(self._building[self._building.index(name) :])
+            self._building.append(name)
+            try:
+                made: list[runs.Assignment] = []
+                for write in writes:
+                    self._problems.skip_if_refused(write.path())
+                    place, operand = self._place(write, started), self._operand(write)
+                    made += assignments(self.declared, started, write, place, operand)
+            finally:
+                self._building.pop()
+            return runs.finish_run(self._ctx, started, tuple(made))
+
+    def _cycle(self, names: list[str]) -> TracelangError:
+        """The same refusal from whichever of its models the cycle was entered."""
+        at = names.index(min(names))
+        message = f"The model `{names[at]}` needs a read of itself: {' → '.join([*names[at:], *names[: at + 1]])}."
+        span = self._problems.point.span(self.intervention.models[names[at]].path(), of_key=True)
+        return refusal("recursion", message, f"Take that operand from another model, such as `{ORIGINAL}`.", span)
+
+    def _operand(self, write: j.Write) -> Tensor | float | None:
+        operand, outputs = write.operand, self.declared.outputs
+        if not isinstance(operand, j.Reference):
+            return self.read(operand) if isinstance(operand, str) else operand
+        with self._problems.at(self._ctx, operand.path("ref")):
+            if operand.ref not in outputs:
+                steps = self.declared.plan.steps.values()
+                known = [name for step in steps if isinstance(step, j.Observe) for name in step.outputs]
+                if operand.ref not in known:
+                    raise unknown_name(operand.ref, known, "output")
+                message = f"The step `{self._title}` needs the output `{operand.ref}`, which no earlier step makes."
+                raise refusal("step_order", message, "Make it in an earlier step, with an intervention of its own.")
+            if outputs[operand.ref] is None:
+                raise AlreadyReported
+            if isinstance(outputs[operand.ref], Featurizer):
+                remedy = "Save it, and load the file as a `pca` featurizer in another document."
+                raise refusal("wrong_type", f"`{operand.ref}` is a basis, not a value to write.", remedy)
+            return outputs[operand.ref]  # type: ignore[no-any-return]
+
+    def _place(self, access: j.Read | j.Write, source: RunValue) -> Place:
+        place = self.declared.place(access)
+        with self._problems.at(self._ctx, access.path("pos")):
+            positions.plans(self._ctx, place.position or positions.PROMPT, source.prompts)
+        return place
+
+    # Values
+
+    def reading(self, name: str) -> Reading:
+        read = self.intervention.reads[name]
+        self._problems.skip_if_refused(read.path())
+        source = self._run(read.model, read.input)
+        return Reading(source, self._place(read, source))
+
+    def read(self, name: str) -> Tensor:
+        read, place = self.intervention.reads[name], self.reading(name)
+        with self._problems.at(self._ctx, read.path(), of_key=True):
+            return unembed(self._ctx, place) if read.view == "logits" else reading.read(self._ctx, place)
+
+    def metric(self, name: str) -> Tensor:
+        ctx, metric = self._ctx, self.intervention.metrics[name]
+        self._problems.skip_if_refused(metric.path())
+        with self._problems.at(ctx, metric.path("of")):
+            logits = self._logits(metric.of)
+        answers = []
+        for key in METRIC_COLUMNS[metric.kind]:
+            with self._problems.at(ctx, metric.path(key)):
+                column = self._spelled(column_at(ctx, self._table(BASE), getattr(metric, key)), metric, logits)
+                answers.append(target_ids(ctx, column, logits.type, "An answer"))
+        with self._problems.at(ctx, metric.path(), of_key=True):
+            return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
+
+    def _logits(self, name: str) -> Tensor:
+        value, read = self.read(name), self.intervention.reads[name]
+        place = self.reading(name).place
+        if read.view == "raw" and (place.component not in ("lm_head", "logits") or place.units or place.featurizer):
+            remedy = 'Read all of `lm_head` or `logits`, or the residual stream with `"view": "logits"`.'
+            raise refusal("shape_mismatch", f"A metric scores logits, and `{name}` reads something else.", remedy)
+        if "token" not in value.type.names:
+            return value
+        anchor = value.type.anchor("token")
+        if anchor.pending is not None or anchor.positions.width > 1:
+            message = f"A metric scores one position, and `{name}` reads up to {anchor.positions.width}."
+            raise refusal("shape_mismatch", message, "Give that read's `pos` an `index`.")
+        return indexing.pick_tokens(self._ctx, value, "token", 0)
+
+    def _spelled(self, column: Column, metric: j.Scored, logits: Tensor) -> Column:
+        if metric.token_form == "exact":
+            return exact(self._ctx, column)
+        prompts = logits.type.anchor("token").prompts
+        if prompts is None or not prompts.is_chat:
+            return column
+
+        def with_spaces() -> Column:  # after a chat template, the front end would take answers as typed
+            remedy = "Give one word in each cell."
+            return replace(column, cells=convert(column, lambda cell: spelled(cell, False), "answers", remedy))
+
+        return self._ctx.once(("space prefixed", column), with_spaces)
+
+    def generated_names(self) -> list[str]:
+        return [f"{name}.generated" for name in (*self.intervention.models, ORIGINAL) if self.intervention.decode]
+
+    def generated(self, name: str) -> Tensor:
+        own = self.intervention
+        if name != ORIGINAL:
+            roles = [own.models[name].input]
+        else:
+            read_on = [read.input for read in own.reads.values() if read.model == ORIGINAL]
+            roles = list(dict.fromkeys(read_on or self.declared.plan.roles))
+        if len(roles) != 1:
+            remedy = "Declare a model with the `input` that you mean and no writes, and save what it generates."
+            raise refusal("bad_save", f"`{ORIGINAL}` runs on more than one role.", remedy)
+        self._table(roles[0])
+        return reading.generated(self._ctx, self._run(name, roles[0], generating=True), "tokens")
+
+    def produces(self) -> list[str]:
+        return [*self.intervention.metrics, *self.intervention.reads, *self.generated_names()]
+
+    def value(self, name: str) -> Any:
+        """One of those that it `produces`."""
+        if name in self.intervention.metrics:
+            return self.metric(name)
+        return self.read(name) if name in self.intervention.reads else self.generated(name.removesuffix(".generated"))

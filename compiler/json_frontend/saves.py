@@ -1,0 +1,42 @@
+"""The files of a JSON document, point by point."""
+
+from typing import Any
+
+from tracelang.compiler.frontend.outputs import Outputs
+from tracelang.compiler.manifest import SavedFile
+from tracelang.errors import Span, TracelangError, refusal
+from tracelang.grammar import json_plan as j
+from tracelang.grammar import syntax as s
+
+
+class PointOutputs(Outputs):
+    """All the points share the program's outputs, and each has a folder of its own."""
+
+    def save_one(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
+        if "{" in save.file_path or "}" in save.file_path:
+            remedy = "Use a plain path. Each sweep point is saved in a folder of its own."
+            raise refusal("bad_save", "A `file_path` cannot hold braces.", remedy, path_span)
+        named = s.Argument(value_span, save.value, s.Name(value_span, save.value))
+        try:
+            self.save(s.Save(path_span, (named,), (s.Literal(path_span, save.file_path),), ()), [value], {})
+        except TracelangError as error:
+            error.span = error.span or path_span
+            raise
+        key, file = next(reversed(self.files.items()))
+        if file.bundle is not None and site is not None:
+            self.files[key] = file._replace(bundle=file.bundle._replace(header=file.bundle.header | {"site": site}))
+
+    def take_files(self, folder: str) -> list[SavedFile]:
+        """Those saved since the last call, moved into this folder."""
+        files = [_moved(file, folder) if folder else file for file in self.files.values()]
+        self.files.clear()
+        self._folders.clear()
+        return files
+
+
+def _moved(file: SavedFile, folder: str) -> SavedFile:
+    # The warnings about a sweep's results tell its points apart by `at`. Points that share their work count as one.
+    series = tuple(
+        each._replace(points=tuple(point._replace(at=(point.output,)) for point in each.points)) for each in file.series
+    )
+    return file._replace(path=f"{folder}/{file.path}", series=series)

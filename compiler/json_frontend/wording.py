@@ -1,0 +1,38 @@
+"""Refusals and warnings that both front ends share, in the words of a JSON document."""
+
+import re
+
+# A remedy that quotes a call, an operator or a keyword argument speaks `.tl`.
+_SPEAKS_TL = re.compile(r"`[^`]*(\w\(|\w=|@|<-| via |\.mask)[^`]*`|`(encode|where|take|mean)`")
+
+_REMEDIES = {
+    "answer_boundary": 'Remove the space from the prompt, or give the metric `"token_form": "exact"`.',
+    "bad_checkpoint": "Name a `revision` that has them, or save the model to a folder with `save_pretrained`.",
+    "bad_position": "Add the variable's column to the table; for a segment, give each prompt as a list of messages.",
+    "bad_save": "End this `file_path` with `.safetensors`.",
+    "bad_tokenizer": "Leave `bos` out of `model`.",
+    "different_rows": "If that is not meant, fill the empty cells, or remove those rows from the table.",
+    "needs_eager": "Remove `attn_implementation` from `model`.",
+    "no_gradient": "Fit with an intervention that does not read or write the generated frame.",
+    "not_one_token": "Choose answers of one token; `tracelang tokens` shows how a text is cut.",
+    "out_of_memory": 'Give `model` the `"dtype": "bf16"`, pass `--device-map auto`, or use a smaller model.',
+    "row_count_mismatch": 'Give the roles tables of equal length. An output with `"reduce": "mean"` serves any rows.',
+    "shape_mismatch": "Give the write and its operand the same featurizer, and as many layers, heads and tokens.",
+    "unknown_column": "Name a field that the rows have; `tracelang data` lists them.",
+    "unresolved_write": "Mend or remove those rows. If a value occurs twice, narrow the `scope` with a `segment`.",
+    "unsupported": "Do without it.",
+}
+_PHRASES = (
+    (r"The write to `.*?` has", "This write has"),
+    (r'`segment\("(\w+)"\)`', r"The segment `\1`"),
+    (r"`minimize`", "`objective`"),
+    (r"`watch`", "`early_stop.metric`"),
+    (r"These two sides were reduced", "The terms of `objective` are averaged"),
+)
+
+
+def in_json_terms(code: str, message: str, remedy: str) -> tuple[str, str]:
+    for pattern, replacement in _PHRASES:
+        message = re.sub(pattern, replacement, message)
+    is_about_a_name = remedy.startswith(("Did you mean", "Use one of"))
+    return message, _REMEDIES.get(code, remedy) if _SPEAKS_TL.search(remedy) and not is_about_a_name else remedy

@@ -1,0 +1,152 @@
+"""The sweeps of a JSON document: its points, and their folders' names."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from tracelang.errors import Span, refusal
+from tracelang.grammar import limits
+from tracelang.grammar.json_parser import FieldPath, ParsedJson
+
+NEVER_SWEPT = ("$schema", "header", "model")
+_LONGEST_LABEL = 60
+_LONGEST_FOLDER = 255
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """The document with one value in place of each sweep. Without sweeps there is one point, with no folder."""
+
+    folder: str
+    labels: dict[str, str]
+    value: Any
+    parsed: ParsedJson
+    chosen: dict[FieldPath, int]
+
+    def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
+        """Where a field of this point was written."""
+        for sweep, at in self.chosen.items():
+            if path[: len(sweep)] == sweep and not (of_key and path == sweep):
+                return self.parsed.span((*sweep, "sweep", at, *path[len(sweep) :]), of_key=of_key)
+        return self.parsed.span(path, of_key=of_key)
+
+
+class _Axis(NamedTuple):
+    name: str
+    fields: dict[FieldPath, Sequence[Any]]
+
+
+def is_sweep(value: Any) -> bool:
+    """A step or a site may be called "sweep": its value is then an object with no `range`."""
+    return (
+        isinstance(value, dict)
+        and "sweep" in value
+        and (not isinstance(value["sweep"], dict) or "range" in value["sweep"])
+    )
+
+
+def sweep_points(parsed: ParsedJson) -> Iterator[SweepPoint]:
+    axes = _axes(parsed)
+    sizes = [len(next(iter(axis.fields.values()))) for axis in axes]
+    first = parsed.span(next(iter(axes[0].fields))) if axes else None
+    limits.SWEEP_POINTS.check(math.prod(sizes), first)
+    labels = [_labels(axis, parsed) for axis in axes]
+    for indices in itertools.product(*map(range, sizes)):
+        named = [(axis.name, own[at]) for axis, own, at in zip(axes, labels, indices)]
+        folder = ",".join(f"{_safe(name)}={label}" for name, label in named)
+        if len(folder.encode()) > _LONGEST_FOLDER:
+            remedy = "Give the sweeps short names with `as`."
+            raise refusal("bad_sweep", "A point's folder would have too long a name.", remedy, first)
+        value, chosen = parsed.value, {}
+        for axis, at in zip(axes, indices):
+            for path, values in axis.fields.items():
+                value, chosen[path] = replaced(value, path, values[at]), at
+        shown = dict(named) if len(dict(named)) == len(named) else {"point": folder}
+        yield SweepPoint(folder, shown, value, parsed, chosen)
+
+
+def replaced(value: Any, path: FieldPath, new: Any) -> Any:
+    """A copy that shares all that is off the path."""
+    if not path:
+        return new
+    copy = value.copy()
+    copy[path[0]] = replaced(value[path[0]], path[1:], new) if path[1:] else new
+    return copy
+
+
+def _sweeps(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, dict[str, Any]]]:
+    if is_sweep(value):
+        yield path, value
+    elif isinstance(value, dict | list):
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _sweeps(child, (*path, step))
+
+
+def _axes(parsed: ParsedJson) -> list[_Axis]:
+    axes: dict[str | FieldPath, _Axis] = {}
+    for path, sweep in _sweeps(parsed.value, ()):
+        values = _values(sweep, path, parsed)
+        name = sweep.get("as") or next(step for step in reversed(path) if isinstance(step, str))
+        axis = axes.setdefault(sweep.get("as") or path, _Axis(name, {}))
+        count = len(next(iter(axis.fields.values()), values))
+        if count != len(values):
+            message = (
+                f"The sweeps called `{name}` move together. The first has {count} values, and this has {len(values)}."
+            )
+            raise refusal("bad_sweep", message, "Give each as many, or give this one another `as`.", parsed.span(path))
+        axis.fields[path] = values
+    return list(axes.values())
+
+
+def _values(sweep: dict[str, Any], path: FieldPath, parsed: ParsedJson) -> Sequence[Any]:
+    given, span = sweep["sweep"], parsed.span((*path, "sweep"))
+    try:  # the schema cannot see into an object whose `kind` is swept
+        values = given if isinstance(given, list) else range(*map(_whole, given["range"]))
+        sound = bool(values) and set(sweep) <= {"sweep", "as"} and isinstance(sweep.get("as", ""), str)
+    except (TypeError, ValueError):
+        sound = False
+    if not sound or (isinstance(given, dict) and len(given) > 1):
+        remedy = "Give a list of values, or a `range` from `start` up to, and not including, `stop`."
+        raise refusal("bad_sweep", "This sweep gives no values.", remedy, span)
+    limits.SWEEP_POINTS.check(len(values[: limits.SWEEP_POINTS.most + 1]), span)
+    for inner, _ in _sweeps(given, (*path, "sweep")):
+        remedy = "List every combination in the outer sweep, or sweep the two fields apart."
+        raise refusal("bad_sweep", "This sweep is inside a value of another.", remedy, parsed.span(inner))
+    return values
+
+
+def _whole(number: Any) -> int:
+    if number != int(number):
+        raise ValueError(number)
+    return int(number)
+
+
+def _labels(axis: _Axis, parsed: ParsedJson) -> list[str]:
+    """The first field's values, or where those are too long or do not tell the points apart, their indices."""
+    path, values = next(iter(axis.fields.items()))
+    seen: set[str] = set()
+    for at, item in enumerate(json.dumps(each, sort_keys=True) for each in zip(*axis.fields.values())):
+        if item in seen:
+            span = parsed.span((*path, "sweep", at))
+            raise refusal("bad_sweep", f"The sweep `{axis.name}` takes this value twice.", "Remove one.", span)
+        seen.add(item)
+    labels = [_label(value) for value in values]
+    distinct = len({label.casefold() for label in labels}) == len(labels)  # some file systems ignore case
+    fit = all(len(label.encode()) <= _LONGEST_LABEL for label in labels)
+    return labels if distinct and fit else [str(at) for at in range(len(labels))]
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        return "+".join(f"{_safe(key)}_{_label(each)}" for key, each in value.items())
+    if isinstance(value, list):
+        return "+".join(map(_label, value))
+    return _safe(value if isinstance(value, str) else json.dumps(value))
+
+
+def _safe(text: str) -> str:
+    return "".join(c if c.isalnum() or c in "-_.+" else quote(c, safe="") for c in text)

@@ -1,0 +1,183 @@
+"""The verbs that need no document: what exists in the language, in a model and in a table."""
+
+import json
+import math
+import textwrap
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tracelang.cli.render import harmless
+from tracelang.cli.verbs import DONE, Reply
+from tracelang.errors import counted, refusal, suggest
+from tracelang.grammar import json_vocabulary as words
+
+# Widths under the names that a config.json gives them.
+_CONFIG_NAMES = {
+    "d_model": "hidden_size",
+    "d_embed": "hidden_size",
+    "d_head": "head_dim",
+    "d_mlp": "intermediate_size",
+    "vocab": "vocab_size",
+}
+_INSIDE_ATTENTION = tuple(f"attention_{name}" for name in ("query", "key", "value", "scores", "probs", "z"))
+_WIDEST_SAMPLE = 600
+
+
+def _reply(lines: list[str], **keys: Any) -> Reply:
+    return Reply(DONE, harmless("\n".join(line.rstrip() for line in lines)), keys=keys)
+
+
+def schema(args: Namespace) -> Reply:
+    text = words.SCHEMA_FILES[args.format].read_text(encoding="utf-8")
+    return Reply(DONE, text.rstrip(), keys={"schema": json.loads(text)})
+
+
+def vocab(_: Namespace) -> Reply:
+    from tracelang.compiler.components import COMPONENTS
+    from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+    from tracelang.compiler.frontend.builtins.metrics import UNITS
+    from tracelang.compiler.frontend.calls import signature_of
+
+    components = {
+        name: {
+            "interior": name in _INSIDE_ATTENTION,
+            "layered": own.stage == "block",
+            "width": _CONFIG_NAMES.get(own.width or ""),
+            "read_only": name == "input_ids",
+            "heads": own.heads is not None,
+            "needs": "eager" if own.width == "key" else None,
+            "meaning": own.meaning,
+        }
+        for name, own in COMPONENTS.items()
+    }
+    lines = ["components:"]
+    for name, own in COMPONENTS.items():
+        takes = ", ".join(["layers"] * (own.stage == "block") + ["heads"] * bool(own.heads))
+        lines.append(f"  {name:<22}{takes:<15}{own.meaning}{' Needs eager attention.' * (own.width == 'key')}")
+    lines += ["mechanisms, on the feature value f:", *(f"  {n:<22}{m.meaning}" for n, m in words.MECHANISMS.items())]
+    lines += ["featurizer kinds:", f"  {', '.join(words.FEATURIZER_KINDS)}; `{words.IDENTITY}` needs no declaration"]
+    calls = {kind: f"{kind}({', '.join(columns)})" for kind, columns in words.METRIC_COLUMNS.items()}
+    lines += ["metric kinds, and their units:", *(f"  {call:<22}{UNITS[kind]}" for kind, call in calls.items())]
+    lines += ["position forms:", *(f"  {name:<22}{meaning}" for name, meaning in words.POSITION_FORMS.items())]
+    groups = {"Constants": list(CONSTANTS)}
+    for name, builtin in BUILTINS.items():
+        groups.setdefault(builtin.group, []).append(name)
+    lines.append(".tl built-ins:")
+    for group, names in sorted(groups.items()):
+        lines += textwrap.wrap(
+            ", ".join(names), 110, initial_indent=f"  {group.lower():<22}", subsequent_indent=" " * 24
+        )
+    return _reply(
+        lines,
+        components=components,
+        mechanisms=list(words.MECHANISMS),
+        featurizer_kinds=list(words.FEATURIZER_KINDS),
+        metric_kinds=words.METRIC_COLUMNS,
+        units={name: {"unit": unit, "estimand_version": f"{name}/v1"} for name, unit in UNITS.items()},
+        position_forms=words.POSITION_FORMS,
+        builtins={name: signature_of(builtin).text for name, builtin in BUILTINS.items()},
+        constants={name: constant.meaning for name, constant in CONSTANTS.items()},
+    )
+
+
+def model(args: Namespace) -> Reply:
+    from tracelang.compiler.components import COMPONENTS
+    from tracelang.compiler.families import FAMILIES
+    from tracelang.compiler.inputs.ask_transformers import describe
+    from tracelang.compiler.inputs.checkpoints import find_checkpoint
+    from tracelang.compiler.inputs.model_facts import read_model
+
+    checkpoint = find_checkpoint(args.key, args.revision, Path())
+    facts, side = read_model(checkpoint)[0], describe(checkpoint)["padding_side"]
+    family = FAMILIES[facts.family].title
+    lines = [
+        f"{args.key} via {args.engine}: {counted(facts.layers, 'layer')}, padding_side={side}",
+        f"{family} in {args.dtype}, with a context of {counted(facts.context, 'token')}",
+    ]
+    components: dict[str, dict[str, Any]] = {}
+    for name, own in COMPONENTS.items():
+        absent = facts.why_missing(name)
+        if absent:
+            components[name] = {"resolves": False, "why": f"{absent[0]}; use `{absent[1]}`"}
+            lines.append(f"  {name:<22}--   {components[name]['why']}")
+            continue
+        heads = {"head": facts.heads, "kv_head": facts.kv_heads}.get(own.heads or "")
+        each = None if own.width in (None, "key") else getattr(facts, str(own.width))
+        components[name] = {"resolves": True, "width": each and each * (heads or 1), "heads": heads}
+        size = f"width={components[name]['width']}" if each else "one value for each key" if heads else "no width"
+        parts = f"  ({counted(heads, 'head')}{f' of {each}' if each else ''})" if heads else ""
+        lines.append(f"  {name:<22}ok   {size}{parts}")
+    shape = {name: getattr(facts, name) for name in ("layers", "heads", "kv_heads", "context")}
+    about = {"key": args.key, "commit": checkpoint.commit, "family": family, "engine": args.engine, "dtype": args.dtype}
+    return _reply(lines, **about, **shape, padding_side=side, components=components)
+
+
+def tokens(args: Namespace) -> Reply:
+    from tracelang.compiler.inputs.ask_transformers import describe
+    from tracelang.compiler.inputs.checkpoints import find_checkpoint
+    from tracelang.compiler.inputs.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(describe(find_checkpoint(args.key, args.revision, Path())))
+
+    def cut(text: str) -> dict[str, Any]:
+        """As an answer is: after other text."""
+        ids = tokenizer.encode_continuation(text)
+        is_one = len(ids) == 1 and not tokenizer.is_unknown(ids[0], text)
+        return {"one_token": is_one, "ids": list(ids), "pieces": [tokenizer.piece(token) for token in ids]}
+
+    def shown(own: dict[str, Any]) -> str:
+        return f"{counted(len(own['ids']), 'token'):<10}{' '.join(map(repr, own['pieces']))}"
+
+    texts, lines = {}, []
+    for text in dict.fromkeys(args.texts):
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise refusal("bad_value", f"{text!a} is not valid text.", "Type it in UTF-8.")
+        own = texts[text] = cut(text)
+        lines.append(f"{text!r:<23} {shown(own)}{'' if own['one_token'] else '  <- not one token'}")
+        if text and not text.startswith(" "):  # what a metric scores, unless it is told to be exact
+            own["space_prefixed"] = cut(f" {text}")
+            lines.append(f"{'  after a space':<23} {shown(own['space_prefixed'])}")
+    return _reply(lines, texts=texts)
+
+
+def data(args: Namespace) -> Reply:
+    from tracelang.compiler.frontend.columns import as_text, follow, is_empty, keys_of
+    from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
+
+    def split_of(cell: Any) -> str | None:
+        return None if is_empty(cell) or isinstance(cell, bool | list | dict | bytes) else as_text(cell).strip()
+
+    name, has_split, wanted = args.ref.partition("#")
+    file = read_table(find_table(name, search_folders(Path(), args.data_root)))
+    labels = [split_of(cell) for cell in follow(file.records, ("split",)) or [None] * len(file.records)]
+    rows = [row for row, label in zip(file.records, labels) if not has_split or label == wanted]
+    splits = Counter(label for label in labels if label is not None)
+    if not rows:
+        remedy = suggest(wanted, splits) if splits else "Give the table a `split` column, or leave the `#…` out."
+        raise refusal("unknown_column", f"`{name}` has no split `{wanted}`.", remedy, known=sorted(splits))
+    splits = Counter({wanted: len(rows)}) if has_split else splits
+    columns = sorted(keys_of(rows))
+    blank = Counter(key for key in columns for row in rows if is_empty(row.get(key)) or not str(row[key]).strip(" "))
+    sample = _as_json(rows[0])
+    shown = json.dumps(sample, ensure_ascii=False, sort_keys=True)
+    lines = [f"{args.ref}: {counted(len(rows), 'row')}", f"  columns: {', '.join(columns)}"]
+    for title, counts in (("empty:", blank), ("splits:", splits)):
+        if counts:
+            lines.append(f"  {title:<9}" + ", ".join(f"{key} ({counted(n, 'row')})" for key, n in counts.items()))
+    lines.append(f"  sample:  {shown[:_WIDEST_SAMPLE]}{'…' * (len(shown) > _WIDEST_SAMPLE)}")
+    return _reply(
+        lines, path=str(file.path), rows=len(rows), columns=columns, empty=blank, splits=splits, sample=sample
+    )
+
+
+def _as_json(cell: Any) -> Any:
+    """Parquet has dates, bytes and infinities, and JSON does not."""
+    if isinstance(cell, dict):
+        return {str(key): _as_json(each) for key, each in cell.items()}
+    if isinstance(cell, list | tuple):
+        return [_as_json(each) for each in cell]
+    if isinstance(cell, float):
+        return cell if math.isfinite(cell) else None
+    return cell if cell is None or isinstance(cell, str | int) else str(cell)
