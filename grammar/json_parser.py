@@ -17,6 +17,7 @@ FieldPath = tuple[str | int, ...]
 
 _STRAY_TEXT = (
     (r"//|/\*|#", "JSON has no comments.", "Remove it, or put it in `header.description`."),
+    (r"```\w*", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
     (r"['“”„‘’]", "JSON strings take straight double quotes.", 'Write `"…"`.'),
     (r'"', "This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'),
     (r"(True|False|None)\b", "This is Python's spelling.", "Write `true`, `false` or `null`."),
@@ -53,6 +54,8 @@ def _lark() -> Lark:
 
 
 def parse_json(text: str, file: str) -> ParsedJson:
+    if not text.strip():
+        raise refusal("syntax_error", "The text is empty.", "Write a JSON object in it.", Span(file, 1, 1, 1, 2))
     try:
         tree = _lark().parse(text)
     except UnexpectedCharacters as error:

@@ -3,12 +3,16 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 
 import pytest
 from conftest import ROOT, close
 
+from tracelang.cli.main import build_parser
+
+GPT2 = "openai-community/gpt2"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
 
 
@@ -80,16 +84,37 @@ def test_expect_excuses_ineligible_rows(lab, cli):
     assert cli("run", document, "--out", lab.folder / "out").status == 0
 
 
-def test_validate_and_explain_import_neither_torch_nor_transformers(tmp_path):
+@pytest.mark.parametrize(
+    ("commands", "unwanted"),
+    [
+        ([[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")], ["pydantic", "jsonschema"]),
+        ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], []),
+        ([["model", GPT2], ["tokens", GPT2, "a"], ["data", f"{ROOT}/documents/data/ioi"], ["vocab"]], ["pydantic"]),
+        ([["schema"]], ["pydantic", "jsonschema", "lark", "tokenizers"]),
+    ],
+)
+def test_only_run_imports_torch_or_writes_files(tmp_path, commands, unwanted):
     script = (
         "import sys; from tracelang.cli.main import main\n"
-        "codes = [main([verb, sys.argv[1]]) for verb in ('validate', 'explain')]\n"
-        "sys.exit(any(codes) or any(name in sys.modules for name in ('torch', 'transformers')))"
+        f"codes = [main(command) for command in {commands}]\n"
+        f"sys.exit(any(codes) or any(name in sys.modules for name in {['torch', 'transformers', *unwanted]}))"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", script, ROOT / "documents/ioi_heads.tl"], cwd=tmp_path, capture_output=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stderr, list(tmp_path.iterdir())) == (0, b"", [])
+
+
+@pytest.mark.parametrize("verb", ["schema", "vocab", "model", "tokens", "data", "validate", "explain", "run"])
+def test_help_has_an_example_that_parses(cli, verb):
+    done = cli(verb, "--help")
+    example = shlex.split(done.out.partition("example:")[2].partition(">")[0])
+    assert (done.status, example[0], build_parser().parse_args(example[1:]).verb) == (0, "tracelang", verb)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_printing_to_a_full_disk_is_a_refusal():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "tracelang", "schema"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr.split(b":")[0]) == (1, b"error[output_failed]")
 
 
 def test_a_terminal_gets_a_progress_bar_and_no_library_chatter(lab):

@@ -15,6 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import ROOT
+from json_cases import JSON_DOCUMENTS
 
 from tracelang import errors
 from tracelang.errors import REFUSALS, WARNINGS
@@ -131,13 +132,20 @@ SURROUNDINGS = {
     "unsupported_model": lambda lab, _: edit_json(lab.folder / "model/config.json", model_type="bert"),
     "bad_checkpoint": lambda lab, _: (lab.folder / "model/model.safetensors").unlink(),
     "bad_checkpoint partial": without_a_weight,
+    "model_not_found revision": hub_says(hub_error(huggingface_hub.errors.RevisionNotFoundError)),
+    "model_unavailable disk": hub_says(OSError(28, "No space left on device", "blob")),
+    "out_of_memory host": raising("tracelang.compiler.compilation.emit", MemoryError()),
+    "out_of_memory loading": raising(
+        "transformers.AutoModelForCausalLM.from_pretrained", RuntimeError("CUDA out of memory")
+    ),
+    "unsupported engine": lambda *_: ["--engine", "ndif"],
     "bad_device": lambda *_: ["--device-map", "cuda:99"],
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),
     "output_failed": raising("os.fsync", OSError(28, "No space left on device")),
     "internal_error": raising("tracelang.compiler.compilation.emit", KeyError("slot")),
 }
-CASES = list(DOCUMENTS | SURROUNDINGS)
+CASES = list(DOCUMENTS | SURROUNDINGS | JSON_DOCUMENTS)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -146,9 +154,10 @@ def test_message(lab, cli, monkeypatch, case):
     (lab.folder / "broken.csv").write_text("a,b\n1,2,3\n")
     body = DOCUMENTS.get(case, GOOD)
     rows = '; rows = data("rows")' if "rows." in body.replace("rows.json", "") else ""
-    (lab.folder / "doc.tl").write_text(f'model "model"{rows}\n{body}\n', encoding="utf-8")
+    name = "doc.json" if case in JSON_DOCUMENTS else "doc.tl"
+    (lab.folder / name).write_text(JSON_DOCUMENTS.get(case, f'model "model"{rows}\n{body}\n'), encoding="utf-8")
     monkeypatch.chdir(lab.folder)
-    arguments = ["run", "doc.tl", "--out", "out", *(SURROUNDINGS.get(case, lambda *_: [])(lab, monkeypatch) or [])]
+    arguments = ["run", name, "--out", "out", *(SURROUNDINGS.get(case, lambda *_: [])(lab, monkeypatch) or [])]
     code = case.split()[0]
 
     done, as_json = cli(*arguments), cli(*arguments, "--json")
@@ -156,6 +165,7 @@ def test_message(lab, cli, monkeypatch, case):
     assert as_json.json["diagnostics"][0]["code"] == code
     assert all(each["remedy"] for each in as_json.json["diagnostics"])
     assert code not in REFUSALS or (done.out == "" and not any((lab.folder / "out").glob("*")))
+    assert case not in JSON_DOCUMENTS or all(each["span"] for each in as_json.json["diagnostics"])
     snapshot = ROOT / "tests/snapshots" / f"{case.replace(' ', '-')}.txt"
     if os.environ.get("UPDATE_SNAPSHOTS"):
         snapshot.write_text(done.err, encoding="utf-8")

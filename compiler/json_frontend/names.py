@@ -8,7 +8,7 @@ from tracelang.compiler.json_frontend.problems import Problems, unknown_name
 from tracelang.errors import refusal, suggest
 from tracelang.grammar.json_parser import FieldPath
 from tracelang.grammar.json_sweeps import is_sweep
-from tracelang.grammar.json_vocabulary import IDENTITY, ORIGINAL, PLAN
+from tracelang.grammar.json_vocabulary import IDENTITY, MECHANISMS, ORIGINAL, PLAN
 
 _ANY = "*"
 
@@ -29,7 +29,8 @@ def check_names(problems: Problems, format_name: str, *, well_formed: bool) -> N
 
     is_plan = format_name == PLAN
     top: FieldPath = () if is_plan else ("method",)
-    models, operand = ("models", "operand") if is_plan else ("intervened_models", "do.*")
+    models = "models" if is_plan else "intervened_models"
+    operands = ["operand"] if is_plan else [f"do.{name}" for name, own in MECHANISMS.items() if own.takes_operand]
     roles, sites = declared(("roles" if is_plan else "data",)), declared((*top, "sites"))
     featurizers = declared((*top, "featurizers"), IDENTITY)
     for path, name in _found(document, (), (*top, "sites", _ANY, "component"), wildcards=True):
@@ -45,7 +46,7 @@ def check_names(problems: Problems, format_name: str, *, well_formed: bool) -> N
             check(own, f"{table}.*.input", "role", roles)
         check(own, "reads.*.model", "model", declared((*own, models), ORIGINAL))
         check(own, f"{models}.*.writes.*", "write", declared((*own, "writes")))
-        for pattern in (f"writes.*.{operand}", "metrics.*.of"):
+        for pattern in (*(f"writes.*.{operand}" for operand in operands), "metrics.*.of"):
             check(own, pattern, "read", declared((*own, "reads")))
     check((), "steps.*.intervention", "intervention", declared(("interventions",)))
     for pattern in ("steps.*.params.*", "steps.*.names.*") if is_plan else ("train.params.*",):

@@ -103,7 +103,8 @@ def _position_fault(pos: j.Where, is_written: bool, decode: int) -> tuple[str, s
 
 
 def _check_read(read: j.Read, intervention: j.Intervention, plan: j.Plan, problems: Problems) -> None:
-    model, site = intervention.models.get(read.model), plan.sites.get(read.site)
+    model = None if read.model == ORIGINAL else intervention.models.get(read.model)
+    site = plan.sites.get(read.site)
     if model is not None and model.input != read.input and {model.input, read.input} <= set(plan.roles):
         message = f"The model `{read.model}` runs on `{model.input}`, and this reads it on `{read.input}`."
         problems.add(read.path("input"), refusal("bad_value", message, "Give both the same `input`."))

@@ -8,7 +8,7 @@ _SPEAKS_TL = re.compile(r"`[^`]*(\w\(|\w=|@|<-| via |\.mask)[^`]*`|`(encode|wher
 _REMEDIES = {
     "answer_boundary": 'Remove the space from the prompt, or give the metric `"token_form": "exact"`.',
     "bad_checkpoint": "Name a `revision` that has them, or save the model to a folder with `save_pretrained`.",
-    "bad_position": "Add the variable's column to the table; for a segment, give each prompt as a list of messages.",
+    "bad_position": "Add a column of that name to the table.",
     "bad_save": "End this `file_path` with `.safetensors`.",
     "bad_tokenizer": "Leave `bos` out of `model`.",
     "different_rows": "If that is not meant, fill the empty cells, or remove those rows from the table.",
@@ -22,6 +22,7 @@ _REMEDIES = {
     "unresolved_write": "Mend or remove those rows. If a value occurs twice, narrow the `scope` with a `segment`.",
     "unsupported": "Do without it.",
 }
+_BY_MESSAGE = {"is a chat turn": 'Give each prompt as a list of {"role", "content"} messages, or use a `variable`.'}
 _PHRASES = (
     (r"The write to `.*?` has", "This write has"),
     (r'`segment\("(\w+)"\)`', r"The segment `\1`"),
@@ -34,5 +35,6 @@ _PHRASES = (
 def in_json_terms(code: str, message: str, remedy: str) -> tuple[str, str]:
     for pattern, replacement in _PHRASES:
         message = re.sub(pattern, replacement, message)
+    remedy = next((own for words, own in _BY_MESSAGE.items() if words in message), remedy)
     is_about_a_name = remedy.startswith(("Did you mean", "Use one of"))
     return message, _REMEDIES.get(code, remedy) if _SPEAKS_TL.search(remedy) and not is_about_a_name else remedy

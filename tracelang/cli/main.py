@@ -118,20 +118,12 @@ def _reply(args: argparse.Namespace) -> verbs.Reply:
         return verbs.refused([error.diagnostic], {})
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
-    args.json, args.traceback = getattr(args, "json", False), getattr(args, "traceback", False)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+def _print(reply: verbs.Reply, as_json: bool) -> int:
     try:
-        reply = _reply(args)
-        if reply.remarks and not args.json:
+        if reply.remarks and not as_json:
             print(reply.remarks, file=sys.stderr)
-        if args.json or reply.result:
-            print(json.dumps(reply.to_json(), indent=1) if args.json else reply.result, flush=True)
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return verbs.INTERRUPTED
+        if as_json or reply.result:
+            print(json.dumps(reply.to_json(), indent=1) if as_json else reply.result, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
         if not isinstance(error, BrokenPipeError):  # which is how `| head` ends
@@ -139,3 +131,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(verbs.refused([full.diagnostic], {}).remarks, file=sys.stderr)
             return verbs.REFUSED
     return reply.status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    args.json, args.traceback = getattr(args, "json", False), getattr(args, "traceback", False)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return _print(_reply(args), args.json)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return verbs.INTERRUPTED

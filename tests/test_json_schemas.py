@@ -1,0 +1,160 @@
+"""The JSON reader and the schemas: fresh, in step with `validate`, and never a crash."""
+
+import json
+import re
+from typing import get_args
+
+import jsonschema
+import pytest
+from conftest import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from json_cases import GATE, JSON_DOCUMENTS, TRAINED
+from json_documents import PLAN, PROTOCOL, ROWS, WHO, changed, compiled, fitting, write
+
+from tracelang.compiler.compilation import compile_document
+from tracelang.errors import TracelangError
+from tracelang.grammar import json_plan, json_protocol
+from tracelang.grammar import json_vocabulary as words
+from tracelang.grammar.json_parser import parse_json
+from tracelang.grammar.json_schemas import schema_text
+from tracelang.grammar.json_sweeps import replaced
+
+RICH_PLAN = changed(
+    PLAN,
+    GATE
+    | fitting(early_stop={"metric": "x"}, eval={"rows": ROWS}, anneal={"f": {"start": 1, "end": 0.5}})
+    | {
+        "put.pos": WHO,
+        "put.mechanism": "lerp",
+        "put.params": {"t": 0.5},
+        "steps.score.outputs": {"m": {"read": "other", "reduce": "mean"}},
+    },
+)
+RICH_PROTOCOL = changed(PROTOCOL, TRAINED)
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**62), 2**62)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+
+
+def validator(cli, document):
+    schema = json.loads(cli("schema", "--format", "protocol" if "method" in document else "plan-shaped").out)
+    return jsonschema.Draft202012Validator(schema)
+
+
+def fields(value, path=()):
+    for step, child in (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    ):
+        if (*path, step)[0] not in ("model", "header"):
+            yield (*path, step), child
+            yield from fields(child, (*path, step))
+
+
+@pytest.mark.parametrize("name", words.SCHEMA_FILES)
+def test_the_schemas_are_fresh_and_valid(name):
+    assert words.SCHEMA_FILES[name].read_text(encoding="utf-8") == schema_text(name), "run `make docs`"
+    jsonschema.Draft202012Validator.check_schema(json.loads(schema_text(name)))
+
+
+def test_the_vocabulary_is_that_of_the_models():
+    assert set(get_args(json_plan.MechanismName)) == set(json_protocol.Do.model_fields) == set(words.MECHANISMS)
+    assert get_args(json_plan.Featurizer.model_fields["kind"].annotation) == words.FEATURIZER_KINDS
+    metrics = [own.model_fields for own in get_args(get_args(json_plan.Metric)[0])]
+    assert {get_args(own["kind"].annotation)[0]: tuple(own)[3:] for own in metrics} == words.METRIC_COLUMNS
+    assert set(json_plan.Where.model_fields) == set(words.POSITION_FORMS)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "documents").glob("*.json")), ids=lambda path: path.name)
+def test_an_editor_accepts_the_examples(cli, path):
+    document = json.loads(path.read_text())
+    assert list(validator(cli, document).iter_errors(document)) == []
+
+
+def test_the_manuals_documents_compile(tmp_path):
+    blocks = re.findall(r"(?s)```json\n(.*?)```", (ROOT / "docs/json.md").read_text(encoding="utf-8"))
+    assert blocks
+    for block in blocks:
+        (tmp_path / "doc.json").write_text(block)
+        assert compile_document(tmp_path / "doc.json", data_root=ROOT / "documents/data").diagnostics == []
+
+
+@pytest.mark.parametrize("document", [RICH_PLAN, RICH_PROTOCOL], ids=["plan", "protocol"])
+def test_any_field_can_be_swept(lab, cli, document):
+    schema = validator(cli, document)
+    for path, value in fields(document):
+        swept = replaced(document, path, {"sweep": [value]})
+        assert schema.is_valid(swept), path
+        assert compiled(lab, {}, swept).errors == [], path
+
+
+@pytest.mark.parametrize("document", [RICH_PLAN, RICH_PROTOCOL], ids=["plan", "protocol"])
+def test_a_wrong_value_anywhere_is_refused_in_our_words(lab, cli, document):
+    """Whatever the schema rejects, `validate` does too."""
+    schema, odd = validator(cli, document), [None, "nope", -1, {}, [], 2.5, {"sweep": []}, [[]], True]
+    for at, (path, _) in enumerate(fields(document)):
+        for value in (odd[(at + shift) % len(odd)] for shift in (0, 3, 5)):
+            broken = replaced(document, path, value)
+            errors = compiled(lab, {}, broken).errors
+            assert errors or schema.is_valid(broken), (path, value)
+            for error in errors:
+                assert error.span and error.remedy
+                assert not re.search(r"(?i)union|anyOf|valid under|Input should|not allowed here", error.message)
+
+
+@pytest.mark.parametrize("case", JSON_DOCUMENTS)
+def test_no_json_refusal_speaks_tl(case):
+    lines = (ROOT / "tests/snapshots" / f"{case.replace(' ', '-')}.txt").read_text(encoding="utf-8").splitlines()
+    assert [line for line in lines if re.search(r"`[^` ]*(\w\(|\w=)|[` ]@ |<-|`run`", line)] == []
+
+
+def test_every_problem_is_reported_at_once_where_it_was_written(lab):
+    changes = {"sites.mid.layers": [7], "put.params": {"t": 1}, "x.target": "anser", "steps.score.saves.0.value": "y"}
+    path = write(lab, changes)
+    lines = path.read_text().split("\n")
+    found = [
+        (each.code, lines[each.span.line - 1][each.span.column - 1 : each.span.end_column - 1])
+        for each in compile_document(path).errors
+    ]
+    assert found == [
+        ("bad_address", '"layers"'),
+        ("unknown_field", '"t"'),
+        ("unknown_column", '"anser"'),
+        ("unknown_name", '"y"'),
+    ]
+
+
+def test_a_bad_set_is_underlined_in_the_option(lab, cli):
+    wrong, lost = (
+        cli("validate", write(lab), "--set", each, "--json").json["diagnostics"][0]
+        for each in ("sites.mid.layers=[1,9]", "site.mid.layers=1")
+    )
+    assert (wrong["code"], wrong["span"]["file"]) == ("bad_address", "--set sites.mid.layers")
+    assert (lost["code"], lost["remedy"]) == ("bad_override", "Did you mean `sites`?")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_document_saved_on_windows(lab, encoding):
+    path = write(lab)
+    digest = compile_document(path).checked.produced_by
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert compile_document(path).checked.produced_by == digest
+
+
+@settings(deadline=None, max_examples=60, database=None)
+@given(JSON_VALUES, st.sampled_from([None, 2]), st.booleans(), st.integers(0, 200))
+def test_the_reader_agrees_with_pythons(value, indent, ascii_only, cut):
+    text = json.dumps(value, indent=indent, ensure_ascii=ascii_only)
+    assert parse_json(text, "f").value == value
+    damaged = text[: cut % len(text)] + text[cut % len(text) + 1 :]
+    try:
+        parsed = parse_json(damaged, "f")
+    except TracelangError as error:
+        assert error.span is not None
+    else:
+        assert parsed.duplicates or parsed.value == json.loads(damaged)
