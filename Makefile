@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint docs gallery clean
+.PHONY: run test lint docs gallery bench clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -27,6 +27,15 @@ docs: $(INSTALLED)
 # Runs the documents of the gallery, and copies their plots into the manual.
 gallery: $(INSTALLED)
 	$(BIN)/python docs/library.py --plots
+
+# About twenty minutes on two cores. WORKLOADS="das steering" runs only those.
+bench: $(INSTALLED) build/peers/.installed
+	$(BIN)/python benchmarks/compare.py build/peers/bin/python $(WORKLOADS)
+
+build/peers/.installed: benchmarks/requirements.txt constraints.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

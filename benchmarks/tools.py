@@ -1,0 +1,151 @@
+"""The peers, each behind the same three calls.
+
+A site is (kind, layer). An edit maps a site's activation, as (row, token, feature), to a new one. Rows are padded on
+the right, which a causal model ignores, except for generation.
+"""
+
+from contextlib import ExitStack
+
+import torch
+import transformers
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def module_of(model, kind, layer):
+    """The module, and whether the site is its input."""
+    if "gpt2" in model.config.model_type:
+        block = model.transformer.h[layer]
+        return (block.attn.c_proj, True) if kind == "z" else (block, kind == "resid_pre")
+    block = model.model.layers[layer]
+    return (block.self_attn.o_proj if kind == "attn_out" else block), False
+
+
+def at_last(tensor, last):
+    return tensor[torch.arange(len(tensor), device=tensor.device), last]
+
+
+class PlainLoop:
+    points_at_once = 1
+    sorts_rows = False
+
+    def __init__(self, key):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(key, dtype=torch.float32)
+        self.model.to(DEVICE).requires_grad_(False)
+
+    def hooked(self, edits):
+        hooks = ExitStack()
+        for site, edit in edits:
+            module, is_input = module_of(self.model, *site)
+            if is_input:
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, a, edit=edit: (edit(a[0]), *a[1:])))
+            else:
+                hooks.enter_context(module.register_forward_hook(lambda _, a, out, edit=edit: edit(out)))
+        return hooks
+
+    def read(self, tokens, sites):
+        seen = {}
+        with self.hooked([(site, lambda x, site=site: seen.setdefault(site, x)) for site in sites]):
+            self.model.base_model(tokens, use_cache=False)
+        return seen
+
+    def last_logits(self, tokens, last, edits):
+        with self.hooked(edits):
+            return at_last(self.model(tokens, use_cache=False).logits, last)
+
+    def generate(self, tokens, mask, site, edit, count):
+        with self.hooked([(site, edit)]):
+            return self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False)
+
+
+class TunedLoop(PlainLoop):
+    """Logits at the last token only, several points a batch, and rows of like length together."""
+
+    points_at_once = 8
+    sorts_rows = True
+
+    def last_logits(self, tokens, last, edits):
+        with self.hooked(edits):
+            return self.model.lm_head(at_last(self.model.base_model(tokens, use_cache=False).last_hidden_state, last))
+
+
+class TransformerLens:
+    points_at_once = 1
+    sorts_rows = False
+
+    def __init__(self, key):
+        from transformer_lens.model_bridge import TransformerBridge
+
+        self.model = TransformerBridge.boot_transformers(key, device=DEVICE, dtype=torch.float32)
+        self.model.eval().requires_grad_(False)
+
+    def name(self, site):
+        kind, layer = site
+        hooks = {"z": "attn.hook_z", "attn_out": "attn.hook_out", "resid_pre": "hook_in", "resid_post": "hook_out"}
+        return f"blocks.{layer}.{hooks[kind]}"
+
+    def hooks(self, edits):
+        return [
+            (self.name(site), lambda x, hook, edit=edit: edit(x.flatten(2)).reshape(x.shape)) for site, edit in edits
+        ]
+
+    def read(self, tokens, sites):
+        seen = {}
+        keep = self.hooks([(site, lambda x, site=site: seen.setdefault(site, x)) for site in sites])
+        self.model.run_with_hooks(tokens, fwd_hooks=keep, stop_at_layer=max(layer for _, layer in sites) + 1)
+        return seen
+
+    def last_logits(self, tokens, last, edits):
+        return at_last(self.model.run_with_hooks(tokens, fwd_hooks=self.hooks(edits)), last)
+
+    def generate(self, tokens, mask, site, edit, count):
+        with self.model.hooks(fwd_hooks=self.hooks([(site, edit)])):
+            return self.model.generate(
+                tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, verbose=False
+            )
+
+
+class NNsight:
+    points_at_once = 1
+    sorts_rows = False
+
+    def __init__(self, key):
+        import nnsight
+
+        self.model = nnsight.TransformersModel(
+            key, task="text-generation", device=DEVICE, dtype=torch.float32, dispatch=True
+        )
+        self.model.requires_grad_(False)
+
+    def read(self, tokens, sites):
+        seen = {}
+        with self.model.trace(input_ids=tokens) as tracer:
+            for site in sites:
+                module, is_input = module_of(self.model, *site)
+                seen[site] = module.input if is_input else module.output
+            tracer.stop()
+        return seen
+
+    def last_logits(self, tokens, last, edits):
+        with self.model.trace(input_ids=tokens):
+            for site, edit in edits:
+                module, is_input = module_of(self.model, *site)
+                if is_input:
+                    module.input = edit(module.input)
+                else:
+                    module.output = edit(module.output)
+            logits = at_last(self.model.output.logits, last).save()
+        return logits
+
+    def generate(self, tokens, mask, site, edit, count):
+        module, _ = module_of(self.model, *site)
+        with self.model.generate(
+            input_ids=tokens, attention_mask=mask, max_new_tokens=count, do_sample=False
+        ) as tracer:
+            for _ in tracer.iter[:count]:
+                module.output = edit(module.output)
+            result = tracer.result.save()
+        return result
+
+
+TOOLS = {"transformer_lens": TransformerLens, "nnsight": NNsight, "plain_loop": PlainLoop, "tuned_loop": TunedLoop}
