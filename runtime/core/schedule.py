@@ -128,7 +128,7 @@ def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
         tokens, queries, keys = tokens + length, max(queries, length), max(keys, reach)
         # Attention pads each lane to the longest, so its own sizes are bounded too.
         padded = (len(batch) + 1) * max(
-            queries / 4, keys / (8 if lane.forward.generation else 32), queries * keys / 1024
+            queries / 4, keys / 8, queries * keys / 1024
         )
         if batch and (max(tokens, padded) > budget.tokens or len(batch) == budget.rows):
             yield batch
