@@ -167,3 +167,15 @@ def test_a_list_with_a_free_parameter_is_saved_and_loaded(lab, cli):
     document = lab.write('p = param(2, 3, seed=1)\nsave both=[p, pca(run(rows.clean).ln_final, 2)] to "f.safetensors"')
     assert cli("run", document, "--out", lab.folder / "out").status == 0
     close(lab.value('load("out/f.safetensors")[0]'), lab.value("param(2, 3, seed=1)"))
+
+
+def test_loaded_trainables_that_start_alike_are_fitted_apart(lab, cli):
+    assert (
+        cli("run", lab.write('save both=[param(2), param(2)] to "f.safetensors"'), "--out", lab.folder / "out").status
+        == 0
+    )
+    got = lab.run("""
+        (a, b) = load("out/f.safetensors")
+        save x=stack(fit([a, b], minimize=a - b, epochs=1, lr=0.5), "which") to "x.json"
+    """)
+    close(got["x"], [[-0.5, -0.5], [0.5, 0.5]])

@@ -181,7 +181,7 @@ def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: di
         result, raw = _type_from(json.loads(header["dims"])), tensors["weight"]
         if raw.shape != tuple(map(len, result.dims)):
             raise ValueError("its shape")
-        return ctx.op("stored", (), result, result.names, *raw, None)
+        return _own_copy(ctx, ctx.op("stored", (), result, result.names, *raw, None))
     if kind == "keep":
         index = json.loads(header["index"])
         return Keep(
@@ -213,6 +213,12 @@ def _normal(key: str, text: str) -> str:
     )
 
 
+def _own_copy(ctx: Context, stored: Tensor) -> Tensor:
+    """Equal bytes are one node, but two trainables that start alike must still be fitted apart."""
+    own = stored.type
+    return ctx.op("parameter", (stored,), own, ctx.new_identity(), own.names, tuple(map(len, own.dims)), 0.0, 0)
+
+
 def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featurizer:
     kind, weight = header["kind"], tensors["weight"]
 
@@ -222,7 +228,7 @@ def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featu
             raw.shape[1] if len(raw.shape) == 2 else 1
         ):
             raise ValueError("its shape")
-        return ctx.op("stored", (), result, result.names, raw.dtype, shape, raw.data, None)
+        return _own_copy(ctx, ctx.op("stored", (), result, result.names, raw.dtype, shape, raw.data, None))
 
     if kind in ("gate", "span"):
         sizes = json.loads(header.get("dims", "null")) or {"feature": weight.shape[0]}

@@ -127,9 +127,7 @@ def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
         length, reach = lane.stop - lane.start, lane.stop + (lane.forward.generation or (0,))[0]
         tokens, queries, keys = tokens + length, max(queries, length), max(keys, reach)
         # Attention pads each lane to the longest, so its own sizes are bounded too.
-        padded = (len(batch) + 1) * max(
-            queries / 4, keys / 8, queries * keys / 1024
-        )
+        padded = (len(batch) + 1) * max(queries / 4, keys / 8, queries * keys / 1024)
         if batch and (max(tokens, padded) > budget.tokens or len(batch) == budget.rows):
             yield batch
             batch, tokens, queries, keys = [], length, length, reach
