@@ -1,5 +1,7 @@
 """`fit`, against training loops written directly."""
 
+from unittest import mock
+
 import oracle
 import pytest
 import torch
@@ -179,3 +181,10 @@ def test_loaded_trainables_that_start_alike_are_fitted_apart(lab, cli):
         save x=stack(fit([a, b], minimize=a - b, epochs=1, lr=0.5), "which") to "x.json"
     """)
     close(got["x"], [[-0.5, -0.5], [0.5, 0.5]])
+
+
+def test_the_progress_bar_shows_the_loss(lab):
+    with mock.patch("tracelang.running.tqdm") as bar:
+        lab.run('p = param(init=2)\nsave t=fit(p, minimize=p * p, epochs=2, lr=1) to "x.json"')
+    notes = [call.args[0] for call in bar.return_value.__enter__.return_value.set_postfix_str.call_args_list]
+    assert notes == ["epoch 1/2, loss 4", "epoch 2/2, loss 1"]

@@ -125,7 +125,9 @@ class HooksEngine(Modules):
                 )
         finally:
             setattr(self.trunk, self.family.blocks, blocks)
-        return shown
+        found = shown.copy()
+        shown.clear()  # the class above is a reference cycle, which would hold these tensors until a collection
+        return found
 
     def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
         args, options = embedded[layer]
