@@ -149,3 +149,8 @@ def test_weights_can_be_offloaded(lab, cli):
         assert (done.status, done.err) == (0, "")
         values.append([row["value"] for row in json.loads((lab.folder / "out/x.json").read_text())])
     close(values[1:], [values[0]] * 2)
+
+
+def test_explain_keeps_tables_apart_and_shows_a_fit(cli):
+    text = cli("explain", ROOT / "documents/das.tl").out
+    assert all(part in text for part in ("on weekdays#val", "8 epochs of 63 rows, 16 an update", "work    at most"))

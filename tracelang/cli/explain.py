@@ -1,12 +1,13 @@
 """A compiled document, for a person to read. A sweep's runs are shown once, not point by point."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracelang.compiler.compilation import Checked
 from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.ir.nodes import Cells, Read, Run, Write, reads_by_run, walk
+from tracelang.compiler.ir.nodes import Cells, Fit, Read, Run, Write, reads_by_run, walk
 from tracelang.compiler.ir.types import Prompts, Selection
 from tracelang.compiler.lower.cone import Cone
 from tracelang.compiler.manifest import SavedFile
@@ -22,14 +23,13 @@ def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
     groups: dict[str, list[Run]] = {}
     for node in checked.nodes:
         if isinstance(node, Run):
-            groups.setdefault(
-                checked.ctx.notes.run_names.get(node) or f"the run on line {node.span.line if node.span else '?'}", []
-            ).append(node)
+            groups.setdefault(_name(checked, node), []).append(node)
     groups = dict(sorted(groups.items(), key=lambda group: group[1][0].span or ()))
     reads = reads_by_run(checked.nodes)
     sections = [
         _heading(checked),
         *(_runs(checked, name, runs, reads) for name, runs in groups.items()),
+        _fits(checked),
         [f"answer  {name} is {piece!r} on the first row" for name, piece in checked.ctx.notes.answers.items()][:8],
         _outputs(checked, texts),
         _work(checked, work),
@@ -37,6 +37,22 @@ def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
     steps = checked.outline.steps if checked.outline else list(groups)
     return {"text": text, "steps": steps, "work": work, "files": [file.path for file in checked.manifest.files]}
+
+
+def _name(checked: Checked, run: Run) -> str:
+    """One line inside a function makes a run for each table that it is called with."""
+    table = checked.ctx.notes.run_prompts[run].column.table.name
+    return checked.ctx.notes.run_names.get(run) or f"line {run.span.line if run.span else '?'}, on {table}"
+
+
+def _fits(checked: Checked) -> list[str]:
+    lines = Counter(
+        f"fit     line {node.span.line if node.span else '?'}: {counted(node.training.epochs, 'epoch')}"
+        + (f" of {counted(len(rows), 'row')}, {node.training.pairs} an update" if (rows := node.training.rows) else "")
+        for node in checked.nodes
+        if isinstance(node, Fit)
+    )
+    return [line + (f", {count:,} times" if count > 1 else "") for line, count in lines.items()][:_MOST_FILES]
 
 
 def _heading(checked: Checked) -> list[str]:
@@ -148,7 +164,9 @@ def _contents(file: SavedFile) -> str:
 def _work(checked: Checked, work: dict[str, int]) -> list[str]:
     done, naive = work["block_tokens"], work["naive_block_tokens"]
     share = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
-    lines = [f"work    {counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
+    may_stop_early = any(isinstance(n, Fit) or (isinstance(n, Run) and n.generation) for n in checked.nodes)
+    most = "at most " if may_stop_early else ""
+    lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
     return lines + [f"          {line}" for line in _optimizations(checked, list(checked.cones.values()))]
 
 
