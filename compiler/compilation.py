@@ -23,7 +23,7 @@ from tracelang.compiler.lower.cone import Cone, plan_cones, repeats
 from tracelang.compiler.lower.emit import emit
 from tracelang.compiler.manifest import Manifest
 from tracelang.compiler.passes import optimize
-from tracelang.compiler.program import ModelSpec, Program
+from tracelang.compiler.program import ModelSpec, Program, later_steps
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
@@ -63,7 +63,7 @@ class Checked:
         eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
         spec = ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
         repeated = repeats(self.nodes)
-        runs = ((node, (node.generation or (1,))[0] - 1) for node in self.nodes if isinstance(node, Run))
+        runs = ((node, later_steps(node.generation)) for node in self.nodes if isinstance(node, Run))
         naive = model.layers * sum(
             repeated.get(run, 1) * sum(len(ids) + more for ids in run.ids if ids) for run, more in runs
         )

@@ -103,6 +103,11 @@ class Generation(NamedTuple):
     rows: tuple[int, ...]
 
 
+def later_steps(generation: Generation | None) -> int:
+    """How many tokens a run can process after its prompt: the last one generated is never fed back."""
+    return generation.tokens - 1 if generation else 0
+
+
 class Forward(NamedTuple):
     """One run. With no rectangle, it is the model's own whole forward pass. `out` receives what is kept."""
 

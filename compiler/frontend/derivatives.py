@@ -13,14 +13,11 @@ _FLAT_OPTIONS = (*COMPARISONS, "and", "or", "not", "//", "match", "rank")
 def mixes_rows(node: Node) -> bool:
     if not isinstance(node, Op) or not any("row" in each.type.names for each in node.operands if hasattr(each, "type")):
         return False
-    named = (
-        node.options[1]
-        if node.name in ("reduce", "top")
-        else node.options[:1]
-        if node.name in ("pick", "argmax")
-        else ()
-    )
-    return node.name in ("reduce_groups", "shuffle", "pca") or "row" in named
+    if node.name in ("reduce", "top"):
+        return "row" in node.options[1]
+    if node.name in ("pick", "argmax"):
+        return bool(node.options[0] == "row")
+    return node.name in ("reduce_groups", "shuffle", "pca")
 
 
 def reached_by_gradient(root: Node, layers: int) -> set[Node]:

@@ -11,9 +11,9 @@ from typing import Any
 
 from tracelang.compiler.frontend import indexing
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.shapes import broadcast, stack, unknown_dimension, with_width
+from tracelang.compiler.frontend.shapes import stack, unknown_dimension, with_width
 from tracelang.compiler.frontend.sweeps import NO_POINT, Swept, point_count
-from tracelang.compiler.frontend.tensors import binary, with_features
+from tracelang.compiler.frontend.tensors import binary, inner_product, with_features
 from tracelang.compiler.frontend.values import Featurizer, Picked
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Dim, TensorType, in_order
@@ -184,8 +184,7 @@ class Span(Featurizer):
     def _along(self, ctx: Context, x: Tensor) -> Tensor:
         unit = self.weights[0]
         x = x if width_of(with_features(ctx, x, "What `span` takes")) == width_of(unit) else flattened(ctx, x)
-        both = broadcast(x.type, unit.type)
-        return ctx.op("dot", (x, unit), replace(both, dims=tuple(d for d in both.dims if d.name != "feature")))
+        return inner_product(ctx, x, unit)
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         return stack(ctx, [self._along(ctx, x)], Dim("feature", range(1)))

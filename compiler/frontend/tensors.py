@@ -90,3 +90,7 @@ def with_features(ctx: Context, value: Any, what: str) -> Tensor:
 
 def featureless(value: Tensor) -> TensorType:
     return retyped(without(value.type, ("feature",)))
+
+
+def inner_product(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
+    return ctx.op("dot", (first, second), without(broadcast(first.type, second.type), ("feature",)))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, dataclass_transform
 
-from tracelang.compiler.program import Generation, Label, Missing
+from tracelang.compiler.program import Generation, Label, Missing, later_steps
 
 T = TypeVar("T")
 
@@ -98,7 +98,7 @@ class Prompts:
     def length(self, row: int) -> int:
         """The most tokens that the run processes."""
         known = len(self.ids[row])
-        return known + self.generation.tokens - 1 if known and self.generation else known
+        return known + later_steps(self.generation) if known else 0
 
     @cached_property
     def longest(self) -> int:

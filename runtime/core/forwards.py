@@ -133,7 +133,7 @@ class Forwards:
                     engine.device,
                     shared,
                 )
-                at_end = boundary == last - 1 and not any(last in sink.keep.boundaries for sink in sinks)
+                at_end = boundary == last - 1 and not any(last in sink.kept.keep.boundaries for sink in sinks)
                 needed = taps.needed_after_mlp(boundary, len(stream)) if at_end else None
                 stream = engine.block(boundary, stream, passed, packed, taps, needed)
         if last == self.model.layers:

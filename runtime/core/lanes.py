@@ -58,13 +58,13 @@ class Sink:
     """The stretch of a batch's flat tokens that one forward keeps."""
 
     def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int, shared: Shared | None):
-        self.kept, self.keep = kept, kept.keep
+        self.kept = kept
         self.cells = kept.cells(lanes)
         stretch = slice(first, first + len(self.cells))
         self.stretch = stretch if shared is None else shared.cells[stretch]
 
     def offer(self, kind: str, index: int, flat: Tensor) -> None:
-        if index in (self.keep.boundaries if kind == "stream" else self.keep.layers):
+        if index in (self.kept.keep.boundaries if kind == "stream" else self.kept.keep.layers):
             self.kept.put((kind, index), self.cells, flat[self.stretch])
 
 

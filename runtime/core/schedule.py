@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracelang.compiler.program import FROM_TOKENS, Compute, Differentiate, Forward, Instruction, Program, Train
+from tracelang.compiler.program import (
+    FROM_TOKENS,
+    Compute,
+    Differentiate,
+    Forward,
+    Instruction,
+    Program,
+    Train,
+    later_steps,
+)
 
 CPU_TOKENS = 1024
 _WINDOW_CELLS = 1 << 23
@@ -124,7 +133,8 @@ def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
     batch: list[Lane] = []
     tokens = queries = keys = 0
     for lane in lanes:
-        length, reach = lane.stop - lane.start, lane.stop + (lane.forward.generation or (0,))[0]
+        generation = lane.forward.generation
+        length, reach = lane.stop - lane.start, lane.stop + (generation.tokens if generation else 0)
         tokens, queries, keys = tokens + length, max(queries, length), max(keys, reach)
         # Attention pads each lane to the longest, so its own sizes are bounded too.
         padded = (len(batch) + 1) * max(queries / 4, keys / 8, queries * keys / 1024)
@@ -172,7 +182,7 @@ def _planned(
     layers, parts = program.model.layers, []
     for step in schedule(instructions, program.fuse):
         for batch in pack(step.forwards, rows, budget, layers):
-            steps = [(lane.forward.generation or (1,))[0] - 1 for lane in batch]
+            steps = [later_steps(lane.forward.generation) for lane in batch]
             later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, steps)]
             parts.append((1 + max(steps), block_tokens(batch) + layers * sum(later)))
         for each in step.nested:

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from tracelang.compiler.frontend import tensors
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.shapes import broadcast
-from tracelang.compiler.frontend.tensors import binary, featureless, retyped, with_features
+from tracelang.compiler.frontend.tensors import binary, featureless, inner_product, retyped, with_features
 from tracelang.compiler.frontend.values import is_number
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.errors import refusal
@@ -47,8 +45,7 @@ def norm(ctx: Context, x: Any) -> Tensor:
 def dot(ctx: Context, a: Any, b: Any) -> Tensor:
     """The inner product."""
     first, second = (with_features(ctx, side, "What `dot` takes") for side in (a, b))
-    both = broadcast(first.type, second.type)
-    return ctx.op("dot", (first, second), replace(both, dims=tuple(d for d in both.dims if d.name != "feature")))
+    return inner_product(ctx, first, second)
 
 
 @builtin('Along "feature"')
