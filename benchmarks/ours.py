@@ -9,7 +9,7 @@ from unittest import mock
 
 from rows import TABLES
 
-from tracelang import running
+from tracelang import executors
 from tracelang.cli.main import main
 
 HERE = Path(__file__).parent
@@ -42,7 +42,7 @@ def values_in(out):
 def measure(workload, folder):
     seconds = []
 
-    def timed(*args, execute=running.execute):
+    def timed(*args, execute=executors.execute):
         start = time.perf_counter()
         outcome = execute(*args)
         seconds.append(time.perf_counter() - start)
@@ -53,7 +53,7 @@ def measure(workload, folder):
         for name, rows in TABLES.items():
             (folder / f"{name}.json").write_text(json.dumps(rows))
         arguments += ["--data-root", folder]
-    with mock.patch.object(running, "execute", timed):
+    with mock.patch.object(executors, "execute", timed):
         if main(["run", *map(str, arguments)]):
             raise SystemExit(1)
     return {"compute": sum(seconds), "values": values_in(folder / "out")}

@@ -14,7 +14,8 @@ from tracelang.cli.main import main
 from tracelang.cli.render import render_all
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.program import ELIGIBLE
-from tracelang.running import RunOptions, compute
+from tracelang.executors import RunOptions
+from tracelang.running import run_document
 from tracelang.runtime.engines.loading import load_model, resolve_device_map
 from tracelang.runtime.saves.results import assembled
 from tracelang.runtime.saves.tables import records
@@ -119,7 +120,8 @@ class Lab:
     def run(self, body, options="", optimizing=True, batch_size=None, model=None):
         checked = self.checked(body, options, optimizing=optimizing)
         model = model or self.models.loaded(self.model_folder, checked.program.model.dtype)
-        return Measured(checked, *compute(checked, model, RunOptions(batch_size=batch_size)))
+        report = run_document(checked, None, RunOptions(batch_size=batch_size), model)
+        return Measured(checked, report.finished, report.work)
 
     def both(self, body, options="", **settings):
         """The optimized results, once they are seen to equal the plain ones."""

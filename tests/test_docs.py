@@ -8,6 +8,7 @@ from conftest import ROOT
 
 from tracelang.cli.render import render_all
 from tracelang.compiler.compilation import compile_document
+from tracelang.compiler.inputs.setting import Setting
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [block for page in PAGES for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text(encoding="utf-8"))]
@@ -17,7 +18,7 @@ EXAMPLES += [path.read_text(encoding="utf-8") for path in sorted((ROOT / "docume
 @pytest.mark.parametrize("text", dict.fromkeys(EXAMPLES), ids=lambda _: "")
 def test_documents_compile_without_warnings(tmp_path, text):
     (tmp_path / "doc.tl").write_text(text, encoding="utf-8")
-    compilation = compile_document(tmp_path / "doc.tl", data_root=ROOT / "documents/data")
+    compilation = compile_document(tmp_path / "doc.tl", setting=Setting(ROOT / "documents/data"))
     assert render_all(compilation.diagnostics, compilation.texts) == ""
 
 

@@ -11,7 +11,8 @@ from conftest import ROOT, Measured, close
 
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.program import Differentiate
-from tracelang.running import RunOptions, compute
+from tracelang.executors import RunOptions
+from tracelang.running import run_document
 from tracelang.runtime.saves.findings import findings
 
 WITH_FINDINGS = [
@@ -28,7 +29,8 @@ def expected(name):
 def measure(models, path, optimizing=True, **overrides):
     checked = compile_document(path, optimizing=optimizing, overrides=list(overrides.items())).checked
     checked.checkpoint.fetch_weights()
-    return Measured(checked, *compute(checked, models.loaded(checked.checkpoint.folder, "fp32"), RunOptions()))
+    report = run_document(checked, None, RunOptions(), models.loaded(checked.checkpoint.folder, "fp32"))
+    return Measured(checked, report.finished, report.work)
 
 
 def example(models, name, **options):

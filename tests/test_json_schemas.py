@@ -13,6 +13,7 @@ from json_cases import GATE, JSON_DOCUMENTS, TRAINED
 from json_documents import PLAN, PROTOCOL, ROWS, WHO, changed, compiled, fitting, write
 
 from tracelang.compiler.compilation import compile_document
+from tracelang.compiler.inputs.setting import Setting
 from tracelang.errors import TracelangError
 from tracelang.grammar import json_plan, json_protocol
 from tracelang.grammar import json_vocabulary as words
@@ -81,7 +82,7 @@ def test_the_manuals_documents_compile(tmp_path):
     assert blocks
     for block in blocks:
         (tmp_path / "doc.json").write_text(block)
-        assert compile_document(tmp_path / "doc.json", data_root=ROOT / "documents/data").diagnostics == []
+        assert compile_document(tmp_path / "doc.json", setting=Setting(ROOT / "documents/data")).diagnostics == []
 
 
 @pytest.mark.parametrize("document", [RICH_PLAN, RICH_PROTOCOL], ids=["plan", "protocol"])

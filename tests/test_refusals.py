@@ -134,7 +134,7 @@ SURROUNDINGS = {
     "bad_checkpoint partial": without_a_weight,
     "model_not_found revision": hub_says(hub_error(huggingface_hub.errors.RevisionNotFoundError)),
     "model_unavailable disk": hub_says(OSError(28, "No space left on device", "blob")),
-    "out_of_memory host": raising("tracelang.compiler.compilation.emit", MemoryError()),
+    "out_of_memory host": raising("tracelang.compiler.checked.emit", MemoryError()),
     "out_of_memory loading": raising(
         "transformers.AutoModelForCausalLM.from_pretrained", RuntimeError("CUDA out of memory")
     ),
@@ -143,7 +143,7 @@ SURROUNDINGS = {
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),
     "output_failed": raising("os.fsync", OSError(28, "No space left on device")),
-    "internal_error": raising("tracelang.compiler.compilation.emit", KeyError("slot")),
+    "internal_error": raising("tracelang.compiler.checked.emit", KeyError("slot")),
 }
 CASES = list(DOCUMENTS | SURROUNDINGS | JSON_DOCUMENTS)
 

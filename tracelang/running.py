@@ -2,22 +2,16 @@
 
 import hashlib
 import json
-import sys
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 import tracelang
 from tracelang import compiler, grammar, runtime, stdlib
-from tracelang.compiler.compilation import Checked
+from tracelang.compiler.checked import Checked
 from tracelang.errors import Diagnostic, Span, refusal
-from tracelang.runtime.core.interpreter import execute
-from tracelang.runtime.core.schedule import planned_work
-from tracelang.runtime.engines.hooks import hooks_engine
-from tracelang.runtime.engines.loading import budget_for, load_model, resolve_device_map
+from tracelang.executors import Executor, RunOptions, open_executor
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.findings import findings
 from tracelang.runtime.saves.results import Finished, settled, to_result
@@ -26,29 +20,24 @@ _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", 
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    engine: str = "hooks"
-    device_map: str | None = None
-    batch_size: int | None = None
-
-
-@dataclass(frozen=True)
 class Report:
     written: list[Path]
     work: dict[str, int]
     findings: list[Diagnostic]
+    finished: Finished
 
 
-def run_document(checked: Checked, out: Path, options: RunOptions) -> Report:
-    device_map = resolve_device_map(options.device_map)
+def run_document(checked: Checked, out: Path | None, options: RunOptions, model: Any = None) -> Report:
+    """With no `out`, nothing is written. A `model` that is already loaded is handed back unchanged."""
     documents = _documents(checked)
-    inputs = [path for path, _ in checked.ctx.notes.files.values()]
-    folder.prepare(out, checked.manifest.files, list(documents), [checked.source.path, *inputs])
-    checked.checkpoint.fetch_weights()
-    model = load_model(checked.checkpoint.folder, checked.checkpoint.key, checked.program.model.dtype, device_map)
-    finished, work = compute(checked, model, options)
-    writers, found = _writers(checked, documents, finished), [checked.worded(each) for each in findings(finished)]
-    return Report(folder.write_all(out, writers, _record(checked, options, str(model.dtype))), work, found)
+    if out is not None:
+        inputs = [path for path, _ in checked.ctx.notes.files.values()]
+        folder.prepare(out, checked.manifest.files, list(documents), [checked.source.path, *inputs])
+    executor = open_executor(checked, options, model)
+    finished, work = compute(checked, executor, options)
+    found, record = [checked.worded(each) for each in findings(finished)], _record(checked, options, executor)
+    written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished), record)
+    return Report(written, work, found, finished)
 
 
 def _documents(checked: Checked) -> dict[str, bytes]:
@@ -76,15 +65,9 @@ def _writers(checked: Checked, documents: dict[str, bytes], finished: Finished) 
     return dict(sorted(writers.items(), key=lambda item: order.get(item[0].partition("/")[0], -1)))
 
 
-def compute(checked: Checked, model: Any, options: RunOptions) -> tuple[Finished, dict[str, int]]:
-    """Runs on a model that is already loaded, and hands it back unchanged."""
+def compute(checked: Checked, executor: Executor, options: RunOptions) -> tuple[Finished, dict[str, int]]:
     program = checked.program
-    with hooks_engine(model, program.model, checked.ctx.tokenizer.decode) as engine:
-        budget = budget_for(engine.device, options.batch_size)
-        total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
-        shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
-            outcome = execute(program, engine, budget, bar)
+    outcome = executor.execute(program)
     if outcome.refusal is not None:
         parts = dict(outcome.refusal)
         span = parts.pop("span")
@@ -108,15 +91,15 @@ def _portable(path: str) -> str:
     return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
 
 
-def _record(checked: Checked, options: RunOptions, served_dtype: str) -> dict[str, Any]:
+def _record(checked: Checked, options: RunOptions, executor: Executor) -> dict[str, Any]:
     return {
         "engine": options.engine,
-        "remote": False,
+        "remote": executor.remote,
         "batch_size": options.batch_size,
         "optimized": checked.optimizing,
         "versions": {name: metadata.version(name) for name in _VERSIONS},
         "tracelang": code_digest(),
-        "served_dtype": served_dtype,
+        "served_dtype": executor.served_dtype,
         "model": {
             "key": _portable(checked.checkpoint.key),
             "revision": checked.ctx.options.revision,

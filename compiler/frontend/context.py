@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tracelang.compiler.frontend.sweeps import Failed, Swept, axes_of, describe_point, first_failure, settle, spread
 from tracelang.compiler.inputs.model_facts import ModelFacts
+from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.compiler.ir.nodes import Graph, Node, Op, Tensor
 from tracelang.compiler.ir.types import TensorType
@@ -46,7 +47,7 @@ class Context:
     tokenizer: Tokenizer
     model_identity: Callable[[], str]
     folder: Path
-    data_root: Path | None
+    setting: Setting
     graph: Graph = field(default_factory=Graph)
     notes: Notes = field(default_factory=Notes)
     warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.names import NameChecker
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.frontend.sweeps import cells_of
 from tracelang.compiler.frontend.values import RunValue
-from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
+from tracelang.compiler.inputs.documents import Source, stdlib_modules
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
@@ -126,7 +126,7 @@ class DocumentEvaluator:
 
     def _library(self, path: Path, shown: str) -> Scope:
         try:
-            source = read_source(path)
+            source = self.ctx.setting.source(path)
         except TracelangError as error:
             raise refusal(
                 "bad_import", error.message, "Check the path; it is relative to the importing file."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracelang.compiler.compilation import Checked
+from tracelang.compiler.checked import Checked
 from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.ir.nodes import Cells, Fit, Read, Run, Write, reads_by_run, walk

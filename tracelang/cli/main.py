@@ -98,6 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write to")
     run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
+    run.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for a remote job")
     return parser
 
 

@@ -43,9 +43,11 @@ def refused(diagnostics: list[Diagnostic], texts: dict[str, str]) -> Reply:
 
 def _compile(path: Path, args: Namespace) -> Compilation:
     from tracelang.compiler.compilation import compile_document
+    from tracelang.compiler.inputs.setting import Setting
 
+    setting = Setting(args.data_root, args.engine)
     optimizing = not getattr(args, "no_optimize", False)
-    compilation = compile_document(path, overrides=args.set, data_root=args.data_root, optimizing=optimizing)
+    compilation = compile_document(path, overrides=args.set, setting=setting, optimizing=optimizing)
     if args.traceback and compilation.first_error is not None:
         raise compilation.first_error
     return compilation
@@ -88,10 +90,13 @@ def run(args: Namespace) -> Reply:
     if warnings and not args.json:  # now, while there is still time to stop a long run
         print(render_all(warnings, compilation.texts), file=sys.stderr)
 
-    from tracelang.running import RunOptions, run_document
+    from tracelang.executors import RunOptions
+    from tracelang.running import run_document
 
     try:
-        report = run_document(compilation.checked, args.out, RunOptions(args.engine, args.device_map, args.batch_size))
+        report = run_document(
+            compilation.checked, args.out, RunOptions(args.engine, args.device_map, args.batch_size, args.timeout)
+        )
     except TracelangError as error:
         if args.traceback:
             raise

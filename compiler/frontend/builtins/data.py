@@ -10,7 +10,6 @@ from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.columns import as_column, as_text, convert
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, at_least, is_list, require
-from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
 from tracelang.compiler.ir.types import merge_missing, missing_among
 from tracelang.errors import refusal, suggest
 from tracelang.grammar import limits
@@ -22,7 +21,7 @@ def data(ctx: Context, ref: Any) -> Table:
     name, has_split, split = require(ref, str, "A table's ref").partition("#")
 
     def read() -> Table:
-        file = read_table(find_table(name, search_folders(ctx.folder, ctx.data_root)))
+        file = ctx.setting.table(name, ctx.folder)
         ctx.notes.files[name] = (file.path, file.digest)
         return columns.make_table(name, file.records)
 

@@ -1,0 +1,96 @@
+"""A document that has passed the front end. Each later phase is computed when it is first asked for."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tracelang.compiler.components import SITES
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.inputs.checkpoints import Checkpoint
+from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.ir.nodes import Gradient, Live, Node, Read, Run, Tensor, Write, walk
+from tracelang.compiler.ir.verify import verify
+from tracelang.compiler.json_frontend.outline import Outline, PointOutline
+from tracelang.compiler.json_frontend.wording import in_json_terms
+from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
+from tracelang.compiler.lower.cone import Cone, plan_cones, repeats
+from tracelang.compiler.lower.emit import emit
+from tracelang.compiler.manifest import Manifest
+from tracelang.compiler.passes import optimize
+from tracelang.compiler.program import ModelSpec, Program, later_steps
+from tracelang.errors import Diagnostic
+from tracelang.grammar import syntax as s
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A document that has no errors."""
+
+    source: Source
+    overrides: dict[str, str]
+    syntax: tuple[s.Document, ...]  # the document after `--set`, then its libraries
+    checkpoint: Checkpoint
+    ctx: Context
+    roots: tuple[Tensor, ...]
+    manifest: Manifest
+    optimizing: bool
+    outline: Outline | None = None  # of a JSON document, which has no `syntax`
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.roots)
+
+    @cached_property
+    def optimized(self) -> tuple[Tensor, ...]:
+        verify(self.roots, self.roots, "the front end")
+        return optimize(self.ctx.graph, self.roots, self.ctx.model) if self.optimizing else self.roots
+
+    @cached_property
+    def cones(self) -> dict[Run, Cone]:
+        return plan_cones(self.ctx.graph, walk(self.optimized), self.ctx.model) if self.optimizing else {}
+
+    @cached_property
+    def program(self) -> Program:
+        model, options = self.ctx.model, self.ctx.options
+        sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live | Gradient))
+        eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
+        spec = ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
+        repeated = repeats(self.nodes)
+        runs = ((node, later_steps(node.generation)) for node in self.nodes if isinstance(node, Run))
+        naive = model.layers * sum(
+            repeated.get(run, 1) * sum(len(ids) + more for ids in run.ids if ids) for run, more in runs
+        )
+        return Program(spec, *emit(self.optimized, self.cones, model), naive, self.optimizing)
+
+    @cached_property
+    def warnings(self) -> list[Diagnostic]:
+        found = idle_writes(self.nodes, walk(self.optimized)) + saves_on_watched_rows(
+            self.nodes, self.roots, self.manifest
+        )
+        found = [*self.ctx.warnings.values(), *found]
+        if self.outline is None:
+            return found
+        asked_for = self.outline.held_out_saves  # a fit's `eval` saves are on the watched rows by definition
+        return [self.worded(each) for each in found if each.code != "watched_rows" or each.span not in asked_for]
+
+    def worded(self, diagnostic: Diagnostic) -> Diagnostic:
+        """In the terms of this document's format."""
+        if self.outline is None:
+            return diagnostic
+        message, remedy = in_json_terms(diagnostic.code, diagnostic.message, diagnostic.remedy)
+        return replace(diagnostic, message=message, remedy=remedy)
+
+    def produced_at(self, point: PointOutline) -> str:
+        return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
+
+    @cached_property
+    def produced_by(self) -> str:
+        """Of the experiment, not of its spelling: no comments or layout, and the model by its content."""
+        if self.outline is not None:
+            digests = [self.produced_at(point) for point in self.outline.points]
+            return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+        options = self.ctx.options
+        statements = [[each for each in document if not isinstance(each, s.Model)] for document in self.syntax]
+        files = sorted((ref, digest) for ref, (_, digest) in self.ctx.notes.files.items())
+        canonical = (self.ctx.model_identity(), options.dtype, options.bos, options.attn, statements, files)
+        return hashlib.sha256(ascii(canonical).encode()).hexdigest()
