@@ -8,7 +8,7 @@ from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.ir.nodes import Gradient, Live, Node, Read, Run, Tensor, Write, walk
+from tracelang.compiler.ir.nodes import Gradient, Graph, Live, Node, Read, Run, Tensor, Write, walk
 from tracelang.compiler.ir.verify import verify
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
@@ -50,17 +50,31 @@ class Checked:
         return plan_cones(self.ctx.graph, walk(self.optimized), self.ctx.model) if self.optimizing else {}
 
     @cached_property
-    def program(self) -> Program:
+    def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options
         sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live | Gradient))
         eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
-        spec = ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
+        return ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
+
+    @cached_property
+    def naive_block_tokens(self) -> int:
         repeated = repeats(self.nodes)
         runs = ((node, later_steps(node.generation)) for node in self.nodes if isinstance(node, Run))
-        naive = model.layers * sum(
+        return self.ctx.model.layers * sum(
             repeated.get(run, 1) * sum(len(ids) + more for ids in run.ids if ids) for run, more in runs
         )
-        return Program(spec, *emit(self.optimized, self.cones, model), naive, self.optimizing)
+
+    @cached_property
+    def program(self) -> Program:
+        emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
+        return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing)
+
+    def program_for(self, roots: tuple[Tensor, ...]) -> Program:
+        """A part of the work, with the attention that the whole document needs."""
+        graph = Graph()  # its own, so that what the passes add goes when the part is done
+        for node in walk(roots):
+            graph.add(node)
+        return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program._replace(model=self.spec)
 
     @cached_property
     def warnings(self) -> list[Diagnostic]:

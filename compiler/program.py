@@ -167,7 +167,21 @@ class Train(NamedTuple):
     cells: int
 
 
-Instruction = Compute | Forward | Differentiate | Train
+class Windows(NamedTuple):
+    """Instructions that run on a few rows at a time, and the slots that outlive them."""
+
+    out: int
+    rows: int
+    instructions: tuple[Any, ...]
+    joined: tuple[int, ...]
+    saved: tuple[int, ...]  # results that no other instruction needs
+    pooled: tuple[Compute, ...]  # reductions over rows; in a window, each one's slot holds its operand
+    held: int  # the most numbers at once, were a window all the rows
+    args: tuple[int, ...]
+    cells: int
+
+
+Instruction = Compute | Forward | Differentiate | Train | Windows
 
 
 class ModelSpec(NamedTuple):

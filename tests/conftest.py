@@ -1,4 +1,5 @@
 import json
+import os
 import textwrap
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,9 @@ from tracelang.runtime.saves.results import assembled
 from tracelang.runtime.saves.tables import records
 
 ROOT = Path(__file__).parents[1]
+
+# Before anything imports Ray or nnsight, which would otherwise reach beyond this machine.
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NDIF_HOST="http://127.0.0.1:9")
 
 # Rows of unequal length. In each, clean and corrupt agree for a few tokens and have the same count.
 ROWS = [

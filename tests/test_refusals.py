@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import shutil
+import sys
 from unittest import mock
 
 import huggingface_hub.errors
@@ -139,6 +140,7 @@ SURROUNDINGS = {
         "transformers.AutoModelForCausalLM.from_pretrained", RuntimeError("CUDA out of memory")
     ),
     "unsupported engine": lambda *_: ["--engine", "ndif"],
+    "cluster_failed": lambda _, patch: patch.setitem(sys.modules, "ray", None) or ["--ray", "local"],
     "bad_device": lambda *_: ["--device-map", "cuda:99"],
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),

@@ -227,6 +227,8 @@ REFUSALS: dict[str, Code] = {
         ("diverged", RuntimeError, "A loss or its gradient became infinite or NaN.", "Lower `lr`."),
         ("site_misfired", RuntimeError, "A site did not fire exactly once in a forward pass.",
          "Use the model as transformers defines it."),
+        ("cluster_failed", RuntimeError, "Ray is missing or cannot be reached, or its workers keep failing.",
+         "Check the address, and each node's install and memory."),
         ("output_failed", RuntimeError, "`--out` cannot be written.", "Free space, or choose another folder."),
         ("internal_error", RuntimeError, "A fault in Tracelang itself.", "Report it, with `--traceback`."),
     ),

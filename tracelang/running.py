@@ -1,22 +1,25 @@
 """Runs a checked document: loads the model, executes the program, and writes what it declares."""
 
-import hashlib
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import tracelang
-from tracelang import compiler, grammar, runtime, stdlib
+from tracelang import provenance
 from tracelang.compiler.checked import Checked
-from tracelang.errors import Diagnostic, Span, refusal
+from tracelang.compiler.program import Program
+from tracelang.errors import Diagnostic
 from tracelang.executors import Executor, RunOptions, open_executor
+from tracelang.runtime.core.gathering import InMemory, NewShelf
+from tracelang.runtime.core.interpreter import Outcome
 from tracelang.runtime.saves import folder
+from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.findings import findings
-from tracelang.runtime.saves.results import Finished, settled, to_result
-
-_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
+from tracelang.runtime.saves.results import Finished, settled, to_results
+from tracelang.runtime.saves.spool import Spool
+from tracelang.sharing import Computed, Served, Workers, compute_in_shares, pieces_of
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,49 @@ def run_document(checked: Checked, out: Path | None, options: RunOptions, model:
     if out is not None:
         inputs = [path for path, _ in checked.ctx.notes.files.values()]
         folder.prepare(out, checked.manifest.files, list(documents), [checked.source.path, *inputs])
-    executor = open_executor(checked, options, model)
-    finished, work = compute(checked, executor, options)
-    found, record = [checked.worded(each) for each in findings(finished)], _record(checked, options, executor)
+    pieces, work, served = _compute(checked, options, model, out, None)
+    results, texts = to_results(pieces)
+    manifest = settled(checked.manifest, results, texts)
+    finished = Finished(manifest, results, checked.ctx.tokenizer.decode, provenance.stamp(checked, options))
+    found, record = [checked.worded(each) for each in findings(finished)], provenance.record(checked, options, served)
     written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished), record)
     return Report(written, work, found, finished)
+
+
+def run_shard(checked: Checked, options: RunOptions, shard: tuple[int, int]) -> dict[str, int]:
+    """Computes one share into the cache, and gives the work that it took."""
+    return _compute(checked, options, None, options.cache, shard).work
+
+
+def _compute(
+    checked: Checked, options: RunOptions, model: Any, disk: Path | None, shard: tuple[int, int] | None
+) -> Computed:
+    new_shelf: NewShelf = InMemory if disk is None else Spool(disk).shelf
+    if options.cache is None and options.ray is None:
+        executor = open_executor(checked, options, model)
+        outcome, served = executor.execute(checked.program, new_shelf), provenance.served_by(executor)
+        return Computed(pieces_of(outcome, checked.roots, served), outcome.work, [served])
+
+    def open_workers() -> AbstractContextManager[Workers]:
+        if options.ray is None:
+            return nullcontext(_OneWorker(open_executor(checked, options, model), new_shelf))
+        from tracelang.cluster import cluster
+
+        return cluster(checked, options)
+
+    cache, context = Cache(options.cache) if options.cache else None, provenance.cache_context(checked, options)
+    return compute_in_shares(checked, open_workers, cache, context, shard, new_shelf)
+
+
+@dataclass
+class _OneWorker:
+    executor: Executor
+    new_shelf: NewShelf
+    count: int = 1
+
+    def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, Served]]:
+        for at, program in enumerate(programs):
+            yield at, self.executor.execute(program, self.new_shelf), provenance.served_by(self.executor)
 
 
 def _documents(checked: Checked) -> dict[str, bytes]:
@@ -63,67 +104,3 @@ def _writers(checked: Checked, documents: dict[str, bytes], finished: Finished) 
         writers[file.path] = folder.writer_for(file, stamped.get(file.path.partition("/")[0], finished))
     order = {name: at for at, name in enumerate(stamped)}
     return dict(sorted(writers.items(), key=lambda item: order.get(item[0].partition("/")[0], -1)))
-
-
-def compute(checked: Checked, executor: Executor, options: RunOptions) -> tuple[Finished, dict[str, int]]:
-    program = checked.program
-    outcome = executor.execute(program)
-    if outcome.refusal is not None:
-        parts = dict(outcome.refusal)
-        span = parts.pop("span")
-        raise refusal(span=span and Span(*span), **parts)
-    stamp = {
-        "produced_by": checked.produced_by,
-        "model_key": _portable(checked.checkpoint.key),
-        "model_revision": checked.ctx.model_identity(),
-        "model_dtype": program.model.dtype,
-        "engine": options.engine,
-    }
-    results = [to_result(value) for value in outcome.results]
-    return Finished(
-        settled(checked.manifest, results, outcome.texts), results, checked.ctx.tokenizer.decode, stamp
-    ), outcome.work
-
-
-def _portable(path: str) -> str:
-    """A record holds no absolute path, so that it is the same on every machine."""
-    bare = path.strip('"')
-    return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
-
-
-def _record(checked: Checked, options: RunOptions, executor: Executor) -> dict[str, Any]:
-    return {
-        "engine": options.engine,
-        "remote": executor.remote,
-        "batch_size": options.batch_size,
-        "optimized": checked.optimizing,
-        "versions": {name: metadata.version(name) for name in _VERSIONS},
-        "tracelang": code_digest(),
-        "served_dtype": executor.served_dtype,
-        "model": {
-            "key": _portable(checked.checkpoint.key),
-            "revision": checked.ctx.options.revision,
-            "commit": checked.ctx.model_identity(),
-        },
-        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
-        "set": {name: _portable(text) for name, text in checked.overrides.items()},
-        "produced_by": checked.produced_by,
-    }
-
-
-def code_digest() -> str:
-    """The same for a checkout and for an installed wheel."""
-    roots = {
-        f"{package.__name__.rpartition('.')[2]}/": Path(package.__path__[0])
-        for package in (compiler, grammar, runtime, stdlib)
-    }
-    files = {
-        prefix + path.relative_to(root).as_posix(): path
-        for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
-        for path in root.rglob("*")
-        if path.suffix in (".py", ".lark", ".tl", ".json")
-    }
-    digest = hashlib.sha256()
-    for name in sorted(files):
-        digest.update(name.encode() + hashlib.sha256(files[name].read_bytes()).digest())
-    return digest.hexdigest()

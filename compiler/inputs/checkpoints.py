@@ -22,7 +22,7 @@ DESCRIPTION_FILES = (
     "vocab.json",
     "merges.txt",
 )
-_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -37,15 +37,21 @@ class Checkpoint:
         if self.commit is not None:
             return self.commit
         digest = hashlib.sha256()
-        for name in (*DESCRIPTION_FILES, *self._weight_files()):
-            if (self.folder / name).is_file():
-                with (self.folder / name).open("rb") as file:
-                    digest.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        for path in self.files():
+            with path.open("rb") as file:
+                digest.update(
+                    path.relative_to(self.folder).as_posix().encode() + hashlib.file_digest(file, "sha256").digest()
+                )
         return digest.hexdigest()
+
+    def files(self) -> list[Path]:
+        """Those that describe the model, then its weights."""
+        paths = (self.folder / name for name in (*DESCRIPTION_FILES, *self._weight_files()))
+        return [path for path in paths if path.is_file()]
 
     def fetch_weights(self) -> None:
         if self.commit is not None and not self._has_weights():
-            download(self.key, self.commit, [_WEIGHTS, _WEIGHTS_INDEX])
+            download(self.key, self.commit, [_WEIGHTS, WEIGHTS_INDEX])
             download(self.key, self.commit, self._weight_files())
         if not self._has_weights():
             raise refusal(
@@ -60,7 +66,7 @@ class Checkpoint:
     def _weight_files(self) -> list[str]:
         try:
             if not (self.folder / _WEIGHTS).is_file():
-                return sorted(set(json.loads((self.folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+                return sorted(set(json.loads((self.folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
         except (OSError, ValueError, KeyError):
             pass  # `fetch_weights` reports the single file as missing
         return [_WEIGHTS]

@@ -222,6 +222,11 @@ def dependants(
     return found
 
 
+def is_small(node: Node) -> bool:
+    """A few numbers for each row or token, as a metric is and an activation is not."""
+    return isinstance(node, Tensor) and "feature" not in node.type.names and "key" not in node.type.names
+
+
 def is_live(node: Node) -> bool:
     return isinstance(node, Tensor) and bool(node.type.live)
 

@@ -7,6 +7,7 @@ that the others span, the two have the same cells. Under generation, the rectang
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tracelang.compiler.components import boundaries
 from tracelang.compiler.inputs.model_facts import ModelFacts
@@ -26,7 +27,7 @@ from tracelang.compiler.ir.nodes import (
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
 from tracelang.compiler.program import FROM_TOKENS, Keep, Rectangle
 
-# A base that would keep more numbers than this is not used.
+# A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
 _MOST_KEPT = 1 << 30
 
 
@@ -36,7 +37,7 @@ class Cone:
     base: Run | None = None
     demands: list[Rectangle] = field(default_factory=list)  # of the runs whose base this is
 
-    @property
+    @cached_property
     def keep(self) -> Keep | None:
         return _keep(self.demands) if self.demands else None
 
@@ -83,7 +84,9 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
         demands = [each for run in gains for each in _demands(run, offers[run])]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
         price = block_tokens(grown) - (block_tokens(cones[base].rectangle) if base in cones else 0)
-        if sum(gains.values()) > price and kept_cells(grown, _keep(demands), model) <= _MOST_KEPT:
+        kept = kept_cells(grown, _keep(demands), model)
+        fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
+        if sum(gains.values()) > price and fits:
             bases.add(base)
             cones[base] = Cone(grown)
             cones.update({run: Cone(offers[run], base) for run in gains})

@@ -9,16 +9,17 @@ from tracelang.compiler.ir import nodes as ir
 from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, walk
 from tracelang.compiler.ir.types import Ragged
 from tracelang.compiler.lower.cone import Cone, kept_cells, writes_within
+from tracelang.compiler.lower.stages import Stage, staged
 
 
 def emit(
-    roots: tuple[Tensor, ...], cones: dict[Run, Cone], model: ModelFacts
+    roots: tuple[Tensor, ...], cones: dict[Run, Cone], model: ModelFacts, in_windows: bool
 ) -> tuple[tuple[p.Instruction, ...], tuple[p.Output, ...]]:
     """A run with no cone becomes the model's own whole forward pass."""
     emitter = _Emitter(cones, model)
-    return emitter.instructions(emitter.in_order(roots)), tuple(
-        p.Output(emitter.slot(root), root.type.names) for root in roots
-    )
+    nodes = emitter.in_order(roots)
+    instructions = emitter.instructions(staged(nodes, roots, emitter.needs, emitter.cells) if in_windows else nodes)
+    return instructions, tuple(p.Output(emitter.slot(root), root.type.names) for root in roots)
 
 
 class _Emitter:
@@ -82,13 +83,21 @@ class _Emitter:
                 goals.append([node])
             else:
                 latest[node] = max((latest[each] for each in node.inputs), default=0)
-                small = isinstance(node, Tensor) and "feature" not in node.type.names and "key" not in node.type.names
-                if node in results or (small and latest[node]):
+                if node in results or (ir.is_small(node) and latest[node]):
                     goals[latest[node]].append(node)
         return walk((node for group in goals for node in group), self.needs)
 
-    def instructions(self, nodes: Sequence[Node], probes: Sequence[ir.Gradient] = ()) -> tuple[p.Instruction, ...]:
-        reads = ir.reads_by_run(nodes)
+    def cells(self, node: Node) -> int:
+        """Of a value, or of what a base run keeps."""
+        if isinstance(node, Tensor):
+            return node.type.cells
+        cone = self.cones.get(node) if isinstance(node, Run) else None
+        return kept_cells(cone.rectangle, cone.keep, self.model) if cone and cone.keep else 0
+
+    def instructions(
+        self, nodes: Sequence[Node | Stage], probes: Sequence[ir.Gradient] = ()
+    ) -> tuple[p.Instruction, ...]:
+        reads = ir.reads_by_run(node for node in nodes if isinstance(node, Read))
         gradients: dict[Node, list[ir.Gradient]] = {}
         for node in nodes:
             if isinstance(node, ir.Gradient):
@@ -103,7 +112,32 @@ class _Emitter:
                 made.append(self.differentiate(node, gradients[node]))
             elif isinstance(node, Fit):
                 made.append(self.train(node))
+            elif isinstance(node, Stage):
+                made.append(self.windows(node))
         return tuple(made)
+
+    def windows(self, stage: Stage) -> p.Windows:
+        pooled = {self.slot(node): self.compute(node) for node in stage.pooled if isinstance(node, Op)}
+        steps = list(self.instructions(stage.nodes))
+        needed = {slot for step in steps for slot in step.args}
+        for at, step in enumerate(steps):
+            if step.out in pooled:
+                steps[at] = p.Compute(step.out, "same", step.args, (), 0)
+            elif isinstance(step, p.Forward) and step.out not in needed:  # it is a base only in another stage
+                steps[at] = step._replace(keep=None)
+        joined, saved, args = (tuple(map(self.slot, nodes)) for nodes in (stage.joined, stage.saved, stage.needs))
+        cells = sum(map(self.cells, (*stage.joined, *stage.pooled)))
+        return p.Windows(
+            self.slot(object()),
+            stage.rows,
+            tuple(steps),
+            joined,
+            saved,
+            tuple(pooled.values()),
+            stage.held,
+            args,
+            cells,
+        )
 
     def compute(self, op: Op) -> p.Compute:
         options = tuple(self.plain(each) if isinstance(each, Ragged) else each for each in op.options)
@@ -111,7 +145,6 @@ class _Emitter:
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
         cone = self.cones.get(run)
-        keep = cone.keep if cone else None
         return p.Forward(
             out=self.slot(run),
             ids=self.plain(run.ids),
@@ -120,10 +153,9 @@ class _Emitter:
             included=self.slot(run.inputs[-1]) if run.filtered else None,
             rectangle=cone.rectangle if cone else None,
             base=self.slot(cone.base) if cone and cone.base else None,
-            keep=keep,
+            keep=cone.keep if cone else None,
             args=tuple(map(self.slot, self.needs(run))),
-            cells=sum(read.type.cells for read in reads)
-            + (kept_cells(cone.rectangle, keep, self.model) if cone and keep else 0),
+            cells=sum(map(self.cells, (run, *reads))),
             generation=run.generation,
             probes=tuple(map(self.capture, probes)),
         )

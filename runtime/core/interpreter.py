@@ -5,14 +5,17 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, Train
+from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.forwards import Forwards, is_out_of_memory
 from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.gathering import InMemory, Joined, NewShelf, Pooled
 from tracelang.runtime.core.operations import compute_together
-from tracelang.runtime.core.schedule import Budget, Step, pack, schedule
+from tracelang.runtime.core.schedule import Budget, Step, pack, schedule, schedule_window, windows_of
 from tracelang.runtime.core.training import train
 from tracelang.runtime.core.values import CPU, Refused, Value, arrange, refuse, transformed
+
+_LEAST_SHELVED = 1 << 14  # numbers
 
 
 class Progress(Protocol):
@@ -30,10 +33,13 @@ class Outcome(NamedTuple):
     refusal: dict[str, Any] | None
 
 
-def execute(program: Program, engine: Engine, budget: Budget, progress: Progress) -> Outcome:
+def execute(
+    program: Program, engine: Engine, budget: Budget, progress: Progress, new_shelf: NewShelf = InMemory
+) -> Outcome:
+    """The results' data go on shelves."""
     try:
         with torch.no_grad(), engine.faster_kernels() if program.fuse else nullcontext():
-            return _Interpreter(program, engine, budget, progress).run()
+            return _Interpreter(program, engine, budget, progress, new_shelf).run()
     except Refused as refused:
         return Outcome([], [], {}, refused.args[0])
     except (MemoryError, RuntimeError) as error:
@@ -44,25 +50,54 @@ def execute(program: Program, engine: Engine, budget: Budget, progress: Progress
 
 
 class _Interpreter:
-    def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress):
+    def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress, new_shelf: NewShelf):
         self.program, self.engine, self.budget, self.progress = program, engine, budget, progress
         self.forwards = Forwards(engine, program.model, budget, progress.update)
         self.schedules: dict[int, list[Step]] = {}
+        self.new_shelf = new_shelf
+        self.wanted = {output.slot: output.dims for output in program.outputs}
+        self.results: dict[int, Value] = {}
 
     def run(self) -> Outcome:
         program, frame = self.program, Frame()
-        wanted = {output.slot: output.dims for output in program.outputs}
-        results: dict[int, Value] = {}
         for step in schedule(program.instructions, program.fuse):
             self._step(step, frame)
             for slot in step.frees:
                 value = frame.values.pop(slot)
-                if slot in wanted:  # copied, since a view would keep its whole fused batch alive
-                    results[slot] = transformed(
-                        arrange(value, wanted[slot]), wanted[slot], lambda t: t.to(CPU, copy=True)
-                    )
+                if slot in self.wanted:
+                    self.results[slot] = self._shelved(self._as_result(slot, value))
         work = self.forwards.work | {"naive_block_tokens": program.naive_block_tokens}
-        return Outcome([results[output.slot] for output in program.outputs], self.engine.texts, work, None)
+        return Outcome([self.results[output.slot] for output in program.outputs], self.engine.texts, work, None)
+
+    def _as_result(self, slot: int, value: Value) -> Value:
+        """Copied, since a view would keep its whole fused batch alive."""
+        return transformed(arrange(value, self.wanted[slot]), self.wanted[slot], lambda t: t.to(CPU, copy=True))
+
+    def _shelved(self, value: Value) -> Value:
+        if value.data.numel() < _LEAST_SHELVED:
+            return value
+        shelf = self.new_shelf(tuple(value.data.shape), 0)
+        shelf.put(0, value.data)
+        return value._replace(data=shelf.whole())
+
+    def _windows(self, stage: Windows, outer: Frame) -> None:
+        gathered: dict[int, Joined | Pooled] = {each.out: Pooled(*each.options) for each in stage.pooled}
+        gathered |= {slot: Joined(stage.rows, InMemory) for slot in stage.joined}
+        saved = {slot: Joined(stage.rows, self.new_shelf) for slot in stage.saved}
+        windows = windows_of(stage, self.budget)
+        steps = schedule_window(stage, windows)
+        for rows in windows:
+            frame = Frame(outer, rows)
+            for step in steps:
+                self._step(step, frame)
+                for slot in step.frees:
+                    value = frame.values.pop(slot, None)
+                    if slot in saved:
+                        saved[slot].add(self._as_result(slot, value), len(rows))
+                    elif slot in gathered:
+                        gathered[slot].add(value, len(rows))
+        self.results.update({slot: each.value() for slot, each in saved.items()})
+        outer.values.update({stage.out: None, **{slot: each.value() for slot, each in gathered.items()}})
 
     def _step(self, step: Step, frame: Frame) -> None:
         compute_together(self.engine, step.computes, frame)
@@ -70,6 +105,8 @@ class _Interpreter:
         for each in step.nested:
             if isinstance(each, Train):
                 frame.values[each.out] = train(each, frame, self._evaluate, self._report)
+            elif isinstance(each, Windows):
+                self._windows(each, frame)
             else:
                 self._differentiate(each, frame)
 
@@ -87,8 +124,8 @@ class _Interpreter:
         """Rows do not meet in the metric, so the gradient of their sum holds each row's own."""
         forward = backward.forward
         buffers = self.forwards.buffers(forward.probes, forward, outer)
-        for batch in pack([forward], None, self.budget, self.program.model.layers):
-            frame = Frame(outer, [lane.row for lane in batch])
+        for batch in pack([forward], outer.rows, self.budget, self.program.model.layers):
+            frame = Frame(outer, [lane.place for lane in batch])
             with torch.enable_grad():
                 metric = self._evaluate(backward.metric, frame)
                 total = torch.where(metric.state == ELIGIBLE, metric.data, 0.0).sum()

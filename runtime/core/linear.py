@@ -61,6 +61,7 @@ def cayley(_: Engine, args: list[Value]) -> Value:
     """(I - A)^-1 (I + A) E, for A = W E^T - E W^T. A has rank 2k, so by Woodbury's identity the solve is that small."""
     weight = arrange(args[0], _MATRIX).data
     first = torch.eye(*weight.shape, device=weight.device)
+    weight = weight * (1 - first)  # its diagonal cancels in A, and AdamW would magnify the rounding that it got
     left, right = torch.cat([weight, first], 1), torch.cat([first, -weight], 1)
     small = torch.eye(left.shape[1], device=weight.device) - right.T @ left
     return eligible(_MATRIX, first + 2 * left @ torch.linalg.solve(small, right.T @ first))

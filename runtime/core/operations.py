@@ -30,6 +30,8 @@ _FUSIBLE: dict[str, Callable[..., Value]] = {
 _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "constant": pointwise.constant,
     "stored": pointwise.stored,
+    "held": pointwise.held,
+    "same": lambda _, args: args[0],
     "noise": pointwise.noise,
     "row_status": pointwise.row_status,
     "require_rows": pointwise.require_rows,
@@ -65,7 +67,15 @@ _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls tha
 
 def compute(engine: Engine, instruction: Compute, frame: Frame) -> None:
     args = [frame.get(slot) for slot in instruction.args]
+    if instruction.op == "noise" and frame.rows is not None:
+        instruction = _for_rows(instruction, frame.rows)
     frame.values[instruction.out] = _apply(engine, instruction, args)
+
+
+def _for_rows(noise: Compute, chosen: list[int]) -> Compute:
+    """Noise has no operand for a frame to cut."""
+    *options, rows, shapes = noise.options
+    return noise._replace(options=(*options, [rows[at] for at in chosen], [shapes[at] for at in chosen]))
 
 
 def _apply(engine: Engine, instruction: Compute, args: list[Any]) -> Value:

@@ -77,11 +77,18 @@ def constant(engine: Engine, _: list[Value], dims: tuple[str, ...], shape: Any, 
 def stored(
     engine: Engine, _: list[Value], dims: tuple[str, ...], dtype: str, shape: Any, data: bytes, states: Any
 ) -> Value:
-    def read(content: bytes, name: str) -> Tensor:
-        return torch.frombuffer(bytearray(content), dtype=getattr(torch, name)).reshape(shape)
+    value = eligible(dims, _from_bytes(data, dtype, shape).float().to(engine.device))
+    return value._replace(state=_from_bytes(states, "int8", shape).to(engine.device)) if states else value
 
-    value = eligible(dims, read(data, dtype).float().to(engine.device))
-    return value._replace(state=read(states, "int8").to(engine.device)) if states else value
+
+def held(engine: Engine, _: list[Value], dims: tuple[str, ...], arrays: Any) -> Value:
+    """A value that an earlier program computed."""
+    found = {name: _from_bytes(content, dtype, shape).to(engine.device) for name, dtype, shape, content in arrays}
+    return Value(dims, found.pop("data"), found.pop("state"), found)
+
+
+def _from_bytes(content: bytes, dtype: str, shape: Any) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=getattr(torch, dtype)).reshape(shape)
 
 
 def seeded(*parts: Any) -> torch.Generator:

@@ -1,7 +1,7 @@
 """Operations that pool cells. All skip the ineligible ones."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tracelang.runtime.core.pointwise import seeded, truth
 from tracelang.runtime.core.values import CPU, RAGGED, Value, align, arrange, integers, select, stacked, stretched
 
 
-def _pooled(value: Value, names: tuple[str, ...]) -> tuple[tuple[str, ...], Tensor, Tensor]:
+def pooled(value: Value, names: tuple[str, ...]) -> tuple[tuple[str, ...], Tensor, Tensor]:
     """The other dimensions, and the data and the states with these flattened into a last one."""
     kept = tuple(name for name in value.dims if name not in names)
     _, data, state, _ = arrange(value, (*kept, *names))
@@ -20,37 +20,54 @@ def _pooled(value: Value, names: tuple[str, ...]) -> tuple[tuple[str, ...], Tens
     return kept, data.reshape(*data.shape[: len(kept)], -1), state.reshape(*state.shape[: len(kept)], -1)
 
 
+def counted(dims: tuple[str, ...], data: Tensor, n: Tensor, present: Tensor, reason: Tensor) -> Value:
+    state = reason.masked_fill(present == 0, ABSENT).masked_fill(n > 0, ELIGIBLE)
+    return Value(dims, data, state, {"n": n, "excluded": present - n})
+
+
 def _counted(dims: tuple[str, ...], data: Tensor, state: Tensor) -> Value:
-    count, present = (state == ELIGIBLE).sum(-1), (state != ABSENT).sum(-1)
-    reason = state.masked_fill(state == ABSENT, ELIGIBLE).amax(-1).masked_fill(present == 0, ABSENT)
-    return Value(dims, data, reason.masked_fill(count > 0, ELIGIBLE), {"n": count, "excluded": present - count})
+    reason = state.masked_fill(state == ABSENT, ELIGIBLE).amax(-1)
+    return counted(dims, data, (state == ELIGIBLE).sum(-1), (state != ABSENT).sum(-1), reason)
 
 
-def _with_missing_rows_filled(value: Value, names: tuple[str, ...]) -> Value:
-    """A missing row has one cell. Pooled token by token, it must count as excluded at each of them."""
+def filled_missing_rows(value: Value, names: tuple[str, ...], everywhere: bool = False) -> Value:
+    """A missing row has one cell. Pooled token by token, it must count as excluded wherever another row has one."""
     state = value.state
     for name in RAGGED:
         if "row" in names and name in value.dims and name not in names:
             first = state.narrow(value.dims.index(name), 0, 1)
-            elsewhere = (state != ABSENT).any(value.dims.index("row"), keepdim=True)
+            elsewhere = (state != ABSENT).any(value.dims.index("row"), keepdim=True) | everywhere
             state = torch.where((state == ABSENT) & (first != ELIGIBLE) & elsewhere, first, state)
     return value._replace(state=state)
 
 
-def reduce(_: Engine, args: list[Value], kind: str, names: tuple[str, ...]) -> Value:
-    dims, data, state = _pooled(_with_missing_rows_filled(args[0], names), names)
-    counts = state == ELIGIBLE
+class Summary(NamedTuple):
+    n: Tensor
+    total: Tensor  # or the least, or the most
+    squares: Tensor | None  # about the mean
+
+
+def summarized(kind: str, data: Tensor, counts: Tensor) -> Summary:
+    n = counts.sum(-1)
     if kind in ("min", "max"):
         filled = torch.where(counts, data, math.inf if kind == "min" else -math.inf)
-        return _counted(dims, filled.amin(-1) if kind == "min" else filled.amax(-1), state)
-    count = counts.sum(-1)
-    result = torch.where(counts, data, 0.0).sum(-1)
-    if kind != "sum":
-        result = result / count.clamp(min=1)
-    if kind in ("std", "stderr"):
-        squares = torch.where(counts, data - result[..., None], 0.0).square().sum(-1)
-        result = (squares / (count - 1) / (count if kind == "stderr" else 1)).sqrt()
-    return _counted(dims, result, state)
+        return Summary(n, filled.amin(-1) if kind == "min" else filled.amax(-1), None)
+    total = torch.where(counts, data, 0.0).sum(-1)
+    if kind not in ("std", "stderr"):
+        return Summary(n, total, None)
+    return Summary(n, total, torch.where(counts, data - (total / n.clamp(min=1))[..., None], 0.0).square().sum(-1))
+
+
+def concluded(kind: str, summary: Summary) -> Tensor:
+    n, total, squares = summary
+    if squares is not None:
+        return (squares / (n - 1) / (n if kind == "stderr" else 1)).sqrt()
+    return total / n.clamp(min=1) if kind == "mean" else total
+
+
+def reduce(_: Engine, args: list[Value], kind: str, names: tuple[str, ...]) -> Value:
+    dims, data, state = pooled(filled_missing_rows(args[0], names), names)
+    return _counted(dims, concluded(kind, summarized(kind, data, state == ELIGIBLE)), state)
 
 
 def _by_row(value: Value) -> Value:
@@ -91,7 +108,7 @@ def _descending(data: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
 
 def argmax(_: Engine, args: list[Value], name: str) -> Value:
     value, labels = align(args, (name,))
-    dims, data, state = _pooled(value, (name,))
+    dims, data, state = pooled(value, (name,))
     counts = state == ELIGIBLE
     best = torch.where(counts, data.clamp(min=torch.finfo(data.dtype).min), -math.inf).argmax(-1, keepdim=True)
     spoiled = (data.isnan() & counts).any(-1)
@@ -99,7 +116,7 @@ def argmax(_: Engine, args: list[Value], name: str) -> Value:
 
 
 def top(_: Engine, args: list[Value], k: int, names: tuple[str, ...]) -> Value:
-    dims, data, state = _pooled(args[0], names)
+    dims, data, state = pooled(args[0], names)
     order, spoiled = _descending(data, state == ELIGIBLE)
     marks = torch.zeros_like(order, dtype=torch.bool).scatter(-1, order[..., :k], True)
     value = arrange(args[0], (*dims, *names))

@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 from tracelang.compiler.program import (
     FROM_TOKENS,
+    Block,
     Compute,
     Differentiate,
     Forward,
     Instruction,
     Program,
     Train,
+    Windows,
     later_steps,
 )
 
 CPU_TOKENS = 1024
-_WINDOW_CELLS = 1 << 23
-_WINDOW_INSTRUCTIONS = 8192
+_WINDOW_CELLS = 1 << 25
+_STRETCH_CELLS = 1 << 23
+_STRETCH_INSTRUCTIONS = 8192
 
 
 class Budget(NamedTuple):
@@ -31,7 +34,7 @@ class Step(NamedTuple):
 
     computes: list[Compute]
     forwards: list[Forward]
-    nested: list[Differentiate | Train]
+    nested: list[Differentiate | Train | Windows]
     frees: list[int]
 
 
@@ -48,15 +51,15 @@ class Lane(NamedTuple):
     last: int
 
 
-def schedule(instructions: Sequence[Instruction], fuse: bool) -> list[Step]:
-    groups = (
-        [g for window in _windows(instructions) for g in _waves(window)] if fuse else [[each] for each in instructions]
-    )
+def schedule(instructions: Sequence[Instruction], fuse: bool, share: float = 1.0) -> list[Step]:
+    """`share` is the part of the rows that the instructions will be given."""
+    waves = (group for stretch in _stretches(instructions, share) for group in _waves(stretch))
+    groups = list(waves) if fuse else [[each] for each in instructions]
     steps = [
         Step(
             [each for each in group if isinstance(each, Compute)],
             [each for each in group if isinstance(each, Forward)],
-            [each for each in group if isinstance(each, Differentiate | Train)],
+            [each for each in group if isinstance(each, Differentiate | Train | Windows)],
             [],
         )
         for group in groups
@@ -70,35 +73,50 @@ def schedule(instructions: Sequence[Instruction], fuse: bool) -> list[Step]:
 
 
 def outputs_of(instruction: Instruction) -> list[int]:
+    if isinstance(instruction, Windows):
+        return [instruction.out, *instruction.joined, *(each.out for each in instruction.pooled)]
     captures = (
         instruction.forward.probes if isinstance(instruction, Differentiate) else getattr(instruction, "captures", ())
     )
     return [instruction.out, *(capture.out for capture in captures)]
 
 
-def _windows(instructions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
-    """Stretches whose results fit in memory together, however long the sweep is."""
-    window: list[Instruction] = []
-    cells = 0
+def _stretches(instructions: Sequence[Instruction], share: float) -> Iterator[list[Instruction]]:
+    """Instructions whose results fit in memory together, however long the sweep is."""
+    stretch: list[Instruction] = []
+    cells = 0.0
     for instruction in instructions:
-        if window and (cells + instruction.cells > _WINDOW_CELLS or len(window) == _WINDOW_INSTRUCTIONS):
-            yield window
-            window, cells = [], 0
-        window.append(instruction)
-        cells += instruction.cells
-    yield window
+        if stretch and (cells + instruction.cells * share > _STRETCH_CELLS or len(stretch) == _STRETCH_INSTRUCTIONS):
+            yield stretch
+            stretch, cells = [], 0
+        stretch.append(instruction)
+        cells += instruction.cells * share
+    yield stretch
 
 
-def _waves(window: list[Instruction]) -> list[list[Instruction]]:
+def _waves(stretch: list[Instruction]) -> list[list[Instruction]]:
     """Forwards wait for each other as little as they can, so that many share a model call."""
     ready: dict[int, tuple[int, int]] = {}
     groups: dict[tuple[int, int], list[Instruction]] = {}
-    for instruction in window:
+    for instruction in stretch:
         wave, depth = max((ready.get(slot, (0, 0)) for slot in instruction.args), default=(0, 0))
         when = (wave, depth + 1) if isinstance(instruction, Compute) else (wave + 1, 0)
         groups.setdefault(when, []).append(instruction)
         ready.update(dict.fromkeys(outputs_of(instruction), when))
     return [groups[when] for when in sorted(groups)]
+
+
+def windows_of(stage: Windows, budget: Budget) -> list[list[int]]:
+    """As many rows in each as fit in memory, but enough to fill a model call."""
+    forwards = (each.forward if isinstance(each, Differentiate) else each for each in stage.instructions)
+    tokens = next((sum(map(len, each.ids)) for each in forwards if isinstance(each, Forward)), 0)
+    count = min(-(-stage.held // _WINDOW_CELLS), -(-tokens // budget.tokens) or stage.rows)
+    count = max(1, min(count, stage.rows))
+    return [list(range(stage.rows * at // count, stage.rows * (at + 1) // count)) for at in range(count)]
+
+
+def schedule_window(stage: Windows, windows: list[list[int]]) -> list[Step]:
+    return schedule(stage.instructions, True, 1 / len(windows))
 
 
 def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
@@ -172,26 +190,33 @@ def block_tokens(batch: Sequence[Lane]) -> int:
 
 def planned_work(program: Program, budget: Budget) -> dict[str, int]:
     """Exact, unless a row stops generating or a fit stops early; then it is the most."""
-    calls, tokens = _planned(program.instructions, None, program, budget)
+    calls, tokens = _planned(schedule(program.instructions, program.fuse), None, program, budget)
     return {"model_calls": calls, "block_tokens": tokens, "naive_block_tokens": program.naive_block_tokens}
 
 
-def _planned(
-    instructions: Sequence[Instruction], rows: list[int] | None, program: Program, budget: Budget
-) -> tuple[int, int]:
+def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget: Budget) -> tuple[int, int]:
     layers, parts = program.model.layers, []
-    for step in schedule(instructions, program.fuse):
+
+    def planned(block: Block, own: list[int] | None) -> tuple[int, int]:
+        return _planned(schedule(block.instructions, program.fuse), own, program, budget)
+
+    for step in steps:
         for batch in pack(step.forwards, rows, budget, layers):
-            steps = [later_steps(lane.forward.generation) for lane in batch]
-            later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, steps)]
-            parts.append((1 + max(steps), block_tokens(batch) + layers * sum(later)))
+            more = [later_steps(lane.forward.generation) for lane in batch]
+            later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, more)]
+            parts.append((1 + max(more), block_tokens(batch) + layers * sum(later)))
         for each in step.nested:
-            if isinstance(each, Differentiate):
-                parts.append(_planned(each.metric.instructions, rows, program, budget))
-                continue
-            pool, size = each.training.rows, each.training.pairs
-            batches = [None] if pool is None else [list(pool[at : at + size]) for at in range(0, len(pool), size)]
-            epoch = [_planned(each.loss.instructions, own, program, budget) for own in batches]
-            epoch += [_planned(each.watch.instructions, None, program, budget)] if each.watch else []
-            parts += [(calls * each.training.epochs, tokens * each.training.epochs) for calls, tokens in epoch]
+            if isinstance(each, Windows):
+                windows = windows_of(each, budget)
+                inner = schedule_window(each, windows)
+                parts += [_planned(inner, window, program, budget) for window in windows]
+            elif isinstance(each, Differentiate):
+                parts.append(planned(each.metric, rows))
+            else:
+                pool, size = each.training.rows, each.training.pairs
+                batches = [None] if pool is None else [list(pool[at : at + size]) for at in range(0, len(pool), size)]
+                epoch = [planned(each.loss, own) for own in batches] + (
+                    [planned(each.watch, None)] if each.watch else []
+                )
+                parts += [(calls * each.training.epochs, tokens * each.training.epochs) for calls, tokens in epoch]
     return sum(calls for calls, _ in parts), sum(tokens for _, tokens in parts)

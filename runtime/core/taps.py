@@ -174,7 +174,7 @@ class BatchTaps:
                 gradient = gradient if seen is None else gradient.masked_fill(~seen, 0.0)
                 for piece, capture in visit.probes:
                     hits = self.geometry.hits(capture.region, piece.key)
-                    rows = integers([lane.row for lane in piece.lanes], self.engine.device)[hits.lane]
+                    rows = integers(self.frame.places, self.engine.device)[hits.place]
                     self._fill(buffers[capture.out], rows, hits.nth, piece, hits, gradient, seen)
 
     def _fill(

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracelang.compiler.manifest import Claim, Point, Series
-from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS
+from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS, Label
 from tracelang.errors import Diagnostic, Span, counted, warning
-from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells
+from tracelang.runtime.saves.results import Array, Cell, Finished, Result, axis_labels, cells
 
 _MOST_SHOWN = 5
 
@@ -27,19 +27,26 @@ def findings(finished: Finished) -> list[Diagnostic]:
 def _warnings(series: Series, finished: Finished) -> Iterator[Diagnostic]:
     points = list({point.at: point for point in series.points}.values())
     results, span = [finished.results[point.output] for point in points], Span(*series.span)
-    count = sum(int((result.reported_state == NON_FINITE).sum()) for result in results)
+    count = sum(int((part.reported_state == NON_FINITE).sum()) for result in results for part in result.parts())
     if count:
         message = f"`{series.name}` is infinite or NaN in {counted(count, 'cell')}. Tables hold null there."
         yield warning("non_finite", message, "Look for a division by zero, or an overflow in fp16.", span).diagnostic
-    shown = [np.where(result.state == ELIGIBLE, result.data, np.nan) for result in results]
-    texts = points[0].layout.categories if points[0].layout.kind == "text" else None
-    if texts:  # equal texts have different indices
-        first = np.array([texts.index(text) for text in texts])
-        shown = [np.where(np.isnan(each), each, first[np.nan_to_num(each).astype(int)]) for each in shown]
-    if len(shown) > 1 and all(np.array_equal(shown[0], each, equal_nan=True) for each in shown):
-        message = f"`{series.name}` came out the same at all {len(shown)} points of its sweep."
+    texts = points[0].layout.categories if points[0].layout.kind == "text" else ()
+    if len(results) > 1 and all(_equal(results[0], each, texts) for each in results[1:]):
+        message = f"`{series.name}` came out the same at all {len(results)} points of its sweep."
         remedy = "Check that the sweep variables reach what is measured."
         yield warning("constant_sweep", message, remedy, span).diagnostic
+
+
+def _equal(a: Result, b: Result, texts: tuple[Label, ...]) -> bool:
+    def shown(part: Result) -> Array:
+        if texts:  # equal texts may have different indices
+            return np.array([texts[int(at)] for at in part.data[part.state == ELIGIBLE]], dtype=object)
+        return np.where(part.state == ELIGIBLE, part.data, np.nan)
+
+    return a.data.shape == b.data.shape and all(
+        np.array_equal(shown(one), shown(other), equal_nan=not texts) for one, other in zip(a.parts(), b.parts())
+    )
 
 
 def _failure(claim: Claim, finished: Finished) -> Diagnostic | None:

@@ -1,5 +1,6 @@
 """A run's results as arrays, and what the writers need to know beside them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracelang.compiler.manifest import Claim, Layout, Manifest, Point, Positions, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, Label
+from tracelang.runtime.saves.spool import chunks
 
 Array = NDArray[Any]
 
@@ -24,11 +26,30 @@ class Result(NamedTuple):
     def reported_state(self) -> Array:
         return np.where((self.state == ELIGIBLE) & ~np.isfinite(self.data), NON_FINITE, self.state)
 
+    def parts(self) -> Iterator["Result"]:
+        """In order, and each small enough to work on in memory."""
+        for index in chunks(self.data):
+            yield Result(self.data[index], self.state[index], {name: each[index] for name, each in self.extras.items()})
 
-def to_result(value: Any) -> Result:
-    data = value.data.numpy()
-    extras = {name: np.broadcast_to(each.numpy(), data.shape) for name, each in value.extras.items()}
-    return Result(data, np.broadcast_to(value.state.numpy(), data.shape), extras)
+
+class Piece(NamedTuple):
+    """A result as an engine or the cache gives it."""
+
+    dims: tuple[str, ...]
+    arrays: dict[str, Array]  # "data", and what broadcasts to it: "state" and any extras
+    texts: tuple[str, ...]  # what the data indexes, if it is text
+    served: dict[str, Any]  # what `run.json` says of the engine that computed it
+
+
+def to_results(pieces: Sequence[Piece]) -> tuple[list[Result], list[str]]:
+    """And the one list that the results of text then index."""
+    results, texts = [], list[str]()
+    for _, arrays, own, _ in pieces:
+        data = arrays["data"] + np.float32(len(texts)) if own else arrays["data"]
+        extras = {name: np.broadcast_to(each, data.shape) for name, each in arrays.items() if name != "data"}
+        results.append(Result(np.asarray(data), extras.pop("state"), extras))
+        texts += own
+    return results, texts
 
 
 def settled(manifest: Manifest, results: Sequence[Result], texts: Sequence[str]) -> Manifest:
@@ -88,17 +109,19 @@ def axis_labels(series: Series, point: Point) -> dict[str, Label]:
 
 def cells(layout: Layout, result: Result) -> Iterator[Cell]:
     """Every cell that exists. Padding does not."""
-    extras = {name: each.ravel().tolist() for name, each in result.extras.items()}
-    flat = zip(np.ndindex(result.data.shape), result.data.ravel().tolist(), result.reported_state.ravel().tolist())
-    for at, (index, number, state) in enumerate(flat):
-        if state == ABSENT:
-            continue
-        places = dict(zip(layout.dims, index))
-        row = places.pop("row", None)
-        labels = _labels(layout, places, row)
-        if labels is not None:
-            value = _shown(layout, number) if state == ELIGIBLE else None
-            yield Cell(row, labels, value, state, {name: each[at] for name, each in extras.items()})
+    indices = itertools.product(*map(range, result.data.shape))
+    for part in result.parts():
+        extras = {name: each.ravel().tolist() for name, each in part.extras.items()}
+        flat = zip(part.data.ravel().tolist(), part.reported_state.ravel().tolist(), indices)
+        for at, (number, state, index) in enumerate(flat):
+            if state == ABSENT:
+                continue
+            places = dict(zip(layout.dims, index))
+            row = places.pop("row", None)
+            labels = _labels(layout, places, row)
+            if labels is not None:
+                value = _shown(layout, number) if state == ELIGIBLE else None
+                yield Cell(row, labels, value, state, {name: each[at] for name, each in extras.items()})
 
 
 def _labels(layout: Layout, places: dict[str, int], row: int | None) -> dict[str, Label] | None:
@@ -120,9 +143,14 @@ def _shown(layout: Layout, number: float) -> Label:
     return int(number) if layout.kind == "integer" else number
 
 
+def items_used(series: Series) -> list[list[int]]:
+    """The items of each axis that the series has a point for."""
+    return [sorted({point.at[axis] for point in series.points}) for axis in range(len(series.axes))]
+
+
 def assembled(series: Series, arrays: Sequence[Array], fill: float) -> tuple[Array, list[list[int]]]:
     """One array over the axes, then the dimensions; and the items that it holds of each axis."""
-    used = [sorted({point.at[axis] for point in series.points}) for axis in range(len(series.axes))]
+    used = items_used(series)
     places = [{item: at for at, item in enumerate(items)} for items in used]
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays))]
     whole = np.full([*map(len, used), *shape], fill, dtype=arrays[0].dtype)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from tracelang.compiler.program import ELIGIBLE, REASONS
 from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, of_row
 
 _PER_ROW, _REDUCED = ("example_id", "positions", "tokens"), ("n", "excluded")
+_ROW_GROUP = 1 << 16
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
@@ -109,19 +111,26 @@ def _write_parquet(file: SavedFile, finished: Finished, stream: IO[bytes]) -> No
     import pyarrow
     import pyarrow.parquet
 
-    columns: dict[str, list[Any]] = {name: [] for name in columns_of(file, finished)}
+    # A column has one type, which only all of its values can tell, so the table is gone through twice.
+    kinds: dict[str, set[type]] = {name: set() for name in columns_of(file, finished)}
     for record in records(file, finished):
         for name, value in record.items():
-            columns[name].append(value)
+            kinds[name].add(type(value))
     known = {"value": pyarrow.float64(), "positions": pyarrow.list_(pyarrow.int64()), "eligible": pyarrow.bool_()}
     known |= dict.fromkeys(_REDUCED, pyarrow.int64())
-    arrays = {}
-    for name, values in columns.items():
-        kinds = {type(value) for value in values} - {type(None)}
-        if len(kinds) > 1 and kinds != {int, float}:  # a Parquet column has one type
-            values = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
-            kinds = {str}
-        arrays[name] = pyarrow.array(
-            values, pyarrow.string() if kinds == {str} else known.get(name, None if kinds else pyarrow.string())
-        )
-    pyarrow.parquet.write_table(pyarrow.table(arrays), stream)
+    types = {}
+    for name, found in kinds.items():
+        found.discard(type(None))
+        plain = pyarrow.bool_() if found == {bool} else pyarrow.int64() if found == {int} else pyarrow.float64()
+        if str in found or (len(found) > 1 and found != {int, float}):
+            types[name] = pyarrow.string()
+        else:
+            types[name] = known.get(name, plain if found else pyarrow.string())
+    texts = [name for name in types if types[name] == pyarrow.string() and kinds[name] - {str}]
+    schema, rows = pyarrow.schema(types), records(file, finished)
+    with pyarrow.parquet.ParquetWriter(stream, schema) as writer:
+        while group := list(itertools.islice(rows, _ROW_GROUP)):
+            for record, name in itertools.product(group, texts):
+                if not isinstance(record[name], str | None):
+                    record[name] = json.dumps(record[name])
+            writer.write_table(pyarrow.Table.from_pylist(group, schema))

@@ -1,46 +1,70 @@
 """Tensors in safetensors, each stamped with its dimensions and labels."""
 
+import itertools
 import json
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
-import safetensors.numpy
 
 from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED
-from tracelang.runtime.saves.results import Array, Finished, assembled
+from tracelang.runtime.saves.results import Array, Finished, Result, items_used
+from tracelang.runtime.saves.spool import chunks
+from tracelang.runtime.saves.tensor_file import Streamed, streamed, write_safetensors
 
 
 def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> None:
-    tensors: dict[str, Array] = {}
+    tensors: dict[str, Streamed] = {}
     metadata = dict(finished.stamp)
     if file.bundle is not None:
-        tensors = {
-            name: np.array(finished.results[output].data, order="C") for name, output in file.bundle.tensors.items()
-        }
+        tensors = {name: streamed(finished.results[output].data) for name, output in file.bundle.tensors.items()}
         metadata |= file.bundle.header
     for series in file.series:
-        results = [finished.results[point.output] for point in series.points]
-        data, used = assembled(series, [result.data for result in results], np.nan)
-        state, _ = assembled(series, [result.state for result in results], ABSENT)
-        # A masked score keeps its -inf, so that a softmax of the saved scores is the pattern.
-        data[(state != ELIGIBLE) & ~((state == MASKED) & (data == -np.inf))] = np.nan
-        tensors[series.name] = data
-        if "token" in results[0].extras:
-            tensors[f"{series.name}.token"] = assembled(series, [result.extras["token"] for result in results], -1)[0]
-        if state.any():
-            tensors[series.name + STATE_SUFFIX] = state
-        metadata[STAMP_PREFIX + series.name] = json.dumps(_stamp(series, used) | {"ineligible": bool(state.any())})
+        grid = _Grid(series, finished)
+        tensors[series.name] = grid.tensor(_numbers, np.float32, np.nan)
+        if "token" in finished.results[series.points[0].output].extras:
+            tensors[f"{series.name}.token"] = grid.tensor(
+                lambda result, index: result.extras["token"][index], np.int64, -1
+            )
+        ineligible = any(piece.any() for piece in grid.tensor(_states, np.int8, ABSENT).pieces)
+        if ineligible:
+            tensors[series.name + STATE_SUFFIX] = grid.tensor(_states, np.int8, ABSENT)
+        metadata[STAMP_PREFIX + series.name] = json.dumps(_stamp(series, grid.used) | {"ineligible": ineligible})
     write_safetensors(tensors, metadata, stream)
 
 
-def write_safetensors(tensors: dict[str, Array], metadata: dict[str, str], stream: IO[bytes]) -> None:
-    """The library orders its header at random, so it is written again, sorted, for the same bytes each time."""
-    content = memoryview(safetensors.numpy.save(tensors, metadata))
-    end = 8 + int.from_bytes(content[:8], "little")
-    header = json.dumps(json.loads(bytes(content[8:end])), sort_keys=True, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    stream.writelines([len(header).to_bytes(8, "little"), header, content[end:]])
+def _numbers(result: Result, index: tuple[Any, ...]) -> Array:
+    data, state = result.data[index], result.state[index]
+    # A masked score keeps its -inf, so that a softmax of the saved scores is the pattern.
+    return np.where((state == ELIGIBLE) | ((state == MASKED) & (data == -np.inf)), data, np.float32("nan"))
+
+
+def _states(result: Result, index: tuple[Any, ...]) -> Array:
+    return np.asarray(result.state[index])
+
+
+class _Grid:
+    """A series as one tensor over its axes, then its dimensions. What a point lacks is filled in."""
+
+    def __init__(self, series: Series, finished: Finished):
+        self.used = items_used(series)
+        self.results = {point.at: finished.results[point.output] for point in series.points}
+        self.shape = tuple(map(max, zip(*(result.data.shape for result in self.results.values()))))
+
+    def tensor(self, part: Callable[[Result, tuple[Any, ...]], Array], dtype: Any, fill: float) -> Streamed:
+        blank = np.broadcast_to(np.array(fill, dtype), self.shape)
+
+        def pieces() -> Iterator[Array]:
+            for result in map(self.results.get, itertools.product(*self.used)):
+                for index in chunks(blank if result is None else result.data, self.shape):
+                    piece = blank[index].copy()
+                    if result is not None:
+                        found = part(result, index)
+                        piece[tuple(map(slice, found.shape))] = found
+                    yield piece
+
+        return Streamed(blank.dtype, (*map(len, self.used), *self.shape), pieces())
 
 
 def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:

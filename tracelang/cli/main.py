@@ -28,6 +28,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError("write it as I/N with I from 0 to N - 1, such as 0/4")
+    return int(index), int(count)
+
+
 def build_parser() -> argparse.ArgumentParser:
     # Suppressed defaults let these stand before or after the verb, without one place undoing the other.
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
@@ -95,11 +102,27 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (explain, run):
         each.add_argument("document", type=Path, metavar="DOC")
         each.add_argument("--no-optimize", action="store_true", help="one whole forward pass for each run")
-    run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write to")
+    run.add_argument("--out", type=Path, metavar="DIR", help="the folder to write to; only --shard does without")
     run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
     run.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for a remote job")
+    run.add_argument("--cache", type=Path, metavar="DIR", help="keep finished results here, and use those that it has")
+    run.add_argument("--shard", type=_shard, metavar="I/N", help="compute share I of N into the cache, counting from 0")
+    run.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
+    run.add_argument("--workers", type=_positive, metavar="N", help="how many copies of the model --ray runs")
+    run.set_defaults(misuse=run.error)
     return parser
+
+
+def _check_run(args: argparse.Namespace) -> None:
+    if args.out is None and args.shard is None:
+        args.misuse("the following arguments are required: --out")
+    if args.shard is not None and args.cache is None:
+        args.misuse("--shard needs --cache, where its results go")
+    if args.workers is not None and args.ray is None:
+        args.misuse("--workers needs --ray")
+    if args.ray is not None and args.engine == "ndif":
+        args.misuse("--ray runs the model on its own workers, and --engine ndif on a server; choose one")
 
 
 def _reply(args: argparse.Namespace) -> verbs.Reply:
@@ -137,6 +160,8 @@ def _print(reply: verbs.Reply, as_json: bool) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     args.json, args.traceback = getattr(args, "json", False), getattr(args, "traceback", False)
+    if args.verb == "run":
+        _check_run(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

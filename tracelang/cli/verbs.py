@@ -91,12 +91,16 @@ def run(args: Namespace) -> Reply:
         print(render_all(warnings, compilation.texts), file=sys.stderr)
 
     from tracelang.executors import RunOptions
-    from tracelang.running import run_document
+    from tracelang.running import run_document, run_shard
 
+    options = RunOptions(
+        args.engine, args.device_map, args.batch_size, args.timeout, args.cache, args.ray, args.workers
+    )
     try:
-        report = run_document(
-            compilation.checked, args.out, RunOptions(args.engine, args.device_map, args.batch_size, args.timeout)
-        )
+        if args.shard is not None:
+            work = run_shard(compilation.checked, options, args.shard)
+            return Reply(DONE, diagnostics=warnings, keys={"written": [], "work": work})
+        report = run_document(compilation.checked, args.out, options)
     except TracelangError as error:
         if args.traceback:
             raise

@@ -1,0 +1,85 @@
+"""Finished pieces on disk: one safetensors file each, named by the digest of its inputs."""
+
+import hashlib
+import json
+import mmap
+import os
+import secrets
+from pathlib import Path
+
+import numpy as np
+
+from tracelang.errors import refusal
+from tracelang.runtime.saves.results import Piece
+from tracelang.runtime.saves.spool import Array, chunks
+from tracelang.runtime.saves.tensor_file import DTYPES, streamed, write_safetensors
+
+FORMAT = 1
+_LEAST_MAPPED = 1 << 22  # bytes; a mapping holds a file descriptor
+
+
+class Cache:
+    """It takes no lock: an entry is renamed into place whole, and two that have one name are the same."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._refusal(error) from error
+
+    def _path(self, digest: str) -> Path:
+        return self.folder / digest[:2] / f"{digest}.safetensors"
+
+    def get(self, digest: str) -> Piece | None:
+        """None if it is missing or damaged."""
+        try:
+            return read_entry(self._path(digest))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            return None
+
+    def put(self, digest: str, piece: Piece) -> None:
+        path = self._path(digest)
+        about = json.dumps({"format": FORMAT, "dims": piece.dims, "texts": piece.texts, "served": piece.served})
+        metadata = {"about": about, "checksum": _checksum(digest, about, piece.arrays)}
+        partial = path.with_name(f".{digest}.{secrets.token_hex(4)}.partial")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            try:
+                with partial.open("xb") as stream:
+                    write_safetensors({name: streamed(each) for name, each in piece.arrays.items()}, metadata, stream)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: OSError) -> Exception:
+        remedy = "Free some space, or choose another `--cache` that you can write to. What it holds is kept."
+        return refusal("output_failed", f"Cannot write to {self.folder}: {error.strerror or error}.", remedy)
+
+
+def read_entry(path: Path) -> Piece:
+    with path.open("rb") as file:
+        large = os.fstat(file.fileno()).st_size >= _LEAST_MAPPED
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : min(start, len(content))])
+    metadata = header.pop("__metadata__")
+    arrays = {
+        name: np.ndarray(entry["shape"], DTYPES[entry["dtype"]], content, start + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
+    about = json.loads(metadata["about"])
+    if about["format"] != FORMAT or metadata["checksum"] != _checksum(path.stem, metadata["about"], arrays):
+        raise ValueError("the entry is damaged")
+    return Piece(tuple(about["dims"]), arrays, tuple(about["texts"]), about["served"])
+
+
+def _checksum(digest: str, about: str, arrays: dict[str, Array]) -> str:
+    checksum = hashlib.sha256(f"{digest}{about}".encode())
+    for name, array in sorted(arrays.items()):
+        checksum.update(f"{name}{array.dtype.str}{array.shape}".encode())
+        for index in chunks(array):
+            checksum.update(array[index].tobytes())
+    return checksum.hexdigest()

@@ -1,0 +1,137 @@
+"""Rows that go through a window at a time, and results that wait on disk."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from conftest import close
+from hypothesis import HealthCheck, given, settings
+from test_optimizer import documents
+
+from tracelang.compiler.program import Windows
+from tracelang.runtime.core.forwards import Forwards
+from tracelang.runtime.core.schedule import Budget, planned_work
+from tracelang.runtime.saves.spool import Spool
+
+
+@pytest.fixture(params=[1, 22])
+def cramped(request, monkeypatch):
+    """Every table is large: a window is one row, or two."""
+    budget = Budget(request.param // 2 + 1)
+    monkeypatch.setattr("tracelang.compiler.lower.stages.MOST_WHOLE", 0)
+    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1)
+    monkeypatch.setattr("tracelang.executors.budget_for", lambda *_: budget)
+    return budget
+
+
+def stages(got):
+    return [each for each in got.checked.program.instructions if isinstance(each, Windows)]
+
+
+PRELUDE = """
+clean = run(rows.clean)
+corrupt = run(rows.corrupt)
+x = clean.block_output[1]
+some = where(x, entropy(clean) > mean(entropy(clean)))
+lost = clean.block_output[1] @ after(text("Ann"))
+pattern = clean.attention_probs[1] @ after(text("Ann"))
+"""
+
+
+@pytest.mark.parametrize("kind", ["mean", "sum", "std", "stderr", "min", "max"])
+def test_a_reduction_over_rows_is_pooled_window_by_window(lab, cramped, kind):
+    pairs = [(value, over) for value in ("x", "some") for over in ('["row", "token"]', '["row", "token", "feature"]')]
+    pairs += [(value, over) for value in ("some @ [0, 2]", "lost", "pattern") for over in ('"row"', '["row", "head"]')]
+    pairs += [
+        ("pattern", '["row", "token"]'),
+        ("pattern", '["row", "key"]'),
+        ("where(lost, lost > 0)", '["row", "feature"]'),
+    ]
+    values = [f"{kind}({value}, over={over})" for value, over in pairs]
+    document = PRELUDE + "\n".join(f'save v{at}={value} to "{at}.json"' for at, value in enumerate(values))
+    got, plain = lab.both(document), lab.run(document, optimizing=False)
+    assert sum(len(stage.pooled) for stage in stages(got)) > 10
+    for ours, theirs in zip(got.finished.results, plain.finished.results, strict=True):
+        assert all(np.array_equal(ours.extras[name], theirs.extras[name]) for name in ("n", "excluded"))
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [
+        ("stack([clean.mlp_output[l] for l in layers], \"layer\")", 1),
+        ("top_tokens(clean.logits, 2)", 1),
+        ("entropy(run(corrupt) { block_output[l] <- mean(clean.block_output[l], over=[\"row\", \"token\"]) })", 2),
+        ("entropy(run(corrupt) { block_output[l] @ -1 <- shuffle(clean.block_output[l] @ -1, seed=1) })", 2),
+        ("entropy(run(corrupt) { embeddings <- gaussian(it, seed=3); mlp_output[l] <- corrupt.mlp_output[l] })", 1),
+        ("x - mean(x @ -1, by=rows.kind)", 2),
+        ("encode(pca(x, 2), x)", 2),
+        ("grad(entropy(corrupt), corrupt.mlp_output[l]) * clean.mlp_output[l]", 1),
+        ('contains(run(rows.clean, generate=3) { mlp_output[l] <- it * 3 }.text, "a")', 1),
+        ('kl(run(corrupt, unresolved="skip") { block_output[1] <- some }, clean)', 2),
+        ("entropy(run(\"the cat\") { mlp_output[l] @ -1 <- clean.mlp_output[l] @ -1 })", 1),
+    ],
+)  # fmt: skip
+def test_stages_give_the_results_of_whole_tables(lab, cramped, value, count):
+    got = lab.both(f'{PRELUDE}sweep l in layers\nsave v={value} to "v.json"')
+    assert len(stages(got)) == count
+    if "generate" not in value:
+        assert got.work == planned_work(got.checked.program, cramped)
+
+
+def test_a_fit_keeps_its_base_whole(lab, cramped):
+    got = lab.both("""
+        def loss(f) = cross_entropy(run(rows.corrupt) { block_output[1] @ -1 via f <- run(rows.clean).block_output[1] @ -1 via f }, rows.answer)
+        f = subspace(2)
+        save x=loss(fit(f, minimize=loss(f), epochs=2, pairs=3, lr=0.01)) to "x.json"
+    """)
+    assert stages(got)
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(document=documents())
+def test_random_documents_agree_in_windows(lab, cramped, document):
+    assert stages(lab.on("mistral").both(document))
+
+
+def test_a_small_table_is_left_whole(lab):
+    assert not stages(lab.run('save x=run(rows.clean).block_output[1] to "x.safetensors"'))
+
+
+def test_no_forward_holds_more_rows_as_the_table_grows(lab, monkeypatch):
+    monkeypatch.setattr("tracelang.compiler.lower.stages.MOST_WHOLE", 1 << 16)
+    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1 << 16)
+
+    def most_rows(rows):
+        with mock.patch.object(Forwards, "run", autospec=True, side_effect=Forwards.run) as run:
+            lab.run(f'save x=run(random_tokens(rows={rows}, n=8, seed=0)).block_output[0] to "x.safetensors"')
+        return max(len(call.args[2].rows) for call in run.call_args_list if call.args[1])
+
+    assert most_rows(512) == most_rows(5120) == 256
+
+
+def test_results_that_wait_on_disk_give_the_same_files(lab, cli, cramped, monkeypatch):
+    document = lab.write(f"""{PRELUDE}
+sweep t in [1, 2]
+save a=stack([x, some], "which"), b=clean.block_output[0] @ prompt[t:], c=top_tokens(clean.logits, 2) to "x.safetensors"
+save lost to "x.csv", "x.parquet"
+""")
+    assert cli("run", document, "--out", lab.folder / "memory").status == 0
+    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.spool._CHUNK_CELLS", 50)
+    assert cli("run", document, "--out", lab.folder / "disk").status == 0
+    files = [{path.name: path.read_bytes() for path in (lab.folder / out).iterdir()} for out in ("memory", "disk")]
+    assert files[0] == files[1]
+
+
+def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
+    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
+    spool, whole = Spool(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
+    shelves = [spool.shelf((3, 5, 4), axis) for axis in (0, 1)]
+    for axis, shelf in enumerate(shelves):
+        for first, part in zip((0, 2), whole.tensor_split([2], axis)):
+            shelf.put(first, part)
+    for shelf in shelves:
+        assert not shelf.whole().flags.owndata
+        close(shelf.whole().copy(), whole, 0)
+    assert list(tmp_path.iterdir()) == []

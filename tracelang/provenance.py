@@ -1,0 +1,81 @@
+"""What a run records of itself. None of it names a host, a time or an absolute path."""
+
+import hashlib
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import tracelang
+from tracelang import compiler, grammar, runtime, stdlib
+from tracelang.compiler.checked import Checked
+from tracelang.executors import Executor, RunOptions
+
+_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
+
+
+def served_by(executor: Executor) -> dict[str, Any]:
+    return {"served_dtype": executor.served_dtype}
+
+
+def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
+    """For each saved file."""
+    return {
+        "produced_by": checked.produced_by,
+        "model_key": _portable(checked.checkpoint.key),
+        "model_revision": checked.ctx.model_identity(),
+        "model_dtype": checked.ctx.options.dtype,
+        "engine": options.engine,
+    }
+
+
+def cache_context(checked: Checked, options: RunOptions) -> tuple[Any, ...]:
+    """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
+    model = (checked.ctx.model_identity(), checked.ctx.options.dtype, checked.ctx.options.attn)
+    libraries = tuple(metadata.version(name).partition("+")[0] for name in ("torch", "transformers"))
+    return *model, options.engine, checked.optimizing, code_digest(), libraries
+
+
+def _portable(path: str) -> str:
+    """A record holds no absolute path, so that it is the same on every machine."""
+    bare = path.strip('"')
+    return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
+
+
+def record(checked: Checked, options: RunOptions, served: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """For `run.json`."""
+    return {
+        "engine": options.engine,
+        "remote": options.engine == "ndif",
+        "batch_size": options.batch_size,
+        "optimized": checked.optimizing,
+        "versions": {name: metadata.version(name) for name in _VERSIONS},
+        "tracelang": code_digest(),
+        "served_dtype": ", ".join(sorted({each["served_dtype"] for each in served})) or None,
+        "model": {
+            "key": _portable(checked.checkpoint.key),
+            "revision": checked.ctx.options.revision,
+            "commit": checked.ctx.model_identity(),
+        },
+        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
+        "set": {name: _portable(text) for name, text in checked.overrides.items()},
+        "produced_by": checked.produced_by,
+    }
+
+
+def code_digest() -> str:
+    """The same for a checkout and for an installed wheel."""
+    roots = {
+        f"{package.__name__.rpartition('.')[2]}/": Path(package.__path__[0])
+        for package in (compiler, grammar, runtime, stdlib)
+    }
+    files = {
+        prefix + path.relative_to(root).as_posix(): path
+        for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
+        for path in root.rglob("*")
+        if path.suffix in (".py", ".lark", ".tl", ".json")
+    }
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        digest.update(name.encode() + hashlib.sha256(files[name].read_bytes()).digest())
+    return digest.hexdigest()
