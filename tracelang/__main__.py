@@ -1,3 +1,3 @@
-from tracelang.cli.main import main
+from tracelang.cli.process import run
 
-raise SystemExit(main())
+run()

@@ -28,18 +28,32 @@ def _reported(out: Path) -> Iterator[None]:
 def prepare(out: Path, files: Iterable[SavedFile], documents: Sequence[str], inputs: Iterable[Path]) -> None:
     """Refuses now what would only fail after the model had run, and takes away the mark of a finished run."""
     with _reported(out):
-        root, read = out.resolve(), {path.resolve() for path in inputs}
+        read = {path.resolve() for path in inputs}
         spans = {file.path: Span(*file.span) for file in files} | dict.fromkeys([*documents, RECORD])
         for name, span in spans.items():
-            target = (out / name).parent.resolve() / Path(name).name
-            if not target.is_relative_to(root):
-                raise refusal("bad_save", f"{name} leads out of {out}, through a link.", "Remove the link.", span)
+            target = _inside(out, name, span)
             if target in read and name != documents[0]:  # which is written back as it is
                 raise refusal("bad_save", f"{name} is one of this document's inputs.", "Save under another name.", span)
             nearest = next(folder for folder in target.parents if folder.exists())
             if (target.is_dir() and not target.is_symlink()) or not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise OSError(f"{target if target.is_dir() else nearest} is in the way, or is read-only")
         (out / RECORD).unlink(missing_ok=True)
+        _remove_staged({out / name for name in spans})
+
+
+def _inside(out: Path, name: str, span: Span | None) -> Path:
+    target = (out / name).parent.resolve() / Path(name).name
+    if not target.is_relative_to(out.resolve()):
+        raise refusal("bad_save", f"{name} leads out of {out}, through a link.", "Remove the link.", span)
+    return target
+
+
+def _remove_staged(targets: set[Path]) -> None:
+    """What a killed run had staged for these very files."""
+    for parent in {target.parent for target in targets}:
+        for path in parent.glob(".*.????????.partial"):
+            if parent / path.name[1:].rsplit(".", 2)[0] in targets:
+                path.unlink()
 
 
 def write_all(out: Path, writers: dict[str, Writer], record: dict[str, Any]) -> list[Path]:
@@ -49,6 +63,7 @@ def write_all(out: Path, writers: dict[str, Writer], record: dict[str, Any]) -> 
     with _reported(out):
         try:
             for name, write in (writers | {RECORD: writer_of(text.encode())}).items():
+                _inside(out, name, None)
                 target = out / name
                 target.parent.mkdir(parents=True, exist_ok=True)
                 staged[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import questions, verbs
+from tracelang.cli import questions, starters, verbs
 from tracelang.errors import TracelangError, refusal
 
 
@@ -74,6 +74,8 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(action=action)
         return own
 
+    new = verb(starters.new, "write a starter document and its table here, or list the starters", "patching")
+    new.add_argument("name", nargs="?", metavar="NAME", help="a starter's name")
     schema = verb(questions.schema, "print the JSON Schema of a JSON format", "> plan.schema.json")
     schema.add_argument("--format", choices=("plan-shaped", "protocol"), default="plan-shaped", help="which format")
     verb(questions.vocab, "list the components, mechanisms, metrics and built-ins", "--json")
