@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint docs gallery bench clean
+.PHONY: run test lint docs gallery bench bench-growth clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -31,6 +31,10 @@ gallery: $(INSTALLED)
 # About twenty minutes on two cores. WORKLOADS="das steering" runs only those.
 bench: $(INSTALLED) build/peers/.installed
 	$(BIN)/python benchmarks/compare.py build/peers/bin/python $(WORKLOADS)
+
+# Growth with rows and points, and start-up. About ten minutes.
+bench-growth: $(INSTALLED)
+	$(BIN)/python benchmarks/growth.py
 
 build/peers/.installed: benchmarks/requirements.txt constraints.txt
 	$(PYTHON) -m venv build/peers

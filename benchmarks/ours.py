@@ -3,14 +3,13 @@
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 from rows import TABLES
 
-from tracelang import executors
 from tracelang.cli.main import main
+from tracelang.cli.process import own_process
 
 HERE = Path(__file__).parent
 DOCUMENTS = HERE.parent / "documents"
@@ -18,10 +17,8 @@ COMMANDS = {
     "ioi_heads": [DOCUMENTS / "ioi_heads.tl"],
     "ioi_residual": [DOCUMENTS / "ioi_residual.tl"],
     "last_token_heads": [DOCUMENTS / "ioi_heads.tl", "--set", "site=attention_z[layer, head=head] @ -1"],
-    "mixed_rows": [HERE / "documents/mixed_rows.tl"],
     "das": [DOCUMENTS / "das.tl"],
     "steering": [DOCUMENTS / "steering.tl"],
-    "plain_forward": [HERE / "documents/plain_forward.tl"],
 }
 
 
@@ -39,26 +36,33 @@ def values_in(out):
     return [row["value"] if row["metric"] == "reply" else float(row["value"]) for row in rows]
 
 
-def measure(workload, folder):
-    seconds = []
+def measure(workload, flags, folder):
+    found = {"compute": 0.0, "flops": 0}
 
-    def timed(*args, execute=executors.execute):
-        start = time.perf_counter()
-        outcome = execute(*args)
-        seconds.append(time.perf_counter() - start)
-        return outcome
+    def timed(program, engine, *rest, execute=executors.execute):
+        with timing(engine.model, found):
+            return execute(program, engine, *rest)
 
-    arguments = [*COMMANDS[workload], "--out", folder / "out"]
-    if HERE in arguments[0].parents:
+    def counted(x, weight, bias, product=kernels.product):
+        found["flops"] += 2 * len(x) * weight.numel()
+        return product(x, weight, bias)
+
+    arguments = [*COMMANDS.get(workload, [HERE / f"documents/{workload}.tl"]), *flags, "--out", folder / "out"]
+    if workload in ("mixed_rows", "plain_forward"):
         for name, rows in TABLES.items():
             (folder / f"{name}.json").write_text(json.dumps(rows))
-        arguments += ["--data-root", folder]
-    with mock.patch.object(executors, "execute", timed):
+    arguments += ["--data-root", folder if (folder / "mixed.json").exists() else DOCUMENTS / "data"]
+    with mock.patch.object(executors, "execute", timed), mock.patch.object(kernels, "product", counted):
         if main(["run", *map(str, arguments)]):
             raise SystemExit(1)
-    return {"compute": sum(seconds), "values": values_in(folder / "out")}
+    return found | {"values": [] if flags else values_in(folder / "out")}
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(measure(sys.argv[1], Path(scratch))))
+    with own_process(), tempfile.TemporaryDirectory() as scratch:
+        from timing import timing
+
+        from tracelang import executors
+        from tracelang.runtime.engines import kernels
+
+        print(json.dumps(measure(sys.argv[1], sys.argv[2:], Path(scratch))))

@@ -2,12 +2,12 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
 import transformers
 from rows import TABLES
+from timing import timing
 from tools import DEVICE, TOOLS, at_last
 
 DATA = Path(__file__).parents[1] / "documents/data"
@@ -165,7 +165,7 @@ WORKLOADS = {
 if __name__ == "__main__":
     key, run = WORKLOADS[sys.argv[1]]
     arguments = TOOLS[sys.argv[2]](key), transformers.AutoTokenizer.from_pretrained(key)
-    began = time.perf_counter()
-    with torch.no_grad():
-        results = run(*arguments)
-    print(json.dumps({"compute": time.perf_counter() - began, "values": results}))
+    found = {"compute": 0.0}
+    with torch.no_grad(), timing(arguments[0].model, found):
+        found["values"] = run(*arguments)
+    print(json.dumps(found))

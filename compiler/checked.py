@@ -9,7 +9,6 @@ from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.ir.nodes import Gradient, Graph, Live, Node, Read, Run, Tensor, Write, walk
-from tracelang.compiler.ir.verify import verify
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
@@ -42,8 +41,7 @@ class Checked:
 
     @cached_property
     def optimized(self) -> tuple[Tensor, ...]:
-        verify(self.roots, self.roots, "the front end")
-        return optimize(self.ctx.graph, self.roots, self.ctx.model) if self.optimizing else self.roots
+        return optimize(self.ctx.graph, self.roots, self.ctx.model, self.optimizing)
 
     @cached_property
     def cones(self) -> dict[Run, Cone]:

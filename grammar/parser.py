@@ -1,6 +1,7 @@
 """Text to a syntax tree, or a refusal that says what is wrong in the user's terms."""
 
 from functools import cache
+from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any, cast
 
@@ -35,6 +36,8 @@ def _lark() -> Lark:
         start=["document", "lone_expression"],
         propagate_positions=True,
         maybe_placeholders=False,
+        # Building the tables takes longer than checking a document. They are kept where Python keeps its bytecode.
+        cache=str(Path(cache_from_source(__file__)).with_name("tl.lark.tables")),
     )
 
 

@@ -167,7 +167,7 @@ def test_a_batch_that_does_not_fit_is_halved(lab):
 def test_verify_names_the_pass_that_broke_the_graph(lab):
     roots = lab.checked(f'{PAIR}save x=a.logits, y=entropy(b) to "x.json"').roots
     with pytest.raises(EngineError, match="After `swap`"):
-        verify(roots[::-1], roots, "swap")
+        verify(roots[::-1], roots, "swap", set())
 
 
 _STREAM = ["block_input", "attention_output", "mlp_input", "mlp_output", "block_output"]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from tracelang.compiler.ir.types import Ragged, Selection, TensorType, record
 from tracelang.compiler.program import Generation, Site, Training
@@ -40,6 +42,15 @@ class Node:
         """What, with its class and inputs, makes it the same work as another node."""
         raise NotImplementedError
 
+    def on(self, inputs: tuple[Node, ...]) -> Self:
+        """The same node on other inputs. Passes do this for each node, and `replace` is several times slower."""
+        return type(self)(inputs, *_fields_of(self.__class__)(self)[1:])
+
+
+@cache
+def _fields_of(kind: Any) -> Callable[[Node], tuple[Any, ...]]:
+    return attrgetter(*(each.name for each in fields(kind)))
+
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Tensor(Node):
@@ -58,7 +69,7 @@ class Op(Tensor):
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        return cast(tuple[Tensor, ...], self.inputs)
+        return cast("tuple[Tensor, ...]", self.inputs)
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -102,10 +113,12 @@ class Run(Node):
 
     @property
     def writes(self) -> tuple[Write, ...]:
-        return cast(tuple[Write, ...], self.inputs[:-1] if self.filtered else self.inputs)
+        return cast("tuple[Write, ...]", self.inputs[:-1] if self.filtered else self.inputs)
 
     def with_writes(self, writes: Iterable[Write]) -> Run:
         kept = tuple(writes)
+        if kept and kept == self.writes:
+            return self
         filtered = self.filtered and bool(kept)  # the filter only excuses writes
         return replace(self, inputs=kept + self.inputs[-1:] if filtered else kept, filtered=filtered)
 
@@ -184,8 +197,8 @@ class Graph:
         roots = tuple(roots)
         done: dict[Node, Node] = {}
         for original in walk(roots):
-            inputs = tuple(done[each] for each in original.inputs)
-            node = original if inputs == original.inputs else self.add(replace(original, inputs=inputs))
+            inputs = tuple(map(done.__getitem__, original.inputs))
+            node = original if inputs == original.inputs else self.add(original.on(inputs))
             result = rule(node, original)
             done[original] = node if result is node else self.add(result)
         return tuple(cast(Tensor, done[root]) for root in roots)

@@ -1,15 +1,19 @@
 """Checks what every pass must preserve. A failure here is a fault of ours, never of the document."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from tracelang.compiler.components import order
 from tracelang.compiler.ir.nodes import Node, Op, Read, Run, Tensor, Write, is_live, live_reads, walk
 from tracelang.errors import refusal
 
 
-def verify(roots: Sequence[Tensor], before: Sequence[Tensor], stage: str) -> None:
-    faults = [fault for node in walk(roots) if (fault := _fault(node))]
-    if any(new.type.dims != old.type.dims for new, old in zip(roots, before, strict=True)):
+def verify(roots: Sequence[Tensor], before: Sequence[Tensor], stage: str, sound: set[Node]) -> None:
+    """Nodes never change, so those in `sound` are not looked at again. The others are added to it."""
+    unseen = walk(filterfalse(sound.__contains__, roots), lambda node: filterfalse(sound.__contains__, node.inputs))
+    faults = list(filter(None, map(_fault, unseen)))
+    sound.update(unseen)
+    if any(new.type is not old.type and new.type.dims != old.type.dims for new, old in zip(roots, before, strict=True)):
         faults.append("a result's dimensions changed")
     if any(map(is_live, roots)):
         faults.append("a result needs `it` or `this`")

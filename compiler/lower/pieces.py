@@ -5,7 +5,6 @@ point's score, a mean activation, a trained weight. What is left between the pie
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from tracelang.compiler.ir.nodes import (
@@ -129,5 +128,5 @@ def with_held(roots: Sequence[Tensor], held: Mapping[Node, Callable[[], Any]]) -
             done[node] = Op((), node.span, cast(Tensor, node).type, "held", held[node]())
         else:
             inputs = tuple(done[each] for each in _inputs(node))
-            done[node] = node if inputs == _inputs(node) else replace(node, inputs=inputs)
+            done[node] = node if inputs == _inputs(node) else node.on(inputs)
     return tuple(cast(Tensor, done[root]) for root in roots)

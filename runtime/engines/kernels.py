@@ -11,7 +11,7 @@ from torch import Tensor
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each spells out, in several passes, what torch does in one
 
 
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
@@ -21,7 +21,7 @@ def _onednn_agrees() -> bool:
     numbers = torch.arange(24.0, device="cpu").sin()
     x, weight, bias = numbers[:8].reshape(1, 2, 4), numbers[8:20].reshape(3, 4), numbers[20:23]
     try:
-        found = [_onednn(x, own, bias) for own in (weight, weight.T.contiguous().T)]
+        found = [product(x, own, bias) for own in (weight, weight.T.contiguous().T)]
     except (AttributeError, RuntimeError):
         return False
     return all(torch.allclose(each, torch.nn.functional.linear(x, weight, bias), atol=1e-5) for each in found)
@@ -33,18 +33,18 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return _onednn(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _onednn(gradient.contiguous(), ctx.weight.T, None), None, None
+        return product(gradient.contiguous(), ctx.weight.T, None), None, None
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(*x.shape[:-1], len(weight))
     flat = x.reshape(-1, x.shape[-1]).contiguous()
-    result: Tensor = _FrozenLinear.apply(flat, weight, bias) if x.requires_grad else _onednn(flat, weight, bias)  # type: ignore[no-untyped-call]
+    result: Tensor = _FrozenLinear.apply(flat, weight, bias) if x.requires_grad else product(flat, weight, bias)  # type: ignore[no-untyped-call]
     return result.reshape(*x.shape[:-1], -1)
 
 

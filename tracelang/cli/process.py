@@ -1,15 +1,23 @@
-"""The command as a process of its own, which can leave to the system what Python would tidy slowly."""
+"""Settings for the command as a process of its own. A program that imports Tracelang gets none of them."""
 
 import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 
-def run() -> NoReturn:
+@contextmanager
+def own_process() -> Iterator[None]:
     # Imports and a sweep's graph make millions of objects that all live on, and the usual collector revisits them.
     gc.set_threshold(200_000, 10, 10)
-    from tracelang.cli.main import main
+    yield
+    gc.freeze()  # the system takes the memory back far sooner than a last collection would
 
-    status = main()
-    gc.freeze()
+
+def run() -> NoReturn:
+    with own_process():
+        from tracelang.cli.main import main
+
+        status = main()
     sys.exit(status)

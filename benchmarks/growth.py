@@ -1,0 +1,46 @@
+"""Measures Tracelang alone: how time and memory grow with rows and points, and how soon each verb answers."""
+
+import sys
+from pathlib import Path
+
+from processes import measure
+
+HERE = Path(__file__).parent
+DOCUMENTS = HERE.parent / "documents"
+SIZES = [
+    ("layer_sweep", "rows", 100, 1000),
+    ("neuron_sweep", "neurons", 10, 100),
+    ("harvest", "rows", 1000, 10000),
+]
+
+
+def growth():
+    print("| document | size | compute | process | peak memory |\n|---|---|---|---|---|")
+    for name, binding, *sizes in SIZES:
+        for size in sizes:
+            found = measure(sys.executable, HERE / "ours.py", name, "--set", f"{binding}={size}")
+            shown = f"{found['compute']:.1f} s | {found['process']:.1f} s | {found['memory']:.0f} MB"
+            print(f"| {name} | {size:,} {binding} | {shown} |", flush=True)
+
+
+def seconds(*arguments, repeats=3):
+    return min(measure(sys.executable, "-m", "tracelang", *arguments)["process"] for _ in range(repeats))
+
+
+def start_up():
+    print("\n| command | seconds |\n|---|---|")
+    for verb in ("--help", "vocab", "schema"):
+        print(f"| `{verb}` | {seconds(verb):.2f} |", flush=True)
+    for verb in ("validate", "explain"):
+        times = {path.name: seconds(verb, path) for path in sorted(DOCUMENTS.glob("*.*"))}
+        ordered, slowest = sorted(times.values()), max(times, key=times.get)
+        shown = f"{ordered[len(ordered) // 2]:.2f} for the median example, {times[slowest]:.2f} for `{slowest}`"
+        print(f"| `{verb}` | {shown} |", flush=True)
+    sizes = ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]", "--data-root", DOCUMENTS / "data"]
+    taken = seconds("explain", HERE / "documents/neuron_sweep.tl", *sizes, repeats=1)
+    print(f"| `explain` of 100,008 points | {taken:.0f} |")
+
+
+if __name__ == "__main__":
+    growth()
+    start_up()
