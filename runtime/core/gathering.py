@@ -38,31 +38,31 @@ class InMemory:
 
 
 class Joined:
-    """The windows' rows, end to end."""
+    """The windows' rows, end to end. Room is taken once: small tensors kept from each window would pin the heap."""
 
     def __init__(self, rows: int, new_shelf: NewShelf):
         self.rows, self.new_shelf, self.filled = rows, new_shelf, 0
-        self.parts: list[Value] = []  # without their data
+        self.beside: dict[str, Tensor] = {}  # the state, and any extras
 
     def add(self, value: Value, count: int) -> None:
-        axis = value.dims.index("row")
-        value = transformed(value, value.dims, lambda tensor: stretched(tensor, axis, count))
-        if not self.parts:
-            self.shelf = self.new_shelf((*value.data.shape[:axis], self.rows, *value.data.shape[axis + 1 :]), axis)
-        self.shelf.put(self.filled, value.data)
+        self.dims, axis = value.dims, value.dims.index("row")
+
+        def for_all_rows(part: Tensor) -> tuple[int, ...]:
+            return *part.shape[:axis], self.rows, *part.shape[axis + 1 :]
+
+        if not self.filled:
+            self.shelf = self.new_shelf(for_all_rows(value.data), axis)
+        self.shelf.put(self.filled, stretched(value.data, axis, count))
+        for name, part in {"state": value.state, **value.extras}.items():
+            whole = self.beside[name] if self.filled else part.new_zeros(for_all_rows(part))
+            # It may broadcast along a dimension in one window, and not in the next.
+            self.beside[name] = whole = whole.expand(list(map(max, whole.shape, for_all_rows(part)))).contiguous()
+            whole.narrow(axis, self.filled, count).copy_(part)
         self.filled += count
-        self.parts.append(transformed(value._replace(data=value.state), value.dims, torch.clone))
 
     def value(self) -> Value:
-        dims, _, _, extras = self.parts[0]
-        axis = dims.index("row")
-
-        def join(tensors: list[Tensor]) -> Tensor:
-            shape = [-1 if at == axis else max(sizes) for at, sizes in enumerate(zip(*(t.shape for t in tensors)))]
-            return torch.cat([tensor.expand(shape) for tensor in tensors], axis)
-
-        joined = {name: join([part.extras[name] for part in self.parts]) for name in extras}
-        return Value(dims, self.shelf.whole(), join([part.state for part in self.parts]), joined)
+        extras = dict(self.beside)
+        return Value(self.dims, self.shelf.whole(), extras.pop("state"), extras)
 
 
 class Pooled:

@@ -88,6 +88,7 @@ class _Interpreter:
         steps = schedule_window(stage, windows)
         for rows in windows:
             frame = Frame(outer, rows)
+            self.forwards.geometry.recent.clear()
             for step in steps:
                 self._step(step, frame)
                 for slot in step.frees:
