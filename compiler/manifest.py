@@ -6,6 +6,7 @@ from tracelang.compiler.program import Label, PerRow, SourceSpan
 
 TABLE_FORMATS = (".json", ".jsonl", ".csv", ".parquet")
 PLOT_FORMATS = (".png", ".svg")
+PAGE_FORMAT = ".html"
 MOST_PANELS = 64
 TENSOR_FORMAT = ".safetensors"
 STAMP_PREFIX = "value."  # in a safetensors header, before a tensor's name: the key of its description
@@ -80,6 +81,7 @@ class Bundle(NamedTuple):
 
     header: dict[str, str]
     tensors: dict[str, int]
+    name: str
 
 
 class SavedFile(NamedTuple):

@@ -33,7 +33,7 @@ from tracelang.errors import Span, TracelangError, listing, refusal, suggest
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 
-_FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS)
+_FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 _OPTIONS = ("title", "eligible_only", "context")
 
@@ -98,7 +98,7 @@ class Outputs:
                 )
                 items = labelled((cells[point.output] for point in own.points), labels)
                 header, tensors = to_bundle(self.ctx, items[0] if len(items) == 1 else items)
-                bundle = Bundle(header, {key: self._output(tensor) for key, tensor in tensors.items()})
+                bundle = Bundle(header, {key: self._output(tensor) for key, tensor in tensors.items()}, name)
                 self._add(SavedFile(filled, (), None, False, 0, path.span, bundle))
 
     def _output(self, tensor: Tensor) -> int:
@@ -140,7 +140,7 @@ class Outputs:
             types = list(dict.fromkeys(self._types[point.output] for point in series.points))
             if extension in manifest.TABLE_FORMATS:
                 limits.SAVED_LINES.check(sum(self._types[point.output].cells for point in series.points))
-            else:
+            elif extension != manifest.PAGE_FORMAT:  # which shows any value, in whatever ways suit it
                 _check_one_shape(series, types, extension)
             if extension in manifest.PLOT_FORMATS:
                 _check_plot(series, types)
@@ -277,16 +277,14 @@ def _check_path(text: str) -> str:
     if first == "run.json" or first.startswith("document."):
         raise _bad(f"{path.parts[0]} is written by every run.", "Choose another name.")
     extension = path.suffix.lower()
-    if extension == ".html":
-        raise refusal("unsupported", "`.html` saves are not in this version.", "Save a `.png`, an `.svg` or a table.")
     if extension not in _FORMATS:
         raise _bad(f"There is no way to save {text}.", f"End the name with one of: {', '.join(_FORMATS)}.")
     return extension
 
 
 def _check_columns(file: SavedFile, extension: str) -> None:
-    is_table = extension in manifest.TABLE_FORMATS
-    for group in [file.series] if is_table else [(each,) for each in file.series]:
+    is_table = extension in (*manifest.TABLE_FORMATS, manifest.PAGE_FORMAT)
+    for group in [file.series] if extension in manifest.TABLE_FORMATS else [(each,) for each in file.series]:
         axes = {axis for series in group for axis in series.axes}
         dims = {name for series in group for point in series.points for name in point.layout.dims} - (
             {"row"} if is_table else set()

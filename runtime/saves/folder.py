@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from tracelang.compiler.manifest import PLOT_FORMATS, TABLE_FORMATS, SavedFile
+from tracelang.compiler.manifest import PAGE_FORMAT, PLOT_FORMATS, TABLE_FORMATS, SavedFile
 from tracelang.errors import Span, refusal
 from tracelang.runtime.saves.results import Finished
 
@@ -68,7 +68,9 @@ def writer_of(content: bytes) -> Writer:
     return lambda stream: stream.write(content)
 
 
-def writer_for(file: SavedFile, finished: Finished) -> Writer:
+def writer_for(file: SavedFile, finished: Finished, document: str, record: dict[str, Any]) -> Writer:
+    """A page also shows the document's text, and what `run.json` records."""
+
     def write(stream: IO[bytes]) -> None:
         extension = Path(file.path).suffix.lower()
         if extension in TABLE_FORMATS:
@@ -79,6 +81,10 @@ def writer_for(file: SavedFile, finished: Finished) -> Writer:
             from tracelang.runtime.saves.plots import write_plot
 
             write_plot(file, finished, extension, stream)
+        elif extension == PAGE_FORMAT:
+            from tracelang.runtime.saves.pages import write_page
+
+            write_page(file, finished, document, record, stream)
         else:
             from tracelang.runtime.saves.tensors import write_tensors
 

@@ -1,7 +1,10 @@
 """Plots: bars or a line for one dimension, a heatmap for two, and small multiples for three."""
 
+import io
 import math
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import IO, Any
 
@@ -9,13 +12,13 @@ import matplotlib
 import matplotlib.rcsetup
 import numpy as np
 from matplotlib import font_manager
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tracelang.compiler.manifest import MOST_PANELS, SavedFile
 from tracelang.runtime.saves.grids import Grid, Scale, grid_of
-from tracelang.runtime.saves.results import Finished
+from tracelang.runtime.saves.results import Array, Finished
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -34,10 +37,25 @@ _MOST_WORDS = 600
 _ERROR_NOTE = "mean over rows ± standard error"
 
 
-def write_plot(file: SavedFile, finished: Finished, extension: str, stream: IO[bytes]) -> None:
+@contextmanager
+def _styled() -> Iterator[None]:
+    """Whatever the user's own settings are, and without changing them."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
+        yield
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows other figures only once pyplot has been used."""
+        with _styled(), io.BytesIO() as stream:
+            self.savefig(stream, format="png", dpi=120)
+            return stream.getvalue()
+
+
+def write_plot(file: SavedFile, finished: Finished, extension: str, stream: IO[bytes]) -> None:
+    with _styled():
         figure = draw(file, finished)
         metadata: dict[str, Any] = {"Description": f"produced_by {finished.stamp['produced_by']}"}
         figure.savefig(
@@ -45,6 +63,7 @@ def write_plot(file: SavedFile, finished: Finished, extension: str, stream: IO[b
         )
 
 
+@_styled()
 def draw(file: SavedFile, finished: Finished) -> Figure:
     shared: dict[str, list[Grid]] = {}  # lines and bars share a panel where their scales and units agree
     for grid in (grid_of(series, finished) for series in file.series):
@@ -52,7 +71,7 @@ def draw(file: SavedFile, finished: Finished) -> Figure:
     panels = list(shared.values())
     sizes = [_size(own[0]) for own in panels]
     height = sum(each for _, each in sizes) + (0.3 if file.title else 0)
-    figure = Figure(figsize=(max(width for width, _ in sizes), height), layout="constrained")
+    figure = _Figure(figsize=(max(width for width, _ in sizes), height), layout="constrained")
     parts = figure.subfigures(len(panels), 1, squeeze=False, height_ratios=[each for _, each in sizes])[:, 0]
     for part, grids in zip(parts, panels):
         if len(grids[0].scales) < 2:
@@ -104,18 +123,15 @@ def _line_or_bars(axes: Any, grids: list[Grid]) -> None:
     is_line = scale.numbers is not None or len(scale.ticks) > _MOST_BARS
     for at, grid in enumerate(grids):
         means, errors = (np.where(np.isfinite(each), each, np.nan) for each in (grid.means, grid.errors))
-        name = _drawable(grid.name)
         if is_line:
             order = np.argsort(scale.numbers or range(len(means)))
             x, y, spread = np.array(scale.numbers or range(len(means)))[order], means[order], errors[order]
-            (line,) = axes.plot(x, y, marker="o" if len(x) <= 40 else None, markersize=3.5, label=name)
+            (line,) = axes.plot(x, y, marker="o" if len(x) <= 40 else None, markersize=3.5)
             axes.fill_between(x, y - spread, y + spread, color=line.get_color(), alpha=0.2, linewidth=0)
         else:
             width = 0.8 / len(grids) if grid.scales else 0.6
             x = np.arange(len(scale.ticks)) + (at - (len(grids) - 1) / 2) * width if grid.scales else np.array(at)
-            axes.bar(
-                x, means, width, yerr=None if np.isnan(errors).all() else errors, label=name, error_kw={"linewidth": 1}
-            )
+            axes.bar(x, means, width, yerr=None if np.isnan(errors).all() else errors, error_kw={"linewidth": 1})
     if scale.numbers is None:
         _label(axes.xaxis, scale, rotate=True)
     elif _is_geometric(scale.numbers):
@@ -131,7 +147,9 @@ def _line_or_bars(axes: Any, grids: list[Grid]) -> None:
     if min(axes.get_ylim()) < 0 and any((grid.means < 0).any() for grid in grids):
         axes.axhline(0, color="0.3", linewidth=0.6, zorder=1)
     if len(grids) > 1 and grids[0].scales:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        drawn = axes.lines[: len(grids)] if is_line else [each for each in axes.containers if hasattr(each, "patches")]
+        names = [_drawable(grid.name) for grid in grids]  # given outright, or one that starts with `_` is left out
+        axes.legend(drawn, names, loc="upper left", bbox_to_anchor=(1, 1))
     if any(np.isfinite(grid.errors).any() for grid in grids):
         axes.set_title(_ERROR_NOTE, loc="right", fontsize=7, color="0.4")
 
@@ -141,20 +159,31 @@ def _is_geometric(numbers: list[float]) -> bool:
     return 2 < len(numbers) <= 20 and min(numbers) > 0 and float(np.median(numbers)) <= max(numbers) / 10 + min(numbers)
 
 
+def colour_scale(values: Array, unit: str | None) -> tuple[Colormap, Normalize]:
+    """Diverging and centred on zero for signed values. Missing ones are grey."""
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
+    reach = max(-low, high) or 1.0
+    signed = low < 0 or unit == "logit"
+    colours = matplotlib.colormaps["RdBu_r" if signed else "Blues"].with_extremes(bad="0.75")
+    return colours, Normalize(-reach if signed else low if high / 2 < low < high else 0, reach)
+
+
+def ink_on(colour: Any) -> str:
+    """The colour of text that can be read on this one."""
+    return "white" if np.dot(colour[:3], (0.3, 0.59, 0.11)) < 0.52 else "black"
+
+
 def _heatmaps(figure: Any, grid: Grid) -> None:
     *facets, rows, columns = grid.scales
     means = np.ma.masked_invalid(grid.means if facets else grid.means[None])
-    low, high = (float(means.min()), float(means.max())) if means.count() else (0.0, 1.0)
-    reach = max(-low, high) or 1.0
-    signed = low < 0 or grid.unit == "logit"
-    colours = matplotlib.colormaps["RdBu_r" if signed else "Blues"].with_extremes(bad="0.75")
+    colours, norm = colour_scale(grid.means, grid.unit)
     across, down = _arrangement(len(means))
     cells = figure.subplots(down, across, squeeze=False).ravel()
     for at, axes in enumerate(cells):
         if at >= len(means):
             axes.set_visible(False)
             continue
-        norm = Normalize(-reach if signed else low if high / 2 < low < high else 0, reach)
         image = axes.imshow(
             means[at],
             cmap=colours,
@@ -164,9 +193,7 @@ def _heatmaps(figure: Any, grid: Grid) -> None:
         )
         words = None if grid.words is None or means[at].size > _MOST_WORDS else grid.words[at] if facets else grid.words
         for (y, x), word in np.ndenumerate(words) if words is not None else ():
-            ink = (
-                "white" if abs(norm(means.filled(0)[at, y, x]) - 0.5 * signed) > (0.3 if signed else 0.55) else "black"
-            )
+            ink = ink_on(colours(norm(means.filled(np.nan)[at, y, x])))
             axes.text(x, y, _drawable(word, 12), ha="center", va="center", fontsize=7, color=ink)
         axes.spines[:].set(visible=True, linewidth=0.5)
         for axis, scale, shown in (
@@ -191,7 +218,8 @@ def _label(axis: Any, scale: Scale, rotate: bool, most: int = _MOST_TICKS) -> No
     places = range(0, len(scale.ticks), math.ceil(len(scale.ticks) / most) or 1)
     ticks = [textwrap.fill(_drawable(scale.ticks[at], 72), 24) for at in places]
     slanted = rotate and max(map(len, ticks), default=0) > 2 and len(ticks) * max(map(len, ticks)) > 24
-    axis.set_ticks(places, ticks, **({"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}))
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axis.set_ticks(places, ticks, parse_math=False, **slant)  # said again, for a figure that the user draws later
     axis.set_tick_params(length=2)
 
 
