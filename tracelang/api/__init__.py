@@ -1,0 +1,1 @@
+"""The Python API and the notebook magic. What is public is named in `tracelang.__all__`."""

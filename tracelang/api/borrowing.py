@@ -1,0 +1,112 @@
+"""Makes a caller's model safe for an engine to use, and hands it back as it was.
+
+Engines read some weights directly: the head's, to unembed a few columns, and an attention projection's, to split its
+output by head. An adapter is not in those weights, so such a layer is given a stand-in that has the whole map.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from tracelang.api.given_model import GivenModel, unsupported
+from tracelang.compiler.checked import Checked
+from tracelang.compiler.ir.nodes import Gradient, Live, Read, Write
+from tracelang.runtime.engines.modules import Modules
+
+_PROBE_SCALE = 256.0  # a power of two, which rounds nothing, and large, so that a bias does not swamp the weights
+_PROBE_ROWS = 512
+_ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}  # in bf16, batching alone moves Pythia-70m's logits by 0.04
+
+
+@contextmanager
+def borrowed(given: GivenModel, checked: Checked) -> Iterator[None]:
+    core, family, facts = given.core, given.family, given.facts
+    sites = {node.cells.site for node in checked.nodes if isinstance(node, Read | Write | Live | Gradient)}
+    split = [site.layer for site in sites if site.component == "attention_result"]
+    with ExitStack() as restore:
+        for module in given.whole.modules():
+            restore.callback(setattr, module, "training", module.training)
+        for module in {given.whole, core}:
+            if "_original_forward" in vars(module) and "forward" in vars(module):  # a Trainer leaves autocast on
+                _replace(restore, module, "forward", module._original_forward)
+        given.whole.eval()
+        parts, names = Modules(core, family), {module: name for name, module in core.named_modules()}
+        widths = {parts.lm_head: facts.d_embed, parts.project_out: facts.d_model}
+        widths |= {parts.in_block(at, family.attention_projection): facts.heads * facts.d_head for at in split}
+        norms = [parts.in_block(at, family.attention_post_norm) for at in split if family.attention_post_norm]
+        with torch.no_grad():
+            for norm in (parts.norm, *norms):
+                if norm is not None:
+                    _check_norm(parts, norm, names[norm], _noise(facts.d_model, norm, parts))
+            for layer, width in widths.items():
+                if layer is not None and not _is_plain(layer):
+                    parent, _, own = names[layer].rpartition(".")
+                    stand_in = _Linear(layer, names[layer], _noise(width, layer, parts))
+                    _replace(restore, core.get_submodule(parent), own, stand_in)
+        yield
+
+
+def _replace(restore: ExitStack, owner: Any, name: str, value: Any) -> None:
+    restore.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) in (torch.nn.Linear, Conv1D) and type(layer.weight) is torch.nn.Parameter
+
+
+def _noise(width: int, module: Any, parts: Modules) -> Tensor:
+    device = next((each.device for each in module.parameters() if not each.is_meta), parts.device)
+    return torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0), device="cpu").to(device, parts.dtype)
+
+
+def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Apart from rounding. Where both overflow, they agree: a run warns of that by itself."""
+    if found.shape != expected.shape:
+        return False
+    in_fp32 = 1e-4 if expected.device.type == "cpu" else 2e-3  # an accelerator may multiply in TF32
+    ours, theirs = (each.float().cpu().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((ours - theirs).norm() <= _ROUNDING.get(dtype, in_fp32) * theirs.norm())
+
+
+class _Linear(torch.nn.Linear):
+    """Computes with the layer itself, and has as its `weight` and `bias` what that layer does to a basis."""
+
+    def __init__(self, layer: Any, name: str, noise: Tensor):
+        torch.nn.Module.__init__(self)
+        self.layer = layer
+        basis = torch.eye(noise.shape[-1], dtype=noise.dtype, device=noise.device) * _PROBE_SCALE
+        bias = layer(basis[None, :1] * 0)[0, 0]
+        weight = torch.cat([(layer(rows[None])[0] - bias) / _PROBE_SCALE for rows in basis.split(_PROBE_ROWS)]).T
+        if not agree(torch.nn.functional.linear(noise.to(weight), weight, bias), layer(noise), noise.dtype):
+            raise unsupported(f"`{name}` is not a linear map, so its output cannot be taken apart")
+        self.weight, self.bias = weight, bias
+        self.out_features, self.in_features = weight.shape
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.layer(input)  # type: ignore[no-any-return]
+
+
+def _check_norm(parts: Modules, norm: Any, name: str, noise: Tensor) -> None:
+    """Its gain and epsilon are read directly, to share its output among the terms of a sum."""
+    if type(norm).__module__.startswith(("torch.nn.modules.normalization", "transformers.")):
+        return
+    try:
+        same = agree(parts.linear_part(norm, noise.float(), noise.float()), norm(noise) - norm(noise * 0), noise.dtype)
+    except AttributeError:
+        same = False
+    if not same:
+        raise unsupported(f"`{name}` is a `{type(norm).__name__}`, which is not the norm that its weights describe")
+
+
+def own_logits(given: GivenModel, ids: list[int]) -> Tensor:
+    """From the caller's model, called as they would call it. But SDPA would leave out a cap on the scores."""
+    with ExitStack() as restore, torch.no_grad():
+        if given.facts.caps_scores:
+            _replace(restore, given.core.config.get_text_config(), "_attn_implementation", "eager")
+        tokens = torch.tensor([ids], device=Modules(given.core, given.family).device)
+        return given.whole(input_ids=tokens, use_cache=False, return_dict=True).logits[0]  # type: ignore[no-any-return]

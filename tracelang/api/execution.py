@@ -1,0 +1,86 @@
+"""Runs a compiled document in the caller's process. This is where torch comes in."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tracelang.api.borrowing import agree, borrowed, own_logits
+from tracelang.api.documents import UNNAMED_MODEL, source_from_text
+from tracelang.api.given_model import GivenModel, unsupported
+from tracelang.api.setting import GivenSetting
+from tracelang.compiler.checked import Checked
+from tracelang.compiler.compilation import compile_document
+from tracelang.errors import TracelangError
+from tracelang.executors import RunOptions
+from tracelang.running import Report, run_document
+from tracelang.runtime.core.forwards import is_out_of_memory
+from tracelang.runtime.engines.loading import load_model, resolve_device_map
+
+
+def execute(
+    checked: Checked, setting: GivenSetting, out: Path | None, options: RunOptions, kept: dict[Any, Any] | None
+) -> Report:
+    """`kept` holds the last model that was loaded, for a caller who will run again."""
+    with _as_on_the_command_line():
+        if setting.given is None:
+            model = None if kept is None or options.engine == "ndif" else _kept_model(checked, options, kept)
+            return run_document(checked, out, options, model)
+        checked.ctx.model_identity()  # now, before any of its layers has a stand-in
+        with borrowed(setting.given, checked):
+            _check_forward(setting.given, setting)
+            return run_document(checked, out, options, setting.given.core)
+
+
+@contextmanager
+def _as_on_the_command_line() -> Iterator[None]:
+    """The caller's modes do not reach the experiment, and loading leaves the caller's logging as it was."""
+    logging = transformers.logging
+    with ExitStack() as restore:
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+        restore.enter_context(torch.inference_mode(False))
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device):
+                restore.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def _kept_model(checked: Checked, options: RunOptions, kept: dict[Any, Any]) -> Any:
+    checkpoint, dtype = checked.checkpoint, checked.ctx.options.dtype
+    key = (checked.ctx.model_identity(), dtype, options.device_map)
+    if key not in kept:
+        device_map = resolve_device_map(options.device_map)
+        checkpoint.fetch_weights()
+        kept.clear()  # first, so that two never have to fit
+        kept[key] = load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
+    return kept[key]
+
+
+def _check_forward(given: GivenModel, setting: GivenSetting) -> None:
+    """Two short prompts, run block by block as an experiment is, must give what the model itself gives."""
+    prompts = [[(7 + 31 * at) % given.facts.vocab for at in own] for own in (range(4), range(4, 7))]
+    attention = 'attn="eager"' if given.core.config.get_text_config()._attn_implementation == "eager" else ""
+    text = f'model "{UNNAMED_MODEL}" {attention}\nsave logits=run(ids({prompts})).logits to "x.safetensors"'
+    probing = copy.copy(setting)
+    probing.document = source_from_text(text, "<check>")
+    try:
+        checked = compile_document(probing.document.path, setting=probing).checked
+        if checked is None:
+            raise ValueError("the prompts are refused")
+        found = run_document(checked, None, RunOptions(), given.core).finished.results[0].data
+        dtype = given.core.get_input_embeddings().weight.dtype
+        same = all(
+            agree(torch.tensor(row[: len(ids)]), own_logits(given, ids), dtype) for row, ids in zip(found, prompts)
+        )
+    except Exception as error:  # other people's modules can fail in any way
+        if is_out_of_memory(error) or (isinstance(error, TracelangError) and error.fields["code"] == "out_of_memory"):
+            raise
+        raise unsupported(f"a trial on two short prompts failed ({type(error).__name__}: {error})") from error
+    if not same:
+        raise unsupported("run block by block, it does not give the logits that its own forward pass gives")

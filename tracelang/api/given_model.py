@@ -1,0 +1,169 @@
+"""A model that the caller has loaded: what it is, and whether its components mean what they should."""
+
+import hashlib
+import json
+import operator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import transformers
+
+from tracelang.compiler.families import FAMILIES, Family
+from tracelang.compiler.inputs.model_facts import _facts
+from tracelang.errors import TracelangError, listing, refusal
+from tracelang.runtime.engines.loading import DTYPES
+
+MERGE = "Merge the change into the weights, as `merge_and_unload()` does, or write it in the document."
+_LIBRARIES = ("torch.", "transformers.")
+# These mix tokens, or decide what to do in the wrapper's own forward pass, which a patched run never enters.
+_CONTEXTUAL_ADAPTERS = ("ADAPTION_PROMPT", "POLY", "XLORA")
+_BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
+
+
+def unsupported(cause: str, remedy: str = MERGE) -> TracelangError:
+    return refusal("unsupported_model", f"This `model` cannot be used: {cause}.", remedy)
+
+
+class GivenModel:
+    """`whole` is what the caller would call, with any PEFT wrapper. `core` is the transformers model inside it."""
+
+    def __init__(self, model: Any):
+        self.whole = _unwrapped(model)
+        self.core = self.whole.get_base_model() if hasattr(self.whole, "get_base_model") else self.whole
+        if not isinstance(self.core, transformers.PreTrainedModel) or self.core.get_output_embeddings() is None:
+            remedy = "Pass what `AutoModelForCausalLM` loads, or a PEFT model of that. For a key, use `set`."
+            raise refusal("wrong_type", f"`model` is a `{type(model).__name__}`, not a language model.", remedy)
+        config = self.core.config
+        if config.model_type not in FAMILIES:
+            titles = listing(dict.fromkeys(family.title for family in FAMILIES.values()), 25)
+            raise unsupported(
+                f"the components of a `{config.model_type}` model are not known", f"Use one of: {titles}."
+            )
+        text = config.get_text_config()
+        generation = getattr(self.core, "generation_config", None)
+        self.description: dict[str, Any] = {
+            "config": text.to_dict() | {alias: getattr(text, alias, None) for alias in text.attribute_map},
+            "generation": {"eos_token_id": getattr(generation, "eos_token_id", None)},
+        }
+        self.facts = _facts(config.model_type, self.description["config"])
+        self.family: Family = FAMILIES[self.facts.family]
+        self.key = f"{type(self.whole).__name__} in memory"
+        self.origin: tuple[str, str] = (str(config.name_or_path), getattr(config, "_commit_hash", None) or "main")
+        _check_adapters(self.whole)
+        _check_hooks(self.core)
+        self._check_structure()
+        self.dtype = self._dtype()
+
+    def _dtype(self) -> str:
+        own = self.core.get_input_embeddings().weight.dtype
+        name = next((name for name, dtype in DTYPES.items() if dtype == own), None)
+        if name is None:
+            raise unsupported(f"it is in {own}", "Convert it with `.float()`, `.bfloat16()` or `.half()`.")
+        return name
+
+    def _check_structure(self) -> None:
+        """A module in which a site lies must be transformers' own. What it calls, such as a linear layer, need not."""
+        family, facts = self.family, self.facts
+        blocks = self._module(f"{family.trunk}.{family.blocks}")
+        numbers = [getattr(part, "layer_idx", at) == at for at, block in enumerate(blocks) for part in block.modules()]
+        if len(blocks) != facts.layers or not all(numbers):
+            remedy = "Set `config.num_hidden_layers`, and number each attention's `layer_idx` from 0."
+            raise unsupported(f"its {len(blocks)} blocks are not the {facts.layers} that its config describes", remedy)
+        inner = (family.attention_projection, family.activation, family.down_projection)
+        leaves = [f"{family.trunk}.{family.blocks}.{at}.{path}" for at in range(facts.layers) for path in inner]
+        holders = [f"{family.trunk}.{family.blocks}.{at}" for at in range(facts.layers)]
+        for path in dict.fromkeys([family.trunk, *holders, *(leaf.rpartition(".")[0] for leaf in leaves)]):
+            kind = type(self._module(path))
+            if not kind.forward.__module__.startswith("transformers."):
+                raise unsupported(f"`{path}` is a `{kind.__name__}`, whose forward pass is not transformers' own")
+        rows = self.core.get_input_embeddings().weight.shape[0]
+        if rows != facts.vocab:
+            remedy = "Resize it with `resize_token_embeddings`, which keeps the two in step."
+            raise unsupported(f"it embeds {rows:,} tokens, and its config says {facts.vocab:,}", remedy)
+        if any(each.is_meta for each in self.core.parameters()) and not hasattr(self.core, "_hf_hook"):
+            raise unsupported("it is on the meta device, and has no weights", "Load them.")
+
+    def _module(self, path: str) -> Any:
+        try:
+            return operator.attrgetter(path)(self.core)
+        except AttributeError:
+            raise unsupported(f"it has no `{path}`, as a {self.family.title} model does") from None
+
+    def digest(self) -> str:
+        """Of all that decides its numbers. It is never remembered: a weight can change in place, and leave no mark."""
+        config = {key: value for key, value in self.description["config"].items() if key not in _BOOKKEEPING}
+        digest = hashlib.sha256(
+            json.dumps([config, self.description["generation"]], sort_keys=True, default=str).encode()
+        )
+        names, modules = zip(*self.core.named_modules())
+        offloaded = any(each.is_meta for each in self.core.parameters())
+        with ThreadPoolExecutor(1 if offloaded else 4) as pool:
+            for name, own in zip(names, pool.map(_module_digest, modules)):
+                digest.update(name.encode() + own)
+        return digest.hexdigest()
+
+
+def _unwrapped(model: Any) -> Any:
+    while True:
+        if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:  # from torch.compile
+            model = model._orig_mod
+        else:
+            return model
+
+
+def _check_adapters(model: Any) -> None:
+    for name, config in getattr(model, "peft_config", {}).items():
+        kind = str(getattr(config.peft_type, "value", config.peft_type))
+        if config.is_prompt_learning or kind in _CONTEXTUAL_ADAPTERS or getattr(config, "alora_invocation_tokens", 0):
+            cause = f"its adapter `{name}` ({kind}) adds tokens, or acts on each token according to the others"
+            raise unsupported(cause, "Use an adapter that changes only weights, such as plain LoRA.")
+
+
+def _check_hooks(model: Any) -> None:
+    """A batch here is one flat row of many prompts, and blocks are skipped, so other people's hooks would misfire."""
+    for name, module in model.named_modules():
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if not str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft.")):
+                remedy = "Remove the hook, and write what it does in the document."
+                raise unsupported(f"`{name or type(model).__name__}` has a forward hook", remedy)
+        if name and has_own_forward(module):
+            raise unsupported(f"the `forward` of `{name}` has been replaced")
+
+
+def has_own_forward(module: Any) -> bool:
+    """Accelerate wraps `forward` to move tensors between devices, which changes no number."""
+    forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def _module_digest(module: Any) -> bytes:
+    from accelerate.utils import align_module_device
+
+    digest = hashlib.sha256(ascii((type(module).__name__, list(_settings(module)))).encode())
+    with align_module_device(module) if any(each.is_meta for each in module.parameters(False)) else nullcontext():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            # Dynamic rotary scaling rewrites a working copy at each call.
+            if not name.endswith("inv_freq") or name.replace("inv_freq", "original_inv_freq") not in module._buffers:
+                digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+                plain = tensor.detach() if type(tensor.data) is torch.Tensor else tensor.dequantize()
+                digest.update(plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+    return digest.digest()
+
+
+def _settings(module: Any) -> Iterator[tuple[str, Any]]:
+    """Such as an adapter's scale, and whether it is on. The libraries' own modules also hold passing state."""
+    theirs = type(module).__module__.startswith(_LIBRARIES) or isinstance(module, transformers.PreTrainedModel)
+    for name, value in sorted(vars(module).items()):
+        if isinstance(value, float) if theirs else name not in ("training", "_is_hf_initialized") and _is_plain(value):
+            yield name, value
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float | None)

@@ -1,0 +1,161 @@
+"""One saved value, as a table, a tensor or a plot."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracelang.compiler.manifest import Layout, Point, SavedFile, Series, SweepAxis
+from tracelang.compiler.program import ELIGIBLE, MASKED, Label
+from tracelang.errors import listing, refusal
+from tracelang.runtime.saves.grids import extent_of, has_one_shape, rows_pair_up, why_not_plotted, with_rows_apart
+from tracelang.runtime.saves.results import Array, Finished, assembled
+from tracelang.runtime.saves.tables import columns_of, records
+
+if TYPE_CHECKING:
+    import pandas
+    import torch
+    from matplotlib.figure import Figure
+
+_AS_TABLE = "Use `.to_pandas()`."
+
+
+class Value:
+    """A saved value, over its sweep axes and then its dimensions."""
+
+    def __init__(self, name: str, file: SavedFile, finished: Finished, digests: dict[tuple[int, ...], str]):
+        self.name, self._file, self._finished, self._digests = name, file, finished, digests
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """The table that a `.csv` save holds, with a line for each cell."""
+        import pandas
+
+        columns, lines = columns_of(self._file, self._finished), []
+        for series in self._file.series:
+            for point in series.points if self._digests else (None,):  # each of a JSON sweep has its own digest
+                own = series if point is None else series._replace(points=(point,))
+                stamp = {"produced_by": self._digests[point.at]} if point else {}
+                lines += [line | stamp for line in records(self._file._replace(series=(own,)), self._finished)]
+        frame = pandas.DataFrame(lines, columns=columns)
+        return frame.astype({"value": float}) if frame["value"].isna().all() else frame
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """In fp32, on the CPU, along `dims`. Padding and ineligible cells are NaN, and a masked score is -inf."""
+        import torch
+
+        series = self._one_series()
+        return torch.from_numpy(assembled(series, [self._numbers(point) for point in series.points], np.nan)[0])
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        """The names of the tensor's dimensions."""
+        return tuple(name for name, _ in extent_of(self._one_series(), self._finished))
+
+    @property
+    def labels(self) -> dict[str, list[Any]]:
+        """The items along each dimension: sweep values, heads, example ids. Tokens are numbered from 0."""
+        series = self._one_series()
+        found: list[list[Any]] = [
+            [own[0] if len(own) == 1 else own for own in (axis.items[item] for item in sorted(used))]
+            for at, axis in enumerate(series.axes)
+            for used in [{point.at[at] for point in series.points}]
+        ]
+        extent = extent_of(series, self._finished)
+        for at, (name, size) in enumerate(extent[len(found) :]):
+            own = {tuple(p.layout.example_ids if name == "row" else p.layout.labels[at]) for p in series.points}
+            found.append(list(own.pop() if len(own) == 1 and name not in ("token", "key") else range(size)))
+        return {name: items for (name, _), items in zip(extent, found)}
+
+    def item(self) -> Label:
+        """The number or text of a value that has one cell; None if it is ineligible."""
+        lines = records(self._file._replace(eligible_only=False), self._finished)
+        first, second = next(lines, None), next(lines, None)
+        if first is None or second is not None:
+            raise refusal("shape_mismatch", f"`{self.name}` is not a single cell.", "Use `.tensor` or `.to_pandas()`.")
+        return first["value"]  # type: ignore[no-any-return]
+
+    def plot(self, title: str | None = None) -> Figure:
+        """The plot that a `.png` save holds, as a Matplotlib figure. It shows itself in a notebook."""
+        from tracelang.runtime.saves.plots import draw
+
+        shown = tuple(each if rows_pair_up(each) else with_rows_apart(each) for each in self._file.series)
+        for series in shown:
+            cause = why_not_plotted(series, self._finished)
+            if cause:
+                remedy = "Reduce it or pick from it in the document, save it as `.html`, or use `.to_pandas()`."
+                raise refusal("bad_save", f"`{series.name}` cannot be plotted: {cause}.", remedy)
+        return draw(self._file._replace(series=shown, title=title or self._file.title), self._finished)
+
+    def _one_series(self) -> Series:
+        series, *others = self._file.series
+        if others:
+            remedy = f"Pick one of: {listing(each.name for each in self._file.series)}."
+            raise refusal("shape_mismatch", f"`{self.name}` is several values.", remedy)
+        if not has_one_shape(series):
+            raise refusal("shape_mismatch", f"`{self.name}` has different dimensions at different points.", _AS_TABLE)
+        return series
+
+    def _numbers(self, point: Point) -> Array:
+        result, layout = self._finished.results[point.output], point.layout
+        data, kept = result.data, (result.state == ELIGIBLE) | ((result.state == MASKED) & (result.data == -np.inf))
+        if layout.kind in ("label", "text"):  # then the data are indices
+            labels = [each for each in layout.categories if isinstance(each, int | float)]
+            if layout.kind == "text" or len(labels) < len(layout.categories):
+                raise refusal("wrong_type", f"`{self.name}` is text, which no tensor holds.", _AS_TABLE)
+            if any(isinstance(each, int) and int(np.float32(each)) != each for each in labels):
+                raise refusal("wrong_type", f"`{self.name}` has integers too large for fp32.", _AS_TABLE)
+            data = np.array(labels, np.float32)[np.where(kept, data, 0).astype(int)]
+        return np.where(kept, data, np.nan).astype(np.float32, copy=False)
+
+    def _shown(self) -> list[SavedFile]:
+        own = self._file.series
+        return [self._file._replace(series=(own[0]._replace(name=self.name),) if len(own) == 1 else own)]
+
+    def __repr__(self) -> str:
+        series, *others = self._file.series
+        if others or not has_one_shape(series):
+            return f"<Value {self.name}: several shapes>"
+        extent = ", ".join(f"{name} ({size})" for name, size in extent_of(series, self._finished))
+        return f"<Value {self.name}: {extent or repr(self.item())}>"
+
+    def _repr_html_(self) -> str:
+        from tracelang.runtime.saves.pages import fragment
+
+        return fragment(self._shown(), self._finished)
+
+
+class Weights(Value):
+    """A featurizer, as the tensors of its bundles. Where there are several, they lie along an axis called `part`."""
+
+    def __init__(self, name: str, files: list[SavedFile], finished: Finished):
+        outputs = {
+            f"{file.path}:{key}" if len(files) > 1 else key: output
+            for file in files
+            for key, output in (file.bundle.tensors if file.bundle else {}).items()
+        }
+        axes = (SweepAxis(("part",), tuple((key,) for key in outputs), None),) if len(outputs) != 1 else ()
+        points = tuple(
+            Point((at,) * len(axes), output, _plain_layout(finished.results[output].data.shape))
+            for at, output in enumerate(outputs.values())
+        )
+        series = Series(name, axes, points, files[0].span)
+        super().__init__(name, files[0]._replace(series=(series,), bundle=None), finished, {})
+        self._outputs = outputs
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        import torch
+
+        return {key: torch.tensor(self._finished.results[output].data) for key, output in self._outputs.items()}
+
+    def _one_series(self) -> Series:
+        if not has_one_shape(self._file.series[0]):
+            raise refusal("shape_mismatch", f"`{self.name}` is not tensors of one shape.", "Use `.tensors`.")
+        return self._file.series[0]
+
+
+def _plain_layout(shape: tuple[int, ...]) -> Layout:
+    names = ("feature", "direction") if len(shape) < 3 else tuple(f"dim_{at}" for at in range(len(shape)))
+    return Layout(names[: len(shape)], tuple(map(range, shape)), (), False, None, None, "number", (), None, None)

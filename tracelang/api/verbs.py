@@ -1,0 +1,191 @@
+"""`run`, `validate` and `explain`. Only `run` imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tracelang.api.documents import Document, overrides_of, source_of
+from tracelang.api.replies import ExpectationFailed, Explanation, Validation, annotated, warn
+from tracelang.api.setting import GivenSetting
+from tracelang.api.tables import by_name
+from tracelang.cli.render import harmless
+from tracelang.compiler.checked import Checked
+from tracelang.compiler.compilation import compile_document
+from tracelang.compiler.inputs.documents import Source
+from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
+
+if TYPE_CHECKING:
+    from tracelang.api.results import Results
+
+Folder = str | os.PathLike[str]
+_ENGINES = ("hooks", "nnterp", "ndif")
+
+
+def run(
+    document: Document,
+    out: Folder | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    tables: Mapping[str, Any] | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    engine: str = "hooks",
+    data_root: Folder | None = None,
+    optimize: bool = True,
+    device_map: str | None = None,
+    batch_size: int | None = None,
+    timeout: float | None = None,
+) -> Results:
+    """Runs a document, and returns each saved value by its name.
+
+    Args:
+        document: A path, the source of a `.tl` or JSON document, or a JSON document as a dict.
+        out: The folder for the declared files. With None, nothing is written.
+        set: Overrides, as `--set` takes them. A string is an expression; numbers, lists and ranges are themselves.
+        tables: For each ref, a DataFrame, a Hugging Face dataset or a list of dicts.
+        model: A loaded transformers or PEFT model, used in place of the document's and handed back unchanged.
+        tokenizer: A transformers tokenizer, used in place of the checkpoint's.
+        engine, data_root, optimize, device_map, batch_size, timeout: As the command line's flags.
+
+    Raises:
+        TracelangError: The document is refused, or the run fails. `fields["code"]` says which.
+        ExpectationFailed: An `expect` is false. Its `results` holds what would have been returned.
+    """
+    prepared = prepare(document, set, tables, model, tokenizer, engine, data_root, optimize)
+    return run_prepared(prepared, out, device_map, batch_size, timeout)
+
+
+def validate(
+    document: Document,
+    *,
+    set: Mapping[str, Any] | None = None,
+    tables: Mapping[str, Any] | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    engine: str = "hooks",
+    data_root: Folder | None = None,
+) -> Validation:
+    """Checks a document without loading weights. The arguments are those of `run`.
+
+    Raises:
+        TracelangError: The first problem. `fields["diagnostics"]` lists them all.
+    """
+    prepared = prepare(document, set, tables, model, tokenizer, engine, data_root, True)
+    return Validation(prepared.format, [file.path for file in prepared.checked.manifest.files], prepared.warnings)
+
+
+def explain(
+    document: Document,
+    *,
+    set: Mapping[str, Any] | None = None,
+    tables: Mapping[str, Any] | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    engine: str = "hooks",
+    data_root: Folder | None = None,
+    optimize: bool = True,
+) -> Explanation:
+    """A document's runs, tokens, files and work, without loading weights. The arguments are those of `run`."""
+    return explain_prepared(prepare(document, set, tables, model, tokenizer, engine, data_root, optimize))
+
+
+class Prepared(NamedTuple):
+    checked: Checked
+    setting: GivenSetting
+    format: str
+    texts: dict[str, str]
+    warnings: list[Diagnostic]
+
+
+def prepare(
+    document: Document | Source,
+    overrides: Mapping[str, Any] | None,
+    tables: Mapping[str, Any] | None,
+    model: Any,
+    tokenizer: Any,
+    engine: str,
+    data_root: Folder | None,
+    optimize: bool,
+) -> Prepared:
+    """Compiles the document, raises its errors, and issues its warnings."""
+    if engine not in _ENGINES:
+        raise refusal("bad_value", f"There is no engine `{engine}`.", suggest(str(engine), _ENGINES))
+    source, assignments, given = source_of(document, model is not None), overrides_of(overrides), None
+    if model is not None:
+        from tracelang.api.given_model import GivenModel
+
+        if engine == "ndif":
+            raise refusal("unsupported", "NDIF runs its own models, not `model`.", "Leave out `model` or `engine`.")
+        given = GivenModel(model)
+        if dict(assignments).get("model.dtype", given.dtype).strip('"') != given.dtype:
+            message = f"`set` asks for another dtype, and `model` runs as it is, in {given.dtype}."
+            raise refusal("bad_override", message, "Convert the model itself, with `.to(dtype)`.")
+    root = None if data_root is None else Path(data_root)
+    setting = GivenSetting(source, by_name(tables), given, tokenizer, root, engine)
+    compilation = compile_document(source.path, overrides=assignments, setting=setting, optimizing=optimize)
+    checked = compilation.checked
+    if checked is None:
+        first = compilation.errors[0]
+        error = compilation.first_error or refusal(first.code, first.message, first.remedy, first.span, **first.fields)
+        raise annotated(error, compilation.errors, compilation.texts).with_traceback(None)
+    if given is not None:  # so that nothing reports the checkpoint that the document names
+        checked.ctx.options = replace(checked.ctx.options, key=given.key, revision="", dtype=given.dtype)
+    found = checked.warnings + [_unread(name, checked) for name in setting.unread_tables]
+    warn(found)
+    return Prepared(checked, setting, str(compilation.format), compilation.texts, found)
+
+
+def _unread(name: str, checked: Checked) -> Diagnostic:
+    """Under a misspelt ref, a file of the right name may have been read in its place."""
+    remedy = suggest(name, checked.ctx.notes.files, "Give it the ref that the document uses, or leave it out.")
+    return warning("unused_binding", f"The document reads no table called `{name}`.", remedy).diagnostic
+
+
+def explain_prepared(prepared: Prepared) -> Explanation:
+    from tracelang.cli.explain import explain as explained
+
+    keys = explained(prepared.checked, prepared.texts)
+    return Explanation(harmless(keys["text"]), keys["steps"], keys["work"], keys["files"])
+
+
+def run_prepared(
+    prepared: Prepared,
+    out: Folder | None,
+    device_map: str | None,
+    batch_size: int | None,
+    timeout: float | None,
+    kept: dict[Any, Any] | None = None,
+) -> Results:
+    checked, setting = prepared.checked, prepared.setting
+    if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
+        raise refusal("bad_value", f"`batch_size` cannot be {batch_size!r}.", "Give a whole number, 1 or more.")
+    if device_map is not None and setting.given is not None:
+        raise refusal("bad_device", "`model` runs where it is.", "Leave out `device_map`, and move the model itself.")
+
+    from tracelang.api.execution import execute
+    from tracelang.api.results import Results
+    from tracelang.executors import RunOptions
+
+    options = RunOptions(setting.engine, None if device_map is None else str(device_map), batch_size, timeout)
+    try:
+        report = execute(checked, setting, None if out is None else Path(out).expanduser(), options, kept)
+    except TracelangError as error:
+        worded = checked.worded(error.diagnostic)
+        error.message, error.fields["remedy"] = worded.message, worded.remedy
+        annotated(error, [worded], prepared.texts)
+        raise
+    failures = [each for each in report.findings if each.severity == "error"]
+    doubts = [each for each in report.findings if each.severity != "error"]
+    digests = {point.folder: checked.produced_at(point) for point in checked.outline.points} if checked.outline else {}
+    results = Results(report.finished, digests, report.written, report.work, prepared.warnings + doubts)
+    warn(doubts)
+    if failures:
+        if out is None:
+            remedy = "Look at this error's `results`, then mend the experiment or the claim."
+            failures = [replace(each, remedy=remedy) for each in failures]
+        raise annotated(ExpectationFailed(failures[0], results), failures, prepared.texts)
+    return results
