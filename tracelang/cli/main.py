@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import questions, verbs
+from tracelang.cli import questions, starters, verbs
 from tracelang.errors import TracelangError, refusal
 
 
@@ -26,6 +26,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("give a whole number, 1 or more")
     return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError("write it as I/N with I from 0 to N - 1, such as 0/4")
+    return int(index), int(count)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -67,6 +74,8 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(action=action)
         return own
 
+    new = verb(starters.new, "write a starter document and its table here, or list the starters", "patching")
+    new.add_argument("name", nargs="?", metavar="NAME", help="a starter's name")
     schema = verb(questions.schema, "print the JSON Schema of a JSON format", "> plan.schema.json")
     schema.add_argument("--format", choices=("plan-shaped", "protocol"), default="plan-shaped", help="which format")
     verb(questions.vocab, "list the components, mechanisms, metrics and built-ins", "--json")
@@ -95,11 +104,27 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (explain, run):
         each.add_argument("document", type=Path, metavar="DOC")
         each.add_argument("--no-optimize", action="store_true", help="one whole forward pass for each run")
-    run.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write to")
+    run.add_argument("--out", type=Path, metavar="DIR", help="the folder to write to; only --shard does without")
     run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
     run.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for a remote job")
+    run.add_argument("--cache", type=Path, metavar="DIR", help="keep finished results here, and use those that it has")
+    run.add_argument("--shard", type=_shard, metavar="I/N", help="compute share I of N into the cache, counting from 0")
+    run.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
+    run.add_argument("--workers", type=_positive, metavar="N", help="how many copies of the model --ray runs")
+    run.set_defaults(misuse=run.error)
     return parser
+
+
+def _check_run(args: argparse.Namespace) -> None:
+    if args.out is None and args.shard is None:
+        args.misuse("the following arguments are required: --out")
+    if args.shard is not None and args.cache is None:
+        args.misuse("--shard needs --cache, where its results go")
+    if args.workers is not None and args.ray is None:
+        args.misuse("--workers needs --ray")
+    if args.ray is not None and args.engine == "ndif":
+        args.misuse("--ray runs the model on its own workers, and --engine ndif on a server; choose one")
 
 
 def _reply(args: argparse.Namespace) -> verbs.Reply:
@@ -137,6 +162,8 @@ def _print(reply: verbs.Reply, as_json: bool) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     args.json, args.traceback = getattr(args, "json", False), getattr(args, "traceback", False)
+    if args.verb == "run":
+        _check_run(args)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
