@@ -180,6 +180,17 @@ def test_provenance_follows_the_weights_and_not_the_name(lab):
     assert "model   PeftModel in memory" in tracelang.explain(document, tables={"rows": ROWS}, model=model).text
 
 
+def test_the_cache_never_serves_another_models_results(lab):
+    lab = lab.on("llama")
+    document, (model, tokenizer) = f'model "{lab.model_folder}"\n{LOGITS}', lab.reference()
+    stored = run(document, cache=lab.folder / "cache")["x"].tensor
+    model.lm_head.weight.mul_(2)
+    first, again = (run(document, model=model, cache=lab.folder / "cache") for _ in range(2))
+    close(first["x"].tensor, 2 * stored)
+    close(again["x"].tensor, own_logits(model, tokenizer))
+    assert first.work["block_tokens"] > again.work["block_tokens"] == 0
+
+
 def test_a_tokenizer_is_used_as_it_is_now(lab):
     model, tokenizer = lab.reference()
     body = f'model "{lab.model_folder}"\nsave x=run("the <new>").input_ids, y=run(chat("a")).input_ids to "x.json"'

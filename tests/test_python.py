@@ -149,6 +149,7 @@ def test_a_table_is_part_of_the_digest(lab):
         ("wrong_type", {"tables": ROWS}),
         ("wrong_type", {"set": ["rows=1"]}),
         ("wrong_type", {"set": {"rows": object()}}),
+        ("wrong_type", {"out": 3}),
         ("bad_override", {"set": {"rose": 1}}),
         ("bad_value", {"engine": "hook"}),
         ("bad_value", {"batch_size": 0}),

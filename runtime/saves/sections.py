@@ -198,9 +198,9 @@ def _one_row(point: Point, result: Result, row: int) -> tuple[Point, Result]:
 
 def _add_table(section: Section, file: SavedFile, finished: Finished, room: Room) -> None:
     (series,) = file.series
-    states = (finished.results[point.output] for point in series.points)
+    parts = (part for point in series.points for part in finished.results[point.output].parts())
     section.line_count = sum(
-        int((each.reported_state == ELIGIBLE if file.eligible_only else each.state != ABSENT).sum()) for each in states
+        int((each.reported_state == ELIGIBLE if file.eligible_only else each.state != ABSENT).sum()) for each in parts
     )
     found = list(itertools.islice(records(file, finished), room.lines))
     columns = [name for name in columns_of(file, finished) if name not in _REPEATED]

@@ -39,6 +39,7 @@ def _parser() -> _Parser:
     add("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …")
     add("--batch-size", type=int, metavar="N", help="the most rows in one model call")
     add("--timeout", type=float, metavar="SECONDS", help="how long to wait for a remote job")
+    add("--cache", metavar="DIR", help="keep finished results here, and use those that it has")
     return parser
 
 
@@ -101,7 +102,7 @@ def _run_cell(shell: Any, args: argparse.Namespace, cell: str) -> Any:
         reply = (
             explain_prepared(prepared)
             if args.explain
-            else run_prepared(prepared, args.out, args.device_map, args.batch_size, args.timeout, _kept)
+            else run_prepared(prepared, args.out, args.device_map, args.batch_size, args.timeout, args.cache, _kept)
         )
     except ExpectationFailed as failure:
         bind(failure.results)

@@ -39,6 +39,7 @@ def run(
     device_map: str | None = None,
     batch_size: int | None = None,
     timeout: float | None = None,
+    cache: Folder | None = None,
 ) -> Results:
     """Runs a document, and returns each saved value by its name.
 
@@ -49,14 +50,14 @@ def run(
         tables: For each ref, a DataFrame, a Hugging Face dataset or a list of dicts.
         model: A loaded transformers or PEFT model, used in place of the document's and handed back unchanged.
         tokenizer: A transformers tokenizer, used in place of the checkpoint's.
-        engine, data_root, optimize, device_map, batch_size, timeout: As the command line's flags.
+        engine, data_root, optimize, device_map, batch_size, timeout, cache: As the command line's flags.
 
     Raises:
         TracelangError: The document is refused, or the run fails. `fields["code"]` says which.
         ExpectationFailed: An `expect` is false. Its `results` holds what would have been returned.
     """
     prepared = prepare(document, set, tables, model, tokenizer, engine, data_root, optimize)
-    return run_prepared(prepared, out, device_map, batch_size, timeout)
+    return run_prepared(prepared, out, device_map, batch_size, timeout, cache)
 
 
 def validate(
@@ -124,8 +125,7 @@ def prepare(
         if dict(assignments).get("model.dtype", given.dtype).strip('"') != given.dtype:
             message = f"`set` asks for another dtype, and `model` runs as it is, in {given.dtype}."
             raise refusal("bad_override", message, "Convert the model itself, with `.to(dtype)`.")
-    root = None if data_root is None else Path(data_root)
-    setting = GivenSetting(source, by_name(tables), given, tokenizer, root, engine)
+    setting = GivenSetting(source, by_name(tables), given, tokenizer, _folder(data_root), engine)
     compilation = compile_document(source.path, overrides=assignments, setting=setting, optimizing=optimize)
     checked = compilation.checked
     if checked is None:
@@ -137,6 +137,12 @@ def prepare(
     found = checked.warnings + [_unread(name, checked) for name in setting.unread_tables]
     warn(found)
     return Prepared(checked, setting, str(compilation.format), compilation.texts, found)
+
+
+def _folder(given: Folder | None) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise refusal("wrong_type", f"A folder is a path, and this is a `{type(given).__name__}`.", "Pass a path.")
+    return None if given is None else Path(given).expanduser()
 
 
 def _unread(name: str, checked: Checked) -> Diagnostic:
@@ -158,6 +164,7 @@ def run_prepared(
     device_map: str | None,
     batch_size: int | None,
     timeout: float | None,
+    cache: Folder | None,
     kept: dict[Any, Any] | None = None,
 ) -> Results:
     checked, setting = prepared.checked, prepared.setting
@@ -170,9 +177,10 @@ def run_prepared(
     from tracelang.api.results import Results
     from tracelang.executors import RunOptions
 
-    options = RunOptions(setting.engine, None if device_map is None else str(device_map), batch_size, timeout)
+    device = None if device_map is None else str(device_map)
+    options = RunOptions(setting.engine, device, batch_size, timeout, _folder(cache))
     try:
-        report = execute(checked, setting, None if out is None else Path(out).expanduser(), options, kept)
+        report = execute(checked, setting, _folder(out), options, kept)
     except TracelangError as error:
         worded = checked.worded(error.diagnostic)
         error.message, error.fields["remedy"] = worded.message, worded.remedy
