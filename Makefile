@@ -15,7 +15,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed/tracelang
-	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/cli tracelang/lsp grammar compiler runtime stdlib) build/typed/tracelang/
+	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/api tracelang/cli tracelang/lsp grammar compiler runtime stdlib) build/typed/tracelang/
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \
 		--cache-dir ../mypy -p tracelang
 

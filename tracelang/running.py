@@ -41,7 +41,7 @@ def run_document(checked: Checked, out: Path | None, options: RunOptions, model:
     manifest = settled(checked.manifest, results, texts)
     finished = Finished(manifest, results, checked.ctx.tokenizer.decode, provenance.stamp(checked, options))
     found, record = [checked.worded(each) for each in findings(finished)], provenance.record(checked, options, served)
-    written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished), record)
+    written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished, record), record)
     return Report(written, work, found, finished)
 
 
@@ -92,7 +92,9 @@ def _documents(checked: Checked) -> dict[str, bytes]:
     }
 
 
-def _writers(checked: Checked, documents: dict[str, bytes], finished: Finished) -> dict[str, folder.Writer]:
+def _writers(
+    checked: Checked, documents: dict[str, bytes], finished: Finished, record: dict[str, Any]
+) -> dict[str, folder.Writer]:
     """In the order that they are written. Under a JSON sweep, that is folder by folder, each with its own digest."""
     points = [point for point in (checked.outline.points if checked.outline else ()) if point.folder]
     stamped = {
@@ -101,6 +103,8 @@ def _writers(checked: Checked, documents: dict[str, bytes], finished: Finished) 
     }
     writers = {name: folder.writer_of(content) for name, content in documents.items()}
     for file in finished.manifest.files:
-        writers[file.path] = folder.writer_for(file, stamped.get(file.path.partition("/")[0], finished))
+        writers[file.path] = folder.writer_for(
+            file, stamped.get(file.path.partition("/")[0], finished), checked.source.text, record
+        )
     order = {name: at for at, name in enumerate(stamped)}
     return dict(sorted(writers.items(), key=lambda item: order.get(item[0].partition("/")[0], -1)))
