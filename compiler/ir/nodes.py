@@ -44,7 +44,8 @@ class Node:
 
     def on(self, inputs: tuple[Node, ...]) -> Self:
         """The same node on other inputs. Passes do this for each node, and `replace` is several times slower."""
-        return type(self)(inputs, *_fields_of(self.__class__)(self)[1:])
+        kind: Any = type(self)
+        return kind(inputs, *_fields_of(kind)(self)[1:])  # type: ignore[no-any-return]
 
 
 @cache
