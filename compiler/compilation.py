@@ -9,6 +9,7 @@ from tracelang.compiler.checked import Checked
 from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
 from tracelang.compiler.frontend.model_statement import model_options
+from tracelang.compiler.frontend.observer import Observer
 from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
@@ -16,7 +17,8 @@ from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.manifest import Manifest
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal
-from tracelang.grammar.parser import parse_document
+from tracelang.grammar import syntax as s
+from tracelang.grammar.recovery import recover_document
 
 
 @dataclass
@@ -35,36 +37,53 @@ class Compilation:
 
 
 def compile_document(
-    path: Path, *, overrides: Sequence[tuple[str, str]] = (), setting: Setting | None = None, optimizing: bool = True
+    path: Path,
+    *,
+    overrides: Sequence[tuple[str, str]] = (),
+    setting: Setting | None = None,
+    optimizing: bool = True,
+    observer: Observer | None = None,
 ) -> Compilation:
-    setting = setting or Setting()
+    setting, observer = setting or Setting(), observer or Observer()
     compilation = Compilation(texts={source_name(name): text for name, text in overrides})
     try:
         source = setting.source(path)
         compilation.texts[str(path)] = source.text
         if path.suffix.lower() == ".json" or source.text.lstrip().startswith("{"):
-            return _compile_json(source, compilation.texts, overrides, setting, optimizing)
+            return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer)
         compilation.format = "tl"
-        document = parse_document(source.text, str(path))
+        document, unparsed = recover_document(source.text, str(path))
+        if unparsed and overrides:  # what they replace may be what did not parse
+            return _with_unparsed(compilation, unparsed)
         for name, text in overrides:
             document = apply_override(document, name, text)
     except TracelangError as error:
         return replace(compilation, errors=[error.diagnostic], first_error=error)
     try:
-        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, setting)
+        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, setting, observer)
     except TracelangError as error:
-        return replace(compilation, errors=[error.diagnostic, *name_errors(document)], first_error=error)
+        # The `model` line may be the one that did not parse.
+        in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
+        errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
+        return _with_unparsed(replace(compilation, errors=errors, first_error=error), unparsed)
     evaluator = DocumentEvaluator(ctx, compilation.texts)
     evaluator.evaluate(document, source)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
-    if not compilation.errors:
+    if not compilation.errors and not unparsed:
         outputs = evaluator.outputs
         manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
         syntax = (document, *evaluator.libraries)
         compilation.checked = Checked(
             source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
         )
-    return compilation
+    return _with_unparsed(compilation, unparsed)
+
+
+def _with_unparsed(compilation: Compilation, unparsed: list[TracelangError]) -> Compilation:
+    if not unparsed:
+        return compilation
+    errors = [*(error.diagnostic for error in unparsed), *compilation.errors]
+    return replace(compilation, errors=errors, first_error=unparsed[0])
 
 
 def _compile_json(
@@ -73,13 +92,14 @@ def _compile_json(
     overrides: Sequence[tuple[str, str]],
     setting: Setting,
     optimizing: bool,
+    observer: Observer,
 ) -> Compilation:
     from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic and jsonschema are slow to import
 
     opened: list[Checkpoint] = []
 
     def open_model(options: ModelOptions, span: Span) -> Context:
-        checkpoint, ctx = _open_model(options, span, source.path, setting)
+        checkpoint, ctx = _open_model(options, span, source.path, setting, observer)
         opened.append(checkpoint)
         return ctx
 
@@ -99,7 +119,7 @@ def _compile_json(
     return Compilation(checked, [], texts, None, compiler.format)
 
 
-def _open_model(options: ModelOptions, span: Span, path: Path, setting: Setting) -> tuple[Checkpoint, Context]:
+def _open_model(options: ModelOptions, span: Span, path: Path, setting: Setting, observer: Observer) -> tuple[Checkpoint, Context]:
     try:
         checkpoint = setting.checkpoint(options.key, options.revision, path.parent)
         model, tokenizer = setting.model(checkpoint)
@@ -110,4 +130,6 @@ def _open_model(options: ModelOptions, span: Span, path: Path, setting: Setting)
     except TracelangError as error:
         error.span = span
         raise
-    return checkpoint, Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, setting)
+    ctx = Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, setting, observer)
+    observer.started(ctx)
+    return checkpoint, ctx

@@ -8,12 +8,14 @@ frames  = ["I saw the ", "She talked about the ", "There is a picture of the "]
 
 def sentences(words) = table(
   prompt=[frame + word + " and" for word in words for frame in frames],
-  kind=["animal" if word in animals else "food" for word in words for _ in frames])
+  kind=["animal" if word in animals else "food" for word in words for _ in frames],
+)
 
 train = sentences(animals[:8] + foods[:8])
 test  = sentences(animals[8:] + foods[8:])
 def accuracy(control, seed) = probe_by_layer(
-  run(train.prompt), train.kind, run(test.prompt), test.kind, control=control, seed=seed)
+  run(train.prompt), train.kind, run(test.prompt), test.kind, control=control, seed=seed,
+)
 
 probe   = accuracy(false, 0)
 control = mean(stack([accuracy(true, seed) for seed in 0..6], "seed"), over="seed")

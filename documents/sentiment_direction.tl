@@ -2,9 +2,9 @@
 model "openai-community/gpt2" bos=true
 from steering import difference_of_means, steer
 
-site = block_output[6] @ -1
-glad = run(["I loved every minute, it was", "What a happy day, it was", "She smiled, because it was"])
-glum = run(["I hated every minute, it was", "What a sad day, it was", "She cried, because it was"])
+site      = block_output[6] @ -1
+glad      = run(["I loved every minute, it was", "What a happy day, it was", "She smiled, because it was"])
+glum      = run(["I hated every minute, it was", "What a sad day, it was", "She cried, because it was"])
 direction = difference_of_means(glad, glum, site)
 
 sweep strength in [-2, -1, 0, 1, 2]

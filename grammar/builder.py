@@ -14,8 +14,8 @@ from tracelang.grammar import syntax as s
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%")
 
 
-def build(tree: Tree[Token], file: str) -> Any:
-    return _Builder(file).visit(tree, 0)
+def build(tree: Tree[Token], file: str, lines_above: int) -> Any:
+    return _Builder(file, lines_above).visit(tree, 0)
 
 
 def _is(node: Any, rule: str) -> bool:
@@ -23,14 +23,14 @@ def _is(node: Any, rule: str) -> bool:
 
 
 class _Builder:
-    def __init__(self, file: str):
-        self.file = file
+    def __init__(self, file: str, lines_above: int):
+        self.file, self.lines_above = file, lines_above
 
     def span(self, tree: Tree[Token]) -> Span:
-        meta = tree.meta
+        meta, above = tree.meta, self.lines_above
         if meta.empty:
-            return Span(self.file, 1, 1, 1, 1)
-        return Span(self.file, meta.line, meta.column, meta.end_line, meta.end_column)
+            return Span(self.file, above + 1, 1, above + 1, 1)
+        return Span(self.file, above + meta.line, meta.column, above + meta.end_line, meta.end_column)
 
     def visit(self, tree: Any, depth: int) -> Any:
         if isinstance(tree, Token):

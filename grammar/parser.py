@@ -1,10 +1,11 @@
 """Text to a syntax tree, or a refusal that says what is wrong in the user's terms."""
 
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, cast
 
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark.lexer import Pattern
 
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import syntax
@@ -38,17 +39,32 @@ def _lark() -> Lark:
     )
 
 
-def parse_document(text: str, file: str) -> syntax.Document:
-    return cast(syntax.Document, _parse(text, file, "document"))
+def terminals() -> dict[str, Pattern]:
+    return {terminal.name: terminal.pattern for terminal in _lark().terminals}
+
+
+@lru_cache(maxsize=32)  # an editor asks for the same libraries at every edit
+def parse_document(text: str, file: str, first_line: int = 1) -> syntax.Document:
+    return cast(syntax.Document, _parse(text, file, "document", first_line - 1))
 
 
 def parse_expression(text: str, file: str) -> syntax.Expression:
     return cast(syntax.Expression, _parse(text, file, "lone_expression"))
 
 
-def _parse(text: str, file: str, start: str) -> Any:
+def _parse(text: str, file: str, start: str, lines_above: int = 0) -> Any:
     try:
-        return build(_lark().parse(text, start=start), file)
+        tree = _tree(text, file, start)
+    except TracelangError as error:
+        if span := error.span:
+            error.span = span._replace(line=span.line + lines_above, end_line=span.end_line + lines_above)
+        raise
+    return build(tree, file, lines_above)
+
+
+def _tree(text: str, file: str, start: str) -> Any:
+    try:
+        return _lark().parse(text, start=start)
     except UnexpectedCharacters as error:
         message, remedy = _STRAY_CHARACTERS.get(
             error.char, (f"The character {error.char!r} has no meaning here.", "Remove it, or put it in a string.")
@@ -102,13 +118,13 @@ def _unexpected(error: UnexpectedToken, file: str) -> TracelangError:
     return refusal("syntax_error", f"Did not expect {found}.", remedy, _span_of(token, file))
 
 
-def _describe(terminals: set[str]) -> list[str]:
+def _describe(expected: set[str]) -> list[str]:
     """The terminals that could come next, less those that would only continue the expression."""
-    patterns = {terminal.name: terminal.pattern.value for terminal in _lark().terminals}
-    hidden = _CONTINUATIONS | {"(", "in"} if "PLUS" in terminals else set()
+    patterns = {name: pattern.value for name, pattern in terminals().items()}
+    hidden = _CONTINUATIONS | {"(", "in"} if "PLUS" in expected else set()
     words = {
         _TERMINAL_WORDS.get(name) or f"`{patterns[name]}`"
-        for name in terminals
+        for name in expected
         if name in patterns and patterns[name] not in hidden
     }
     return sorted(words) or ["an operator"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tracelang.errors import Span
@@ -175,13 +176,21 @@ class Expect(Syntax):
     condition: Expression
 
 
+@dataclass(frozen=True)
+class Unparsed(Syntax):
+    """A statement with a syntax error: the names that it seems to bind, and all its words."""
+
+    names: tuple[Name, ...]
+    words: frozenset[str]
+
+
 Expression = (
     Literal | Name | ListOf | Unary | Chain | Comparison | Conditional | Attribute | Slice | Call | Index
     | Comprehension
 )  # fmt: skip
 Pattern = Name | Unpack
 Block = tuple[Write | Binding | For | If, ...]
-Statement = Model | Binding | Sweep | Function | Import | Save | Expect
+Statement = Model | Binding | Sweep | Function | Import | Save | Expect | Unparsed
 Document = tuple[Statement, ...]
 
 
@@ -189,6 +198,23 @@ def names_in(pattern: Pattern) -> list[Name]:
     if isinstance(pattern, Name):
         return [pattern]
     return [name for part in pattern.parts for name in names_in(part)]
+
+
+def bound_by(statement: Statement) -> list[Name]:
+    if isinstance(statement, Binding | Sweep):
+        return names_in(statement.pattern)
+    if isinstance(statement, Function):
+        return [statement.name]
+    return list(statement.names) if isinstance(statement, Import | Unparsed) else []
+
+
+def descendants(node: object) -> Iterator[Syntax]:
+    """Each node of a tree, before those inside it."""
+    if isinstance(node, Syntax):
+        yield node
+        node = tuple(value for name, value in vars(node).items() if name != "span")
+    for child in node if isinstance(node, tuple) else ():
+        yield from descendants(child)
 
 
 def mentions(node: object, name: str) -> bool:

@@ -20,12 +20,13 @@ def faithfulness(metric, r, reference, circuit) = _share(metric, r, reference, i
 
 # `faithfulness` along "size", as the circuit grows in the order that it is listed.
 def faithfulness_curve(metric, r, reference, circuit) = stack(
-  [faithfulness(metric, r, reference, circuit[:size]) for size in 0..len(circuit) + 1], "size")
+  [faithfulness(metric, r, reference, circuit[:size]) for size in 0..len(circuit) + 1], "size",
+)
 
 # The same curve for the heads with the largest `scores`, which are measured along "layer" and "head".
 def faithfulness_by_score(metric, r, reference, scores, sizes) {
   def of_size(size) {
-    kept = top(scores, size, over=["layer", "head"])
+    kept     = top(scores, size, over=["layer", "head"])
     isolated = run(r) { for l in layers { attention_z[l] <- lerp(reference.attention_z[l], it, kept[layer=l]) } }
     return _share(metric, r, reference, isolated)
   }

@@ -12,8 +12,8 @@ def bias_effect(r, a, b) = logit_diff(unembed((r.block_output[-1] @ -1) * 0), a,
 # Direct logit attribution along "part": the embeddings, each layer's attention and MLP, and the biases.
 # For each row, the parts sum to the logit difference before any soft cap.
 def attribution_by_layer(r, a, b) {
-  terms  = [r.block_input[0]] + [term for l in layers for term in [r.attention_output[l], r.mlp_output[l]]]
-  labels = ["embeddings"] + [kind + str(l) for l in layers for kind in ["attention ", "mlp "]]
+  terms   = [r.block_input[0]] + [term for l in layers for term in [r.attention_output[l], r.mlp_output[l]]]
+  labels  = ["embeddings"] + [kind + str(l) for l in layers for kind in ["attention ", "mlp "]]
   effects = [direct_effect(r, term @ -1, a, b) for term in terms]
   return stack(effects + [bias_effect(r, a, b)], "part", labels=labels + ["biases"])
 }

@@ -21,12 +21,14 @@ def patch_paths(target, source, senders, receivers, through_mlps=true) {
 # Path patching from one sender, such as `attention_z[9, head=9]`, to one receiver: a head's `attention_query`,
 # `attention_key` or `attention_value`, or `logits`. Gives a run.
 def path_patch(target, source, sender, receiver=logits, through_mlps=true) = patch_paths(
-  target, source, [sender], [receiver], through_mlps)
+  target, source, [sender], [receiver], through_mlps,
+)
 
 # Attribution patching: the first-order estimate of how `patch` would change `metric(target)`, which is a number for
 # each row. Gives a value for each row, and for each head and layer that `site` has.
 def attribution(metric, target, source, site) = sum(
-  grad(metric(target), target.site) * (source.site - target.site), over=["token", "key", "feature"])
+  grad(metric(target), target.site) * (source.site - target.site), over=["token", "key", "feature"],
+)
 
 # `attribution` with the gradient averaged over `steps` points between the two values. As `steps` grows, its sum over
 # the site's heads tends to the true effect of `patch`. A band of layers is patched as one, so a later layer can leave

@@ -9,12 +9,16 @@ def probe_accuracy(train, train_labels, test, test_labels, control=false, epochs
   def scores(probe, x) = encode(probe, (x - centre) / spread)
   targets = shuffle(classes(train_labels), seed=seed) if control else classes(train_labels)
   start   = affine(class_count(train_labels), seed=seed)
-  fitted  = fit(start, minimize=cross_entropy(scores(start, train), targets), epochs=epochs, pairs=pairs, lr=lr, seed=seed)
+  fitted  = fit(
+    start, minimize=cross_entropy(scores(start, train), targets), epochs=epochs, pairs=pairs, lr=lr, seed=seed,
+  )
   return match(scores(fitted, test), classes(test_labels))
 }
 
 # `probe_accuracy` along "layer", on each block's output at one position of the runs `train` and `test`.
 def probe_by_layer(train, train_labels, test, test_labels, at=-1, control=false, epochs=20, pairs=32, lr=0.01, seed=0) {
-  def accuracy(site) = probe_accuracy(train.site, train_labels, test.site, test_labels, control, epochs, pairs, lr, seed)
+  def accuracy(site) = probe_accuracy(
+    train.site, train_labels, test.site, test_labels, control, epochs, pairs, lr, seed,
+  )
   return stack([accuracy(block_output[l] @ at) for l in layers], "layer")
 }

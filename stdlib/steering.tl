@@ -2,7 +2,8 @@
 
 # The mean of `site` over the rows and tokens of one run, less that of another. Gives a vector.
 def difference_of_means(positive, negative, site) = (
-  mean(positive.site, over=["row", "token"]) - mean(negative.site, over=["row", "token"]))
+  mean(positive.site, over=["row", "token"]) - mean(negative.site, over=["row", "token"])
+)
 
 # `r` again, with `strength` times `direction` added at `site`.
 def steer(r, site, direction, strength=1) = run(r) { site <- it + strength * direction }

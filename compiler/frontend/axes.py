@@ -24,6 +24,10 @@ def sweep_variables(ctx: Context, statement: s.Sweep, items: Any, order: int) ->
     labels = tuple(dict.fromkeys(key for table in tables for key in table))
     ticks = items.labels if isinstance(items, Labelled) and items.ticks else None
     axis = Axis(order, SweepAxis(names, labels, ticks), tuple(values[key] for key in labels))
+    kept = ctx.observer.items_to_keep(axis)
+    if kept is not None:
+        labels, ticks = tuple(labels[at] for at in kept), ticks and tuple(ticks[at] for at in kept)
+        axis = Axis(order, SweepAxis(names, labels, ticks), tuple(axis.values[at] for at in kept))
     by_list = {id(each): table for each, table in zip(lists, tables)}
     variables = {}
     for at, name in enumerate(names):
@@ -38,6 +42,8 @@ def sweep_variables(ctx: Context, statement: s.Sweep, items: Any, order: int) ->
         else:
             chosen = _selecting(axis, [parts[at] for parts in axis.values])
         variables[name] = Swept(chosen.axes, chosen.cells, variable_of=axis)
+    for written in s.names_in(statement.pattern):
+        ctx.observer.evaluated(written, variables[written.name])
     return variables
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracelang.compiler.frontend.sweeps import Failed, Swept, axes_of, describe_point, first_failure, settle, spread
+from tracelang.compiler.frontend.observer import Observer
+from tracelang.compiler.frontend.sweeps import Failed, Labelled, Swept, axes_of, describe_point, first_failure, settle, spread
 from tracelang.compiler.inputs.model_facts import ModelFacts
 from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.inputs.tokenizer import Tokenizer
@@ -16,6 +17,8 @@ from tracelang.compiler.ir.types import TensorType
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
 
 T = TypeVar("T")
+
+_MAY_VARY = frozenset({Swept, tuple, Labelled})
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Context:
     model_identity: Callable[[], str]
     folder: Path
     setting: Setting
+    observer: Observer = field(default_factory=Observer)
     graph: Graph = field(default_factory=Graph)
     notes: Notes = field(default_factory=Notes)
     warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)
@@ -63,6 +67,10 @@ class Context:
         if key not in self._memo:
             self._memo[key] = compute()
         return self._memo[key]  # type: ignore[no-any-return]
+
+    def done_once(self, kind: str) -> list[tuple[Any, ...]]:
+        """The rest of each key of `once` that starts with `kind`."""
+        return [key[1:] for key in self._memo if isinstance(key, tuple) and key[0] == kind]
 
     def new_identity(self) -> int:
         """Keeps trainables apart that look alike."""
@@ -100,11 +108,15 @@ class Context:
     def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
         """`function(self, *values)`, at each point of the values' axes."""
         self.span = span
+        if _MAY_VARY.isdisjoint(map(type, values)):
+            self.point = ((), 0)
+            return function(self, *values)
         settled = [settle(value) for value in values]
         axes = axes_of(*settled)
         if not axes:
             self.point = ((), 0)
             return function(self, *settled)
+        self.observer.spreading(axes)
         cells: list[Any] = []
         for arguments in zip(*(spread(value, axes) for value in settled)):
             self.point = (axes, len(cells))

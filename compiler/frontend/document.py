@@ -45,8 +45,8 @@ class DocumentEvaluator:
 
     def evaluate(self, document: s.Document, source: Source) -> None:
         checker = NameChecker(PREDEFINED)
-        self._module(document, source.path, checker)
-        if not self.errors:
+        self.ctx.observer.finished(self._module(document, source.path, checker))
+        if not self.errors and not any(isinstance(statement, s.Unparsed) for statement in document):
             self.ctx.warnings.update({(each.code, each.span): each for each in checker.unused()})
             if not self.outputs.roots:
                 remedy = 'Add a line such as `save x to "x.csv"`.'
@@ -68,7 +68,7 @@ class DocumentEvaluator:
                     raise AlreadyReported
                 self._statement(statement, scope, path)
             except (TracelangError, AlreadyReported, RecursionError) as error:
-                scope.update(dict.fromkeys(_bound_by(statement), BROKEN))
+                scope.update(dict.fromkeys([*_bound_by(statement), *(checker.in_doubt - set(scope))], BROKEN))
                 self._report(error, statement)
         self._importing.pop()
         return scope
@@ -90,6 +90,8 @@ class DocumentEvaluator:
             remedy = "Move this line to the document that imports it."
             raise refusal("bad_import", "A library holds only definitions, bindings and imports.", remedy)
         match statement:
+            case s.Unparsed():
+                raise AlreadyReported
             case s.Binding() | s.Function():
                 self._evaluator.define(statement, scope)
                 for name in _bound_by(statement):
@@ -146,8 +148,4 @@ class DocumentEvaluator:
 
 
 def _bound_by(statement: s.Statement) -> list[str]:
-    if isinstance(statement, s.Binding | s.Sweep):
-        return [name.name for name in s.names_in(statement.pattern)]
-    if isinstance(statement, s.Function):
-        return [statement.name.name]
-    return [name.name for name in statement.names] if isinstance(statement, s.Import) else []
+    return [name.name for name in s.bound_by(statement)]

@@ -54,7 +54,9 @@ class Evaluator:
         try:
             self._steps += 1
             limits.STEPS.check(self._steps, node.span)
-            return self._value(node, scope)
+            value = self._value(node, scope)
+            self.ctx.observer.evaluated(node, value)
+            return value
         except TracelangError as error:
             self.ctx.locate(error)
             raise
@@ -93,10 +95,11 @@ class Evaluator:
     def _lookup(self, node: s.Name, scope: Scope) -> Any:
         name = node.name
         self.ctx.span = node.span
-        if name in scope:
-            if scope[name] is BROKEN:
-                raise AlreadyReported
-            return scope[name]
+        for bound in scope.maps:  # several times as fast as asking the ChainMap
+            if name in bound:
+                if bound[name] is BROKEN:
+                    raise AlreadyReported
+                return bound[name]
         if name in COMPONENTS:
             return places.component_place(self.ctx, name)
         return CONSTANTS[name].value(self.ctx) if name in CONSTANTS else BUILTINS[name]
@@ -114,6 +117,7 @@ class Evaluator:
     def bind(self, pattern: s.Pattern, value: Any, scope: Scope) -> None:
         if isinstance(pattern, s.Name):
             scope[pattern.name] = value
+            self.ctx.observer.evaluated(pattern, value)
             return
         for index, part in enumerate(pattern.parts):
             self.bind(part, self._on_list(pattern.span, _unpacked, value, index, len(pattern.parts)), scope)
@@ -122,6 +126,8 @@ class Evaluator:
 
     def _where(self, condition: Any, evaluate: Callable[[], Any]) -> Any:
         """Evaluates if any point needs it, holding a refusal back until one of those points selects it."""
+        if condition is True:
+            return evaluate()
         taken = set(cells_of(condition))
         if True not in taken:
             return NO_POINT
@@ -160,6 +166,8 @@ class Evaluator:
             )
 
     def _under(self, condition: Any, collect: Callable[[], Parts]) -> Parts:
+        if condition is True:
+            return collect()
         parts = self._where(condition, collect)
         if isinstance(parts, Failed):
             return [] if condition is False else [(condition, parts)]
@@ -210,6 +218,8 @@ class Evaluator:
             right = self.value(operand, scope)
             apply = self._on_list if operator in ("+", "*") and is_list(result) else self.ctx.lift
             result = apply(span, operators.apply_binary, operator, result, right)
+            if operator == "@":
+                self.ctx.observer.placed(operand, result)
         return result
 
     def _logical(self, span: Span, operator: str, left: Any, right: Callable[[], Any]) -> Any:
@@ -271,6 +281,7 @@ class Evaluator:
             self.ctx.span = argument.span
             axis = self._axis_named(result, argument.name)
             if axis is not None:
+                self.ctx.observer.picking(argument, axis, index)
                 by_axis.setdefault(axis, {})[str(argument.name)] = index
                 continue
             apply = self._on_list if is_list(result) else self.ctx.lift
@@ -344,6 +355,8 @@ class Evaluator:
             raise refusal("recursion", f"`{function.name}` is entered again before it has returned.", remedy)
         limits.NESTING.check(len(self._active))
         scope = function.scope.new_child(function.defaults | arguments)
+        for parameter in definition.parameters:
+            ctx.observer.evaluated(parameter.name, scope[parameter.name.name])
         outer_calls, ctx.calls = ctx.calls, (span, *ctx.calls)
         self._active.append(definition)
         try:

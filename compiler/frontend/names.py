@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields
+from typing import NamedTuple
 
 from tracelang.errors import Diagnostic, Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
@@ -24,10 +25,20 @@ class _Scope:
             scope = scope.parent
 
 
+class Mention(NamedTuple):
+    """A name as it is written, and where the bindings are that it could mean, the nearest first."""
+
+    name: s.Name
+    bindings: tuple[Span, ...]
+    after_dot_of: s.Expression | None = None
+
+
 class NameChecker:
     def __init__(self, builtins: Collection[str]):
         self.builtins = builtins
         self.errors: list[Diagnostic] = []
+        self.mentions: list[Mention] = []
+        self.in_doubt: set[str] = set()  # a statement that does not parse may have bound these
         self._scopes: list[_Scope] = []
         self._top = self._inside(None)
         self._defining: list[str] = []
@@ -57,15 +68,17 @@ class NameChecker:
                 remedy = "A name is bound once: give this one another."
                 self.errors.append(refusal("duplicate_name", message, remedy, name.span).diagnostic)
             scope.bound[name.name] = name.span
+            self.mentions.append(Mention(name, (name.span,)))
             if must_use and not name.name.startswith("_"):
                 scope.unused[name.name] = name.span
 
     def _use(self, name: s.Name, scope: _Scope) -> None:
         owner = next((each for each in scope.chain() if name.name in each.bound), None)
+        self.mentions.append(Mention(name, (owner.bound[name.name],) if owner else ()))
         if owner is not None:
             owner.unused.pop(name.name, None)
             return
-        if name.name in self.builtins:
+        if name.name in self.builtins or name.name in self.in_doubt:
             return
         if name.name in ("it", "this"):
             where = "on the right of `<-`" if name.name == "it" else "in the block after `run(…)`"
@@ -87,13 +100,18 @@ class NameChecker:
                 self._use(node, scope)
             case s.Attribute(target=target, name=name):
                 self._visit(target, scope)
-                for outer in scope.chain():  # `r.site` may be a use of the place `site`
-                    outer.unused.pop(name.name, None)
+                owners = [outer for outer in scope.chain() if name.name in outer.bound]
+                self.mentions.append(Mention(name, tuple(owner.bound[name.name] for owner in owners), target))
+                for owner in owners:  # `r.site` may be a use of the place `site`
+                    owner.unused.pop(name.name, None)
             case s.Binding(pattern=pattern, value=value) | s.Sweep(pattern=pattern, items=value):
                 self._visit(value, scope)
                 self._bind(s.names_in(pattern), scope, must_use=isinstance(pattern, s.Name))
             case s.Import(names=names):
                 self._bind(names, scope)
+            case s.Unparsed(names=names, words=words):
+                self.in_doubt |= {word for word in words if word not in self.builtins}
+                self._bind({name.name: name for name in names if name.name not in scope.bound}.values(), scope, False)
             case s.Function():
                 self._visit([parameter.default for parameter in node.parameters], scope)
                 inner = self._inside(scope)

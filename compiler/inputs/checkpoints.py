@@ -1,9 +1,12 @@
 """Finds a checkpoint's files, in a local folder or on the hub. A cached one needs no network."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +27,7 @@ DESCRIPTION_FILES = (
 )
 _WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_may_download = ContextVar("may_download", default=True)
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,22 @@ def _describes_a_model(folder: Path) -> bool:
     return whole and any(os.path.isfile(folder / name) for name in ("tokenizer.json", "tokenizer.model", "merges.txt"))
 
 
+@contextlib.contextmanager
+def without_downloads() -> Iterator[None]:
+    """For a caller that cannot wait: whatever is not in the cache, a model or an SAE, is refused at once."""
+    before = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(before)
+
+
 def download(key: str, revision: str, names: list[str]) -> Path:
+    if not _may_download.get():
+        remedy = "Run `tracelang validate` on the document once, to download it."
+        message = f"`{key}` is not in the download cache, so what needs it is not checked."
+        raise refusal("model_unavailable", message, remedy, key=key)
+
     import huggingface_hub
     from huggingface_hub.utils import logging, tqdm
 

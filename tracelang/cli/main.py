@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import questions, verbs
+from tracelang.cli import authoring, questions, verbs
 from tracelang.errors import TracelangError, refusal
 
 
@@ -99,6 +99,11 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
     run.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for a remote job")
+    fmt = verb(authoring.fmt, "lay .tl files out in the standard style", "--check documents")
+    fmt.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a file, or a folder to search")
+    fmt.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if a file would change")
+    lsp = verb(authoring.lsp, "serve an editor, with the Language Server Protocol", "--stdio")
+    lsp.add_argument("--stdio", action="store_true", help="talk over stdin and stdout, as it does anyway")
     return parser
 
 
