@@ -103,7 +103,7 @@ def _compile_json(
         opened.append(checkpoint)
         return ctx
 
-    compiler = JsonCompiler(open_model)
+    compiler = JsonCompiler(open_model, observer.json_points)
     compiler.compile(source, overrides)
     errors, outputs = compiler.errors, compiler.outputs
     for error in errors:
@@ -119,7 +119,9 @@ def _compile_json(
     return Compilation(checked, [], texts, None, compiler.format)
 
 
-def _open_model(options: ModelOptions, span: Span, path: Path, setting: Setting, observer: Observer) -> tuple[Checkpoint, Context]:
+def _open_model(
+    options: ModelOptions, span: Span, path: Path, setting: Setting, observer: Observer
+) -> tuple[Checkpoint, Context]:
     try:
         checkpoint = setting.checkpoint(options.key, options.revision, path.parent)
         model, tokenizer = setting.model(checkpoint)

@@ -39,7 +39,9 @@ def _aligned(lines: list[Line]) -> list[str]:
     texts = []
     for run in runs:
         widest = max(line.equals or 0 for line in run)
-        texts += [line.code[: line.equals or 0].ljust(widest) + line.code[line.equals or 0 :] + line.comment for line in run]
+        texts += [
+            line.code[: line.equals or 0].ljust(widest) + line.code[line.equals or 0 :] + line.comment for line in run
+        ]
     return texts
 
 

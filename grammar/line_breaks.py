@@ -148,7 +148,9 @@ def _space(bracket: Piece, pieces: list[Piece]) -> None:
             piece.space = True
         else:
             touches = is_applied or after_sign or piece.text == "," or bool(tight & {before.text, piece.text})
-            piece.space = not touches or ("." in before.last.text[-1] + piece.text[0] and _merge(before.last.text, piece.text))
+            piece.space = not touches or (
+                "." in before.last.text[-1] + piece.text[0] and _merge(before.last.text, piece.text)
+            )
         piece.binds = piece.text == "=" and "=" not in tight and before is pieces[0] and before.token.kind == "name"
         before, after_sign = piece, piece.text in ("-", "+") and not follows_value
         if piece.closer:
@@ -193,7 +195,9 @@ def _print(bracket: Piece, indent: int, lines: list[Line]) -> None:
     for before, piece in pairwise([bracket, *bracket.children]):
         starts = bool(piece.breaks) or not lines
         if starts:
-            continues = bracket.holds_statements and _is_keyword(piece, "else") and code[code.index(piece) - 1].text != "{"
+            continues = (
+                bracket.holds_statements and _is_keyword(piece, "else") and code[code.index(piece) - 1].text != "{"
+            )
             start_line(piece, indent + _INDENT * continues)
         line = lines[-1]
         if piece.is_comment:
@@ -255,7 +259,11 @@ def _cuts(row: list[Piece], line: Line) -> list[Piece]:
                 room = line.extents[piece][0] + WIDTH - line.indent
         return cuts
     operators = (
-        [piece for before, piece in pairwise(row) if piece.text in words and piece.token.kind != "name" and before.last.ends_value]
+        [
+            piece
+            for before, piece in pairwise(row)
+            if piece.text in words and piece.token.kind != "name" and before.last.ends_value
+        ]
         for words in _BREAK_BEFORE
     )
     return items or next(filter(None, operators), [])

@@ -77,9 +77,7 @@ def nest(opened: list[int], tokens: list[Token], at: int) -> None:
 def logical_lines(tokens: list[Token]) -> Iterator[list[Token]]:
     """The tokens of each top-level line with those that continue it, less comments."""
     code = [token for token in tokens if token.kind != "comment"]
-    code = [
-        token for token, after in zip(code, [*code[1:], None]) if not (after and token.text == after.text == "\n")
-    ]
+    code = [token for token, after in zip(code, [*code[1:], None]) if not (after and token.text == after.text == "\n")]
     ends = _bracket_ends(code)
     start = 0
     while start < len(code):

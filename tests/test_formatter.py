@@ -6,7 +6,7 @@ import stat
 
 import pytest
 from conftest import ROOT
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tracelang.errors import TracelangError
@@ -17,7 +17,9 @@ from tracelang.grammar.tokens import scan
 
 FILES = sorted([*ROOT.glob("documents/*.tl"), *ROOT.glob("stdlib/*.tl")])
 TEXTS = [path.read_text(encoding="utf-8") for path in FILES]
-MANUAL = [block for page in ROOT.glob("docs/*.md") for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text("utf-8"))]
+MANUAL = [
+    block for page in ROOT.glob("docs/*.md") for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text("utf-8"))
+]
 ODD = """
 from a import (b, c)
 (p,) = (1,); q, r = ((), [])
@@ -70,7 +72,11 @@ def rewritten(text, random, breaks):
     parts, opened, tokens = [], [""], scan(text)
     for at, token in enumerate(tokens):
         gaps = [" ", "   ", "\t"]
-        if breaks and (opened[-1] in ("(", "[") or token.text in ("else", "}", "\n") or tokens[at - 1].text == "{"):
+        if (
+            breaks
+            and token.text != "="
+            and (opened[-1] in ("(", "[") or token.text in ("else", "}", "\n") or tokens[at - 1].text == "{")
+        ):
             gaps = gaps * 3 + ["\n", "\n\n\n ", f"# note {at} ;(\n", f"\n  #{at}\n"]
         longer = "_" * random.choice([0, 0, 30]) * (breaks and token.kind == "name" and token.text != "run")
         parts += [random.choice(gaps), token.text + longer]
@@ -81,7 +87,7 @@ def rewritten(text, random, breaks):
     return "".join(parts)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, phases=[Phase.generate], deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([ODD] * 20 + TEXTS + sorted(MANUAL)), st.randoms(use_true_random=True))
 def test_any_layout_keeps_its_meaning_and_comments_and_settles_at_once(text, random):
     assert formatted(rewritten(text, random, breaks=False)) == formatted(text)

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tracelang.compiler.frontend.observer import Observer
-from tracelang.compiler.frontend.sweeps import Failed, Labelled, Swept, axes_of, describe_point, first_failure, settle, spread
+from tracelang.compiler.frontend.sweeps import (
+    Failed,
+    Labelled,
+    Swept,
+    axes_of,
+    describe_point,
+    first_failure,
+    settle,
+    spread,
+)
 from tracelang.compiler.inputs.model_facts import ModelFacts
 from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.inputs.tokenizer import Tokenizer

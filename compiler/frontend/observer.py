@@ -1,6 +1,7 @@
 """How an editor looks on while a document is evaluated. The methods do nothing until it overrides them."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tracelang.compiler.frontend.sweeps import Axis
@@ -28,6 +29,10 @@ class Observer:
     def items_to_keep(self, axis: Axis) -> Sequence[int] | None:
         """The indices of a sample of a sweep's items, or None for all."""
         return None
+
+    def json_points(self, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """The points of a JSON document to compile, as an index into each sweep."""
+        return itertools.product(*map(range, sizes))
 
     def finished(self, scope: Mapping[str, Any]) -> None:
         """The document's top-level names have these values."""

@@ -1,0 +1,154 @@
+"""One check of one buffer by the compiler, and what could be seen of the document's values on the way."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tracelang.compiler.compilation import Compilation, compile_document
+from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.evaluator import BROKEN
+from tracelang.compiler.frontend.observer import Observer
+from tracelang.compiler.frontend.sweeps import Axis
+from tracelang.compiler.inputs.checkpoints import without_downloads
+from tracelang.errors import Diagnostic, Span, refusal
+from tracelang.grammar import syntax as s
+from tracelang.grammar.recovery import recover_document
+from tracelang.grammar.tokens import scan
+from tracelang.lsp.project import EditorSetting, Project, stamps
+from tracelang.lsp.sampling import Resample, Sampler
+from tracelang.lsp.text import Text
+
+_TRUE_OF_EVERY_POINT = ("write_changes_nothing", "constant_sweep")  # which a sample cannot show
+
+
+class Superseded(Exception):
+    """There is a newer text to check."""
+
+
+@dataclass
+class Sightings(Observer):
+    """The first value of each expression in one file."""
+
+    file: str
+    sampler: Sampler = field(default_factory=Sampler)
+    is_stale: Callable[[], bool] = bool
+    ctx: Context | None = None
+    values: dict[Span, Any] = field(default_factory=dict)
+    by_name: dict[str, Any] = field(default_factory=dict)
+    positioned: dict[Span, Any] = field(default_factory=dict)  # by what follows an `@`
+    picks: set[Span] = field(default_factory=set)  # the indices that name a sweep
+
+    def started(self, ctx: Context) -> None:
+        self.ctx = ctx
+
+    def evaluated(self, node: s.Expression, value: Any) -> None:
+        if node.span.file == self.file and node.span not in self.values:
+            self._stop_if_stale()
+            self.values[node.span] = value
+            if isinstance(node, s.Name):
+                self.by_name[node.name] = value
+
+    def placed(self, position: s.Expression, value: Any) -> None:
+        if position.span.file == self.file:
+            self.positioned.setdefault(position.span, value)
+
+    def picking(self, argument: s.Argument, axis: Axis, label: Any) -> None:
+        self.picks.add(argument.span)
+        self.sampler.picking(str(argument.name), axis, label)
+
+    def spreading(self, axes: Sequence[Axis]) -> None:
+        self._stop_if_stale()
+        self.sampler.spreading(axes)
+
+    def items_to_keep(self, axis: Axis) -> Sequence[int] | None:
+        return self.sampler.items_to_keep(axis)
+
+    def json_points(self, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        for point in self.sampler.json_points(sizes):
+            self._stop_if_stale()
+            yield point
+
+    def finished(self, scope: Mapping[str, Any]) -> None:
+        self.by_name |= {name: value for name, value in scope.items() if value is not BROKEN}
+
+    def _stop_if_stale(self) -> None:
+        if self.is_stale():
+            raise Superseded
+
+
+@dataclass
+class Analysis:
+    text: Text
+    setting: EditorSetting
+    compilation: Compilation
+    seen: Sightings
+    diagnostics: list[Diagnostic]
+    work: dict[frozenset[int], dict[str, int]] = field(default_factory=dict)  # by the outputs that need it
+
+    @property
+    def sample_notice(self) -> str | None:
+        sampler = self.seen.sampler
+        if not sampler.is_sample:
+            return None
+        return f"Only a sample of the sweep is checked here: {sampler.checked:,} of {sampler.points:,} points."
+
+
+def analyse(project: Project, text: Text, previous: Analysis | None, is_stale: Callable[[], bool]) -> Analysis:
+    sampler = Sampler()
+    gc.disable()  # the graph is many small objects that all stay alive, so collecting would only cost time
+    try:
+        while True:
+            if is_stale():
+                raise Superseded
+            try:
+                analysis = _compile(project, text, Sightings(str(text.path), sampler, is_stale))
+                break
+            except Resample:
+                continue
+    finally:
+        gc.enable()
+    if analysis.seen.ctx is not None:
+        _watch_tensor_files(analysis, analysis.seen.ctx)
+        analysis.seen.ctx.observer = Observer()
+    if previous is not None:  # the statement that is being typed does not parse, and completion needs its names
+        remembered = {name: value for name, value in previous.seen.by_name.items() if name in text.content}
+        analysis.seen.by_name = remembered | analysis.seen.by_name
+    return analysis
+
+
+def _compile(project: Project, text: Text, seen: Sightings) -> Analysis:
+    setting = EditorSetting(project, text)
+    try:
+        with without_downloads():
+            compilation = compile_document(text.path, setting=setting, observer=seen)
+        diagnostics = compilation.diagnostics
+    except (Resample, Superseded):
+        raise
+    except Exception as error:  # as on the command line
+        remedy = "This is a fault in Tracelang. Please report it, with the output of `tracelang validate --traceback`."
+        compilation = Compilation(errors=[refusal("internal_error", repr(error), remedy).diagnostic])
+        diagnostics = compilation.errors
+    if seen.sampler.is_sample:
+        diagnostics = [each for each in diagnostics if each.code not in _TRUE_OF_EVERY_POINT]
+    if compilation.format == "tl" and seen.ctx is None and _is_library(text):
+        diagnostics = [each for each in diagnostics if each.code != "bad_model_statement"]
+    # What is merely not downloaded yet is no mistake in the document.
+    diagnostics = [
+        replace(each, severity="warning") if each.code == "model_unavailable" else each for each in diagnostics
+    ]
+    return Analysis(text, setting, compilation, seen, diagnostics)
+
+
+def _is_library(text: Text) -> bool:
+    kinds = {type(statement) for statement in recover_document(text.content, str(text.path)).document}
+    return s.Function in kinds and kinds <= {s.Function, s.Binding, s.Import, s.Unparsed}
+
+
+def _watch_tensor_files(analysis: Analysis, ctx: Context) -> None:
+    """They do not pass through the setting, and one that is refused is known only by a string in the text."""
+    paths = [path for path, _ in ctx.notes.files.values()]
+    if any("artifact" in each.code for each in analysis.diagnostics):
+        strings = {token.text.strip('"') for token in scan(analysis.text.content) if token.kind == "string"}
+        paths += [ctx.folder / each for each in strings if each]
+    analysis.setting.watch(lambda: stamps(paths))

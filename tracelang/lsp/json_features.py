@@ -1,0 +1,177 @@
+"""Completion, hover and navigation in JSON documents. What a field takes comes from the format's schema."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, reduce
+from typing import Any
+
+from lsprotocol import types
+from lsprotocol.types import CompletionItemKind as Kind
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend.columns import keys_of
+from tracelang.compiler.ir.nodes import Read, Run
+from tracelang.errors import TracelangError
+from tracelang.grammar.json_parser import FieldPath
+from tracelang.grammar.json_vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, SCHEMA_FILES
+from tracelang.lsp.analysis import Analysis, analyse
+from tracelang.lsp.completion import item
+from tracelang.lsp.describing import dimensions, hit_lines
+from tracelang.lsp.documentation import predefined
+from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, usable, uses_of
+from tracelang.lsp.project import EditorSetting, Project
+from tracelang.lsp.renaming import cannot
+from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown
+
+Schema = dict[str, Any]
+_TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values() for name in names)}
+
+
+@cache
+def _schema(format_name: str) -> Schema:
+    return dict(json.loads(SCHEMA_FILES[format_name].read_bytes()))
+
+
+def _schemas_at(text: Text, path: FieldPath) -> list[Schema]:
+    """Every alternative that may describe the value there."""
+    words = {field.path: field.word for field in fields_of(text)}
+    root = _schema(PROTOCOL if ("method",) in words else PLAN)
+
+    def alternatives(schema: Any, at: FieldPath) -> Iterator[Schema]:
+        if not isinstance(schema, dict):
+            return
+        yield schema
+        parts = [schema.get("else"), *schema.get("anyOf", ()), *schema.get("allOf", ())]
+        kind = schema.get("if", {}).get("properties", {}).get("kind", {}).get("const")
+        if kind and words.get((*at, "kind"), kind) == kind:
+            parts.append(schema.get("then"))
+        if "$ref" in schema:
+            steps = schema["$ref"].split("/")[1:]
+            parts.append(reduce(lambda node, step: node[int(step) if isinstance(node, list) else step], steps, root))
+        for part in parts:
+            yield from alternatives(part, at)
+
+    found = list(alternatives(root, ()))
+    for at, step in enumerate(path):
+        if "sweep" not in (step, path[at - 1]):  # a sweep's items are what the field takes
+            inner = (
+                each.get("items")
+                if isinstance(step, int)
+                else each.get("properties", {}).get(step, each.get("additionalProperties"))
+                for each in found
+            )
+            found = [each for part in inner for each in alternatives(part, path[: at + 1])]
+    return found
+
+
+def complete(project: Project, analysis: Analysis, cursor: Cursor) -> list[types.CompletionItem]:
+    text = analysis.text
+    field = field_at(text, cursor)
+    if field is None or not field.is_string:
+        return []
+    items = [item(each.word, Kind.Variable) for each in usable(text, field)]
+    for schema in _schemas_at(text, field.path[:-1] if field.is_key else field.path):
+        offered = schema.get("properties", ()) if field.is_key else schema.get("enum", ())
+        items += [
+            item(name, Kind.Property if field.is_key else Kind.Value) for name in offered if isinstance(name, str)
+        ]
+    if not field.is_key and field.ends_with("component"):
+        items += [item(name, Kind.Field, predefined(name)) for name in COMPONENTS]
+    elif not field.is_key and field.keys and field.keys[-1] in _TAKE_A_COLUMN:
+        items += [item(name, Kind.Field) for name in _columns(project, text)]
+    is_closed = len(text.at(field.span)) > 1 and text.at(field.span).endswith('"')
+    typed = text.range(
+        field.inner if is_closed else field.inner._replace(end_column=max(cursor[1], field.inner.column))
+    )
+    for each in items:
+        each.text_edit = types.TextEdit(typed, json.dumps(each.label, ensure_ascii=False)[1:-1])
+    return list({each.label: each for each in items}.values())
+
+
+def _columns(project: Project, text: Text) -> Iterator[str]:
+    refs = (
+        each for each in fields_of(text) if not each.is_key and (each.ends_with("rows.*") or each.ends_with("dataset"))
+    )
+    for name in dict.fromkeys(each.word.partition("#")[0] for each in refs):
+        try:
+            yield from keys_of(EditorSetting(project, text).table(name, text.path.parent).records)
+        except TracelangError:  # which the diagnostics report
+            continue
+
+
+def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
+    text = analysis.text
+    field = field_at(text, cursor)
+    if field is None:
+        return None
+    component = predefined(field.word) if field.ends_with("component") and field.word in COMPONENTS else None
+    meanings = [each["description"] for each in _schemas_at(text, field.path) if "description" in each]
+    parts = [component.meaning if component else "", *meanings[:1], code_block(*_measured(analysis, field))]
+    return types.Hover(markdown(*parts), text.range(field.span)) if any(parts) else None
+
+
+def _measured(analysis: Analysis, field: Field) -> list[str]:
+    """On a read or a write, or its `pos`: the dimensions, and the tokens, at the first point."""
+    checked, fields = analysis.compilation.checked, fields_of(analysis.text)
+    owner = declaration_of(analysis.text, field)
+    if "pos" in field.path:
+        owner = next((each for each in fields if each.path == field.path[: field.path.index("pos")]), None)
+    if checked is None or owner is None or owner.declares not in ("reads", "writes"):
+        return []
+    last = [each for each in fields if each.path[: len(owner.path)] == owner.path][-1].span
+    extent = owner.span._replace(end_line=last.end_line + 1, end_column=1)
+    after = [each.span for each in fields if each.span > last][:1]
+    extent = extent._replace(end_line=after[0].line, end_column=after[0].column) if after else extent
+    for node in checked.nodes:
+        run = node.run if isinstance(node, Read) else node
+        for each in (node,) if isinstance(node, Read) else node.writes if isinstance(node, Run) else ():
+            prompts = checked.ctx.notes.run_prompts.get(run)
+            if each.span and prompts and encloses(extent, each.span):
+                hits = hit_lines(checked.ctx, prompts, each.cells.selection)
+                return [dimensions(each.type), *hits] if isinstance(each, Read) else hits
+    return []
+
+
+def _declaration_at(text: Text, cursor: Cursor) -> Field | None:
+    field = field_at(text, cursor)
+    return declaration_of(text, field) if field else None
+
+
+def definition(text: Text, cursor: Cursor) -> types.Location | None:
+    declaration = _declaration_at(text, cursor)
+    return text.location(declaration.inner) if declaration else None
+
+
+def references(_: Project, analysis: Analysis, cursor: Cursor, with_binding: bool) -> list[types.Location]:
+    text, declaration = analysis.text, _declaration_at(analysis.text, cursor)
+    uses = uses_of(text, declaration) if declaration else []
+    return [text.location(each.inner) for each in uses if with_binding or each != declaration]
+
+
+def renamable(text: Text, cursor: Cursor) -> tuple[Field, Field]:
+    field, declaration = field_at(text, cursor), _declaration_at(text, cursor)
+    if field is None or declaration is None:
+        raise cannot("Only a name that the document declares can be renamed.")
+    return field, declaration
+
+
+def rename(project: Project, analysis: Analysis, cursor: Cursor, new: str) -> types.WorkspaceEdit:
+    """The compiler has the last word, since some names have a meaning of their own, as `base` and `original` do."""
+    text, written = analysis.text, json.dumps(new, ensure_ascii=False)[1:-1]
+    spans = [each.inner for each in uses_of(text, renamable(text, cursor)[1])]
+    if analysis.compilation.checked is None:
+        raise cannot("Mend the document's errors first, so that the result can be checked.")
+    for error in analyse(project, replace(text, content=text.replaced(spans, written)), None, bool).compilation.errors:
+        raise cannot(f"That would break the document. {error.message}")
+    return types.WorkspaceEdit({text.uri: [types.TextEdit(text.range(span), written) for span in spans]})
+
+
+def document_symbols(text: Text) -> list[types.DocumentSymbol]:
+    return [
+        types.DocumentSymbol(
+            each.word, types.SymbolKind.Variable, text.range(each.span), text.range(each.inner), each.declares
+        )
+        for each in fields_of(text)
+        if each.declares and each.word.strip()
+    ]

@@ -1,0 +1,144 @@
+"""The keys and values of a JSON text, even a broken one, and the names that a JSON document declares and uses."""
+
+import contextlib
+import json
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from tracelang.errors import Span
+from tracelang.grammar.json_parser import FieldPath
+from tracelang.grammar.json_vocabulary import MECHANISMS
+from tracelang.lsp.text import Cursor, Text, touches
+
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[{}\[\]:,]|[^\s{}\[\]:,"]+')
+_DEEPEST = 32
+
+# The tables of names, each beside the fields whose values use one. A `*` is any step; lists and sweeps are left out.
+_USES = {
+    "sites": ("reads.*.site", "writes.*.site"),
+    "featurizers": ("reads.*.featurizer", "writes.*.featurizer", "steps.*.params", "steps.*.names", "train.params"),
+    "roles": ("reads.*.input", "models.*.input", "save.input"),
+    "models": ("reads.*.model", "save.model"),
+    "reads": (
+        "writes.*.operand",
+        "metrics.*.of",
+        *(f"writes.*.do.{name}" for name in MECHANISMS),
+        "saves.value",
+        "save.value",
+    ),
+    "writes": ("models.*.writes",),
+    "metrics": ("saves.value", "save.value", "eval.metrics"),
+    "interventions": ("steps.*.intervention",),
+    "steps": (),
+}
+_IN_PROTOCOL = {"data": "roles", "intervened_models": "models"}
+
+
+class Field(NamedTuple):
+    """A key, whose path ends with itself, or a value that is not an object or a list."""
+
+    path: FieldPath
+    word: str
+    span: Span
+    is_key: bool
+    is_string: bool
+
+    @property
+    def inner(self) -> Span:
+        """Between the quotes."""
+        return self.span._replace(
+            column=self.span.column + 1, end_column=max(self.span.column + 1, self.span.end_column - 1)
+        )
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Its path, less list indices and sweeps, and in the words of the plan-shaped format."""
+        swept = {at for at, step in enumerate(self.path[:-1]) if step == "sweep" and type(self.path[at + 1]) is int}
+        steps = [step for at, step in enumerate(self.path) if isinstance(step, str) and at not in swept]
+        steps = steps[1:] if steps[:1] == ["method"] else steps
+        return (*(_IN_PROTOCOL.get(step, step) for step in steps[:1]), *steps[1:])
+
+    def ends_with(self, pattern: str) -> bool:
+        steps, keys = pattern.split("."), self.keys
+        return len(keys) >= len(steps) and all(step in ("*", key) for step, key in zip(steps[::-1], keys[::-1]))
+
+    @property
+    def declares(self) -> str | None:
+        """The table that it adds a name to."""
+        keys = self.keys
+        table = keys[2:-1] if keys[:1] == ("interventions",) and len(keys) > 2 else keys[:-1]
+        return table[0] if self.is_key and len(table) == 1 and table[0] in _USES and keys[-1] != "sweep" else None
+
+
+@lru_cache(maxsize=8)
+def fields_of(text: Text) -> list[Field]:
+    found: list[Field] = []
+    path: list[str | int] = []  # an index inside a list, and inside an object, the latest key
+    previous = ""
+    for number, line in enumerate(text.lines, 1):
+        for match in _TOKEN.finditer(line):
+            token = match[0]
+            if token in ("{", "["):
+                path.append("" if token == "{" else 0)
+            elif token in ("}", "]"):
+                del path[-1:]
+            elif token == "," and path and isinstance(path[-1], int):
+                path[-1] += 1
+            elif token not in (",", ":") and 0 < len(path) < _DEEPEST:
+                word, is_key = token.strip('"'), isinstance(path[-1], str) and previous != ":"
+                if "\\" in token:
+                    with contextlib.suppress(ValueError):
+                        word = str(json.loads(token))
+                if is_key:
+                    path[-1] = word
+                span = Span(str(text.path), number, match.start() + 1, number, match.end() + 1)
+                found.append(Field(tuple(path), word, span, is_key, token.startswith('"')))
+            previous = token
+    return found
+
+
+def is_experiment(text: Text) -> bool:
+    """Many other JSON files have `steps`, a `method` or a `model`, so one such key is not enough."""
+    if not text.content.lstrip("\ufeff \t\n").startswith("{") or not re.search(
+        '"(steps|method|interventions)"', text.content
+    ):
+        return False
+    paths = {field.path for field in fields_of(text) if field.is_key}
+    signs = {("model", "key"), ("interventions",), ("roles", "base", "field"), ("method", "sites"), ("method", "reads")}
+    parts = {("steps",), ("method",), ("interventions",)} & paths
+    return bool(parts) and len((signs & paths) | parts) > 1 and bool(signs & paths)
+
+
+def field_at(text: Text, cursor: Cursor) -> Field | None:
+    return next((field for field in fields_of(text) if touches(field.span, cursor)), None)
+
+
+def usable(text: Text, use: Field) -> list[Field]:
+    """The declarations that a field can name."""
+    keys = use.keys
+    if use.is_key:
+        tables = ["roles"] if keys[:1] == ("steps",) and use.ends_with("rows.*") else []
+    else:
+        tables = [table for table, patterns in _USES.items() if any(map(use.ends_with, patterns))]
+    if not tables:
+        return []
+    within = keys[1:2] if keys[0] == "interventions" else ()
+    if keys[0] == "steps":  # it means the intervention that it names, if it does
+        within = tuple(
+            each.word for each in fields_of(text) if each.keys == (*keys[:2], "intervention") and not each.is_key
+        )
+    return [
+        field
+        for field in fields_of(text)
+        if field.declares in tables and (len(field.keys) < 4 or not within or field.keys[1] in within)
+    ]
+
+
+def declaration_of(text: Text, field: Field) -> Field | None:
+    return field if field.declares else next((each for each in usable(text, field) if each.word == field.word), None)
+
+
+def uses_of(text: Text, declaration: Field) -> list[Field]:
+    named = (field for field in fields_of(text) if field.is_string and field.word == declaration.word)
+    return [field for field in named if declaration_of(text, field) == declaration]

@@ -1,0 +1,77 @@
+"""The code lens on each save, and the explanation that it opens."""
+
+import math
+from dataclasses import replace
+
+from lsprotocol import types
+
+from tracelang.cli.explain import explain
+from tracelang.cli.render import harmless, render_all
+from tracelang.compiler.checked import Checked
+from tracelang.compiler.manifest import Manifest, SavedFile
+from tracelang.errors import Span, counted
+from tracelang.grammar import syntax as s
+from tracelang.lsp.analysis import Analysis
+from tracelang.lsp.text import encloses
+
+EXPLAIN = "tracelang.explainDocument"
+
+
+def saves(analysis: Analysis) -> dict[Span, list[SavedFile]]:
+    checked = analysis.compilation.checked
+    if checked is None:
+        return {}
+    statements = [each.span for document in checked.syntax[:1] for each in document if isinstance(each, s.Save)]
+    found: dict[Span, list[SavedFile]] = {}
+    for file in checked.manifest.files:
+        span = Span(*file.span)
+        found.setdefault(next((each for each in statements if encloses(each, span)), span), []).append(file)
+    return found
+
+
+def lens(analysis: Analysis, checked: Checked, span: Span, files: list[SavedFile]) -> types.CodeLens:
+    """The work is what this save would take alone. Saves that need the same runs share them."""
+    outputs = {point.output for file in files for series in file.series for point in series.points}
+    needed = frozenset(outputs.union(*(file.bundle.tensors.values() for file in files if file.bundle)))
+    if needed not in analysis.work:
+        alone = replace(checked, roots=tuple(checked.roots[at] for at in sorted(needed)), manifest=Manifest((), ()))
+        analysis.work[needed] = explain(alone, analysis.compilation.texts)["work"]
+    work = analysis.work[needed]
+    title = f"{counted(work['block_tokens'], 'block token')} in {counted(work['model_calls'], 'model call')}"
+    command = types.Command(
+        f"{_points(analysis, checked, span, files)} · {title}", EXPLAIN, arguments=[analysis.text.uri]
+    )
+    return types.CodeLens(analysis.text.range(span), command)
+
+
+def _points(analysis: Analysis, checked: Checked, span: Span, files: list[SavedFile]) -> str:
+    sampler = analysis.seen.sampler
+    if checked.outline is not None:
+        checked_here, whole = len(files), sampler.points
+    else:
+        # A path with a placeholder makes a file for each item, and its series lacks that axis.
+        by_path: dict[tuple[object, str], int] = {}
+        for file in files:
+            for name, count in [(each.name, len(each.points)) for each in file.series] or [("", 1)]:
+                by_path[file.span, name] = by_path.get((file.span, name), 0) + count
+        saved = [
+            each.value.span
+            for own in checked.syntax[0]
+            if isinstance(own, s.Save) and own.span == span
+            for each in own.values
+        ]
+        axes = [getattr(analysis.seen.values.get(each), "axes", ()) for each in saved]
+        checked_here = max(by_path.values())
+        whole = max(math.prod(sampler.size_of(axis.shown.variables) for axis in own) for own in axes)
+    if sampler.is_sample and checked_here < whole:
+        return f"a sample of {checked_here:,} of {whole:,} points"
+    return counted(checked_here, "point")
+
+
+def explanation(analysis: Analysis) -> str:
+    compilation = analysis.compilation
+    if compilation.checked is None:
+        return render_all(compilation.errors, compilation.texts)
+    text: str = explain(compilation.checked, compilation.texts)["text"]
+    notice = analysis.sample_notice
+    return harmless(f"{notice} `tracelang explain` covers them all.\n\n{text}" if notice else text)

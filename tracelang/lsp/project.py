@@ -1,0 +1,140 @@
+"""What the server reads: the editor's buffers before the disk, and tables and tokenizers only after a change."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from pygls.workspace import PositionCodec
+
+from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, without_downloads
+from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
+from tracelang.compiler.inputs.model_facts import ModelFacts
+from tracelang.compiler.inputs.setting import Setting
+from tracelang.compiler.inputs.tables import EXTENSIONS, TableFile, search_folders
+from tracelang.compiler.inputs.tokenizer import Tokenizer
+from tracelang.errors import TracelangError
+from tracelang.grammar import limits
+from tracelang.lsp.text import Text
+
+
+def real(path: Path) -> Path:
+    try:
+        return Path(os.path.realpath(path))
+    except ValueError:  # no file has such a name
+        return path
+
+
+def stamps(paths: Iterable[Path]) -> Hashable:
+    """Changes when one of the files does, or appears, or goes."""
+    found = []
+    for path in paths:
+        try:
+            status = path.stat()
+            found.append((path, status.st_mtime_ns, status.st_size, status.st_ino))
+        except (OSError, ValueError):
+            continue
+    return tuple(found)
+
+
+@dataclass
+class Project:
+    codec: PositionCodec = field(default_factory=PositionCodec)
+    roots: list[Path] = field(default_factory=list)
+    data_root: Path | None = None
+    engine: str = "hooks"
+    buffers: dict[Path, Text] = field(default_factory=dict)  # by real path
+
+    def text(self, path: Path) -> Text | None:
+        path = real(path)
+        try:
+            return self.buffers.get(path) or Text(path, path.as_uri(), read_source(path).text, self.codec)
+        except TracelangError:
+            return None
+
+    def text_named(self, file: str) -> Text | None:
+        """By the name that a span gives it."""
+        in_stdlib = {f"stdlib/{name}.tl": path for name, path in stdlib_modules().items()}
+        return self.text(in_stdlib.get(file, Path(file)))
+
+
+class EditorSetting(Setting):
+    """For one check of one document. It notes what it reads, to tell later whether the check is out of date."""
+
+    def __init__(self, project: Project, text: Text):
+        super().__init__(project.data_root, project.engine)
+        self._project, self._text = project, text
+        self._seen: list[tuple[Callable[[], Hashable], Hashable]] = []
+
+    def watch(self, probe: Callable[[], Hashable]) -> Hashable:
+        self._seen.append((probe, probe()))
+        return self._seen[-1][1]
+
+    def has_changed(self) -> bool:
+        return any(probe() != seen for probe, seen in self._seen)
+
+    def source(self, path: Path) -> Source:
+        buffer: Text | None = self._text
+        if path != self._text.path:
+            self.watch(lambda: self._project.buffers.get(real(path)) or stamps([path]))
+            buffer = self._project.buffers.get(real(path))
+        if buffer is None:
+            return super().source(path)
+        content = buffer.content.encode(errors="replace")
+        limits.DOCUMENT_BYTES.check(len(content))
+        return Source(path, content, content.decode("utf-8-sig"))
+
+    def table(self, name: str, beside: Path) -> TableFile:
+        folders = search_folders(beside, self.data_root)
+        candidates = [folder / (name + extension) for folder in folders for extension in ("", *EXTENSIONS)]
+        return _table(self.data_root, name, beside, self.watch(lambda: stamps(candidates)))
+
+    def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
+        find = super().checkpoint
+
+        def probe() -> Hashable:
+            try:
+                with without_downloads():
+                    return _description_stamps(find(key, revision, beside))
+            except TracelangError:
+                return None
+
+        self.watch(probe)
+        return _HashedOnce(**vars(find(key, revision, beside)))
+
+    def model(self, checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
+        opened = _model(self.engine, checkpoint, _description_stamps(checkpoint))
+        if isinstance(opened, TracelangError):
+            raise opened.with_traceback(None)
+        return opened
+
+
+class _HashedOnce(Checkpoint):
+    """A local folder's identity is a digest of gigabytes, which a saved or loaded featurizer needs."""
+
+    def identity(self) -> str:
+        return _identity(Checkpoint(**vars(self)), stamps(sorted(self.folder.iterdir())))
+
+
+def _description_stamps(checkpoint: Checkpoint) -> Hashable:
+    return stamps(checkpoint.folder / name for name in DESCRIPTION_FILES)
+
+
+@lru_cache(maxsize=8)
+def _identity(checkpoint: Checkpoint, _stamps: Any) -> str:
+    return checkpoint.identity()
+
+
+@lru_cache(maxsize=16)
+def _table(data_root: Path | None, name: str, beside: Path, _stamps: Any) -> TableFile:
+    return Setting(data_root).table(name, beside)
+
+
+@lru_cache(maxsize=4)
+def _model(engine: str, checkpoint: Checkpoint, _stamps: Any) -> tuple[ModelFacts, Tokenizer] | TracelangError:
+    try:
+        return Setting(engine=engine).model(checkpoint)
+    except TracelangError as error:  # it takes seconds to learn that a checkpoint is damaged
+        return error

@@ -1,0 +1,207 @@
+"""Which binding each name in a `.tl` text means, through imports too."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from lsprotocol import types
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.frontend.document import PREDEFINED
+from tracelang.compiler.frontend.names import Mention, NameChecker
+from tracelang.compiler.frontend.sweeps import cells_of
+from tracelang.compiler.frontend.values import Place, RunValue, This
+from tracelang.compiler.inputs.documents import stdlib_modules
+from tracelang.errors import Span
+from tracelang.grammar import limits
+from tracelang.grammar import syntax as s
+from tracelang.grammar.recovery import recover_document
+from tracelang.lsp.analysis import Sightings
+from tracelang.lsp.project import Project, real
+from tracelang.lsp.text import Cursor, Text, touches
+
+
+class Outline:
+    """What the text alone tells."""
+
+    def __init__(self, text: Text):
+        self.text = text
+        self.document, self.errors = recover_document(text.content, str(text.path))
+        checker = NameChecker(PREDEFINED)
+        for statement in self.document:
+            checker.check(statement)
+        self.mentions = sorted(checker.mentions, key=lambda mention: mention.name.span)
+        self.problems = len(self.errors) + len(checker.errors)
+        self.top_level = {name.name: name.span for statement in self.document for name in s.bound_by(statement)}
+
+    @cached_property
+    def nodes(self) -> list[s.Syntax]:
+        return list(s.descendants(self.document))
+
+    @cached_property
+    def statements(self) -> dict[Span, s.Statement]:
+        """By the span of each name that they bind."""
+        binding = (node for node in self.nodes if isinstance(node, s.Statement))
+        return {name.span: statement for statement in binding for name in s.bound_by(statement)}
+
+
+outline_of = lru_cache(maxsize=32)(Outline)
+
+
+class Symbol(NamedTuple):
+    """A binding, by the name in it."""
+
+    outline: Outline
+    span: Span
+
+    @property
+    def identity(self) -> tuple[Path, int, int]:
+        return real(self.outline.text.path), self.span.line, self.span.column
+
+    @property
+    def statement(self) -> s.Statement | None:
+        return self.outline.statements.get(self.span)
+
+
+class Occurrence(NamedTuple):
+    span: Span
+    symbol: Symbol
+    is_certain: bool = True  # `x.name` is a column if x is a table, which only evaluating x tells
+
+
+def imported_path(statement: s.Import, importer: Path) -> Path | None:
+    if isinstance(statement.source, s.Name):
+        return stdlib_modules().get(statement.source.name)
+    return importer.parent / str(statement.source.value)
+
+
+def library_of(project: Project, statement: s.Import, importer: Path) -> Outline | None:
+    path = imported_path(statement, importer)
+    text = project.text(path) if path else None
+    return outline_of(text) if text else None
+
+
+def origin(project: Project, symbol: Symbol) -> Symbol:
+    """Follows imports to the definition."""
+    name = symbol.outline.text.at(symbol.span)
+    for _ in range(limits.NESTING.most):  # they may form a cycle
+        statement = symbol.statement
+        library = library_of(project, statement, symbol.outline.text.path) if isinstance(statement, s.Import) else None
+        if library is None or name not in library.top_level:
+            break
+        symbol = Symbol(library, library.top_level[name])
+    return symbol
+
+
+def occurrences(project: Project, outline: Outline, name: str, seen: Sightings) -> list[Occurrence]:
+    """Each place where this word stands for a binding."""
+    found = []
+    for mention in (each for each in outline.mentions if each.name.name == name):
+        binding, is_certain = _meant(outline, mention, seen)
+        if binding is not None and binding.file:  # `it` and `this` are bound nowhere
+            found.append(Occurrence(mention.name.span, origin(project, Symbol(outline, binding)), is_certain))
+    return sorted([*found, *_as_keywords(project, outline, name), *_as_axes(outline, name, seen)], key=lambda o: o.span)
+
+
+def occurrence_at(project: Project, text: Text, cursor: Cursor, seen: Sightings) -> Occurrence | None:
+    words = text.matches(r"\w+", Span(str(text.path), cursor[0], 1, cursor[0] + 1, 1))
+    word = next((span for span in words if touches(span, cursor)), None)
+    found = occurrences(project, outline_of(text), text.at(word), seen) if word else []
+    return next((each for each in found if each.span == word), None)
+
+
+def _meant(outline: Outline, mention: Mention, seen: Sightings) -> tuple[Span | None, bool]:
+    target, bindings = mention.after_dot_of, mention.bindings
+    if target is None or not bindings:
+        return next(iter(bindings), None), True
+    if target.span not in seen.values:
+        return bindings[0], _looks_like_a_place(outline, bindings[0])
+    if not any(isinstance(cell, RunValue | This) for cell in cells_of(seen.values[target.span])):
+        return None, True
+    is_place = (
+        binding not in seen.values or all(isinstance(cell, Place) for cell in cells_of(seen.values[binding]))
+        for binding in bindings
+    )
+    return next((binding for binding, fits in zip(bindings, is_place) if fits), None), True
+
+
+def _looks_like_a_place(outline: Outline, binding: Span) -> bool:
+    def head(node: s.Expression) -> s.Expression:
+        return (
+            head(node.first) if isinstance(node, s.Chain) else head(node.target) if isinstance(node, s.Index) else node
+        )
+
+    statement = outline.statements.get(binding)
+    if isinstance(statement, s.Binding) and isinstance(start := head(statement.value), s.Name):
+        return start.name in COMPONENTS
+    written = {head(node.place).span for node in outline.nodes if isinstance(node, s.Write)}
+    return any(each.name.span in written and each.bindings == (binding,) for each in outline.mentions)
+
+
+def _name_of(argument: s.Argument) -> Span:
+    span = argument.span
+    return span._replace(end_line=span.line, end_column=span.column + len(argument.name or ""))
+
+
+def _as_keywords(project: Project, outline: Outline, name: str) -> Iterator[Occurrence]:
+    """In `f(seed=1)`, the parameter of `f`."""
+    bindings = {mention.name.span: mention.bindings for mention in outline.mentions}
+    for call in (node for node in outline.nodes if isinstance(node, s.Call) and bindings.get(node.function.span)):
+        for argument in (each for each in call.arguments if each.name == name):
+            called = origin(project, Symbol(outline, bindings[call.function.span][0]))
+            for parameter in called.statement.parameters if isinstance(called.statement, s.Function) else ():
+                if parameter.name.name == name:
+                    yield Occurrence(_name_of(argument), Symbol(called.outline, parameter.name.span))
+
+
+def _as_axes(outline: Outline, name: str, seen: Sightings) -> Iterator[Occurrence]:
+    """In `x[layer=6]` and in the path "{layer}.png", the sweep."""
+    binding = outline.top_level.get(name)
+    if binding is None or not isinstance(outline.statements[binding], s.Sweep):
+        return
+    sweep = Symbol(outline, binding)
+    for node in outline.nodes:
+        if isinstance(node, s.Index):
+            is_certain = node.target.span in seen.values
+            for argument in node.arguments:
+                if argument.name == name and (argument.span in seen.picks or not is_certain):
+                    yield Occurrence(_name_of(argument), sweep, is_certain)
+        for path in node.paths if isinstance(node, s.Save) else ():
+            yield from (
+                Occurrence(at, sweep) for at in outline.text.matches(rf"(?<={{){re.escape(name)}(?=}})", path.span)
+            )
+
+
+def definition(project: Project, text: Text, cursor: Cursor, seen: Sightings) -> types.Location | None:
+    for statement in outline_of(text).document:
+        if isinstance(statement, s.Import) and touches(statement.source.span, cursor):
+            library = library_of(project, statement, text.path)
+            return library.text.location(Span("", 1, 1, 1, 1)) if library else None
+    found = occurrence_at(project, text, cursor, seen)
+    return found.symbol.outline.text.location(found.symbol.span) if found else None
+
+
+def document_symbols(text: Text) -> list[types.DocumentSymbol]:
+    kinds = {
+        s.Binding: types.SymbolKind.Variable,
+        s.Sweep: types.SymbolKind.Array,
+        s.Function: types.SymbolKind.Function,
+    }
+
+    def of(statement: s.Statement) -> list[types.DocumentSymbol]:
+        whole = text.range(statement.span)
+        if isinstance(statement, s.Model):
+            return [types.DocumentSymbol(statement.key.strip() or "model", types.SymbolKind.Module, whole, whole)]
+        if isinstance(statement, s.Save):
+            return [
+                types.DocumentSymbol(text.at(path.span), types.SymbolKind.File, whole, text.range(path.span))
+                for path in statement.paths
+            ]
+        inner = [each for part in statement.body for each in of(part)] if isinstance(statement, s.Function) else []
+        kind = kinds.get(type(statement), types.SymbolKind.Variable)
+        names = [] if isinstance(statement, s.Import) else s.bound_by(statement)
+        return [types.DocumentSymbol(name.name, kind, whole, text.range(name.span), children=inner) for name in names]
+
+    return [symbol for statement in outline_of(text).document for symbol in of(statement)]
