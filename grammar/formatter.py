@@ -30,23 +30,27 @@ def _substance(text: str, file: str) -> tuple[str, list[str]]:
 
 def _aligned(lines: list[Line]) -> list[str]:
     """Neighbouring bindings get their `=` in one column."""
-    runs: list[list[Line]] = []
-    for line in lines:
-        if runs and not line.blank_above and _can_align([*runs[-1], line]):
-            runs[-1].append(line)
-        else:
-            runs.append([line])
     texts = []
-    for run in runs:
+    for run in _runs(lines):
         widest = max(line.equals or 0 for line in run)
-        texts += [
-            line.code[: line.equals or 0].ljust(widest) + line.code[line.equals or 0 :] + line.comment for line in run
-        ]
+        for line in run:
+            at = line.equals or 0
+            texts.append(line.code[:at].ljust(widest) + line.code[at:] + line.comment)
     return texts
 
 
-def _can_align(run: list[Line]) -> bool:
-    columns = [line.equals for line in run if line.equals is not None and line.indent == run[0].indent]
-    if len(columns) < len(run) or max(columns) - min(columns) > _MOST_PADDING:
-        return False
-    return all(len(line.code) + max(columns) - own <= WIDTH for line, own in zip(run, columns))
+def _runs(lines: list[Line]) -> list[list[Line]]:
+    runs: list[list[Line]] = []
+    nearest = furthest = longest_value = 0
+    for line in lines:
+        equals = line.equals or 0
+        own = (equals, equals, len(line.code) - equals)
+        joined = (min(nearest, equals), max(furthest, equals), max(longest_value, own[2]))
+        is_neighbour = bool(nearest and equals) and not line.blank_above and line.indent == runs[-1][0].indent
+        if is_neighbour and joined[1] - joined[0] <= _MOST_PADDING and joined[1] + joined[2] <= WIDTH:
+            runs[-1].append(line)
+            nearest, furthest, longest_value = joined
+        else:
+            runs.append([line])
+            nearest, furthest, longest_value = own
+    return runs

@@ -10,13 +10,15 @@ def isolate(r, reference, circuit) = run(r) {
   }
 }
 
-def _share(metric, r, reference, isolated) {
-  none = mean(metric(isolate(r, reference, [])))
+def _share(metric, r, no_heads, isolated) {
+  none = mean(metric(no_heads))
   return (mean(metric(isolated)) - none) / (mean(metric(r)) - none)
 }
 
 # The circuit's mean metric, on a scale where no heads is 0 and the whole model is 1.
-def faithfulness(metric, r, reference, circuit) = _share(metric, r, reference, isolate(r, reference, circuit))
+def faithfulness(metric, r, reference, circuit) = _share(
+  metric, r, isolate(r, reference, []), isolate(r, reference, circuit),
+)
 
 # `faithfulness` along "size", as the circuit grows in the order that it is listed.
 def faithfulness_curve(metric, r, reference, circuit) = stack(
@@ -25,10 +27,11 @@ def faithfulness_curve(metric, r, reference, circuit) = stack(
 
 # The same curve for the heads with the largest `scores`, which are measured along "layer" and "head".
 def faithfulness_by_score(metric, r, reference, scores, sizes) {
+  no_heads = isolate(r, reference, [])
   def of_size(size) {
     kept     = top(scores, size, over=["layer", "head"])
     isolated = run(r) { for l in layers { attention_z[l] <- lerp(reference.attention_z[l], it, kept[layer=l]) } }
-    return _share(metric, r, reference, isolated)
+    return _share(metric, r, no_heads, isolated)
   }
   return stack([of_size(size) for size in sizes], "size", labels=sizes)
 }

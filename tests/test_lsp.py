@@ -235,13 +235,11 @@ async def test_a_huge_sweep_is_sampled_and_says_so(editor, lab):
     (notice,) = await editor.send(HUGE).diagnostics()
     assert re.match(r"Only a sample .*: \d{2,3} of 600,000 points", notice.message)
     assert re.match(r"a sample of \d+ of 600,000 points", (await editor.ask("codeLens"))[0].command.title)
-    found = await editor.send(
-        HUGE.replace("block_output[layer]", "block_output[layer, unit=shift - 367]").replace(
-            "367", "367 if shift > 340 else 0"
-        )
-    ).diagnostics()
+    found = await editor.send(HUGE.replace("[layer]", "[layer, unit=max(0, shift - 367)]")).diagnostics()
     assert [each.code for each in found] == ["bad_address", None]
     assert "no unit 32" in found[0].message and "shift=399" in found[0].message
+    dependent = 'sweep a in 0..40\nsweep b in [2 * a]\nsave x=(a + b)[a=17, b=34] to "x.csv"'
+    assert [each.code for each in await editor.send(dependent).diagnostics() if each.code] == []
     swept = plan(lab, **{'"layers": [1]': '"layers": {"sweep": [0, 1, 2]}, "units": {"sweep": {"range": [-300, 0]}}'})
     found = await editor.send(swept, "plan.json").diagnostics()
     assert found[0].code == "bad_address" and "24 of 900 points" in found[-1].message

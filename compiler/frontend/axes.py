@@ -4,7 +4,7 @@ from typing import Any
 
 from tracelang.compiler.frontend import places, positions
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Failed, Labelled, Swept, cells_of, each_point
+from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Failed, Labelled, Swept, axes_of, cells_of, each_point
 from tracelang.compiler.frontend.values import Builtin, Closure, Column, Place, Position, Table, is_list, require
 from tracelang.compiler.manifest import SweepAxis
 from tracelang.compiler.program import Label
@@ -24,7 +24,7 @@ def sweep_variables(ctx: Context, statement: s.Sweep, items: Any, order: int) ->
     labels = tuple(dict.fromkeys(key for table in tables for key in table))
     ticks = items.labels if isinstance(items, Labelled) and items.ticks else None
     axis = Axis(order, SweepAxis(names, labels, ticks), tuple(values[key] for key in labels))
-    kept = ctx.observer.items_to_keep(axis)
+    kept = ctx.observer.items_to_keep(axis, axes_of(items))
     if kept is not None:
         labels, ticks = tuple(labels[at] for at in kept), ticks and tuple(ticks[at] for at in kept)
         axis = Axis(order, SweepAxis(names, labels, ticks), tuple(axis.values[at] for at in kept))

@@ -26,8 +26,8 @@ class Observer:
     def spreading(self, axes: Sequence[Axis]) -> None:
         """Something is about to be computed at each point of these axes."""
 
-    def items_to_keep(self, axis: Axis) -> Sequence[int] | None:
-        """The indices of a sample of a sweep's items, or None for all."""
+    def items_to_keep(self, axis: Axis, parents: Sequence[Axis]) -> Sequence[int] | None:
+        """The indices of a sample of a sweep's items, or None for all. Its list depends on `parents`."""
         return None
 
     def json_points(self, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:

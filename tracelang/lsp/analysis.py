@@ -1,7 +1,7 @@
 """One check of one buffer by the compiler, and what could be seen of the document's values on the way."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -61,8 +61,8 @@ class Sightings(Observer):
         self._stop_if_stale()
         self.sampler.spreading(axes)
 
-    def items_to_keep(self, axis: Axis) -> Sequence[int] | None:
-        return self.sampler.items_to_keep(axis)
+    def items_to_keep(self, axis: Axis, parents: Sequence[Axis]) -> Sequence[int] | None:
+        return self.sampler.items_to_keep(axis, parents)
 
     def json_points(self, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
         for point in self.sampler.json_points(sizes):
@@ -96,18 +96,12 @@ class Analysis:
 
 def analyse(project: Project, text: Text, previous: Analysis | None, is_stale: Callable[[], bool]) -> Analysis:
     sampler = Sampler()
-    gc.disable()  # the graph is many small objects that all stay alive, so collecting would only cost time
-    try:
-        while True:
-            if is_stale():
-                raise Superseded
-            try:
-                analysis = _compile(project, text, Sightings(str(text.path), sampler, is_stale))
-                break
-            except Resample:
-                continue
-    finally:
-        gc.enable()
+    analysis = None
+    while analysis is None:
+        if is_stale():
+            raise Superseded
+        with suppress(Resample):
+            analysis = _compile(project, text, Sightings(str(text.path), sampler, is_stale))
     if analysis.seen.ctx is not None:
         _watch_tensor_files(analysis, analysis.seen.ctx)
         analysis.seen.ctx.observer = Observer()

@@ -1,6 +1,7 @@
 """When documents are checked: at each edit, and when something that they read has changed."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tracelang.lsp.text import Text
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+_NEW_OBJECTS_WHEN_IDLE, _NEW_OBJECTS_WHEN_BUSY = 20_000, 2_000_000  # before garbage is collected
 
 
 @dataclass
@@ -41,7 +43,11 @@ class Checker:
             text, version, analysis=previous.analysis if previous else None
         )
         document.check = asyncio.create_task(self._check(document))
-        self._watching = self._watching or asyncio.create_task(self._watch())
+        if self._watching is None:
+            self._watching = asyncio.create_task(self._watch())
+            # A graph is many small objects that all stay alive, so collecting during a check only costs time.
+            gc.freeze()
+            gc.set_threshold(_NEW_OBJECTS_WHEN_BUSY)
 
     async def _check(self, document: OpenDocument) -> None:
         def is_stale() -> bool:
@@ -67,6 +73,9 @@ class Checker:
         """By looking, since not every editor reports changes, and none reports those outside its workspace."""
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            is_idle = all(each.check and each.check.done() for each in self.documents.values())
+            if is_idle and gc.get_count()[0] > _NEW_OBJECTS_WHEN_IDLE:
+                gc.collect()
             for uri, document in list(self.documents.items()):
                 if document.check and document.check.done() and document.analysis:
                     changed = await asyncio.to_thread(document.analysis.setting.has_changed)

@@ -13,7 +13,7 @@ from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint,
 from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
 from tracelang.compiler.inputs.model_facts import ModelFacts
 from tracelang.compiler.inputs.setting import Setting
-from tracelang.compiler.inputs.tables import EXTENSIONS, TableFile, search_folders
+from tracelang.compiler.inputs.tables import TableFile, find_table, search_folders
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.errors import TracelangError
 from tracelang.grammar import limits
@@ -87,9 +87,13 @@ class EditorSetting(Setting):
         return Source(path, content, content.decode("utf-8-sig"))
 
     def table(self, name: str, beside: Path) -> TableFile:
-        folders = search_folders(beside, self.data_root)
-        candidates = [folder / (name + extension) for folder in folders for extension in ("", *EXTENSIONS)]
-        return _table(self.data_root, name, beside, self.watch(lambda: stamps(candidates)))
+        def probe() -> Hashable:
+            try:
+                return stamps([find_table(name, search_folders(beside, self.data_root))])
+            except TracelangError as error:
+                return str(error)
+
+        return _table(self.data_root, name, beside, self.watch(probe))
 
     def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
         find = super().checkpoint

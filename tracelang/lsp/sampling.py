@@ -30,6 +30,7 @@ class Sampler:
     def __init__(self) -> None:
         self.points = self.checked = 0  # of the largest value
         self._whole: dict[int, Axis] = {}
+        self._parents: dict[int, Sequence[Axis]] = {}
         self._quotas: dict[int, int] = {}
         self._pinned: dict[int, set[int]] = {}
 
@@ -40,11 +41,12 @@ class Sampler:
     def size_of(self, variables: tuple[str, ...]) -> int:
         return next(len(axis) for axis in self._whole.values() if axis.shown.variables == variables)
 
-    def items_to_keep(self, axis: Axis) -> list[int] | None:
-        self._whole[axis.order] = axis
+    def items_to_keep(self, axis: Axis, parents: Sequence[Axis]) -> list[int] | None:
+        self._whole[axis.order], self._parents[axis.order] = axis, parents
         if axis.order not in self._quotas:
             return None
-        return sorted({*_evenly(self._quotas[axis.order], len(axis)), *self._pinned.get(axis.order, ())})
+        pinned = (at for at in self._pinned.get(axis.order, ()) if at < len(axis))
+        return sorted({*_evenly(self._quotas[axis.order], len(axis)), *pinned})
 
     def spreading(self, axes: Sequence[Axis]) -> None:
         sizes = {axis.order: self._quotas.get(axis.order, len(axis)) for axis in axes}
@@ -62,6 +64,10 @@ class Sampler:
 
     def picking(self, variable: str, axis: Axis, label: Any) -> None:
         """An item that the document picks, as in `x[layer=7]`, must be in the sample."""
+        for parent in self._parents[axis.order]:  # the item may exist only at points that the sample lacks
+            if len(parent) < len(self._whole[parent.order]):
+                self._pinned[parent.order] = set(range(len(self._whole[parent.order])))
+                raise Resample
         whole = self._whole[axis.order]
         if len(whole) == len(axis):
             return

@@ -54,7 +54,7 @@ class Text:
 
     @property
     def is_json(self) -> bool:
-        return self.path.suffix.lower() == ".json"
+        return self.path.suffix.lower() == ".json" or self.content.lstrip().startswith("{")
 
     def line(self, number: int) -> str:
         return self.lines[number - 1] if number <= len(self.lines) else ""
