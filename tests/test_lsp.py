@@ -238,7 +238,7 @@ async def test_a_huge_sweep_is_sampled_and_says_so(editor, lab):
     found = await editor.send(HUGE.replace("[layer]", "[layer, unit=max(0, shift - 367)]")).diagnostics()
     assert [each.code for each in found] == ["bad_address", None]
     assert "no unit 32" in found[0].message and "shift=399" in found[0].message
-    dependent = 'sweep a in 0..40\nsweep b in [2 * a]\nsave x=(a + b)[a=17, b=34] to "x.csv"'
+    dependent = 'sweep a in 0..40\nsweep b in 2 * a..2 * a + 1\nsave x=(a + b)[a=17, b=34] to "x.csv"'
     assert [each.code for each in await editor.send(dependent).diagnostics() if each.code] == []
     swept = plan(lab, **{'"layers": [1]': '"layers": {"sweep": [0, 1, 2]}, "units": {"sweep": {"range": [-300, 0]}}'})
     found = await editor.send(swept, "plan.json").diagnostics()
