@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint docs gallery bench bench-growth clean
+.PHONY: run test test-browser test-vscode test-neovim test-wheel lint docs gallery bench bench-growth clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -10,10 +10,26 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -q
 
+# Needs Chromium on the PATH.
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -q tests/browser
+
+# Needs Node.js 20. It leaves the extension in editors/vscode/tracelang.vsix.
+test-vscode:
+	cd editors/vscode && npm install --no-audit --no-fund && npm test && npm run package
+
+# Needs Neovim 0.11 on the PATH.
+test-neovim: $(INSTALLED)
+	$(BIN)/pytest -q tests/editors
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/install/check.sh
+
 # mypy needs the package in its installed shape, which symlinks give it.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/tracelang fmt --check documents stdlib tracelang
 	rm -rf build/typed && mkdir -p build/typed/tracelang
 	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/api tracelang/cli tracelang/lsp grammar compiler runtime stdlib) build/typed/tracelang/
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \

@@ -1,9 +1,8 @@
 """The sweeps of a JSON document: its points, and their folders' names."""
 
-import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -11,6 +10,8 @@ from urllib.parse import quote
 from tracelang.errors import Span, refusal
 from tracelang.grammar import limits
 from tracelang.grammar.json_parser import FieldPath, ParsedJson
+
+ChoosePoints = Callable[[Sequence[int]], Iterator[tuple[int, ...]]]  # from the axes' sizes, the points to visit
 
 NEVER_SWEPT = ("$schema", "header", "model")
 _LONGEST_LABEL = 60
@@ -49,13 +50,13 @@ def is_sweep(value: Any) -> bool:
     )
 
 
-def sweep_points(parsed: ParsedJson) -> Iterator[SweepPoint]:
+def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoint]:
     axes = _axes(parsed)
     sizes = [len(next(iter(axis.fields.values()))) for axis in axes]
     first = parsed.span(next(iter(axes[0].fields))) if axes else None
     limits.SWEEP_POINTS.check(math.prod(sizes), first)
     labels = [_labels(axis, parsed) for axis in axes]
-    for indices in itertools.product(*map(range, sizes)):
+    for indices in choose(sizes):
         named = [(axis.name, own[at]) for axis, own, at in zip(axes, labels, indices)]
         folder = ",".join(f"{_safe(name)}={label}" for name, label in named)
         if len(folder.encode()) > _LONGEST_FOLDER:

@@ -18,7 +18,8 @@ EXAMPLES += [path.read_text(encoding="utf-8") for path in sorted((ROOT / "docume
 @pytest.mark.parametrize("text", dict.fromkeys(EXAMPLES), ids=lambda _: "")
 def test_documents_compile_without_warnings(tmp_path, text):
     (tmp_path / "doc.tl").write_text(text, encoding="utf-8")
-    compilation = compile_document(tmp_path / "doc.tl", setting=Setting(ROOT / "documents/data"))
+    tables = "tracelang/starters" if 'data("patching")' in text else "documents/data"
+    compilation = compile_document(tmp_path / "doc.tl", setting=Setting(ROOT / tables))
     assert render_all(compilation.diagnostics, compilation.texts) == ""
 
 

@@ -256,7 +256,7 @@ def test_memory_does_not_grow_with_the_sweep(family):
         real = interpreter.compute_together
         with (
             mock.patch.object(interpreter, "compute_together", measuring),
-            mock.patch("tracelang.runtime.core.schedule._WINDOW_CELLS", 1 << 17),
+            mock.patch("tracelang.runtime.core.schedule._STRETCH_CELLS", 1 << 17),
         ):
             family.run(f"""
                 sweep seed in 0..{points}

@@ -73,7 +73,7 @@ def code_digest() -> str:
         prefix + path.relative_to(root).as_posix(): path
         for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
         for path in root.rglob("*")
-        if path.suffix in (".py", ".lark", ".tl", ".json")
+        if path.suffix in (".py", ".lark", ".tl", ".json", ".jinja", ".css", ".js")
     }
     digest = hashlib.sha256()
     for name in sorted(files):

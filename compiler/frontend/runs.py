@@ -1,7 +1,7 @@
 """Builds a run from its prompts and its writes, and checks that each write can be made."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 from tracelang.compiler import components
@@ -116,7 +116,8 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
     writes, missing, included = list(run.writes), run.missing, run.included
     for assignment in assignments:
         try:
-            write, missing = _write(ctx, run, assignment, missing)
+            key = ("write", run.prompts, run.skips, assignment, missing)  # most are the same at every point
+            write, missing = ctx.once(key, partial(_write, ctx, run, assignment, missing))
         except TracelangError as error:
             error.span = error.span or assignment.span
             raise

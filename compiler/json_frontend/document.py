@@ -22,7 +22,7 @@ from tracelang.grammar import json_plan as j
 from tracelang.grammar.json_overrides import apply_json_override
 from tracelang.grammar.json_parser import ParsedJson, parse_json
 from tracelang.grammar.json_protocol import Protocol
-from tracelang.grammar.json_sweeps import SweepPoint, sweep_points
+from tracelang.grammar.json_sweeps import ChoosePoints, SweepPoint, sweep_points
 from tracelang.grammar.json_validation import format_of, shape_errors, typed
 
 _MOST_ERRORS = 50  # a sweep can have a new one at every point
@@ -35,6 +35,7 @@ class JsonCompiler:
     """After `compile`, either `errors` has something, or the other fields hold the whole document."""
 
     open_model: OpenModel
+    choose_points: ChoosePoints
     format: str | None = None
     outputs: PointOutputs | None = None
     files: list[SavedFile] = field(default_factory=list)
@@ -69,7 +70,7 @@ class JsonCompiler:
             check_names(problems, format_name, well_formed=False)
             self._report(misshapen + problems.errors, {})
             return
-        for point in sweep_points(parsed):
+        for point in sweep_points(parsed, self.choose_points):
             self._points_tried += 1
             problems = Problems(point)
             try:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import questions, starters, verbs
+from tracelang.cli import authoring, questions, starters, verbs
 from tracelang.errors import TracelangError, refusal
 
 
@@ -113,6 +113,11 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
     run.add_argument("--workers", type=_positive, metavar="N", help="how many copies of the model --ray runs")
     run.set_defaults(misuse=run.error)
+    fmt = verb(authoring.fmt, "lay .tl files out in the standard style", "--check documents")
+    fmt.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a file, or a folder to search")
+    fmt.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if a file would change")
+    lsp = verb(authoring.lsp, "serve an editor, with the Language Server Protocol", "--stdio")
+    lsp.add_argument("--stdio", action="store_true", help="talk over stdin and stdout, as it does anyway")
     return parser
 
 
