@@ -1,7 +1,11 @@
 """Finding and reading tables and documents, as people save them."""
 
+import datetime
 import json
+import re
+import zipfile
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -87,3 +91,154 @@ def test_documents_in_other_encodings(lab, encoding):
     digest = compile_document(path).checked.produced_by
     path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
     assert compile_document(path).checked.produced_by == digest
+
+
+HEADER, BODY = "prompt,answer,n\n", "the cat, Ann,1.5\na dog,Bob,2\n"
+CLEAN = [{"prompt": "the cat", "answer": " Ann", "n": "1.5"}, {"prompt": "a dog", "answer": "Bob", "n": "2"}]
+
+
+def rows_of(folder, text, name="t.csv"):
+    (folder / name).write_text(text, encoding="utf-8")
+    return list(read_table(folder / name).records)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER + BODY + "Total,,3.5\n",
+        HEADER + BODY + "\n,Grand total:,3.50\n",
+        "Results, May 2024\n\n" + HEADER + BODY,
+        "# exported today, by a script\n" + HEADER + BODY,
+        'prompt, answer, n\nthe cat,  Ann, 1.5\n"a dog", "Bob", 2\n',
+    ],
+)
+def test_what_surrounds_the_data_is_not_data(tmp_path, text):
+    assert rows_of(tmp_path, text) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("text", "last"),
+    [
+        ("word,label\nred,1\nbig,1\ntotal,0\n", {"word": "total", "label": "0"}),
+        (HEADER + BODY + "Total,Eve,3.5\n", {"prompt": "Total", "answer": "Eve", "n": "3.5"}),
+        (",word\n0,red\n1,big\n", {"word": "big"}),
+        ("My words\r\r\nred\r\r\nbig\r\r\n", {"My words": "big"}),
+        ("word\nred\nsum\n", {"word": "sum"}),
+        ("prompt, answer\nthe cat, Ann\n", {"prompt": "the cat", "answer": " Ann"}),
+        ("clean,corrupt\nthe cat, the dog\n", {"clean": "the cat", "corrupt": " the dog"}),
+        ("My prompts\n\nprompt\nthe cat\n", {"prompt": "the cat"}),
+        ("prompt\n\na b; c d\ne; f\n", {"prompt": "e; f"}),
+        (
+            "My table,,\nExample ID,Clean prompt,n\n1,the cat,2\n",
+            {"Example ID": "1", "Clean prompt": "the cat", "n": "2"},
+        ),
+    ],
+)
+def test_data_that_only_looks_like_that_is_kept(tmp_path, text, last):
+    assert rows_of(tmp_path, text)[-1] == last
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", HEADER + BODY + "Average,,1.75\n", "line 4 looks like a row of totals"),
+        ("t.csv", HEADER + BODY + "Subtotal,,3.5\n" + BODY, "line 4 looks like a row of totals"),
+        ("t.csv", "word,label\nred,1\nbig,1\ntotal,2\n", "line 4 looks like a row of totals"),
+        ("t.csv", HEADER + ",,kg\n" + BODY, "line 2 looks like a row of units"),
+        ("t.csv", "Text,Scores,\n" + HEADER + BODY, "only groups the columns"),
+        ("t.csv", "```csv\n" + HEADER + BODY + "```\n", "code fence"),
+        ("t.csv", HEADER + "a\0,b,1\n", "line 2 has a NUL"),
+        ("t.csv", "PK\3\4", "spreadsheet program"),
+        ("t.ods", "anything", "as .xlsx or CSV"),
+        ("t.xlsx", HEADER + BODY, "not a whole .xlsx"),
+        ("t.jsonl", '{"a": 1},\n{"a": 2}', "no commas between"),
+        ("t.jsonl", '{"a": None}', "`null`"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, name, text, cause):
+    with pytest.raises(DataError, match=cause):
+        rows_of(tmp_path, text, name)
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def rewrite_sheet(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    parts["xl/worksheets/sheet1.xml"], count = re.subn(old, new, parts["xl/worksheets/sheet1.xml"])
+    assert count == 1
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part)
+
+
+GRID = [["prompt", "answer", "n"], [" café\nb", "007", 1.5], ["a dog", None, 2]]
+SHEET = [{"prompt": " café\nb", "answer": "007", "n": 1.5}, {"prompt": "a dog", "answer": "", "n": 2}]
+
+
+@pytest.mark.parametrize(
+    "sheets",
+    [
+        {"only": GRID},
+        {"offset": [["Report"], [], *([None, *row] for row in GRID)]},
+        {"notes": [["Exported"], ["today"]], "data": GRID, "empty": [], "hidden": GRID[:2]},
+    ],
+)
+def test_a_workbook(tmp_path, sheets):
+    workbook(tmp_path / "t.xlsx", **sheets)
+    assert list(read_table(tmp_path / "t.xlsx").records) == SHEET
+
+
+def test_two_sheets_are_ambiguous(tmp_path):
+    workbook(tmp_path / "t.xlsx", train=GRID, test=GRID)
+    with pytest.raises(DataError, match="`train`, `test` each hold a table"):
+        read_table(tmp_path / "t.xlsx")
+
+
+def test_a_sheet_gives_saved_results_and_every_row(tmp_path):
+    workbook(tmp_path / "t.xlsx", only=[*GRID[:2], ["a dog", None, "=1+1"]])
+    rewrite_sheet(tmp_path / "t.xlsx", rb"<v\s*/>|<v></v>", b"<v>2</v>")
+    rewrite_sheet(tmp_path / "t.xlsx", b"A1:C3", b"A1:A1")
+    assert list(read_table(tmp_path / "t.xlsx").records) == SHEET
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [(datetime.date(2024, 5, 1), "date"), ("#NAME?", "error #NAME?"), ("=1+1", "no saved result"), (0.5, "format 0%")],
+)
+def test_a_cell_that_lost_its_text_is_refused_where_it_is_used(lab, cell, cause):
+    book = workbook(lab.folder / "t.xlsx", only=[["prompt", "odd", "n"], ["the cat", cell, 0.25]])
+    book.active["B2"].number_format = "0%" if cell == 0.5 else book.active["B2"].number_format
+    book.active["C2"].number_format = "0%"
+    book.save(lab.folder / "t.xlsx")
+    assert lab.value('number(data("t").n)').tolist() == [0.25]
+    error = lab.refusal('x = run(data("t").odd)')
+    assert error.code == "bad_cell" and cause in error.message
+
+
+def test_a_workbook_is_the_last_resort(tmp_path):
+    (tmp_path / "data").mkdir()
+    folders = search_folders(tmp_path, None)
+    for name in ("t.xlsx", "data/t.CSV", "data/t.json", "t.csv"):
+        (tmp_path / name).touch()
+        assert find_table("t", folders) == tmp_path / name
+        assert find_table("t.xlsx", folders) == tmp_path / "t.xlsx"
+
+
+def test_names_as_they_are_retyped(lab):
+    folder = lab.folder / "mes données (2)"
+    folder.mkdir()
+    rows_of(folder, "Example ID,Re\u0301ponse,split\nq7,3,a\nq8,4,b\nq9,5,ｂ.\n", "cafe\u0301.csv")
+    got = lab.run('save x=number(data("mes données (2)/café#a")["réponse"]) to "x.json"')
+    assert [(row["example_id"], row["value"]) for row in got.table()] == [("q7", 3)]
+    assert "both the splits" in lab.refusal('x = data("mes données (2)/café#b")').message

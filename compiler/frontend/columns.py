@@ -1,17 +1,20 @@
 """Tables and columns: finding a field, and turning cells into text and numbers."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import Column, Table, is_list, wrong_type
+from tracelang.compiler.inputs.sheets import NotText
 from tracelang.compiler.inputs.tables import Record
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Rows, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import ELIGIBLE, MISSING_VALUE, Missing
 from tracelang.errors import TracelangError, name_rows, refusal, suggest
+from tracelang.grammar import limits
 
 FieldPath = tuple[str | int, ...]
 
@@ -24,7 +27,7 @@ def as_text(cell: Any) -> str:
     """A number means its digits. Raises ValueError for a list, an object or a truth value."""
     if isinstance(cell, str):
         return cell
-    if isinstance(cell, bool | list | tuple | dict | bytes):
+    if isinstance(cell, bool | list | tuple | dict | bytes | NotText):
         raise ValueError(cell)
     # A column with an empty cell comes back from pandas with 7.0 for 7.
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
@@ -38,6 +41,7 @@ def as_number(cell: Any) -> float:
 
 def make_table(name: str, records: Iterable[Record], whole: tuple[Record, ...] | None = None) -> Table:
     records = tuple(records)
+    limits.spend(160 * len(records))
     rows = Rows.numbered(
         [pair for pair in record.items() if pair[0] not in ("split", "example_id")] for record in records
     )
@@ -58,15 +62,22 @@ def keys_of(cells: Iterable[Any]) -> list[str]:
 
 
 def find_key(cells: Iterable[Any], name: str) -> str | None:
-    """The key itself, or the only one that differs from it just in case and surrounding spaces."""
+    """The key itself, or the only one that differs from it just in case and spaces, as `Example ID` does."""
     keys = keys_of(cells)
     near = [name] if name in keys else [key for key in keys if key.strip().casefold() == name.casefold()]
+    near = near or [key for key in keys if folded(key) == folded(name)]
     return near[0] if len(near) == 1 else None
+
+
+def folded(text: str) -> str:
+    """Without the differences that come from typing a name again."""
+    return "_".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def follow(cells: tuple[Any, ...], path: FieldPath) -> tuple[Any, ...] | None:
     """The cells at a path, or None if no row has it."""
     for step in path:
+        limits.spend(8 * len(cells))
         if isinstance(step, int):
             has = [isinstance(cell, list | tuple) and -len(cell) <= step < len(cell) for cell in cells]
             if not any(has):
@@ -110,13 +121,27 @@ def as_column(ctx: Context, value: Any, what: str) -> Column:
         remedy = "Name one of its columns, as in `rows.prompt`." if isinstance(value, Table) else None
         raise wrong_type(what, "a column, a string or a list of strings", value, remedy)
     cells = tuple(plain_cell(item, what) for item in ((value,) if single else value))
-    records: tuple[Record, ...] = ({},) * len(cells)
-    table = Table("list", records, Rows.numbered(cells, universal=single), records)
-    return ctx.once(("list", repr(cells), single), lambda: Column(table, (), cells))
+    size = _size_in_print(cells)
+    limits.spend(visits=len(cells) + size // 8)
+
+    def make() -> Column:
+        limits.spend(160 * len(cells) + size)
+        records: tuple[Record, ...] = ({},) * len(cells)
+        return Column(Table("list", records, Rows.numbered(cells, universal=single), records), (), cells)
+
+    return ctx.once(("list", repr(cells), single), make)
+
+
+def _size_in_print(cell: Any) -> int:
+    """A list may hold one long string many times over."""
+    if isinstance(cell, list | tuple | dict):
+        return sum(map(_size_in_print, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str) else 8
 
 
 def plain_cell(item: Any, what: str) -> Any:
     if is_list(item):
+        limits.spend(16 * len(item))
         labels = getattr(item, "labels", None)
         parts = [plain_cell(part, what) for part in item]
         return dict(zip(labels, parts)) if labels and not item.ticks else parts
@@ -127,16 +152,21 @@ def plain_cell(item: Any, what: str) -> Any:
 
 def convert(column: Column, function: Callable[[Any], Any], wanted: str, remedy: str) -> tuple[Any, ...]:
     """Each cell through a function. Empty and filtered ones become None, and those that it rejects are named."""
+    limits.spend(24 * len(column.cells))
     converted, bad = [], []
     left_out = dict(column.table.missing)
     for row, cell in enumerate(column.cells):
         try:
             converted.append(None if row in left_out or is_empty(cell) else function(cell))
+        except TracelangError:
+            raise
         except (ValueError, TypeError, OverflowError):
             bad.append(row)
     if bad:
         example = repr(column.cells[bad[0]])[:60]
         message = f"`{column.name}` must hold {wanted}, and on {name_rows(bad)} does not: {example}."
+        if isinstance(column.cells[bad[0]], NotText):
+            remedy = "In the spreadsheet, give those cells the format Text, type them again, and save."
         raise refusal("bad_cell", message, remedy, rows=bad)
     return tuple(converted)
 
@@ -154,6 +184,7 @@ def per_row(
     ctx: Context, table: Table, values: tuple[float | None, ...], kind: str = "number", categories: tuple[Any, ...] = ()
 ) -> Tensor:
     """A constant with a value for each row; None makes the row ineligible."""
+    limits.spend(40 * len(values))
     missing = missing_rows(table, values)
     result = TensorType((row_dim(table.rows),), table.rows, missing=missing, kind=kind, categories=categories)
     states = dict(missing)

@@ -1,76 +1,73 @@
-"""CSV and TSV as spreadsheets save them: any usual delimiter, empty rows, a title above the header."""
+"""CSV and TSV as spreadsheets save them and people type them, with any usual delimiter."""
 
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from tracelang.compiler.inputs.grid import TITLE_LINES, Line, below_title, records_of
+from tracelang.grammar import limits
+
 _DELIMITERS = (",", "\t", ";", "|")
-_COLUMN_NAME = re.compile(r"\s*[\w.\[\]-]*\s*")
-_TITLE_LINES = 10
-Line = tuple[int, list[str]]
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_ADVICE = "put quotes around text that holds the delimiter, and leave no cell out"
 
 
 def read_delimited(text: str, usual: str) -> list[dict[str, Any]]:
-    """Raises ValueError, naming the line, where a row does not have the header's columns."""
+    """Raises ValueError, naming the line, where the text is not one table."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    declared = re.match(r"sep=(.)(?=[\r\n])", text)
+    lines = max(text.count("\n"), text.count("\r"))
+    limits.spend(400 * lines + 90 * max(map(text.count, _DELIMITERS)))
+    declared = re.match(r'sep=([^"\r\n])(?=[\r\n])', text)
     if declared:
-        return _records(_lines(text[declared.end() :], declared[1]))
-    # The header decides, so that a row with a stray delimiter is a fault and not a reason to try another.
-    candidates = [usual, *(delimiter for delimiter in _DELIMITERS if delimiter in text)]
-    return _records(_lines(text, max(candidates, key=lambda delimiter: _header_width(text, delimiter))))
+        text, delimiter = text[declared.end() :], declared[1]
+    else:
+        # The header decides, so that a row with a stray delimiter is a fault and not a reason to try another.
+        candidates = dict.fromkeys([usual, *(each for each in _DELIMITERS if each in text)])
+        delimiter = max(candidates, key=lambda each: len(_header(text, each)))
+    if lines > limits.TABLE_ROWS.most:  # counted first, so that they are not kept
+        rows = itertools.islice(filter(None, _reader(text, delimiter)), limits.TABLE_ROWS.most + 2)
+        limits.TABLE_ROWS.check(sum(1 for _ in rows) - 1)
+    return records_of(_lines(_without_padding(text, delimiter), delimiter), _ADVICE)
 
 
-def _header_width(text: str, delimiter: str) -> int:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-    lines = _below_title(list(itertools.islice(_filled(reader), _TITLE_LINES)))
-    return len(lines[0][1]) if lines else 0
+def _reader(text: str, delimiter: str, **dialect: Any) -> Any:
+    return csv.reader(map(re.Match.group, _LINE.finditer(text)), delimiter=delimiter, **dialect)
 
 
 def _filled(reader: Any) -> Iterator[Line]:
-    return ((reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells))
+    return ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+
+
+def _header(text: str, delimiter: str) -> list[str]:
+    lines = below_title(list(itertools.islice(_filled(_reader(text, delimiter)), TITLE_LINES)))
+    return lines[0][1] if lines else []
+
+
+def _without_padding(text: str, delimiter: str) -> str:
+    """In `a, b, c` on every line, the header too, the spaces belong to the delimiter.
+
+    They stay if they are only ever before single words, since those may be answers with their leading space.
+    """
+    header = _header(text, delimiter)
+    if len(header) < 2 or header[0].startswith(" ") or not all(name.startswith(" ") for name in header[1:]):
+        return text
+    own = re.escape(delimiter)
+    field = re.compile(rf'(?:({own})( ?)|(?<![^\r\n]))("(?:[^"]++|"")*+"|[^{own}\r\n]*+)')
+    later = [(found[2], found[3]) for found in field.finditer(text) if found[1] and found[3]]
+    is_padded = all(space or cell.startswith('"') for space, cell in later)
+    if is_padded and any(space and (cell.startswith('"') or " " in cell.strip()) for space, cell in later):
+        return field.sub(r"\1\3", text)
+    return text
 
 
 def _lines(text: str, delimiter: str) -> list[Line]:
     # In a TSV file a quote is often just a character, so it quotes only if the whole file allows that.
-    styles: tuple[Any, ...] = (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,)
-    for quoting in styles:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quoting=quoting, strict=True)
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
+        reader = _reader(text, delimiter, quoting=quoting, strict=True)
         try:
-            lines = list(_filled(reader))
+            return below_title(list(_filled(reader)))
         except csv.Error:
             continue
-        return _below_title(lines)
     raise ValueError(f'line {reader.line_num} has a quote that is not closed, or not doubled ("")')
-
-
-def _below_title(lines: list[Line]) -> list[Line]:
-    for at, (_, cells) in enumerate(lines[:_TITLE_LINES]):
-        filled = [cell for cell in cells if cell.strip()]
-        if len(filled) > 1:
-            return lines[at:] if all(_COLUMN_NAME.fullmatch(cell) for cell in cells) else lines
-        if len(cells) == 1 and cells[0].isidentifier() and cells[0].islower():
-            break  # the header of a table with one column
-    return lines
-
-
-def _records(lines: list[Line]) -> list[dict[str, Any]]:
-    if not lines:
-        return []
-    header = [name.strip() for name in lines[0][1]]
-    for name in header:
-        if name and header.count(name) > 1:
-            raise ValueError(f"the header has `{name}` twice")
-    named = len(header) - next(at for at, name in enumerate(reversed(header)) if name)
-    records = []
-    for number, cells in lines[1:]:
-        if len(cells) < named or any(cell.strip() for cell in cells[named:]):
-            advice = "put quotes around text that holds the delimiter, and leave no cell out"
-            raise ValueError(f"line {number} has {len(cells)} cells and the header has {named}; {advice}")
-        if named > 1 and cells == lines[0][1]:
-            raise ValueError(f"line {number} repeats the header")
-        records.append({name: cell for name, cell in zip(header, cells) if name})
-    return records

@@ -2,18 +2,24 @@
 
 import hashlib
 import io
-import json
 import os
+import unicodedata
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tracelang.compiler.inputs.delimited import read_delimited
+from tracelang.compiler.inputs.json_rows import read_json_rows
+from tracelang.compiler.inputs.memory import memory_budget
+from tracelang.compiler.inputs.sheets import read_sheet
 from tracelang.compiler.inputs.text import decode
-from tracelang.errors import listing, refusal, suggest
+from tracelang.errors import TracelangError, listing, refusal, suggest
 from tracelang.grammar import limits
 
-EXTENSIONS = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+_FIRST_CHOICE = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+EXTENSIONS = (*_FIRST_CHOICE, ".xlsx")
+_OTHER_SPREADSHEETS = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers")
 Record = dict[str, Any]
 
 
@@ -32,33 +38,56 @@ def search_folders(document_folder: Path, data_root: Path | None) -> list[Path]:
 
 
 def find_table(name: str, folders: list[Path]) -> Path:
-    has_extension = Path(name).suffix.lower() in EXTENSIONS
-    names = [name] if has_extension else [name + extension for extension in EXTENSIONS]
+    """A workbook is the last resort, since one often lies beside the CSV file that was exported from it."""
+    has_extension = Path(name).suffix.lower() in _FIRST_CHOICE
+    names = [name] if has_extension else [name + extension for extension in _FIRST_CHOICE]
     for folder in folders:
-        found = [folder / candidate for candidate in names if os.path.isfile(folder / candidate)]
-        if len(found) > 1:
-            message = f"The ref `{name}` could be {listing(path.name for path in found)}."
-            raise refusal("bad_table", message, "Add the extension of the one that you mean.")
-        if found:
-            return found[0]
-    nearby = [
-        str(Path(name).with_name(path.stem))
-        for folder in folders
-        if Path(name).name and os.path.isdir((folder / name).parent)
-        for path in (folder / name).parent.glob("*")
-        if path.suffix in EXTENSIONS
+        if found := [folder / candidate for candidate in names if os.path.isfile(folder / candidate)]:
+            return _only(name, found)
+    nearby = [_files_in((folder / name).parent) for folder in folders if Path(name).name]
+    for extensions in (_FIRST_CHOICE, (".xlsx",), _OTHER_SPREADSHEETS):
+        for files in nearby:
+            if found := [path for path in files if path.suffix.lower() in extensions and _is_called(path, name)]:
+                return _only(name, found)
+    known = [
+        str(Path(name).parent / path.stem) for files in nearby for path in files if path.suffix.lower() in EXTENSIONS
     ]
     advice = f"Put a {'/'.join(EXTENSIONS)} file beside the document or in a data/ folder, or pass --data-root."
-    raise refusal("data_not_found", f"There is no table `{name}`.", suggest(name, nearby, advice), ref=name)
+    raise refusal("data_not_found", f"There is no table `{name}`.", suggest(name, known, advice), ref=name)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    with suppress(OSError, ValueError):
+        return sorted(path for path in folder.iterdir() if os.path.isfile(path))
+    return []
+
+
+def _is_called(path: Path, name: str) -> bool:
+    """Windows may give the extension in capitals, and macOS an accent as a character of its own."""
+    spellings = (path.stem, path.name, path.stem + path.suffix.lower())
+    return unicodedata.normalize("NFC", Path(name).name) in (unicodedata.normalize("NFC", each) for each in spellings)
+
+
+def _only(name: str, found: list[Path]) -> Path:
+    if len(found) > 1:
+        message = f"The ref `{name}` could be {listing(path.name for path in found)}."
+        raise refusal("bad_table", message, "Add the extension of the one that you mean.")
+    return found[0]
 
 
 def read_table(path: Path) -> TableFile:
     try:
-        content = path.read_bytes()
-        records = _records(content, path.suffix.lower())
-    except (OSError, ValueError, RecursionError) as error:
+        with memory_budget():
+            limits.spend(4 * path.stat().st_size)  # as bytes, as text and as cells
+            content = path.read_bytes()
+            records = _records(content, path.suffix.lower())
+    except TracelangError:
+        raise
+    except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         remedy = "Mend the file. A table is a JSON array of objects, JSON Lines, CSV or TSV with a header, or Parquet."
+        if path.suffix.lower() == ".xlsx":
+            remedy = "Mend the workbook, or save the table's sheet as CSV."
         raise refusal("bad_table", f"Cannot read {path.name}: {cause}.", remedy) from None
     if not records:
         raise refusal("bad_table", f"{path.name} has no rows.", "Add at least one.")
@@ -69,63 +98,36 @@ def read_table(path: Path) -> TableFile:
 def _records(content: bytes, extension: str) -> list[Record]:
     if extension == ".parquet":
         return _parquet(content)
+    if extension == ".xlsx":
+        return read_sheet(content)
+    if extension in _OTHER_SPREADSHEETS or content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise ValueError("it is a spreadsheet program's own file; save it from there as .xlsx or CSV")
     text = decode(content)
+    if text.startswith("```"):
+        raise ValueError("line 1 is a Markdown code fence; keep only what is between the fences")
     if extension in (".csv", ".tsv"):
         return read_delimited(text, "\t" if extension == ".tsv" else ",")
-    values = _json_values(text)
-    records = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-    for index, record in enumerate(records):
-        if not isinstance(record, dict):
-            raise ValueError(f"row {index} is not an object")
-    return records
-
-
-def _json_values(text: str) -> list[Any]:
-    """Every JSON value in the text, so that an array and JSON Lines both open under either extension."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_constant=_constant)
-    values: list[Any] = []
-    at = 0
-    while True:
-        while at < len(text) and text[at].isspace():
-            at += 1
-        if at == len(text):
-            return values
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {error.lineno}, column {error.colno}: {_json_fault(error)}") from None
-        values.append(value)
-
-
-def _json_fault(error: json.JSONDecodeError) -> str:
-    here, before = error.doc[error.pos : error.pos + 2], error.doc[: error.pos].rstrip()
-    if here[:1] in ("]", "}") and before.endswith(","):
-        return "JSON allows no trailing comma"
-    if here in ("//", "/*") or here.startswith("#"):
-        return "JSON allows no comments"
-    if here[:1] in ("'", "“", "”"):
-        return 'JSON strings take straight double quotes (")'
-    return error.msg[0].lower() + error.msg[1:].removesuffix(" at")
-
-
-def _constant(name: str) -> float | None:
-    return None if name == "NaN" else float(name)  # NaN is how pandas writes an empty cell
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> Record:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"a row has the key `{next(key for key in keys if keys.count(key) > 1)}` twice")
-    return record
+    return read_json_rows(text)
 
 
 def _parquet(content: bytes) -> list[Record]:
     import pyarrow
     import pyarrow.parquet
 
+    records: list[Record] = []
     try:
-        records: list[Record] = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read().to_pylist()
-    except pyarrow.ArrowException:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+        about = file.metadata
+        limits.TABLE_ROWS.check(about.num_rows)
+        groups = [about.row_group(at) for at in range(about.num_row_groups)]
+        values = sum(group.column(at).num_values for group in groups for at in range(group.num_columns))
+        limits.spend(200 * about.num_rows + 40 * values + sum(group.total_byte_size for group in groups))
+        # A text that repeats is stored once, so the true size shows only as the rows are unpacked.
+        for batch in file.iter_batches(batch_size=256, use_threads=False):
+            limits.spend(3 * batch.nbytes)  # pyarrow sets much memory aside for itself
+            records += batch.to_pylist()
+    except (TracelangError, MemoryError):
+        raise
+    except (pyarrow.ArrowException, OSError, OverflowError, KeyError):
         raise ValueError("it is not a whole Parquet file") from None
     return records

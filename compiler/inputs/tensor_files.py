@@ -40,7 +40,8 @@ class TensorFile:
 
 def read_tensor_file(path: Path) -> TensorFile:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(path.stat().st_size)  # a device has no size, and may have no end
     except (OSError, ValueError):
         remedy = "Check the path; it is relative to the document."
         raise refusal("artifact_not_found", f"Cannot open {path}.", remedy) from None

@@ -27,5 +27,6 @@ def decode(content: bytes) -> str:
         except UnicodeDecodeError:
             raise ValueError(f"line {line} is neither UTF-8 nor Windows-1252") from None
     if "\0" in text:
-        raise ValueError("it is a binary file, not text")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} has a NUL character, so it is not plain text")
     return text

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,8 @@ def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
     if split not in splits:
         known = sorted(set(splits) - {None})
         raise refusal("unknown_column", f"`{whole.name}` has no split `{split}`.", suggest(split, known), known=known)
-    near = sorted({own for own in splits if own and own != split and own.casefold() == split.casefold()})
+    alike = columns.folded(split).rstrip(".")
+    near = sorted(own for own in set(splits) - {None, split} if columns.folded(own).rstrip(".") == alike)
     if near:
         raise refusal("bad_cell", f"`{whole.name}` has both the splits `{split}` and `{near[0]}`.", "Spell them alike.")
     return columns.make_table(ref, (row for row, own in zip(whole.records, splits) if own == split), whole.records)
@@ -55,6 +57,8 @@ def table(ctx: Context, **fields: Any) -> Table:
             raise columns.row_count_mismatch(count, len(column.cells))
 
     def build() -> Table:
+        shared = [each.cells[0] for each in given.values() if each.table.rows.universal]
+        limits.spend(count * (200 + 30 * len(given)), count * len(str(shared)) // 16)
         rows = zip(*(column.cells * (count // len(column.cells)) for column in given.values()))
         made = columns.make_table("table", (dict(zip(given, row)) for row in rows))
         included = next((column.table.included for column in full if column.table.included), None)
@@ -72,6 +76,7 @@ def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column
     count = len(source.rows)
     if at_least(n, 1, "`n`") > count:
         raise refusal("bad_value", f"`{source.name}` has {count} rows, not {n}.", f"Take at most {count}.")
+    limits.spend(visits=n if seed is None else 4 * count)
     chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
     taken = ctx.once(("take", source, chosen), lambda: _subset(ctx, source, chosen))
     if isinstance(rows, Column):
@@ -88,6 +93,7 @@ def _sample(count: int, seed: int) -> list[int]:
 
 
 def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
+    limits.spend(80 * len(chosen))
     return replace(
         source,
         records=tuple(source.records[row] for row in chosen),
@@ -126,8 +132,10 @@ def classes(ctx: Context, column: Any) -> Column:
             return source
         cells = convert(source, label, "class labels", "Give each row one word or number.")
         everywhere = columns.follow(source.table.whole, source.path) if source.path and source.kind == "cells" else None
-        found = {label(c) for c in everywhere or () if not columns.is_empty(c) and not isinstance(c, list | dict)}
-        found |= set(cells) - {None}
+        found = set(cells) - {None}
+        for cell in everywhere or ():
+            with suppress(ValueError):  # it is in a row that is not used, and could not be a label
+                found |= set() if columns.is_empty(cell) else {label(cell)}
         try:
             ordered = sorted(found, key=lambda each: (float(each), each))
         except ValueError:
@@ -145,7 +153,11 @@ def chat(ctx: Context, column: Any, *, system: Any = None) -> Column:
     def turns(cell: Any) -> list[Any]:
         return opening + (cell if isinstance(cell, list) else [{"role": "user", "content": as_text(cell)}])
 
-    return _derived(ctx, "chat", column, lambda c: replace(c, cells=convert(c, turns, "text", "Give text.")), system)
+    def make(source: Column) -> Column:
+        limits.spend(300 * len(source.cells))
+        return replace(source, cells=convert(source, turns, "text", "Give text."))
+
+    return _derived(ctx, "chat", column, make, system)
 
 
 @builtin("Data")
@@ -154,6 +166,7 @@ def ids(ctx: Context, column: Any) -> Column:
 
     def tokens(cell: Any) -> list[int]:
         if isinstance(cell, str):
+            limits.spend(40 * len(cell))
             listed = cell.strip().startswith("[") and not cell.strip("[], 0123456789")  # a list in a CSV cell
             cell = (
                 json.loads(cell)
@@ -178,9 +191,11 @@ def ids(ctx: Context, column: Any) -> Column:
 @builtin("Data")
 def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
     """Prompts of `n` token ids each, drawn evenly from the tokens that are not special."""
-    limits.LIST_LENGTH.check(at_least(rows, 1, "`rows`") * at_least(n, 1, "`n`") // 10)
+    limits.RANDOM_TOKENS.check(at_least(rows, 1, "`rows`") * at_least(n, 1, "`n`"))
+    limits.TABLE_ROWS.check(rows)
 
     def make() -> Column:
+        limits.spend(rows * (300 + 8 * n))
         pool = [token for token in ctx.tokenizer.ordinary_ids if token < ctx.model.vocab]
         generators = (random.Random(f"{as_seed(seed)} {row}") for row in range(rows))
         cells = tuple([pool[int(each.random() * len(pool))] for _ in range(n)] for each in generators)
