@@ -67,7 +67,7 @@ def reference_page() -> list[str]:
         ]
         parts += [f"## {group}", table("built-in | gives", rows)]
     bounds = [(f"{each.most:,}", each.what) for each in vars(limits).values() if isinstance(each, limits.Limit)]
-    return [*parts, "## Limits", table("at most | of", bounds)]
+    return [*parts, "## Limits", table("at most | of", bounds), inspect.getdoc(limits).partition("\n\n")[2]]
 
 
 def pages() -> dict[str, str]:

@@ -13,6 +13,7 @@ from tracelang.compiler.frontend.values import Column, Picked
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import Anchor, TensorType
 from tracelang.errors import name_rows, refusal
+from tracelang.grammar import limits
 
 
 def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -> Tensor:
@@ -69,6 +70,7 @@ def token_sets(ctx: Context, column: Column, chat: bool, several: bool) -> tuple
         texts = (spelled(each, exact) for each in (cell if several and isinstance(cell, list) else [cell]))
         return [(text, encode(text)) for text in texts if text] or None
 
+    limits.spend(300 * len(column.cells))
     rows = convert(column, answers, "answers", "Give one word in each cell. For a set of them, use `prob_mass`.")
     faults = {
         row: (text, ids)

@@ -11,6 +11,7 @@ from tracelang.compiler.frontend.shapes import common_rows, masked
 from tracelang.compiler.frontend.values import Column, is_number
 from tracelang.compiler.ir.types import merge_missing
 from tracelang.errors import TracelangError, refusal
+from tracelang.grammar import limits
 
 
 def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:
@@ -59,7 +60,10 @@ def _join(
 ) -> Column:
     rows = common_rows(first.table.rows, second.table.rows)
     leader, other = (first, second) if rows is first.table.rows else (second, first)
-    sides = (read(column) * (len(leader.cells) // len(column.cells)) for column in (first, second))
+    sides = [read(column) * (len(leader.cells) // len(column.cells)) for column in (first, second)]
+    if joins:
+        length = sum(len(cell) for side in sides for cell in side if cell)
+        limits.spend(60 * len(leader.cells) + length * (16 if first.kind == "ids" else 2))
     cells = tuple(None if a is None or b is None else apply(a, b) for a, b in zip(*sides))
     included = leader.table.included
     if other.table.included not in (None, included):
@@ -67,5 +71,5 @@ def _join(
     table = replace(leader.table, missing=merge_missing(leader.table.missing, other.table.missing), included=included)
     if not joins:
         return Column(table, leader.path, cells, "bool")
-    parts = tuple(part for column in (first, second) for part in column.parts or (column,) if part.path)
+    parts = tuple({part: None for column in (first, second) for part in column.parts or (column,) if part.path})
     return Column(table, leader.path, cells, leader.kind, first.exact or second.exact, parts=parts)

@@ -96,11 +96,13 @@ def _range_end(value: Any) -> int:
 
 def integers(start: int, stop: int, step: int) -> tuple[int, ...]:
     limits.LIST_LENGTH.check((stop - start) // step)
+    limits.spend(40 * max(0, (stop - start) // step))
     return tuple(range(start, stop, step))
 
 
 def on_constants(name: str, left: Any, right: Any) -> Any:
     if name in ("==", "!="):
+        _spend_on_search(left, right)
         return _PYTHON[name](left, right)
     if is_number(left) and is_number(right):
         return _arithmetic(name, left, right)
@@ -108,16 +110,28 @@ def on_constants(name: str, left: Any, right: Any) -> Any:
     if name == "*" and sized.count(True) == 1 and int in (type(left), type(right)):
         items, times = (left, right) if sized[0] else (right, left)
         limits.LIST_LENGTH.check(len(items) * times)
+        _spend_on_copy(items, len(items) * max(times, 0))
         return items * max(times, 0) if items else items
     if all(sized) and isinstance(left, str) == isinstance(right, str):
         if name == "+":
             limits.LIST_LENGTH.check(len(left) + len(right))
+            _spend_on_copy(left, len(left) + len(right))
             if isinstance(left, Labelled) and isinstance(right, Labelled) and left.ticks == right.ticks:
                 return labelled(left + right, left.labels + right.labels, left.ticks)
             return left + right
         if name in COMPARISONS and isinstance(left, str):
             return _PYTHON[name](left, right)
     raise _no_such_operation(name, left, right)
+
+
+def _spend_on_copy(like: Any, length: int) -> None:
+    limits.spend(length * (2 if isinstance(like, str) else 8))
+
+
+def _spend_on_search(*sides: Any) -> None:
+    """Python compares no more than the shorter side."""
+    if all(isinstance(side, str | tuple) for side in sides):
+        limits.spend(visits=min(len(side) // 16 if isinstance(side, str) else len(side) for side in sides))
 
 
 def _no_such_operation(name: str, left: Any, right: Any) -> TracelangError:
@@ -149,6 +163,7 @@ def _contains(ctx: Context, items: Any, item: Any) -> Any:
             items, lambda cell: wanted in (cell if isinstance(cell, list) else as_text(cell)), "text", remedy
         )
         return replace(items, cells=found, kind="bool")
+    _spend_on_search(items)
     if isinstance(items, str):
         return require(item, str, "What is looked for in a string") in items
     require(items, tuple, "The right side of `in`")
@@ -172,6 +187,7 @@ def _at(ctx: Context, value: Any, position: Any) -> Any:
 
 def _via(ctx: Context, value: Any, featurizer: Featurizer) -> Any:
     if isinstance(value, Featurizer):
+        limits.PARTS.check(len(value.parts()) + len(featurizer.parts()))
         return Stack(value, featurizer)
     if isinstance(value, Place):
         return value._replace(featurizer=Stack(value.featurizer, featurizer) if value.featurizer else featurizer)
@@ -241,6 +257,7 @@ def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
 
 def _item(items: Any, index: Any) -> Any:
     if isinstance(index, Cut):
+        _spend_on_copy(items, len(index.of(range(len(items)))))
         part = index.of(items)
         return labelled(part, index.of(items.labels), items.ticks) if isinstance(items, Labelled) else part
     if not -len(items) <= require(index, int, "An index") < len(items):

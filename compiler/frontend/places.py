@@ -14,6 +14,7 @@ from tracelang.compiler.ir.types import Anchor, Dim, Prompts, Ragged, Selection,
 from tracelang.compiler.locating import find
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NO_KEY, NO_LAYER, Missing, Site
 from tracelang.errors import listing, refusal
+from tracelang.grammar import limits
 
 SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
 SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves with the query falls outside the row
@@ -91,6 +92,8 @@ def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
         given = [each for each in index.of(range(count)) if among is None or each in among.indices]
     else:
         given = [require(each, int, f"A {name}") for each in (index if is_list(index) else (index,))]
+    if len(given) > 1:
+        limits.spend(16 * len(given))
     if not given:
         raise refusal("bad_address", f"This selects no {name}.", f"Select at least one of 0 to {count - 1}.")
     for each in given:
@@ -199,6 +202,8 @@ def _keys(
             return (NO_KEY - found,)
         return found if single else tuple(token if token in found else NO_KEY for token in range(prompts.length(row)))
 
+    count = sum(len(tokens) * (1 if single else prompts.length(row)) for row, tokens in enumerate(queries.tokens))
+    limits.spend(8 * count + 60 * sum(map(len, queries.tokens)))
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
     return KeySelection(by_row), None if single else Anchor(whole, prompts), ()
@@ -213,6 +218,7 @@ def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tenso
 
 def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
     """A missing row keeps one cell, to hold its reason."""
+    limits.spend(32 * result.cells)
     size = result.cells // len(rows)
     missing = dict(result.missing)
     values: list[float] = []

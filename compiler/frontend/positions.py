@@ -1,5 +1,6 @@
 """Positions, and the tokens that they name in each row."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -21,6 +22,7 @@ from tracelang.compiler.ir.types import Prompts, Ragged, Selection
 from tracelang.compiler.locating import Found, Plan, Row, choose, find, matches_of, overlapping
 from tracelang.compiler.program import ALIGNMENT_MISSING
 from tracelang.errors import TracelangError, refusal, suggest
+from tracelang.grammar import limits
 
 EVERY_TOKEN = Position("all")
 PROMPT = Position("prompt")
@@ -48,6 +50,7 @@ def is_cut(value: Any) -> bool:
 
 def cut(position: Position, index: Any) -> Position:
     if is_list(index):
+        limits.spend(8 * len(index), 4 * len(index))
         index = tuple(require(item, int, "Each item of a list of positions") for item in index)
         if not index or len(set(index)) < len(index):
             fault = "names a token twice" if index else "is empty"
@@ -100,18 +103,50 @@ def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
         if mentions(position, "query"):
             remedy = "Use it in a place's own `key=`, as in `attention_probs[5, key=query - 1]`."
             raise refusal("bad_position", "`query` has no meaning here.", remedy)
-        found = (find(plan, row_of(ctx, prompts, row)) for row, plan in enumerate(plans(ctx, position, prompts)))
-        selection = selection_of(found, is_single(position))
+        selection = _select(ctx, position, prompts)
         ctx.notes.positions.setdefault(selection, describe(position))
         return selection
 
     return ctx.once(("resolve", position, prompts), compute)
 
 
+def _select(ctx: Context, position: Position, prompts: Prompts) -> Selection:
+    own = plans(ctx, position, prompts)
+
+    def in_row(row: int) -> Found:
+        found = find(own[row], row_of(ctx, prompts, row))
+        limits.spend(0 if isinstance(found, int) else 50 + 16 * len(found))
+        return found
+
+    if _looks_at_text(position):
+        return selection_of(map(in_row, range(len(own))), is_single(position))
+    alike = ctx.once(("alike", prompts), lambda: _first_alike(prompts))
+    found = {row: in_row(row) for row in set(alike)}
+    return selection_of(map(found.__getitem__, alike), is_single(position))
+
+
+def _looks_at_text(position: Position) -> bool:
+    return any(mentions(position, form) for form in ("var", "text", "segment"))
+
+
+def _first_alike(prompts: Prompts) -> list[int]:
+    """For each row, the first that a position cannot tell from it without looking at the text."""
+    first: dict[Any, int] = {}
+    missing = dict(prompts.missing)
+    return [
+        first.setdefault((missing.get(row), len(prompts.offsets[row]), len(ids), len(answer)), row)
+        for row, (ids, answer) in enumerate(zip(prompts.ids, prompts.answers or itertools.repeat(())))
+    ]
+
+
 def selection_of(found: Iterable[Found], single: bool) -> Selection:
-    rows = list(found)
-    missing = tuple((row, each) for row, each in enumerate(rows) if isinstance(each, int))
-    return Selection(Ragged(() if isinstance(each, int) else each for each in rows), missing, single)
+    rows: list[Any] = list(found)
+    limits.spend(8 * len(rows))
+    if int not in set(map(type, rows)):
+        return Selection(Ragged(rows), (), single)
+    missing = tuple([(row, each) for row, each in enumerate(rows) if isinstance(each, int)])
+    limits.spend(100 * len(missing))
+    return Selection(Ragged([() if isinstance(each, int) else each for each in rows]), missing, single)
 
 
 def passes_prompt(position: Position) -> bool:
@@ -150,11 +185,13 @@ def plans(ctx: Context, position: Position, prompts: Prompts) -> tuple[Plan, ...
     """For each row, the position with whatever the prompt alone decides already found."""
 
     def compute() -> tuple[Plan, ...]:
-        missing = dict(prompts.missing)
-        return tuple(
-            ("found", missing[row]) if row in missing else _plan(ctx, position, prompts, row)
-            for row in range(len(prompts.rows))
-        )
+        missing, rows = dict(prompts.missing), range(len(prompts.rows))
+        if len(missing) < len(rows) and not _looks_at_text(position):
+            limits.spend(8 * len(rows))
+            shared = _plan(ctx, position, prompts, 0)
+            return tuple([("found", missing[row]) if row in missing else shared for row in rows])
+        limits.spend(150 * position.size * len(rows))
+        return tuple(("found", missing[row]) if row in missing else _plan(ctx, position, prompts, row) for row in rows)
 
     return ctx.once(("plans", position, prompts), compute)
 

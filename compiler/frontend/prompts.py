@@ -7,10 +7,16 @@ from tracelang.compiler.frontend.columns import as_column, as_text, convert, mis
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.shapes import missing_in
 from tracelang.compiler.frontend.values import Column
-from tracelang.compiler.inputs.chat import Turn, render_chat
+from tracelang.compiler.inputs.chat import Turn, render_chats
 from tracelang.compiler.inputs.tokenizer import Encoded
 from tracelang.compiler.ir.types import Prompts, Ragged, Rows, TensorType
 from tracelang.errors import name_rows, refusal
+from tracelang.grammar import limits
+
+_CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records are several times the size of what is kept
+_TOKEN_BYTES = 120  # its id and its offsets
+_LONGEST_TOKEN = 512
+_SHORTEN = "Shorten those prompts. They are never cut for you."
 
 
 def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
@@ -45,20 +51,33 @@ def _tokenize(ctx: Context, column: Column) -> Prompts:
         remedy = 'A prompt is text, or a list of {"role", "content"} messages. Pick from a list with `[0]`.'
         cells = convert(column, _prompt_cell, "prompts", remedy)
         texts = [cell if isinstance(cell, str) else "" for cell in cells]
-        for row, cell in enumerate(cells):
-            if isinstance(cell, list):
-                texts[row], turns[row] = render_chat(cell, ctx.tokenizer)
+        chats = {row: cell for row, cell in enumerate(cells) if isinstance(cell, list)}
+        for row, rendered in zip(chats, render_chats(list(chats.values()), ctx.tokenizer)):
+            texts[row], turns[row] = rendered
+        _check_length(ctx, texts, column.name)
         encoded = [Encoded((), ())] * len(cells)
         for is_chat in (False, True):  # a chat template writes its own special tokens
             rows = [row for row, text in enumerate(texts) if text and (turns[row] is not None) == is_chat]
-            found = ctx.tokenizer.encode([texts[r] for r in rows], special_tokens=not is_chat, bos=ctx.options.bos)
-            for row, each in zip(rows, found):
-                encoded[row] = each
+            step = max(1, _CHARACTERS_AT_ONCE // max((len(texts[row]) for row in rows), default=1))
+            for start in range(0, len(rows), step):
+                some = rows[start : start + step]
+                found = ctx.tokenizer.encode([texts[r] for r in some], special_tokens=not is_chat, bos=ctx.options.bos)
+                for row, each in zip(some, found):
+                    encoded[row] = each
     ids = Ragged(each.ids for each in encoded)
     check_fits(ctx, ids, column.name)
     missing = missing_rows(column.table, (row or None for row in ids))
     offsets = tuple(each.offsets for each in encoded)
     return Prompts(column.table.rows, ids, missing, tuple(texts), offsets, tuple(turns), column)
+
+
+def _check_length(ctx: Context, texts: list[str], name: str) -> None:
+    """Before the tokenizer sees them: it ends the process if it runs out of memory."""
+    most = _LONGEST_TOKEN * ctx.model.context
+    if long := [row for row, text in enumerate(texts) if len(text) > most]:
+        message = f"`{name}` has over {most:,} characters on {name_rows(long)}, far past the model's context."
+        raise refusal("prompt_too_long", message, _SHORTEN, rows=long)
+    limits.spend(200 * len(texts) + sum(map(len, texts)) * _TOKEN_BYTES // 4)
 
 
 def _prompt_cell(cell: Any) -> str | list[dict[str, Any]]:
@@ -73,6 +92,7 @@ def _prompt_cell(cell: Any) -> str | list[dict[str, Any]]:
 
 
 def _from_ids(ctx: Context, cells: tuple[Any, ...]) -> tuple[list[str], list[Encoded]]:
+    limits.spend(sum(300 + _TOKEN_BYTES * len(cell or ()) for cell in cells))
     texts, encoded = [], []
     for cell in cells:
         pieces = [ctx.tokenizer.piece(token) for token in cell or ()]
@@ -91,7 +111,7 @@ def check_fits(ctx: Context, ids: Ragged, name: str, generated: int = 0) -> None
             "prompt_too_long",
             f"`{name}` has up to {ids.width + generated} tokens{more} on {name_rows(long)}, "
             f"and the model's context is {ctx.model.context}.",
-            "Shorten those prompts. They are never cut for you.",
+            _SHORTEN,
             rows=long,
         )
     beyond = [row for row, tokens in enumerate(ids) if tokens and max(tokens) >= ctx.model.vocab]

@@ -22,6 +22,7 @@ from tracelang.compiler.ir.types import (
 )
 from tracelang.compiler.program import Missing
 from tracelang.errors import TracelangError, name_rows, refusal, suggest
+from tracelang.grammar import limits
 
 _UNEQUAL_TOKENS = (
     "Select the same number on every row, such as `@ -1` or `@ var(…)[-1]`; "
@@ -101,6 +102,9 @@ def check_lengths(name: str, anchors: Sequence[Anchor], rows: Rows | None, missi
     unknown = any(anchor.pending and not anchor.pending.settled for anchor in anchors)
     if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
         return
+    if len(frozenset().union(*(anchor.positions.lengths for anchor in anchors))) < 2:
+        return
+    limits.spend(visits=4 * len(rows or ()))
     skipped = dict(missing)
     lengths = {
         row: list(dict.fromkeys(n for anchor in anchors if (n := len(anchor.positions.of_row(row)))))

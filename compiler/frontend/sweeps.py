@@ -57,6 +57,10 @@ class Labelled(tuple[Any, ...]):
     ticks: bool
 
 
+_LISTS = frozenset({tuple, Labelled})
+_HOLDERS = _LISTS | {Swept}
+
+
 def labelled(items: Iterable[Any], labels: Iterable[str], ticks: bool = False) -> Labelled:
     result = Labelled(items)
     result.labels, result.ticks = tuple(labels), ticks
@@ -80,15 +84,16 @@ def point_count(axes: Sequence[Axis]) -> int:
 def spread(value: Any, axes: tuple[Axis, ...]) -> Iterable[Any]:
     """The value at each point of `axes`, which include its own."""
     count = point_count(axes)
+    limits.spend(16 * count)
     if not isinstance(value, Swept):
         return itertools.repeat(value, count)
     if value.axes == axes:
-        return value.cells
+        return limits.paced(value.cells, count)
     offsets = [0]
     for axis in axes:
         stride = math.prod(map(len, value.axes[value.axes.index(axis) + 1 :])) if axis in value.axes else 0
         offsets = [offset + item * stride for offset in offsets for item in range(len(axis))]
-    return map(value.cells.__getitem__, offsets)
+    return limits.paced(map(value.cells.__getitem__, offsets), count)
 
 
 def cells_of(value: Any) -> Sequence[Any]:
@@ -107,9 +112,39 @@ def first_failure(cells: Iterable[Any]) -> Failed | None:
 
 def settle(value: Any) -> Any:
     """Turns a list with swept items into a swept list, so that each point's value is whole."""
-    if type(value) not in (tuple, Labelled) or not any(isinstance(item, Swept | tuple) for item in value):
+    if type(value) not in _LISTS or _is_flat(value):
         return value
-    items = [settle(item) for item in value]
+    limits.spend(visits=8 * nested_items(value))
+    return _settled(value)
+
+
+def _is_flat(items: Sequence[Any]) -> bool:
+    limits.spend(visits=len(items))
+    return _HOLDERS.isdisjoint(map(type, items))
+
+
+def nested_items(value: Any) -> int:
+    """How many items a list holds at any depth. `[a, a]` doubles that at no cost, until something walks it."""
+    counted: dict[int, int] = {}
+
+    def count(each: Any) -> int:
+        if type(each) not in _HOLDERS:
+            return 0
+        if id(each) not in counted:
+            if type(each) is Swept:
+                counted[id(each)] = 0 if _is_flat(each.cells) else max(map(count, each.cells))
+            else:
+                counted[id(each)] = len(each) + (0 if _is_flat(each) else sum(map(count, each)))
+            limits.NESTED_ITEMS.check(counted[id(each)])
+        return counted[id(each)]
+
+    return count(value)
+
+
+def _settled(value: Any) -> Any:
+    if type(value) not in _LISTS or _HOLDERS.isdisjoint(map(type, value)):
+        return value
+    items = [_settled(item) for item in value]
     axes = axes_of(*items)
     if not axes:
         return value
@@ -117,6 +152,7 @@ def settle(value: Any) -> Any:
     def rebuild(cells: tuple[Any, ...]) -> Any:
         return labelled(cells, value.labels, value.ticks) if isinstance(value, Labelled) else cells
 
+    limits.spend(point_count(axes) * 40)
     return Swept(axes, [first_failure(row) or rebuild(row) for row in zip(*(spread(i, axes) for i in items))])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tracelang.compiler.frontend.context import Context
@@ -12,7 +13,7 @@ from tracelang.compiler.ir.nodes import Run, Tensor, Write
 from tracelang.compiler.ir.types import Prompts, Rows, record
 from tracelang.compiler.program import Missing
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar import syntax
+from tracelang.grammar import limits, syntax
 
 T = TypeVar("T")
 
@@ -59,6 +60,14 @@ class Cut(NamedTuple):
 class Position:
     form: str
     args: tuple[Any, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        """`p | p` doubles it."""
+        return 1 + sum(part.size for part in self.args if isinstance(part, Position))
+
+    def __post_init__(self) -> None:
+        limits.PARTS.check(self.size)
 
 
 class Picked(NamedTuple):

@@ -1,20 +1,22 @@
-"""Renders a conversation through the tokenizer's chat template, in Jinja's sandbox."""
+"""Renders conversations through the tokenizer's chat template, in the process of `chat_worker.py`."""
 
-import datetime
+import atexit
 import json
-from functools import cache
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.errors import refusal
+from tracelang.grammar import limits
 
-# Some templates print today's date. A fixed one keeps a document's results the same tomorrow.
-_TODAY = datetime.datetime(2024, 7, 26)
-_MARK = "\ue000"
+_CONVERSATIONS_AT_ONCE = 64
 
 
 class Turn(NamedTuple):
@@ -23,61 +25,66 @@ class Turn(NamedTuple):
     end: int
 
 
-def render_chat(messages: list[dict[str, Any]], tokenizer: Tokenizer) -> tuple[str, tuple[Turn, ...]]:
-    """The prompt, and where each turn's content is in it. A turn that the template changes is left out."""
-    text = _render(messages, tokenizer)
-    turns = []
-    for index, message in enumerate(messages):
-        # Searching for the content could find it in another turn, so swap it for a mark and see what moves.
-        content = message["content"]
-        marked = [*messages[:index], message | {"content": _MARK}, *messages[index + 1 :]]
-        before, found, after = _render(marked, tokenizer).partition(_MARK)
-        start, end = len(before), len(text) - len(after)
-        whole = found and text.startswith(before) and text.endswith(after)
-        turns.append(Turn(message["role"], start, end if whole and text[start:end] in content else start))
-    return text, tuple(turns)
-
-
-def _render(messages: list[dict[str, Any]], tokenizer: Tokenizer) -> str:
-    if tokenizer.chat_template is None:
+def render_chats(
+    conversations: list[list[dict[str, Any]]], tokenizer: Tokenizer
+) -> Iterator[tuple[str, tuple[Turn, ...]]]:
+    """Each one's prompt, and where each turn's content is in it."""
+    if conversations and tokenizer.chat_template is None:
         remedy = "Use an instruction-tuned checkpoint, or plain text."
         raise refusal("bad_tokenizer", "This model's tokenizer has no chat template.", remedy)
-    try:
-        return _template(tokenizer.chat_template).render(
-            messages=messages,
-            add_generation_prompt=messages[-1]["role"] != "assistant",
-            tools=None,
-            documents=None,
-            **tokenizer.special_tokens,
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        remedy = "Give the conversation the roles, and the order of turns, that this model expects."
-        raise refusal("bad_tokenizer", f"The chat template failed: {error}", remedy) from None
+    limits.spend(sum(200 + 2 * len(message["content"]) for messages in conversations for message in messages))
+    for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
+        some = conversations[start : start + _CONVERSATIONS_AT_ONCE]
+        reply = _WORKER.ask(tokenizer.chat_template, tokenizer.special_tokens, some)
+        if "failed" in reply:
+            remedy = "Give the conversation the roles, and the order of turns, that this model expects."
+            raise refusal("bad_tokenizer", f"The chat template failed: {reply['failed']}", remedy)
+        if "exceeded" in reply:
+            remedy = "Mend the checkpoint's template, or write the prompts as plain text."
+            raise refusal("limit_exceeded", f"The chat template {reply['exceeded']}.", remedy)
+        for text, turns in reply["rendered"]:
+            limits.spend(len(text))
+            yield text, tuple(Turn(*turn) for turn in turns)
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks training targets, and prints its body."""
+class _Worker:
+    """Started when it is first needed, and kept, since a sweep may ask at every point."""
 
-    tags = {"generation"}  # noqa: RUF012
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by parent, so that a fork starts its own
+        atexit.register(self._stop)
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def ask(self, *request: Any) -> dict[str, Any]:
+        with self._lock:
+            line = b""
+            try:
+                process: Any = self._running()
+                process.stdin.write(pickle.dumps(request))
+                process.stdin.flush()
+                line = process.stdout.readline()
+            except BrokenPipeError:
+                pass
+            finally:
+                if not line.endswith(b"\n"):  # also after Ctrl-C, or its reply would answer the next request
+                    self._stop()
+            return json.loads(line) if line.endswith(b"\n") else {"exceeded": "was stopped, for running too long"}
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if os.getpid() not in self._processes or self._processes[os.getpid()].poll() is not None:
+            self._stop()
+            self._processes[os.getpid()] = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("chat_worker.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        return self._processes[os.getpid()]
+
+    def _stop(self) -> None:
+        if process := self._processes.pop(os.getpid(), None):
+            with suppress(BrokenPipeError), process:
+                process.kill()
 
 
-def _fail(message: str) -> None:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@cache
-def _template(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_fail, strftime_now=_TODAY.strftime)
-    return environment.from_string(source)
+_WORKER = _Worker()

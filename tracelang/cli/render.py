@@ -1,5 +1,6 @@
 """Diagnostics for a terminal: the message, the source line with the span underlined, and the remedy."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -7,6 +8,8 @@ from tracelang.errors import Diagnostic, Span
 
 _WIDEST_LINE = 160
 _MOST_CALLS = 5
+# Controls but the line feed, line separators, overrides of the writing direction, and halves of surrogate pairs.
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def render_all(diagnostics: Iterable[Diagnostic], texts: dict[str, str]) -> str:
@@ -25,8 +28,8 @@ def render(diagnostic: Diagnostic, texts: dict[str, str]) -> str:
 
 
 def harmless(text: str) -> str:
-    """Text from documents and tables cannot move the cursor or recolour the terminal."""
-    return "".join(c if c == "\n" or unicodedata.category(c) not in ("Cc", "Cs") else ascii(c)[1:-1] for c in text)
+    """Text from documents and tables cannot move the cursor, recolour the terminal or reorder a line."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _excerpt(span: Span, texts: dict[str, str], arrow: str) -> list[str]:

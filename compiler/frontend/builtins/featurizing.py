@@ -148,7 +148,7 @@ def param(ctx: Context, *sizes: Any, init: Any = 0, seed: Any = None, dims: Any 
             'Use names other than "row", "token" and "key".',
         )
     result = TensorType(in_order([Dim(name, range(at_least(size, 1, "A size"))) for name, size in zip(names, sizes)]))
-    limits.LIST_LENGTH.check(result.cells // 100)
+    limits.PARAMETERS.check(math.prod(sizes))
     start = as_numbers(ctx, init, "`init`")
     if start.type.live or broadcast(result, start.type).dims != result.dims:
         raise refusal("shape_mismatch", "`init` has a dimension that the parameter lacks.", "Reduce it first.")

@@ -8,6 +8,7 @@ from tracelang.compiler.frontend.operators import integers
 from tracelang.compiler.frontend.sweeps import labelled
 from tracelang.compiler.frontend.values import Column, Table, require, wrong_type
 from tracelang.errors import listing, refusal
+from tracelang.grammar import limits
 
 CONSTANTS.update(
     layers=Constant("The list of layer indices.", lambda ctx: tuple(range(ctx.model.layers))),
@@ -33,13 +34,15 @@ def zip_(ctx: Context, *lists: Any) -> tuple[Any, ...]:
     lengths = [len(require(each, tuple, "What `zip` takes")) for each in lists]
     if len(set(lengths)) > 1:
         raise refusal("bad_value", f"These lists have {listing(lengths)} items.", "Cut them to one length.")
+    limits.spend(sum(lengths) * 8 + max(lengths, default=0) * 50)
     return tuple(zip(*lists))
 
 
 @builtin("Lists", "list")
 def enumerate_(ctx: Context, items: Any, start: Any = 0) -> tuple[Any, ...]:
     """Each item after its index."""
-    return tuple(enumerate(require(items, tuple, "What `enumerate` takes"), require(start, int, "`start`")))
+    limits.spend(100 * len(require(items, tuple, "What `enumerate` takes")))
+    return tuple(enumerate(items, require(start, int, "`start`")))
 
 
 @builtin("Lists")
