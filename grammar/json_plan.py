@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field
 
 from tracelang.grammar.json_parser import FieldPath
 
@@ -15,29 +15,32 @@ Names = Annotated[list[str], Field(min_length=1)]
 Objective = Annotated[list[tuple[float, str]], Field(min_length=1)]
 MechanismName = Literal["swap", "add_scaled", "lerp", "gaussian", "clamp", "renormalize"]
 
+_NOWHERE: tuple[FieldPath, dict[str, FieldPath]] = ((), {})
+_SCALARS = frozenset({str, int, float, bool, type(None), tuple})
+
 
 class Part(BaseModel):
     """An object of a document, which knows where it and its fields were written."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
-    _path: FieldPath = PrivateAttr(())
-    _moved: dict[str, FieldPath] | None = PrivateAttr(None)
+    __slots__ = ("_written",)  # pydantic's private attributes are too slow to read at every sweep point
 
     def path(self, *steps: str | int) -> FieldPath:
-        if steps and self._moved and steps[0] in self._moved:
-            return (*self._moved[str(steps[0])], *steps[1:])
-        return (*self._path, *steps)
+        own, moved = getattr(self, "_written", _NOWHERE)
+        if moved and steps and steps[0] in moved:
+            own, steps = moved[str(steps[0])], steps[1:]
+        return own + steps
 
     def written_at(self, path: FieldPath, /, **moved: FieldPath) -> Self:
-        self._path, self._moved = path, moved
+        object.__setattr__(self, "_written", (path, moved))
         return self
 
 
 def record_paths(value: Any, path: FieldPath = ()) -> None:
-    if isinstance(value, Part):
+    if type(value) not in (dict, list):
         value = vars(value.written_at(path))
-    if isinstance(value, dict | list):
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+    for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+        if type(child) not in _SCALARS:
             record_paths(child, (*path, step))
 
 

@@ -3,8 +3,10 @@
 import itertools
 import json
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -15,6 +17,7 @@ from tracelang.grammar.json_parser import FieldPath, ParsedJson
 NEVER_SWEPT = ("$schema", "header", "model")
 _LONGEST_LABEL = 60
 _LONGEST_FOLDER = 255
+_POINT_BYTES, _FIELD_BYTES = 2000, 100  # roughly what compiling keeps of each point
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,21 @@ class SweepPoint:
     value: Any
     parsed: ParsedJson
     chosen: dict[FieldPath, int]
+    fixed_spans: dict[tuple[FieldPath, bool], Span] = field(default_factory=dict)  # all the points share them
 
     def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
         """Where a field of this point was written."""
+        if known := self.fixed_spans.get((path, of_key)):
+            return known
         for sweep, at in self.chosen.items():
             if path[: len(sweep)] == sweep and not (of_key and path == sweep):
                 return self.parsed.span((*sweep, "sweep", at, *path[len(sweep) :]), of_key=of_key)
-        return self.parsed.span(path, of_key=of_key)
+        return self.fixed_spans.setdefault((path, of_key), self.parsed.span(path, of_key=of_key))
+
+    def names_chosen(self) -> tuple[int | None, ...]:
+        """Which value each sweep took, but None for mere numbers. Points that agree on this use the same names."""
+        taken = ((reduce(operator.getitem, path, self.value), at) for path, at in self.chosen.items())
+        return tuple(None if type(value) in (int, float) else at for value, at in taken)
 
 
 class _Axis(NamedTuple):
@@ -54,10 +65,12 @@ def sweep_points(parsed: ParsedJson) -> Iterator[SweepPoint]:
     sizes = [len(next(iter(axis.fields.values()))) for axis in axes]
     first = parsed.span(next(iter(axes[0].fields))) if axes else None
     limits.SWEEP_POINTS.check(math.prod(sizes), first)
-    labels = [_labels(axis, parsed) for axis in axes]
-    for indices in itertools.product(*map(range, sizes)):
+    limits.spend(math.prod(sizes) * (_POINT_BYTES + _FIELD_BYTES * _field_count(parsed.value)))
+    labels, names = [_labels(axis, parsed) for axis in axes], [_safe(axis.name) for axis in axes]
+    fixed_spans: dict[tuple[FieldPath, bool], Span] = {}
+    for indices in limits.paced(itertools.product(*map(range, sizes)), math.prod(sizes)):
         named = [(axis.name, own[at]) for axis, own, at in zip(axes, labels, indices)]
-        folder = ",".join(f"{_safe(name)}={label}" for name, label in named)
+        folder = ",".join(f"{name}={label}" for name, (_, label) in zip(names, named))
         if len(folder.encode()) > _LONGEST_FOLDER:
             remedy = "Give the sweeps short names with `as`."
             raise refusal("bad_sweep", "A point's folder would have too long a name.", remedy, first)
@@ -66,7 +79,13 @@ def sweep_points(parsed: ParsedJson) -> Iterator[SweepPoint]:
             for path, values in axis.fields.items():
                 value, chosen[path] = replaced(value, path, values[at]), at
         shown = dict(named) if len(dict(named)) == len(named) else {"point": folder}
-        yield SweepPoint(folder, shown, value, parsed, chosen)
+        yield SweepPoint(folder, shown, value, parsed, chosen, fixed_spans)
+
+
+def _field_count(value: Any) -> int:
+    if is_sweep(value) or not isinstance(value, dict | list):
+        return 1
+    return sum(map(_field_count, value.values() if isinstance(value, dict) else value))
 
 
 def replaced(value: Any, path: FieldPath, new: Any) -> Any:

@@ -60,7 +60,7 @@ def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Tracela
     """A point as the format's classes, or what is wrong with it that the document as written did not show."""
     root: type[Plan | Protocol] = Plan if format_name == PLAN else Protocol
     try:
-        document = root.model_validate_json(json.dumps(_with_integers(point.value)), strict=True)
+        document = root.model_validate_json(_with_integers(json.dumps(point.value)), strict=True)
     except pydantic.ValidationError as error:
         path = error.errors()[0]["loc"]
         unexplained = refusal(
@@ -71,13 +71,14 @@ def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Tracela
     return document
 
 
-def _with_integers(value: Any) -> Any:
+def _with_integers(text: str) -> str:
     """To JSON Schema, 4.0 is an integer."""
-    if isinstance(value, dict):
-        return {key: _with_integers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_with_integers(each) for each in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 63 else value
+
+    def number(digits: str) -> float:
+        value = float(digits)
+        return int(value) if value.is_integer() and abs(value) < 1 << 63 else value
+
+    return json.dumps(json.loads(text, parse_float=number)) if ".0" in text or "e+" in text else text
 
 
 def _faults(errors: Iterable[Any]) -> Iterator[Any]:

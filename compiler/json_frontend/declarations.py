@@ -36,8 +36,12 @@ class Declarations:
     outputs: dict[str, Any] = field(default_factory=dict)
 
     def site(self, name: str) -> Place:
-        ctx, site = self.ctx, self.plan.sites[name]
+        site = self.plan.sites[name]
         self.problems.skip_if_refused(site.path())
+        return self.ctx.once(("site", str(vars(site))), lambda: self._new_site(site))
+
+    def _new_site(self, site: j.Site) -> Place:
+        ctx = self.ctx
         with self.problems.at(ctx, site.path("component")):
             place, component = places.component_place(ctx, site.component), COMPONENTS[site.component]
             if component.stage == "block" and site.layers is None:
@@ -57,7 +61,9 @@ class Declarations:
         featurizer = None if access.featurizer == IDENTITY else self.featurizer(access.featurizer)
         site = self.site(access.site)
         with self.problems.at(self.ctx, access.path("pos")):
-            return site._replace(position=position_of(self.ctx, access.pos), featurizer=featurizer)
+            written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
+            position = self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
+            return site._replace(position=position, featurizer=featurizer)
 
     def featurizer(self, name: str) -> Featurizer:
         if name in self.trained:
@@ -119,7 +125,11 @@ def has_fixed_width(pos: int | j.Where) -> bool:
 
 def column_at(ctx: Context, table: Table, path: str) -> Column:
     """A column whose own name has dots or brackets wins over the path that it spells."""
-    literal = not _FIELD_PATH.fullmatch(path) or path in ctx.once(("keys", table), lambda: keys_of(table.records))
+    return ctx.once(("column", table, path), lambda: _column_at(ctx, table, path))
+
+
+def _column_at(ctx: Context, table: Table, path: str) -> Column:
+    literal = not _FIELD_PATH.fullmatch(path) or path in keys_of(table.records)
     steps = [path] if literal else [name or int(index) for index, name in re.findall(r"\[(.+?)\]|([^.\[]+)", path)]
     column = field_of(ctx, table, steps[0])
     for step in steps[1:]:

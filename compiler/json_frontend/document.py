@@ -26,6 +26,7 @@ from tracelang.grammar.json_sweeps import SweepPoint, sweep_points
 from tracelang.grammar.json_validation import format_of, shape_errors, typed
 
 _MOST_ERRORS = 50  # a sweep can have a new one at every point
+_MOST_FAILED_POINTS = 1000  # or the same one, which should not wait for the last
 
 OpenModel = Callable[[ModelOptions, Span], Context]
 
@@ -42,6 +43,7 @@ class JsonCompiler:
     _errors: dict[Any, TracelangError] = field(default_factory=dict)
     _failing_points: dict[Any, int] = field(default_factory=dict)
     _points_tried: int = 0
+    _sound_names: set[tuple[int | None, ...]] = field(default_factory=set)
     _distinct_results: set[tuple[Any, ...]] = field(default_factory=set)
 
     @property
@@ -69,6 +71,7 @@ class JsonCompiler:
             check_names(problems, format_name, well_formed=False)
             self._report(misshapen + problems.errors, {})
             return
+        failed = 0
         for point in sweep_points(parsed):
             self._points_tried += 1
             problems = Problems(point)
@@ -76,7 +79,9 @@ class JsonCompiler:
                 self._point(problems, format_name)
             finally:  # a model that cannot be opened ends the sweep, and what was found until then still counts
                 self._report(problems.errors, point.labels)
-            if len(self._errors) >= _MOST_ERRORS:
+            failed += bool(problems.errors)
+            is_past_limit = any(error.fields["code"] == "limit_exceeded" for error in problems.errors)
+            if len(self._errors) >= _MOST_ERRORS or failed >= _MOST_FAILED_POINTS or is_past_limit:
                 return
         if self.outputs is not None and not self._errors:
             self._warn(self.outputs.ctx, parsed.span(("steps" if "steps" in parsed.value else "method",), of_key=True))
@@ -91,10 +96,13 @@ class JsonCompiler:
     def _point(self, problems: Problems, format_name: str) -> None:
         point = problems.point
         document = typed(point, format_name)
-        check_names(problems, format_name, well_formed=not isinstance(document, list))
         if isinstance(document, list):
+            check_names(problems, format_name, well_formed=False)
             problems.errors += document
             return
+        if (names := point.names_chosen()) not in self._sound_names:
+            check_names(problems, format_name, well_formed=True)
+            self._sound_names |= set() if problems.errors else {names}
         plan = as_plan(document, problems) if isinstance(document, Protocol) else document
         check_rules(plan, problems)
         if self.outputs is None:

@@ -1,7 +1,8 @@
 """One intervention on one set of rows: its runs, reads and metrics, each made when it is first needed."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tracelang.compiler.frontend import indexing, positions, reading, runs
 from tracelang.compiler.frontend.answers import target_ids
@@ -22,6 +23,20 @@ from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import json_plan as j
 from tracelang.grammar.json_vocabulary import BASE, METRIC_COLUMNS, ORIGINAL
 
+T = TypeVar("T")
+
+
+def _once(make: Callable[["Experiment", str], T]) -> Callable[["Experiment", str], T]:
+    """A value is checked, used by others and saved, and is made only the first time."""
+
+    def remembered(self: "Experiment", name: str) -> T:
+        key = make.__name__, name
+        if key not in self._made:
+            self._made[key] = make(self, name)
+        return self._made[key]  # type: ignore[no-any-return]
+
+    return remembered
+
 
 class Experiment:
     def __init__(self, declared: Declarations, intervention: j.Intervention, tables: dict[str, Table], title: str):
@@ -29,6 +44,7 @@ class Experiment:
         self._ctx, self._problems, self._tables, self._title = declared.ctx, declared.problems, tables, title
         self._runs: dict[tuple[str, str, bool], RunValue] = {}
         self._building: list[str] = []
+        self._made: dict[tuple[str, str], Any] = {}
 
     def check_everything(self) -> None:
         """Also what no save needs, so that a slip there is not passed over. It costs nothing when it runs."""
@@ -75,7 +91,8 @@ class Experiment:
         ctx, own = self._ctx, self.declared.plan.roles[role]
         with self._problems.at(ctx, own.path("field")):
             prompts = column_at(ctx, self._table(role), own.field)
-            return run(ctx, prompts, generate=self.intervention.decode if generating else None)
+            count = self.intervention.decode if generating else None
+            return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
 
     def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel, writes: list[j.Write]) -> RunValue:
         with self._problems.at(self._ctx, model.path(), of_key=True):
@@ -126,17 +143,20 @@ class Experiment:
 
     # Values
 
+    @_once
     def reading(self, name: str) -> Reading:
         read = self.intervention.reads[name]
         self._problems.skip_if_refused(read.path())
         source = self._run(read.model, read.input)
         return Reading(source, self._place(read, source))
 
+    @_once
     def read(self, name: str) -> Tensor:
         read, place = self.intervention.reads[name], self.reading(name)
         with self._problems.at(self._ctx, read.path(), of_key=True):
             return unembed(self._ctx, place) if read.view == "logits" else reading.read(self._ctx, place)
 
+    @_once
     def metric(self, name: str) -> Tensor:
         ctx, metric = self._ctx, self.intervention.metrics[name]
         self._problems.skip_if_refused(metric.path())

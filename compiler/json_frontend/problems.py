@@ -1,7 +1,6 @@
 """Gathers what is wrong with one sweep point, going on after each refusal so that every problem is reported."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.evaluator import AlreadyReported
@@ -26,33 +25,47 @@ class Problems:
         if path in self._refused:
             raise AlreadyReported
 
-    @contextmanager
-    def at(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> Iterator[None]:
+    def at(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_At":
         """Nodes made inside, and refusals raised there, belong to this field."""
-        outer, span = ctx.span, self.point.span(path, of_key=of_key)
-        ctx.span = span
-        try:
-            yield
-        except TracelangError as error:
-            error.span = error.span or span
-            raise
-        finally:
-            ctx.span = outer
+        return _At(self, ctx, path, of_key)
 
-    @contextmanager
-    def attempt(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> Iterator[None]:
+    def attempt(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_Attempt":
         """Like `at`, and a refusal is recorded and goes no further."""
-        try:
-            with self.at(ctx, path, of_key=of_key):
-                yield
-        except TracelangError as error:
-            self.errors.append(error)
-        except AlreadyReported:
-            if not self.errors:  # a part must never be left out in silence
-                raise
-        except RecursionError:
+        return _Attempt(self, ctx, path, of_key)
+
+
+class _At:
+    """A class, since `contextmanager` costs several times as much and each point enters dozens of these."""
+
+    __slots__ = ("_ctx", "_outer", "_path", "_problems", "_span")
+
+    def __init__(self, problems: Problems, ctx: Context, path: FieldPath, of_key: bool):
+        self._problems, self._ctx, self._path = problems, ctx, path
+        self._outer, self._span = ctx.span, problems.point.span(path, of_key=of_key)
+
+    def __enter__(self) -> None:
+        self._ctx.span = self._span
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._ctx.span = self._outer
+        if isinstance(error, TracelangError):
+            error.span = error.span or self._span
+
+
+class _Attempt(_At):
+    __slots__ = ()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:  # type: ignore[override]
+        super().__exit__(kind, error, traceback)
+        problems = self._problems
+        if isinstance(error, TracelangError):
+            problems.errors.append(error)
+        elif isinstance(error, RecursionError):
             message = "This depends on too long a chain of reads and models."
-            self.add(path, refusal("limit_exceeded", message, "Break the chain with a step's `outputs`."))
+            problems.add(self._path, refusal("limit_exceeded", message, "Break the chain with a step's `outputs`."))
+        else:
+            return isinstance(error, AlreadyReported) and bool(problems.errors)  # never leave a part out in silence
+        return True
 
 
 def unknown_name(name: str, known: Collection[str], noun: str) -> TracelangError:

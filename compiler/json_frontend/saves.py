@@ -3,6 +3,7 @@
 from typing import Any
 
 from tracelang.compiler.frontend.outputs import Outputs
+from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.manifest import SavedFile
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import json_plan as j
@@ -13,6 +14,21 @@ class PointOutputs(Outputs):
     """All the points share the program's outputs, and each has a folder of its own."""
 
     def save_one(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
+        if not isinstance(value, Tensor):
+            self._save_checked(save, value, site, value_span, path_span)
+            return
+
+        def first_time() -> tuple[str, SavedFile, frozenset[str]]:
+            self._save_checked(save, value, site, value_span, path_span)
+            return *next(reversed(self.files.items())), frozenset(self._folders)
+
+        # The checks see only the value's type and the paths so far, which most points have in common.
+        alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
+        key, file, folders = self.ctx.once(alike, first_time)
+        self.files[key] = file._replace(series=(file.series[0]._replace(points=(self._point((), value),)),))
+        self._folders |= folders
+
+    def _save_checked(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
         if "{" in save.file_path or "}" in save.file_path:
             remedy = "Use a plain path. Each sweep point is saved in a folder of its own."
             raise refusal("bad_save", "A `file_path` cannot hold braces.", remedy, path_span)
