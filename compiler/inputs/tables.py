@@ -83,6 +83,9 @@ def read_table(path: Path) -> TableFile:
             records = _records(content, path.suffix.lower())
     except TracelangError:
         raise
+    except MemoryError:  # the budget is only an estimate
+        message = f"{path.name} does not fit in the memory that this process may use."
+        raise refusal("limit_exceeded", message, "Save just the rows and columns that you need.") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         remedy = "Mend the file. A table is a JSON array of objects, JSON Lines, CSV or TSV with a header, or Parquet."
@@ -111,6 +114,7 @@ def _records(content: bytes, extension: str) -> list[Record]:
 
 
 def _parquet(content: bytes) -> list[Record]:
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own reserves 1 GiB, which `ulimit -v` counts
     import pyarrow
     import pyarrow.parquet
 
@@ -124,7 +128,7 @@ def _parquet(content: bytes) -> list[Record]:
         limits.spend(200 * about.num_rows + 40 * values + sum(group.total_byte_size for group in groups))
         # A text that repeats is stored once, so the true size shows only as the rows are unpacked.
         for batch in file.iter_batches(batch_size=256, use_threads=False):
-            limits.spend(3 * batch.nbytes)  # pyarrow sets much memory aside for itself
+            limits.spend(2 * batch.nbytes)
             records += batch.to_pylist()
     except (TracelangError, MemoryError):
         raise
