@@ -12,6 +12,7 @@ from tracelang.compiler.frontend.model_statement import model_options
 from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.inputs.memory import memory_budget
 from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.manifest import Manifest
@@ -34,6 +35,7 @@ class Compilation:
         return self.checked.warnings if self.checked else self.errors
 
 
+@memory_budget()
 def compile_document(
     path: Path, *, overrides: Sequence[tuple[str, str]] = (), setting: Setting | None = None, optimizing: bool = True
 ) -> Compilation:

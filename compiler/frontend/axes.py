@@ -4,7 +4,16 @@ from typing import Any
 
 from tracelang.compiler.frontend import places, positions
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Failed, Labelled, Swept, cells_of, each_point
+from tracelang.compiler.frontend.sweeps import (
+    NO_POINT,
+    Axis,
+    Failed,
+    Labelled,
+    Swept,
+    cells_of,
+    each_point,
+    nested_items,
+)
 from tracelang.compiler.frontend.values import Builtin, Closure, Column, Place, Position, Table, is_list, require
 from tracelang.compiler.manifest import SweepAxis
 from tracelang.compiler.program import Label
@@ -18,6 +27,7 @@ def sweep_variables(ctx: Context, statement: s.Sweep, items: Any, order: int) ->
     lists = [require(each, tuple, "What is swept") for each in cells_of(items)]
     if not any(lists):
         raise refusal("bad_value", "This sweep has no items.", "Give it at least one.")
+    nested_items(items)  # labels walk every item
     tables = [_items(statement, each) for each in lists]
     # Where the list depends on another axis, this one holds every item that any point has.
     values = {labels: parts for table in reversed(tables) for labels, parts in table.items()}

@@ -150,7 +150,7 @@ class Evaluator:
     def _unrolled(self, items: Any, span: Span) -> Iterator[tuple[Any, Any]]:
         """Each item of a list, beside the points at which the list is that long."""
         if is_list(items):
-            yield from ((True, item) for item in items)
+            yield from ((True, item) for item in limits.paced(items, len(items)))
             return
         lengths = self.ctx.lift(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
         for at in range(max(1, max(cells_of(lengths), default=0))):

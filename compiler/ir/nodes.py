@@ -177,7 +177,10 @@ class Graph:
 
     def add(self, node: N) -> N:
         limits.GRAPH_NODES.check(len(self._nodes))
-        return cast(N, self._nodes.setdefault((type(node), node.inputs, node.key()), node))
+        found = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
+        if found is node:
+            limits.spend(400)
+        return cast(N, found)
 
     def rewrite(self, roots: Iterable[Tensor], rule: Callable[[Node, Node], Node]) -> tuple[Tensor, ...]:
         """Applies `rule(node, original)` from the leaves up; `node` is `original` on its rewritten inputs."""

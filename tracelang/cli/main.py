@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tracelang import __version__
 from tracelang.cli import questions, verbs
+from tracelang.cli.render import harmless
 from tracelang.errors import TracelangError, refusal
 
 
@@ -122,9 +123,9 @@ def _reply(args: argparse.Namespace) -> verbs.Reply:
 def _print(reply: verbs.Reply, as_json: bool) -> int:
     try:
         if reply.remarks and not as_json:
-            print(reply.remarks, file=sys.stderr)
+            print(harmless(reply.remarks), file=sys.stderr)
         if as_json or reply.result:
-            print(json.dumps(reply.to_json(), indent=1) if as_json else reply.result, flush=True)
+            print(json.dumps(reply.to_json(), indent=1) if as_json else harmless(reply.result), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
         if not isinstance(error, BrokenPipeError):  # which is how `| head` ends
