@@ -1,6 +1,5 @@
 """One tidy table, in four formats."""
 
-import csv
 import io
 import itertools
 import json
@@ -14,6 +13,10 @@ from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, 
 
 _PER_ROW, _REDUCED = ("example_id", "positions", "tokens"), ("n", "excluded")
 _ROW_GROUP = 1 << 16
+# A spreadsheet would run such text, perhaps after trimming it, unless an apostrophe came first.
+_FORMULA = re.compile(r"[-+@\t\r]|[\s\x00-\x1f]*=")
+# It may also split at semicolons and tabs, which the csv module cannot be told to quote.
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
 
@@ -80,9 +83,8 @@ def write_table(file: SavedFile, finished: Finished, extension: str, stream: IO[
         return
     text = io.TextIOWrapper(stream, encoding="utf-8", errors="backslashreplace", newline="")
     if extension == ".csv":
-        writer = csv.writer(text)
-        writer.writerow(columns_of(file, finished))
-        writer.writerows(map(_csv_cell, record.values()) for record in records(file, finished))
+        rows = itertools.chain([columns_of(file, finished)], (record.values() for record in records(file, finished)))
+        text.writelines(",".join(map(_csv_cell, row)) + "\r\n" for row in rows)
     else:
         lines = (json.dumps(record, ensure_ascii=False, allow_nan=False) for record in records(file, finished))
         if extension == ".jsonl":
@@ -94,17 +96,11 @@ def write_table(file: SavedFile, finished: Finished, extension: str, stream: IO[
     text.detach()
 
 
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, bool | list):
-        return json.dumps(value)
-    # A spreadsheet would run such text as a formula, unless an apostrophe comes first.
-    if (
-        isinstance(value, str)
-        and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        and not _PLAIN_NUMBER.fullmatch(value)
-    ):
-        return f"'{value}"
-    return value
+def _csv_cell(value: Any) -> str:
+    text = "" if value is None else json.dumps(value) if isinstance(value, bool | list) else str(value)
+    if isinstance(value, str) and _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text):
+        text = f"'{text}"
+    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
 
 
 def _write_parquet(file: SavedFile, finished: Finished, stream: IO[bytes]) -> None:
