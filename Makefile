@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint docs gallery bench clean
+.PHONY: run test test-ndif lint docs gallery bench clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	NDIF_HOST=http://127.0.0.1:9 $(BIN)/pytest -q
+
+# The conformance suite on a real NDIF server, on the CPU. It needs Linux, micromamba, unshare and ip.
+test-ndif: $(INSTALLED) build/ndif/.installed
+	tests/ndif/isolated.sh $(BIN)/pytest -q tests/ndif
+
+build/ndif/.installed:
+	micromamba create --quiet --yes --prefix $(abspath build/ndif) --channel conda-forge \
+		python=3.12 pip pytorch-cpu redis-server seaweedfs
+	build/ndif/bin/pip install --quiet "ndif[api,ray]==0.1.2" transformers==5.22.2
+	touch $@
 
 # mypy needs the package in its installed shape, which symlinks give it.
 lint: $(INSTALLED)

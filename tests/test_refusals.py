@@ -10,6 +10,7 @@ import re
 import shutil
 from unittest import mock
 
+import httpx
 import huggingface_hub.errors
 import pytest
 import safetensors.torch
@@ -19,6 +20,7 @@ from json_cases import JSON_DOCUMENTS
 
 from tracelang import errors
 from tracelang.errors import REFUSALS, WARNINGS
+from tracelang.runtime.engines.bridge import import_nnsight
 
 R = 'r = run("the cat saw Ann")\n'
 
@@ -46,7 +48,8 @@ DOCUMENTS = {
     "bad_save twice": 'save x=1 to "x.csv"\nsave y=1 to "X.csv"',
     "limit_exceeded": "x = 0..10 ** 12",
     "limit_exceeded nesting": "x = " + "[" * 500 + "]" * 500,
-    "unsupported": 'save x=1 to "x.html"',
+    "unsupported": 'x = run("the cat", generate=2)',
+    "served_differently": 'save x=mean(entropy(run("the cat"))) to "x.json"',
     "data_not_found": 'x = data("row")',
     "bad_table": 'x = data("broken")',
     "unknown_column": "x = rows.anser",
@@ -116,6 +119,36 @@ def hub_error(kind):
     return kind("no", response=mock.Mock(headers={}))
 
 
+def job(status, description=""):
+    return 200, {"id": "1", "status": status, "description": description}
+
+
+def ndif_says(answer, *arguments):
+    """Every request gets this answer, and none leaves the process."""
+
+    def arrange(_, patch):
+        patch.setenv("NDIF_HOST", "http://127.0.0.1:9")
+        patch.setenv("NDIF_API_KEY", "")
+        patch.setattr(import_nnsight().CONFIG.API, "APIKEY", None)
+        patch.setattr("tracelang.runtime.engines.ndif._PAUSES", ())
+        patch.setattr("httpx.HTTPTransport.handle_request", lambda *_: httpx.Response(answer[0], json=answer[1]))
+        return ["--engine", "ndif", *arguments]
+
+    return arrange
+
+
+def served_in_bf16(lab, patch):
+    result = ((), torch.tensor(1.0), torch.tensor(0, dtype=torch.int8), {})
+    reply = {"outcome": ([result], [], {}, None), "dtype": "torch.bfloat16", "commit": None, "versions": {}}
+    patch.setattr("tracelang.runtime.engines.ndif.Job.run", lambda *_: reply)
+    return ndif_says(None)(lab, patch)
+
+
+def undeclared_and_scaled(lab, patch):
+    patch.setenv("NDIF_HOST", "http://127.0.0.1:9")
+    return ["--engine", "nnterp", "--set", f"model.key={lab.on('granite').model_folder}"]
+
+
 # What is done to the surroundings before a document is run. Each may return more arguments.
 SURROUNDINGS = {
     "document_not_found": lambda lab, _: (lab.folder / "doc.tl").unlink(),
@@ -138,7 +171,15 @@ SURROUNDINGS = {
     "out_of_memory loading": raising(
         "transformers.AutoModelForCausalLM.from_pretrained", RuntimeError("CUDA out of memory")
     ),
-    "unsupported engine": lambda *_: ["--engine", "ndif"],
+    "unsupported": lambda lab, _: ["--set", f"model.key={lab.on('bidirectional').model_folder}"],
+    "unsupported_model nnterp": undeclared_and_scaled,
+    "bad_api_key": ndif_says((401, {"detail": "Missing or invalid API key."})),
+    "model_unavailable ndif": ndif_says(job("ERROR", "Could not deploy this model. It fits on no node.")),
+    "version_mismatch": ndif_says((400, {"detail": "Client python version 3.11 is below the minimum supported 3.12."})),
+    "connection_failed": ndif_says((503, {})),
+    "timed_out": ndif_says(job("QUEUED"), "--timeout", "1"),
+    "remote_failed": ndif_says(job("ERROR", "Your job was cancelled or preempted by the server.")),
+    "served_differently": served_in_bf16,
     "bad_device": lambda *_: ["--device-map", "cuda:99"],
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),

@@ -43,6 +43,16 @@ CONFIGS = {
 }
 FAMILIES = list(CONFIGS)[:12]
 VARIANTS = list(CONFIGS)[12:]
+# Families that only nnterp knows.
+UNDECLARED = {
+    "mixtral": _LLAMA | {"num_local_experts": 3, "sliding_window": 3},
+    "gemma": _LLAMA | {"head_dim": 12},
+    "gpt_bigcode": _SHAPE | {"n_inner": D_MLP},
+    "bloom": {"hidden_size": D_MODEL, "n_layer": LAYERS, "n_head": HEADS},  # its sublayers add the residual themselves
+    "bert": _SHAPE | {"intermediate_size": D_MLP},  # which nnterp does not know either
+    "granite": _LLAMA | {"logits_scaling": 4.0},
+}
+CONFIGS |= {name: (name, settings) for name, settings in UNDECLARED.items()}
 _SENTENCEPIECE = ("llama", "mistral", "phi3")
 
 

@@ -87,6 +87,23 @@ _OPT = Family(
     project_out="project_out",
 )
 
+# An architecture that only nnterp knows. It finds the modules, under these names, once the model is loaded.
+UNDECLARED = Family(
+    title="an undeclared family",
+    trunk="model",
+    embedding="embed_tokens",
+    blocks="layers",
+    final_norm="ln_final",
+    attention_norm=None,
+    attention_projection="self_attn",
+    mlp_norm=None,
+    mlp="mlp",
+    activation="mlp",
+    down_projection="mlp",
+)
+# Its components, apart from those outside the blocks.
+UNDECLARED_COMPONENTS = ("block_input", "attention_output", "mlp_input", "mlp_output", "block_output")
+
 # Keyed by the config's `model_type`. A key with a colon is a variant that `VARIANTS` selects.
 FAMILIES = {
     "gpt2": _GPT2,
@@ -112,6 +129,7 @@ FAMILIES = {
         parallel=True,
         fp32_scores=True,
     ),
+    ":undeclared": UNDECLARED,
 }
 
 # model_type: (config field, the value that selects the variant, the variant)

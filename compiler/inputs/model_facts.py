@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tracelang.compiler.families import FAMILIES, VARIANTS
+from tracelang.compiler.components import SITES
+from tracelang.compiler.families import FAMILIES, UNDECLARED, UNDECLARED_COMPONENTS, VARIANTS
 from tracelang.compiler.inputs.ask_transformers import describe
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.tokenizer import Tokenizer
@@ -12,6 +13,8 @@ from tracelang.errors import refusal
 
 _WINDOW_ON_EVERY_LAYER = ("mistral", "phi3")
 _WINDOW_BY_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
+_SHAPE = ("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
+_NO_CONTEXT_LIMIT = 1 << 20  # for a model whose positions are only biases in attention
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,17 @@ class ModelFacts:
     # In a row no longer than this, a token's cells depend only on the tokens up to it.
     causal_up_to: int
 
+    @property
+    def declared(self) -> bool:
+        """If not, its attention is its own, and a run cannot start after its first token."""
+        return FAMILIES[self.family] is not UNDECLARED
+
     def why_missing(self, component: str) -> tuple[str, str] | None:
         """Why this model has no such component, and what to use in its place."""
         family = FAMILIES[self.family]
+        if not self.declared and SITES[component].stage == "block" and component not in UNDECLARED_COMPONENTS:
+            instead = "block_input" if component == "block_mid" else f"{component.partition('_')[0]}_output"
+            return "its family is not declared, and nnterp does not name that place", instead
         if component == "block_mid" and family.parallel:
             return "its attention and MLP run in parallel", "block_input"
         if component == "attention_input_norm" and family.attention_norm is None:
@@ -46,22 +57,32 @@ class ModelFacts:
         return None
 
 
-def read_model(checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
-    model_type = _declared_type(checkpoint)
+def read_model(checkpoint: Checkpoint, engine: str = "hooks") -> tuple[ModelFacts, Tokenizer]:
+    model_type = _model_type(checkpoint, engine)
     answer = describe(checkpoint)
-    return _facts(model_type, answer["config"]), Tokenizer(answer)
+    config = answer["config"] if model_type in FAMILIES else _undeclared_config(checkpoint, answer["config"])
+    return _facts(model_type if model_type in FAMILIES else ":undeclared", config), Tokenizer(answer)
 
 
-def _declared_type(checkpoint: Checkpoint) -> str:
+def _undeclared_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+    if config.get("is_encoder_decoder") or not all(isinstance(config.get(name), int) for name in _SHAPE):
+        message = f"The config of `{checkpoint.key}` is not that of a decoder-only transformer."
+        raise refusal("unsupported_model", message, "Use a language model that nnterp supports.")
+    context = config.get("max_position_embeddings") or config.get("max_seq_len") or _NO_CONTEXT_LIMIT
+    return config | {"max_position_embeddings": context}
+
+
+def _model_type(checkpoint: Checkpoint, engine: str) -> str:
     try:
         model_type = json.loads((checkpoint.folder / "config.json").read_bytes())["model_type"]
     except (OSError, ValueError, KeyError, TypeError):
         message = f"`{checkpoint.key}` has no readable config.json with a `model_type`."
         raise refusal("bad_checkpoint", message, "Name a checkpoint that transformers saved.") from None
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        titles = list(dict.fromkeys(family.title for family in FAMILIES.values()))
+    if not isinstance(model_type, str) or (model_type not in FAMILIES and engine != "nnterp"):
+        titles = list(dict.fromkeys(family.title for family in FAMILIES.values() if family is not UNDECLARED))
         message = f"`{checkpoint.key}` is a `{model_type}` model, and Tracelang does not know its components."
-        raise refusal("unsupported_model", message, f"Use one of: {', '.join(titles)}.", known=titles)
+        remedy = f"Try `--engine nnterp`, or use one of: {', '.join(titles)}."
+        raise refusal("unsupported_model", message, remedy, known=titles)
     return model_type
 
 
@@ -81,7 +102,7 @@ def _facts(model_type: str, config: dict[str, Any]) -> ModelFacts:
         vocab=config["vocab_size"],
         context=context,
         windows=tuple(_window(model_type, config, layer) for layer in range(layers)),
-        caps_scores=model_type == "gemma2" and config.get("attn_logit_softcapping") is not None,
+        caps_scores=model_type in ("gemma2", ":undeclared") and config.get("attn_logit_softcapping") is not None,
         has_final_norm=config.get("do_layer_norm_before", True) and not config.get("_remove_final_layer_norm"),
         causal_up_to=causal_up_to,
     )

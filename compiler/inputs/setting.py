@@ -25,4 +25,4 @@ class Setting:
         return find_checkpoint(key, revision, beside)
 
     def model(self, checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
-        return read_model(checkpoint)
+        return read_model(checkpoint, self.engine)

@@ -47,7 +47,7 @@ class Modules:
             hidden, whole = hidden - hidden.mean(-1, keepdim=True), whole - whole.mean(-1, keepdim=True)
         epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
         scaled = hidden * torch.rsqrt(whole.square().mean(-1, keepdim=True) + epsilon)
-        gain = _parameter(norm, "weight")
+        gain = self.parameter(norm, "weight")
         return scaled if gain is None else scaled * (gain.to(hidden) + (self.family.norm == "rms_plus_one"))
 
     def capped(self, logits: Tensor) -> Tensor:
@@ -76,16 +76,16 @@ class Modules:
 
     def unembedding(self, tokens: Tensor | None) -> Tensor:
         rows = self._rows("weight", tokens)
-        return rows if self.project_out is None else rows @ self._result(_parameter(self.project_out, "weight"))
+        return rows if self.project_out is None else rows @ self._result(self.parameter(self.project_out, "weight"))
 
     def _rows(self, name: str, tokens: Tensor | None) -> Tensor:
-        table = _parameter(self.lm_head, name)
+        table = self.parameter(self.lm_head, name)
         return self._result(table if tokens is None else table[tokens.to(table.device)])
 
     def head_results(self, layer: int, premix: Tensor, projected: Tensor) -> Tensor:
         """Each head's share of what attention adds to the stream, through any norm that follows it."""
         projection = self.in_block(layer, self.family.attention_projection)
-        weight = _parameter(projection, "weight").to(premix.device, torch.float32)
+        weight = self.parameter(projection, "weight").to(premix.device, torch.float32)
         weight = weight.T if isinstance(projection, torch.nn.Linear) else weight  # GPT-2's is stored transposed
         results = torch.einsum("thf,hfd->thd", premix.float(), weight.reshape(*premix.shape[1:], -1))
         if self.family.attention_post_norm is None:
@@ -94,18 +94,18 @@ class Modules:
             self.in_block(layer, self.family.attention_post_norm), results, projected.float()[:, None]
         )
 
+    def parameter(self, module: Any, name: str) -> Any:
+        """Every direct read of a weight is made here."""
+        with contextlib.ExitStack() as stack:
+            if getattr(getattr(module, name), "is_meta", False):
+                from accelerate.utils import align_module_device
+
+                stack.enter_context(align_module_device(module))
+            return getattr(module, name)
+
 
 def _device_of(module: Any) -> torch.device:
     """Where a module computes: an offloaded one holds its weights elsewhere."""
     placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     parameter = next(module.parameters(), None)
     return torch.device(placed if placed is not None else "cpu" if parameter is None else parameter.device)
-
-
-def _parameter(module: Any, name: str) -> Any:
-    with contextlib.ExitStack() as stack:
-        if getattr(getattr(module, name), "is_meta", False):
-            from accelerate.utils import align_module_device
-
-            stack.enter_context(align_module_device(module))
-        return getattr(module, name)

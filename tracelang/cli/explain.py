@@ -191,6 +191,8 @@ def _optimizations(checked: Checked, cones: list[Cone]) -> Iterable[str]:
         ),
     }
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
+    if not checked.ctx.model.declared:
+        yield "left out, as this family is not declared: starting at a later token, and keeping keys to generate"
     names = {getattr(node, "name", None) for node in nodes}
     if names & {"head", "head_column", "head_metric"}:
         yield "unembedded: only the tokens that are read" + (

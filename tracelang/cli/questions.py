@@ -90,7 +90,7 @@ def model(args: Namespace) -> Reply:
     from tracelang.compiler.inputs.model_facts import read_model
 
     checkpoint = find_checkpoint(args.key, args.revision, Path())
-    facts, side = read_model(checkpoint)[0], describe(checkpoint)["padding_side"]
+    facts, side = read_model(checkpoint, args.engine)[0], describe(checkpoint)["padding_side"]
     family = FAMILIES[facts.family].title
     lines = [
         f"{args.key} via {args.engine}: {counted(facts.layers, 'layer')}, padding_side={side}",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracelang.cli.render import harmless, render_all
-from tracelang.errors import Diagnostic, TracelangError, counted, refusal
+from tracelang.errors import Diagnostic, TracelangError, counted
 
 if TYPE_CHECKING:
     from tracelang.compiler.compilation import Compilation
@@ -81,8 +81,6 @@ def explain(args: Namespace) -> Reply:
 
 
 def run(args: Namespace) -> Reply:
-    if args.engine != "hooks":
-        raise refusal("unsupported", f"The `{args.engine}` engine is not in this version.", "Use `--engine hooks`.")
     compilation = _compile(args.document, args)
     if compilation.checked is None:
         return refused(compilation.errors, compilation.texts)

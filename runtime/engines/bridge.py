@@ -1,0 +1,72 @@
+"""Imports nnsight and nnterp, without the changes that they make to a process, and fits them to each other.
+
+nnterp 1.3 was written for nnsight 0.7, and NDIF takes only 0.8 clients.
+"""
+
+import logging
+import os
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+
+
+def import_nnsight() -> Any:
+    """A caller that imported it first keeps it as it is."""
+    if "nnsight" in sys.modules:
+        return sys.modules["nnsight"]
+    backward = torch.Tensor.backward
+    import nnsight
+
+    torch.Tensor.backward = backward  # type: ignore[method-assign]
+    if nnsight.CONFIG.APP.PYMOUNT and hasattr(object, "save"):  # `.save` on every object breaks anyio
+        nnsight._c.unmount("save")
+    nnsight.CONFIG.APP.DEBUG = bool(os.environ.get("NNSIGHT_DEBUG"))  # a `-v` in sys.argv was not meant for it
+    return nnsight
+
+
+@cache
+def _standardized_class() -> Any:
+    nnsight = import_nnsight()
+    needs_bridge = metadata.version("nnterp").startswith("1.3.") and not hasattr(nnsight.intervention, "tracing")
+    if needs_bridge:  # it imports one type hint from where that used to be
+        for name in ("nnsight.intervention.tracing", "nnsight.intervention.tracing.globals"):
+            vars(sys.modules.setdefault(name, types.ModuleType(name)))["Object"] = nnsight.Object
+    import nnterp
+
+    class Standardized(nnterp.StandardizedTransformer):  # type: ignore[misc]
+        if needs_bridge:
+            _model = property(lambda self: self._module)
+
+        def _wrap(self, module: Any, *args: Any, **options: Any) -> Any:
+            """nnsight would build a pipeline, which loads a tokenizer and may move the model."""
+            return module
+
+    return Standardized
+
+
+@contextmanager
+def standardized(model: Any) -> Iterator[Any]:
+    """nnterp's view of a loaded model. What nnsight puts into the modules is taken out again."""
+    wrap, logger = _standardized_class(), logging.getLogger("nnterp")
+    with ExitStack() as restore:
+        restore.callback(_put_back, model._modules, "generator", model._modules.get("generator"))
+        for module in model.modules():
+            for name in ("forward", "__nnsight__"):
+                restore.callback(_put_back, vars(module), name, vars(module).get(name))
+        restore.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        # Its own check refuses models that run well. Ours is of the numbers.
+        yield wrap(model, check_renaming=False)
+
+
+def _put_back(holder: dict[str, Any], name: str, value: Any) -> None:
+    if value is None:
+        holder.pop(name, None)
+    else:
+        holder[name] = value

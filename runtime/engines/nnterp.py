@@ -1,0 +1,36 @@
+"""The nnterp engine: nnterp's standardized model, read and written through nnsight's tracing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tracelang.compiler.families import FAMILIES, UNDECLARED
+from tracelang.compiler.program import Program
+from tracelang.runtime.engines.bridge import standardized
+from tracelang.runtime.engines.hooks import kernels_for, our_attention
+from tracelang.runtime.engines.sites import Decode, borrowed
+from tracelang.runtime.engines.traced import TracedEngine
+from tracelang.runtime.engines.undeclared import UndeclaredEngine, unsupported
+
+
+@contextmanager
+def nnterp_engine(model: Any, program: Program, decode: Decode) -> Iterator[TracedEngine]:
+    """Borrows a model, and hands it back as it was, whatever happens."""
+    spec, family = program.model, FAMILIES[program.model.family]
+    with ExitStack() as stack:
+        # A trace skips the attention function, but needs the whole mask that goes with ours.
+        stack.enter_context(borrowed(model, None if family is UNDECLARED else our_attention()))
+        if program.fuse:  # now, since nnsight keeps each module's `forward` as it finds it
+            stack.enter_context(kernels_for(model))
+        try:
+            root = stack.enter_context(standardized(model))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise unsupported(model, "nnterp finds no blocks", "Use a language model that nnterp supports.") from error
+        if family is not UNDECLARED:
+            yield TracedEngine(root, family, spec.eager, decode)
+            return
+        if spec.eager:
+            model.set_attn_implementation("eager")
+        engine = UndeclaredEngine(root, decode)
+        engine.verify(spec.layers, resumes=program.fuse)
+        yield engine

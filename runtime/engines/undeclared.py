@@ -1,0 +1,241 @@
+"""Runs an architecture that only nnterp knows, through the modules that it names.
+
+Nothing about such a model is taken on trust: each thing that a program relies on is first tried on a short input.
+Its attention stays its own, so rows go through a block side by side, from their first token.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.families import UNDECLARED
+from tracelang.compiler.program import NO_LAYER, Site
+from tracelang.runtime.core.attention import EqualRows
+from tracelang.runtime.core.engine import Taps
+from tracelang.runtime.core.forwards import is_out_of_memory
+from tracelang.runtime.core.values import Refused, integers, refuse
+from tracelang.runtime.engines.sites import Decode, Finished, Stop, first, visiting
+from tracelang.runtime.engines.traced import TracedEngine
+
+_SUBLAYERS = (
+    ("attention_output", "self_attn", "output"),
+    ("mlp_input", "mlp", "input"),
+    ("mlp_output", "mlp", "output"),
+)
+# The rows begin alike, so that a token which sees later ones will show.
+_SHORT, _ALIKE = ((3, 5, 7, 11, 13), (3, 5, 7, 17, 19)), 3
+_WHOLE_PASSES = "Pass `--no-optimize`, which runs only the model's own forward pass."
+
+
+def unsupported(model: Any, cause: str, remedy: str) -> Refused:
+    return refuse("unsupported_model", f"In this `{model.config.model_type}` model, {cause}.", remedy)
+
+
+class _Recorder:
+    """Taps that keep the sites of some components, and write nothing."""
+
+    def __init__(self, *components: str):
+        self.components = components
+        self.seen: dict[Site, Tensor] = {}
+
+    def wants(self, site: Site) -> bool:
+        return site.component in self.components
+
+    def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
+        self.seen[site] = activation.clone()
+        return activation
+
+    def at(self, component: str, layer: int = NO_LAYER) -> Tensor:
+        return self.seen[Site(component, layer)]
+
+
+class UndeclaredEngine(TracedEngine):
+    def __init__(self, root: Any, decode: Decode):
+        model, names = root._module, ("embed_tokens", "layers", "ln_final")
+        found = [getattr(root, name, None) or getattr(getattr(root, "model", None), name, None) for name in names]
+        places = [getattr(envoy, "path", "").partition(".")[2].rpartition(".") for envoy in found]
+        if None in found or len({trunk for trunk, _, _ in places}) > 1 or model.get_output_embeddings() is None:
+            cause = "nnterp does not find an embedding, blocks, a final norm and a head"
+            raise unsupported(model, cause, "Use a decoder-only language model.")
+        embedding, blocks, norm = (name for _, _, name in places)
+        family = UNDECLARED._replace(trunk=places[0][0], embedding=embedding, blocks=blocks, final_norm=norm)
+        super().__init__(root, family, False, decode)
+        self.verdicts: dict[str, bool] = {}
+        self.tuples = False  # whether a block returns one
+        self.short = integers(_SHORT, self.device) % self.vocabulary
+
+    def verify(self, layers: int, resumes: bool) -> None:
+        """What every program relies on. The rest is tried when it is first used."""
+        cause = "the blocks do not pass on a stream in which each token depends only on earlier ones"
+        self._require(lambda: len(self.blocks) == layers and self._is_causal(), cause, "Use a declared family.")
+        if resumes:
+            self._require(self._resumes, "a run that is resumed at a block differs from a whole one", _WHOLE_PASSES)
+
+    def _require(self, holds: Callable[[], bool], cause: str, remedy: str) -> None:
+        if cause not in self.verdicts:
+            self.verdicts[cause] = True  # while it is being tried
+            try:
+                with torch.no_grad():
+                    self.verdicts[cause] = holds()
+            except (Refused, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise unsupported(self.model, cause, remedy) from error
+        if not self.verdicts[cause]:
+            raise unsupported(self.model, cause, remedy)
+
+    def _agree(self, one: Tensor, other: Tensor) -> bool:
+        one, other = one.to(self.device, torch.float32), other.to(self.device, torch.float32)
+        tolerance = max(1e-4, 4 * torch.finfo(self.dtype).eps)
+        return one.shape == other.shape and bool(((one - other).norm(dim=-1) <= tolerance * other.norm(dim=-1)).all())
+
+    def _recorded(self, *components: str) -> _Recorder:
+        recorder = _Recorder(*components)
+        self.whole(self.short, recorder)
+        return recorder
+
+    @cached_property
+    def _plain(self) -> _Recorder:
+        return self._recorded("block_input", "block_output", "ln_final", "lm_head", "logits")
+
+    def _is_causal(self) -> bool:
+        plain, layers = self._plain, range(len(self.blocks))
+        rows = plain.at("block_output", layers[-1]).reshape(*self.short.shape, self.embedding.weight.shape[1])
+        chained = (self._agree(plain.at("block_output", at - 1), plain.at("block_input", at)) for at in layers[1:])
+        return self._agree(rows[0, :_ALIKE], rows[1, :_ALIKE]) and all(chained)
+
+    def _resumes(self) -> bool:
+        count, length = self.short.shape
+        positions, nothing = torch.arange(length, device=self.device).repeat(count), _Recorder()
+        with self.envoys[self.embedding].trace(self.short, fn=self._forward):
+            self._note_output(self.envoys[self.blocks[0]].output)
+        distinct = integers([*range(length), *range(length + _ALIKE, count * length)], self.device)
+        stream, shown = self.embed(self.short.flatten()[distinct], positions[distinct], nothing)
+        same = self._agree(stream, self._plain.at("block_input", 0)[distinct])
+        for layer in reversed(range(len(self.blocks))):  # backwards, so that no block can lean on an earlier one
+            output = self._resumed(
+                layer, self._plain.at("block_input", layer), shown, EqualRows(count, length), nothing
+            )
+            same = same and self._agree(output, self._plain.at("block_output", layer))
+        last = self._plain.at("block_output", len(self.blocks) - 1)
+        return same and self._agree(self._through(self.norm, last), self._plain.at("ln_final"))
+
+    def _note_output(self, output: Any) -> None:
+        self.tuples = isinstance(output, tuple)
+
+    def _adds_up(self) -> bool:
+        parts, plain = self._recorded(*(component for component, _, _ in _SUBLAYERS)), self._plain
+        return all(
+            self._agree(
+                plain.at("block_input", at) + parts.at("attention_output", at) + parts.at("mlp_output", at),
+                plain.at("block_output", at),
+            )
+            for at in range(len(self.blocks))
+        )
+
+    def _require_a_plain_head(self) -> None:
+        def holds() -> bool:
+            logits = self.capped(self._through(self.lm_head, self._plain.at("ln_final")))
+            return self._agree(logits, self._plain.at("logits"))
+
+        self._require(holds, "the logits are not simply the head's output", f"{_WHOLE_PASSES} Do without `unembed`.")
+
+    def uncapped_logits(self, normed: Tensor) -> Tensor:
+        self._require_a_plain_head()
+        return super().uncapped_logits(normed)
+
+    def _rows(self, name: str, tokens: Tensor | None) -> Tensor:
+        self._require_a_plain_head()
+        return super()._rows(name, tokens)
+
+    def frozen_norm(self, hidden: Tensor, stream: Tensor) -> Tensor:
+        self._require(self._finds_the_norm, "the final norm is of an unknown kind", "Do without `frozen=`.")
+        return super().frozen_norm(hidden, stream)
+
+    def _finds_the_norm(self) -> bool:
+        stream = self._plain.at("block_output", len(self.blocks) - 1).float()
+        stream = stream + stream.std()  # so that centring shows
+        wanted = self.final_norm(stream) - self.final_norm(torch.zeros_like(stream))
+        for kind in ("rms", "layer", "rms_plus_one"):
+            self.family = self.family._replace(norm=kind)
+            if self._agree(self.linear_part(self.norm, stream, stream), wanted):
+                return True
+        return False
+
+    def block_stops(self, layer: int, lanes: Any, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
+        wanted = [each for each in _SUBLAYERS if taps.wants(Site(each[0], layer))]
+        if wanted:
+            cause = "the outputs of attention and the MLP are not what a block adds to the stream"
+            self._require(self._adds_up, cause, "Use `block_input` and `block_output`.")
+        block = self.envoys[self.blocks[layer]]
+        return [
+            _on_rows(stop, lanes)
+            for component, name, side in wanted
+            for stop in visiting(getattr(block, name)._module, side, taps, Site(component, layer))
+        ]
+
+    def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
+        """Each stretch of consecutive positions is embedded in a row of its own."""
+        rows = (positions.diff(prepend=positions[:1]) != 1).cumsum(0) - 1
+        grid = ids.new_zeros(int(rows[-1]) + 1, int(positions.max()) + 1).index_put((rows, positions), ids)
+
+        def visit(embeddings: Tensor) -> Tensor:
+            visited = taps.visit(Site("embeddings", NO_LAYER), embeddings[rows, positions])
+            return embeddings.index_put((rows, positions), visited)
+
+        shown = self._shown(grid, [Stop(self.embedding, "output", visit)])
+        return shown[0][0][0][rows, positions], {tuple(grid.shape): shown}
+
+    def _shown(self, ids: Tensor, stops: list[Stop]) -> list[Any]:
+        """Each block's arguments, from a pass that skips them all."""
+        shown: list[Any] = []
+        self.reset_rotary()
+        with suppress(Finished), self.envoys[self.embedding].trace(ids, fn=self._forward):
+            self.follow(stops)
+            self._skip_blocks(shown)
+        return shown
+
+    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Stop]) -> list[Any]:
+        """Only `reset_rotary` asks, and one token's pass does what it needs."""
+        self._forward(ids[None])
+        return []
+
+    def _forward(self, ids: Tensor) -> Any:
+        return self.model(input_ids=ids.to(self.device), use_cache=False)
+
+    def _skip_blocks(self, shown: list[Any]) -> None:
+        for block in self.blocks:
+            shown.append(self.envoys[block].inputs)
+            if len(shown) == len(self.blocks):
+                raise Finished
+            stream = shown[-1][0][0]
+            self.envoys[block].skip((stream, None, None) if self.tuples else stream)
+
+    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
+        if bool(lanes.visible(layer, None, self.device)[:, 0, 1:].any()):
+            raise LookupError("this model's runs must start at their first token")
+        return self._resumed(layer, stream, embedded, lanes, taps)
+
+    def _resumed(self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Any, taps: Taps) -> Tensor:
+        """Rows are padded on the right, where no real token looks."""
+        rows = lanes.padded(stream)
+        shape = tuple(rows.shape[:2])
+        if shape not in shown:
+            shown[shape] = self._shown(torch.zeros(shape, dtype=torch.long), [])
+        args, options = shown[shape][layer]
+        stops = self.block_stops(layer, lanes, taps, None, 0)
+        # Cloned, since a block may add to its input in place.
+        return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, stops)))  # type: ignore[no-any-return]
+
+
+def _on_rows(stop: Stop, lanes: Any) -> Stop:
+    def edit(tensor: Tensor) -> Tensor:
+        flat = lanes.flat(tensor.reshape(*lanes.shape, -1))
+        visited = stop.edit(flat)
+        return tensor if visited is flat else lanes.padded(visited).reshape(tensor.shape)
+
+    return stop._replace(edit=edit)

@@ -1,0 +1,97 @@
+"""One set of documents for every engine. Each must give what the hooks engine gives, to 1e-5."""
+
+import os
+
+from conftest import Measured, close
+
+from tracelang.compiler.components import COMPONENTS
+from tracelang.compiler.inputs.setting import Setting
+from tracelang.executors import RunOptions
+from tracelang.running import run_document
+
+# Left alone, nnsight would talk to the public service.
+os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+
+
+def places(lab, engine):
+    facts = lab.checked('save x=1 to "x.json"', setting=Setting(engine=engine)).ctx.model
+    return {
+        name: f"{name}[1]" if own.stage == "block" else name
+        for name, own in COMPONENTS.items()
+        if name != "input_ids" and not facts.why_missing(name)
+    }
+
+
+def components(places):
+    reads = ", ".join(f"{name}=r.{place}" for name, place in places.items())
+    writes = ", ".join(
+        f"{name}_written=run(rows.clean) {{ {place} @ [1, -1] <- it * 0.5 + 0.25 }}.logits @ -1"
+        for name, place in places.items()
+    )
+    return f'r = run(rows.clean)\nsave {reads}, {writes} to "x.safetensors"'
+
+
+def gradients(places):
+    saved = ", ".join(f"{name}=grad(m, r.{place})" for name, place in places.items())
+    return f'r = run(rows.clean)\nm = cross_entropy(r, rows.answer)\nsave {saved} to "x.safetensors"'
+
+
+PATCHING = """
+    sweep layer in layers
+    source = run(rows.corrupt)
+    r = run(rows.clean) { block_output[layer] @ var("who") <- source.block_output[layer] @ var("who") }
+    lensed = run(rows.clean) { mlp_output[layer] @ -1 <- it * entropy(unembed(it)) * 0.1 }
+    save difference=logit_diff(r, rows.answer, rows.wrong), spread=mean(entropy(r), by=rows.kind), lensed=entropy(lensed) to "x.json"
+    save normed=lensed.ln_final @ -1, cat=run(rows.clean).ln_final @ text("cat"), columns=r.logits[unit=[3, 9]] @ -1 to "x.safetensors"
+"""
+WEIGHTS = """
+    r = run(rows.clean)
+    save direct=token_logit(unembed(r.mlp_output[1] @ -1, frozen=r), rows.answer), row=unembedding("cat") to "x.safetensors"
+"""
+GENERATION = """
+    r = run(rows.clean, generate=4) { mlp_output[1] @ generated <- it + this.block_input[1] @ 1 }
+    sampled = run(rows.clean, generate=3, temperature=1, seed=2)
+    save tokens=r.tokens, state=r.block_output[1], sampled=sampled.tokens to "x.safetensors"
+    save text=r.text to "text.json"
+"""
+FIT = """
+    def loss(space) {
+      site = block_output[1] @ var("who") via space
+      return cross_entropy(run(rows.clean) { site <- run(rows.corrupt).site }, rows.answer)
+    }
+    s = subspace(2)
+    t = fit(s, minimize=loss(s), epochs=2, pairs=3, lr=0.02)
+    save curve=history(t), after=loss(t) to "x.json"
+"""
+DOCUMENTS = {
+    "components": components,
+    "patching": lambda _: PATCHING,
+    "weights": lambda _: WEIGHTS,
+    "generation": lambda _: GENERATION,
+    "gradients": gradients,
+    "fit": lambda _: FIT,
+}
+
+
+def run_on(lab, engine, body, optimizing=True, options="", batch_size=None):
+    checked = lab.checked(body, options, optimizing=optimizing, setting=Setting(engine=engine))
+    model = None if engine == "ndif" else lab.models.loaded(lab.model_folder, checked.program.model.dtype)
+    report = run_document(checked, None, RunOptions(engine, batch_size=batch_size, timeout=600), model)
+    return Measured(checked, report.finished, report.work)
+
+
+def agree(got, wanted):
+    assert list(got) == list(wanted) != []
+    for name in wanted:
+        assert (got.states[name] == wanted.states[name]).all(), name
+        if name == "text":
+            assert got.column("value", name) == wanted.column("value", name)
+        else:
+            close(got[name], wanted[name])
+
+
+def conforms(lab, engine, document, optimizing=True, without=()):
+    body = DOCUMENTS[document]({name: place for name, place in places(lab, engine).items() if name not in without})
+    got, wanted = (run_on(lab, each, body, optimizing) for each in (engine, "hooks"))
+    agree(got, wanted)
+    assert got.work == wanted.work

@@ -1,0 +1,150 @@
+"""The ndif engine, on a stand-in server. `make test-ndif` runs the same documents on a real one."""
+
+import json
+import pathlib
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from conformance import DOCUMENTS, conforms, run_on
+from fake_ndif import FakeServer, Worker, packed
+
+from tracelang.errors import TracelangError
+from tracelang.executors import RunOptions, open_executor
+
+KEY = "made-up-key-0123"
+GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
+
+
+@pytest.fixture(scope="module")
+def worker():
+    worker = Worker()
+    yield worker
+    worker.close()
+
+
+@pytest.fixture
+def server(worker, monkeypatch):
+    server = FakeServer(worker)
+    monkeypatch.setenv("NDIF_HOST", server.address)
+    monkeypatch.setenv("NDIF_API_KEY", KEY)
+    monkeypatch.setattr("tracelang.runtime.engines.ndif._PAUSES", (0, 0, 0))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def run(lab, cli):
+    return lambda *more, options="": cli(
+        "run", lab.write(GOOD, options), "--engine", "ndif", "--out", lab.folder / "out", *more
+    )
+
+
+def test_every_component_on_every_family(family, server):
+    conforms(family, "ndif", "components")
+
+
+@pytest.mark.parametrize("document", DOCUMENTS)
+@pytest.mark.parametrize(("name", "optimizing"), [("llama", True), ("gpt2", False)])
+def test_conformance_in_one_job(lab, server, name, optimizing, document):
+    conforms(lab.on(name), "ndif", document, optimizing)
+    assert len(server.jobs) == 1
+
+
+def test_no_weights_are_loaded_and_only_saves_come_back(lab, server, run):
+    with mock.patch("tracelang.executors.load_model", side_effect=AssertionError):
+        done = run()
+    assert (done.status, done.err) == (0, "")
+    record = json.loads((lab.folder / "out/run.json").read_text())
+    assert (record["engine"], record["remote"], record["served_dtype"]) == ("ndif", True, "torch.float32")
+    assert "server transformers" in record["versions"]
+    assert len(server.result) < 2000  # the logits alone would be 8,000 bytes at one token a row
+
+
+def test_the_key_goes_only_to_the_api(lab, server, run):
+    done = run("--json")
+    assert set(server.requests) == {("/request", KEY), ("/response/1", KEY), ("/result", None)}
+    assert KEY not in done.out + done.err + "".join(path.read_text() for path in (lab.folder / "out").iterdir())
+
+
+def test_the_status_is_shown_on_a_terminal(lab, server, capsys, monkeypatch):
+    server.script = [None, (404, {}), (200, {"id": "1", "status": "QUEUED", "description": "Position 3."})]
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    checked = lab.checked(GOOD)
+    open_executor(checked, RunOptions("ndif")).execute(checked.program)
+    shown = capsys.readouterr().err
+    assert shown.index("received") < shown.index("queued: Position 3.") < shown.index("completed")
+
+
+def test_a_job_outlives_lost_connections(lab, server):
+    server.script = [(503, {}), None, "drop", "drop", None, "drop"]
+    conforms(lab, "ndif", "patching")
+    assert (len(server.jobs), server.script) == (1, [])
+
+
+def test_a_refusal_on_the_server_keeps_its_code_and_span(lab, server):
+    with pytest.raises(TracelangError) as caught:
+        run_on(lab, "ndif", 'save x=entropy(run(rows.clean) { ln_final <- where(it, norm(it) < 0) }) to "x.json"')
+    assert (caught.value.fields["code"], caught.value.span.line) == ("unresolved_write", 2)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return pathlib.Path.touch, (self.path,)
+
+
+def test_a_result_cannot_run_code(lab, server, run):
+    server.run = lambda *_: packed({"reply": Touch(lab.folder / "touched")})
+    assert run("--json").json["diagnostics"][0]["code"] == "remote_failed"
+    assert not (lab.folder / "touched").exists()
+
+
+def error(text):
+    return [None, (200, {"id": "1", "status": "ERROR", "description": text})]
+
+
+FAILURES = [
+    ("bad_api_key", [(401, {"detail": "Missing or invalid API key."})]),
+    ("bad_api_key", [(400, {"detail": f"Invalid API key format: '{KEY}'."})]),
+    ("model_unavailable", error("Could not deploy this model. No such repository")),
+    ("version_mismatch", [(400, {"detail": "Client python version 3.11 is below the minimum supported 3.12."})]),
+    ("version_mismatch", error("Your request payload could not be read (AttributeError: x).")),
+    ("connection_failed", ["drop"] * 4),
+    ("connection_failed", [None, *["drop"] * 4]),
+    ("connection_failed", [None, None, *[(503, {})] * 4]),
+    ("remote_failed", error(f"Traceback:\n  header {KEY}\nKeyError: {KEY} \x1b[2J")),
+    ("remote_failed", [(500, {"detail": "Internal server error."})]),
+    ("remote_failed", [(200, b"<html>")]),
+    ("remote_failed", [None, None, (200, b"cut short")]),
+    ("remote_failed", [None, None, (404, b"")]),
+]
+
+
+@pytest.mark.parametrize(("code", "script"), FAILURES)
+def test_a_failure_is_a_refusal_that_leaves_nothing_and_hides_the_key(lab, server, run, code, script):
+    server.run, server.script = lambda *_: b"", list(script)
+    done = run("--json")
+    assert (done.status, done.json["diagnostics"][0]["code"]) == (1, code)
+    assert KEY not in done.out + done.err and "\\u001b" not in done.out
+    assert not any((lab.folder / "out").glob("*"))
+
+
+def test_a_key_that_is_no_header_is_not_sent_or_shown(server, run, monkeypatch):
+    monkeypatch.setenv("NDIF_API_KEY", f"{KEY}\né")
+    done = run()
+    assert ("bad_api_key" in done.err, KEY in done.err, server.requests) == (True, False, [])
+
+
+def test_another_dtype_or_commit_is_a_warning(lab, server):
+    checked = lab.checked(GOOD)
+    reply = {"outcome": ([], [], {}, None), "dtype": str(torch.bfloat16), "commit": "b" * 40, "versions": {}}
+    server.run = lambda *_: packed({"reply": reply})
+    executor = open_executor(checked, RunOptions("ndif"))
+    executor.checkpoint = mock.Mock(commit="a" * 40)
+    executor.execute(checked.program)
+    assert [each.code for each in executor.warnings] == ["served_differently"] * 2
+    assert executor.served_dtype == "torch.bfloat16"
