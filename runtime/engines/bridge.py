@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import types
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -61,8 +62,9 @@ def standardized(model: Any) -> Iterator[Any]:
                 restore.callback(_put_back, vars(module), name, vars(module).get(name))
         restore.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
-        # Its own check refuses models that run well. Ours is of the numbers.
-        yield wrap(model, check_renaming=False)
+        with warnings.catch_warnings(action="ignore"):
+            root = wrap(model, check_renaming=False)  # the engines check the numbers instead
+        yield root
 
 
 def _put_back(holder: dict[str, Any], name: str, value: Any) -> None:

@@ -27,7 +27,7 @@ class SandboxedEngine(TracedEngine):
     def __init__(self, root: Any, family: Family, eager: bool, decode: Decode):
         super().__init__(root, family, eager, decode)
         self.tracing = False
-        self.one_token = {"input_ids": torch.zeros(1, 1, dtype=torch.long), "use_cache": False}
+        self.one_token: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.long), "use_cache": False}
         embedded = self._called(self.embedding, self.one_token["input_ids"])
         self.dtype, self.device = embedded.dtype, embedded.device
 
