@@ -59,9 +59,9 @@ def settings(home):
     }
 
 
-def wait_for(address, log):
+def wait_for(address, started, log):
     deadline = time.monotonic() + 600
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and all(process.poll() is None for process in started):
         try:
             if httpx.get(address, timeout=30).status_code < 500:
                 return
@@ -84,9 +84,9 @@ def server(models):
         commands = [["redis-server", "--bind", "127.0.0.1", "--save", ""], store, ["bash", services / "ray/start.sh"]]
         started = [subprocess.Popen(command, **options) for command in commands]
         try:
-            wait_for("http://127.0.0.1:9000", log)
+            wait_for("http://127.0.0.1:9000", started, log)
             started.append(subprocess.Popen(["bash", services / "api/start.sh"], **options))
-            wait_for(f"{HOST}/status", log)
+            wait_for(f"{HOST}/status", started, log)
             entries = [
                 {"checkpoint": name, "model_key": model_key(str(models.folder(name)), "main"), "size_bytes": 1 << 20}
                 for name in HOSTED
