@@ -69,13 +69,15 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
     layers, repeated = model.layers, repeats(nodes)
     wanted: dict[Run, list[Cells]] = {}
     for node in nodes:
-        if isinstance(node, Read | Gradient) and node.run.causal:
+        if isinstance(node, Read | Gradient) and node.run.causal and (model.declared or not node.run.generation):
             wanted.setdefault(node.run, []).append(node.cells)
     cones = {run: Cone(_whole_prefix(run, cells, [], layers)) for run, cells in wanted.items()}
     bases: set[Run] = set()
     for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
         base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
         offers = {run: _after(run, count, wanted[run], layers) for run in members if run not in bases}
+        if not model.declared:  # its attention cannot be handed a base's keys
+            offers = {run: offer._replace(starts=(0,) * len(run.ids)) for run, offer in offers.items()}
         gains = {run: block_tokens(cones[run].rectangle) - block_tokens(offer) for run, offer in offers.items()}
         gains = {run: gain * repeated.get(run, 1) for run, gain in gains.items() if gain > 0}
         if not gains:
