@@ -2,13 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-browser test-vscode test-neovim test-wheel lint docs gallery bench bench-growth clean
+.PHONY: run test test-browser test-vscode test-neovim test-wheel test-ndif lint docs gallery bench bench-growth clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The conformance suite on a real NDIF server, on the CPU. It needs Linux, micromamba, unshare and ip.
+test-ndif: $(INSTALLED) build/ndif/.installed
+	tests/ndif/isolated.sh $(BIN)/pytest -q tests/ndif
+
+build/ndif/.installed:
+	micromamba create --quiet --yes --prefix $(abspath build/ndif) --channel conda-forge \
+		python=3.12 pip pytorch-cpu redis-server seaweedfs
+	build/ndif/bin/pip install --quiet "ndif[api,ray]==0.1.2" transformers==5.22.2
+	touch $@
 
 # Needs Chromium on the PATH.
 test-browser: $(INSTALLED)

@@ -39,7 +39,7 @@ def test_a_saved_csv_has_no_formula(lab, cli):
         rows = list(csv.DictReader(file))
     assert [row["value"] for row in rows] == [*(f"'{text}" for text in texts), "-1.5"]
     assert [row["example_id"] for row in rows[:-1]] == [f"'{text}" for text in texts]
-    assert ",\"'=a;=1\"," in (lab.folder / "x.csv").read_text()
+    assert ',"\'=a;=1",' in (lab.folder / "x.csv").read_text()
 
 
 def rendered(template, content="hi"):

@@ -22,7 +22,7 @@ from tracelang.compiler.inputs.checkpoints import WEIGHTS_INDEX, Checkpoint, cac
 from tracelang.compiler.program import Program
 from tracelang.errors import TracelangError, refusal
 from tracelang.executors import LocalExecutor, RunOptions, load_for
-from tracelang.provenance import code_digest, served_by
+from tracelang.provenance import code_digest
 from tracelang.runtime.core.interpreter import Outcome
 
 _PART_BYTES = 1 << 28
@@ -66,7 +66,7 @@ class Worker:
         return None
 
     def execute(self, program: Program) -> tuple[Outcome, dict[str, Any]]:
-        return self.executor.execute(program), served_by(self.executor)
+        return self.executor.execute(program), self.executor.served
 
 
 @contextmanager

@@ -9,13 +9,16 @@ from typing import Any
 import tracelang
 from tracelang import compiler, grammar, runtime, stdlib
 from tracelang.compiler.checked import Checked
-from tracelang.executors import Executor, RunOptions
+from tracelang.errors import Diagnostic, warning
+from tracelang.executors import RunOptions
 
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
 
 
-def served_by(executor: Executor) -> dict[str, Any]:
-    return {"served_dtype": executor.served_dtype}
+def differences(served: Sequence[dict[str, Any]]) -> list[Diagnostic]:
+    """They are kept with each cached piece, so that a later run warns as the first did."""
+    found = dict.fromkeys((message, remedy) for each in served for message, remedy in each["differences"])
+    return [warning("served_differently", message, remedy).diagnostic for message, remedy in found]
 
 
 def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
@@ -49,9 +52,10 @@ def record(checked: Checked, options: RunOptions, served: Sequence[dict[str, Any
         "remote": options.engine == "ndif",
         "batch_size": options.batch_size,
         "optimized": checked.optimizing,
-        "versions": {name: metadata.version(name) for name in _VERSIONS},
+        "versions": {name: metadata.version(name) for name in _VERSIONS}
+        | {name: version for each in served for name, version in each["versions"].items()},
         "tracelang": code_digest(),
-        "served_dtype": ", ".join(sorted({each["served_dtype"] for each in served})) or None,
+        "served_dtype": ", ".join(sorted({each["dtype"] for each in served})) or None,
         "model": {
             "key": _portable(checked.checkpoint.key),
             "revision": checked.ctx.options.revision,

@@ -41,6 +41,7 @@ def run_document(checked: Checked, out: Path | None, options: RunOptions, model:
     manifest = settled(checked.manifest, results, texts)
     finished = Finished(manifest, results, checked.ctx.tokenizer.decode, provenance.stamp(checked, options))
     found, record = [checked.worded(each) for each in findings(finished)], provenance.record(checked, options, served)
+    found += provenance.differences(served)
     written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished, record), record)
     return Report(written, work, found, finished)
 
@@ -56,7 +57,7 @@ def _compute(
     new_shelf: NewShelf = InMemory if disk is None else Spool(disk).shelf
     if options.cache is None and options.ray is None:
         executor = open_executor(checked, options, model)
-        outcome, served = executor.execute(checked.program, new_shelf), provenance.served_by(executor)
+        outcome, served = executor.execute(checked.program, new_shelf), executor.served
         return Computed(pieces_of(outcome, checked.roots, served), outcome.work, [served])
 
     def open_workers() -> AbstractContextManager[Workers]:
@@ -78,7 +79,7 @@ class _OneWorker:
 
     def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, Served]]:
         for at, program in enumerate(programs):
-            yield at, self.executor.execute(program, self.new_shelf), provenance.served_by(self.executor)
+            yield at, self.executor.execute(program, self.new_shelf), self.executor.served
 
 
 def _documents(checked: Checked) -> dict[str, bytes]:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tracelang.compiler.families import FAMILIES, Family
-from tracelang.compiler.inputs.model_facts import _facts
+from tracelang.compiler.inputs.model_facts import facts_of
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.runtime.engines.loading import DTYPES
 
@@ -48,7 +48,7 @@ class GivenModel:
             "config": text.to_dict() | {alias: getattr(text, alias, None) for alias in text.attribute_map},
             "generation": {"eos_token_id": getattr(generation, "eos_token_id", None)},
         }
-        self.facts = _facts(config.model_type, self.description["config"])
+        self.facts = facts_of(config.model_type, self.description["config"])
         self.family: Family = FAMILIES[self.facts.family]
         self.key = f"{type(self.whole).__name__} in memory"
         self.origin: tuple[str, str] = (str(config.name_or_path), getattr(config, "_commit_hash", None) or "main")
