@@ -12,6 +12,7 @@ from fake_ndif import FakeServer, Worker, packed
 
 from tracelang.errors import TracelangError
 from tracelang.executors import RunOptions, open_executor
+from tracelang.provenance import differences
 
 KEY = "made-up-key-0123"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
@@ -146,5 +147,5 @@ def test_another_dtype_or_commit_is_a_warning(lab, server):
     executor = open_executor(checked, RunOptions("ndif"))
     executor.checkpoint = mock.Mock(commit="a" * 40)
     executor.execute(checked.program)
-    assert [each.code for each in executor.warnings] == ["served_differently"] * 2
-    assert executor.served_dtype == "torch.bfloat16"
+    assert [each.code for each in differences([executor.served])] == ["served_differently"] * 2
+    assert executor.served["dtype"] == "torch.bfloat16"

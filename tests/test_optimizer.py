@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tracelang.compiler.ir.printer import print_graph
 from tracelang.compiler.ir.verify import verify
 from tracelang.errors import EngineError
+from tracelang.runtime.core import lanes
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.engines import kernels
 from tracelang.runtime.engines.hooks import HooksEngine
@@ -224,3 +225,16 @@ def documents(draw):
 @given(document=documents(), batch_size=st.sampled_from([None, 3]))
 def test_random_documents_agree_with_the_plain_path(lab, name, document, batch_size):
     lab.on(name).both(document, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_points_that_share_a_prefix_attend_together_and_a_nan_stays_in_its_own(lab, name):
+    with mock.patch.object(lanes, "Bundles", wraps=lanes.Bundles) as bundled:
+        got = lab.on(name).both("""
+            sweep at in [-1, -2, 0]
+            sweep divisor in [1, 0, 2, 3]
+            save x=entropy(run(rows.clean) { mlp_output[0] @ at <- it / divisor }) to "x.json"
+            save y=entropy(run(rows.corrupt) { mlp_output[1] @ at <- it * divisor }) to "y.json"
+        """)
+    assert bundled.called
+    assert got["x"].isnan().all(-1).tolist() == got["x"].isnan().any(-1).tolist() == [[False, True, False, False]] * 3

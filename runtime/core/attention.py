@@ -18,7 +18,7 @@ class EqualRows:
     """A batch of whole rows of one length, under the model's own mask."""
 
     def __init__(self, count: int, length: int):
-        self.shape = (count, length)
+        self.shape, self.bundled = (count, length), None
 
     def padded(self, flat: Tensor) -> Tensor:
         return flat.unflatten(0, self.shape)  # type: ignore[no-any-return]
@@ -51,6 +51,28 @@ def attend(
     query, key, value = (
         taps.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
+    settings = (taps, layer, mask, scaling, softcap, eager, fp32_scores)
+    z = None
+    if lanes.bundled is not None and not eager and not torch.is_grad_enabled():
+        z = _mixed(lanes.bundled, query, key, value, *settings)
+    if z is None or not bool(z.sum(dtype=torch.float32).isfinite()):  # one lane's NaN may have spoiled its bundle
+        z = _mixed(lanes, query, key, value, *settings)
+    return taps.visit(Site("attention_z", layer), z)
+
+
+def _mixed(
+    lanes: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    taps: Taps,
+    layer: int,
+    mask: Tensor | None,
+    scaling: float,
+    softcap: float | None,
+    eager: bool,
+    fp32_scores: bool,
+) -> Tensor:
     heads, groups = query.shape[1], query.shape[1] // key.shape[1]
     key, value = (each.transpose(1, 2) for each in lanes.keys_and_values(layer, key, value))
     visible = lanes.visible(layer, mask, query.device)  # (lane, query, key)
@@ -70,7 +92,7 @@ def attend(
         repeated = (visible.repeat(1, groups, 1) if groups > 1 else visible)[:, None]
         mixed = torch.nn.functional.scaled_dot_product_attention(query, key, value, repeated, scale=scaling)
     z: Tensor = lanes.flat(mixed.reshape(count, heads, queries, -1).transpose(1, 2))
-    return taps.visit(Site("attention_z", layer), z)
+    return z
 
 
 def _visit_pattern(lanes: Any, taps: Taps, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:

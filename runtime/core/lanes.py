@@ -11,6 +11,8 @@ from tracelang.compiler.program import Keep
 from tracelang.runtime.core.schedule import Lane, shared_cells
 from tracelang.runtime.core.values import CPU, integers
 
+_BUNDLE_TOKENS = 32
+
 
 class Kept:
     """Streams, keys and values, after any writes: each row's tokens, end to end.
@@ -110,6 +112,11 @@ class PackedLanes:
         self.sources = sources.to(device)
         self.distance = ((starts[:, None] + own)[:, :, None] - keys).to(device)
         self.masks: dict[int | None, Tensor] = {}
+        self.bundled: Bundles | None = None
+        if base is not None and self.prefix is not None:
+            bundles = _bundles(lanes)
+            if 2 * len(bundles) <= len(lanes):
+                self.bundled = Bundles(self, lanes, bundles, base, device)
 
     def padded(self, flat: Tensor) -> Tensor:
         return flat.reshape(*self.shape, *flat.shape[1:]) if self.even else _gather(flat, self.queries)
@@ -135,6 +142,53 @@ class PackedLanes:
             causal = self.distance >= 0
             self.masks[window] = causal if window is None else causal & (self.distance < window)
         return self.masks[window].to(device)
+
+
+def _bundles(lanes: Sequence[Lane]) -> list[list[int]]:
+    """Short lanes of one row, by their places in the batch."""
+    bundles: list[list[int]] = []
+    newest: dict[int, tuple[list[int], int]] = {}
+    for at, lane in enumerate(lanes):
+        bundle, tokens = newest.get(lane.row, ([], _BUNDLE_TOKENS))
+        if tokens + lane.stop - lane.start > _BUNDLE_TOKENS:
+            bundle, tokens = [], 0
+            bundles.append(bundle)
+        bundle.append(at)
+        newest[lane.row] = (bundle, tokens + lane.stop - lane.start)
+    return bundles
+
+
+class Bundles(PackedLanes):
+    """The same lanes, with several of a row in one sequence, so that the row's prefix is copied once for them all.
+
+    Only the mask keeps those lanes apart, which a NaN would cross, and a key's place is not its position.
+    """
+
+    def __init__(
+        self, apart: PackedLanes, lanes: Sequence[Lane], bundles: list[list[int]], base: Kept, device: torch.device
+    ):
+        self.base, self.sinks, self.windows = base, apart.sinks, apart.windows
+        self.even, self.cached, self.masks = False, False, {}
+        starts, lengths = integers([(lane.start, lane.stop - lane.start) for lane in lanes]).T
+        firsts, total = lengths.cumsum(0) - lengths, int(lengths.sum())
+        ends = (firsts + lengths).tolist()
+        rows = [[token for at in own for token in range(ends[at - 1] if at else 0, ends[at])] for own in bundles]
+        width = max(map(len, rows))
+        queries = integers([row + row[:1] * (width - len(row)) for row in rows])
+        real = torch.arange(width, device=CPU) < integers(list(map(len, rows)))[:, None]
+        lane = torch.repeat_interleave(lengths)[queries]
+        start = starts[lane]
+        position, keys = start + queries - firsts[lane], torch.arange(int(starts.max()), device=CPU)
+        offsets = integers([base.offset(lanes[own[0]]) for own in bundles])[:, None]
+        self.prefix, places = (offsets + torch.minimum(keys, (start.amax(1, True) - 1).clamp(min=0))).unique(
+            return_inverse=True
+        )
+        to_prefix = torch.where(keys < start[:, :, None], position[:, :, None] - keys, -1)
+        together = (lane[:, :, None] == lane[:, None]) & real[:, None]
+        to_own = torch.where(together, position[:, :, None] - position[:, None], -1)
+        self.queries, self.sources = queries.to(device), torch.cat([total + places, queries], 1).to(device)
+        self.real = real.flatten().nonzero()[:, 0][queries[real].argsort()].to(device)
+        self.distance = torch.cat([to_prefix, to_own], 2).to(device)
 
 
 def _gather(flat: Tensor, index: Tensor) -> Tensor:

@@ -12,7 +12,16 @@ _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each spells out, in
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The BLAS that torch calls is Intel's. On other CPUs oneDNN is twice as fast; on theirs, only on rows in order."""
+    if not weight.is_contiguous() and _is_intel():
+        return torch.nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+@cache
+def _is_intel() -> bool:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return "Intel" in str(capabilities.get("cpu_name"))
 
 
 @cache
@@ -54,7 +63,6 @@ def _kernel_for(module: Any) -> Any:
         return partial(torch.nn.functional.gelu, approximate="tanh")
     if type(module) is not torch.nn.Linear and name != "Conv1D":
         return None
-    # On a CPU, oneDNN is about twice as fast as the BLAS that torch calls. It needs no packed copy of the weights.
     weight = module.weight if name == "Linear" else module.weight.T
     fits = weight.device.type == "cpu" and weight.dtype == torch.float32 and _onednn_agrees()
     return partial(_linear, weight, module.bias) if fits else None
