@@ -70,6 +70,7 @@ build/peers/.installed: benchmarks/requirements.txt constraints.txt
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m compileall -q tracelang grammar compiler runtime
 	touch $@
 
 clean:
