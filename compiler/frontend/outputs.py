@@ -1,19 +1,23 @@
 """`save` and `expect`: checks what they declare, and builds the manifest."""
 
-import re
-from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath
 from typing import Any
-from urllib.parse import quote
 
 from tracelang.compiler import manifest
-from tracelang.compiler.frontend import shapes
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.bundles import is_bundle, to_bundle
 from tracelang.compiler.frontend.columns import as_text, convert, per_row
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.generation import final_positions
+from tracelang.compiler.frontend.save_files import (
+    bad_save,
+    check_columns,
+    check_one_shape,
+    check_path,
+    check_plot,
+    expand_path,
+)
 from tracelang.compiler.frontend.sweeps import (
     Failed,
     Labelled,
@@ -27,15 +31,13 @@ from tracelang.compiler.frontend.sweeps import (
 from tracelang.compiler.frontend.tensors import COMPARISONS, as_tensor
 from tracelang.compiler.frontend.values import Column, at_least, require
 from tracelang.compiler.ir.nodes import Op, Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, TensorType
+from tracelang.compiler.ir.types import Anchor, TensorType
 from tracelang.compiler.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
-from tracelang.errors import Span, TracelangError, listing, refusal, suggest
+from tracelang.errors import Span, refusal, suggest
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 
-_FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
-_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
-_OPTIONS = ("title", "eligible_only", "context")
+SAVE_OPTIONS = ("title", "eligible_only", "context")
 
 
 class Outputs:
@@ -53,7 +55,7 @@ class Outputs:
             name = written.name or (written.value.name if isinstance(written.value, s.Name) else None)
             if name is None or any(name == each.name for each in series):
                 message = "This value has no name." if name is None else f"Two values are saved as `{name}`."
-                raise _bad(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
+                raise bad_save(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
             if all(map(is_bundle, cells_of(settle(value)))):
                 self._save_bundles(statement, name, settle(value))
                 return
@@ -63,14 +65,14 @@ class Outputs:
             ]
         self.ctx.span = statement.span
         for name in options:
-            if name not in _OPTIONS:
-                raise refusal("bad_call", f"`save` has no option `{name}`.", suggest(name, _OPTIONS))
+            if name not in SAVE_OPTIONS:
+                raise refusal("bad_call", f"`save` has no option `{name}`.", suggest(name, SAVE_OPTIONS))
         title = require(options["title"], str, "`title`") if "title" in options else None
         only = require(options.get("eligible_only", False), bool, "`eligible_only`")
         context = at_least(options.get("context", 0), 0, "`context`")
         for path in statement.paths:
             self.ctx.span = path.span
-            for filled, parts in _expand(str(path.value), series):
+            for filled, parts in expand_path(str(path.value), series):
                 self._add(SavedFile(filled, parts, title, only, context, path.span))
 
     def _save_bundles(self, statement: s.Save, name: str, value: Any) -> None:
@@ -79,7 +81,7 @@ class Outputs:
         if len(statement.values) > 1 or not all(
             str(path.value).endswith(manifest.TENSOR_FORMAT) for path in statement.paths
         ):
-            raise _bad(
+            raise bad_save(
                 "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
             )
         axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
@@ -91,7 +93,7 @@ class Outputs:
         whole = Series(name, tuple(axis.shown for axis in axes), tuple(found), statement.span)
         for path in statement.paths:
             self.ctx.span = path.span
-            for filled, (own,) in _expand(str(path.value), [whole]):
+            for filled, (own,) in expand_path(str(path.value), [whole]):
                 labels = (
                     ",".join(f"{key}={label}" for key, label in describe_point(axes, point.output).items())
                     for point in own.points
@@ -131,26 +133,22 @@ class Outputs:
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
 
     def _add(self, file: SavedFile) -> None:
-        extension = _check_path(file.path)
+        extension = check_path(file.path)
         folded = file.path.casefold()
         folders = {str(folder) for folder in PurePosixPath(folded).parents}
         if folded in self.files or folded in self._folders or not folders.isdisjoint(self.files):
-            raise _bad(f"Two saves name {file.path}, or one uses it as a folder.", "Give each a path of its own.")
+            raise bad_save(f"Two saves name {file.path}, or one uses it as a folder.", "Give each a path of its own.")
         for series in file.series:
             types = list(dict.fromkeys(self._types[point.output] for point in series.points))
             if extension in manifest.TABLE_FORMATS:
                 limits.SAVED_LINES.check(sum(self._types[point.output].cells for point in series.points))
             elif extension != manifest.PAGE_FORMAT:  # which shows any value, in whatever ways suit it
-                _check_one_shape(series, types, extension)
+                check_one_shape(series, types, extension)
             if extension in manifest.PLOT_FORMATS:
-                _check_plot(series, types)
-        _check_columns(file, extension)
+                check_plot(series, types)
+        check_columns(file, extension)
         self.files[folded] = file
         self._folders |= folders
-
-
-def _bad(message: str, remedy: str, span: Span | None = None) -> TracelangError:
-    return refusal("bad_save", message, remedy, span)
 
 
 def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -229,93 +227,3 @@ def _layout(value: TensorType) -> Layout:
         UNITS[value.metric] if value.metric else None,
         f"{value.metric}/v1" if value.metric else None,
     )
-
-
-def _expand(template: str, series: list[Series]) -> Iterator[tuple[str, tuple[Series, ...]]]:
-    """Each path that a template gives, with the points that go in that file."""
-    wanted = _PLACEHOLDER.findall(template)
-    if not wanted:
-        yield str(PurePosixPath(template)), tuple(series)
-        return
-    variables = [[name for axis in each.axes for name in axis.variables] for each in series]
-    for name in wanted:
-        if not any(name in own for own in variables):
-            remedy = suggest(name, {each for own in variables for each in own}, "Name a sweep that it depends on.")
-            raise _bad(f"The path names `{name}`, and no saved value varies over it.", remedy)
-    by_labels: list[dict[tuple[Any, ...], list[Point]]] = []
-    for each, own in zip(series, variables):
-        by_labels.append({})
-        for point in each.points:
-            labels = dict(zip(own, (label for axis, at in zip(each.axes, point.at) for label in axis.items[at])))
-            by_labels[-1].setdefault(tuple(labels.get(name) for name in wanted), []).append(point)
-    complete = [groups for groups, own in zip(by_labels, variables) if set(wanted) <= set(own)]
-    if not complete:
-        raise _bad(f"No one value varies over all of {listing(wanted)}.", "Save the values apart.")
-    for key in dict.fromkeys(key for groups in complete for key in groups):
-        labels = dict(zip(wanted, key))
-        path = _PLACEHOLDER.sub(lambda found, labels=labels: file_name_part(labels[found[1]]), template)  # type: ignore[misc]
-        parts = (
-            each._replace(points=tuple(groups.get(tuple(labels[n] if n in own else None for n in wanted), ())))
-            for each, own, groups in zip(series, variables, by_labels)
-        )
-        yield str(PurePosixPath(path)), tuple(part for part in parts if part.points)
-
-
-def file_name_part(label: Any) -> str:
-    """Percent-encoding keeps different labels apart, and none can leave its folder."""
-    text = str(label).lower() if isinstance(label, bool) else str(label)
-    safe = "".join(c if c.isalnum() or c in "-_.+=," else quote(c, safe="").replace("~", "%7E") for c in text)
-    return safe if safe.strip(".") else safe.replace(".", "%2E") or "%00"
-
-
-def _check_path(text: str) -> str:
-    path = PurePosixPath(text)
-    if path.is_absolute() or PureWindowsPath(text).drive or ".." in path.parts or "\\" in text:
-        raise _bad(f"{text} is outside the output folder.", "Use a relative path with `/`, and no `..`.")
-    if any(ord(character) < 32 for character in text) or any(len(part.encode()) > 200 for part in path.parts):
-        raise _bad("This path has a control character, or a name of over 200 bytes.", "Use a short, plain name.")
-    first = path.parts[0].casefold() if path.parts else ""
-    if first == "run.json" or first.startswith("document."):
-        raise _bad(f"{path.parts[0]} is written by every run.", "Choose another name.")
-    extension = path.suffix.lower()
-    if extension not in _FORMATS:
-        raise _bad(f"There is no way to save {text}.", f"End the name with one of: {', '.join(_FORMATS)}.")
-    return extension
-
-
-def _check_columns(file: SavedFile, extension: str) -> None:
-    is_table = extension in (*manifest.TABLE_FORMATS, manifest.PAGE_FORMAT)
-    for group in [file.series] if extension in manifest.TABLE_FORMATS else [(each,) for each in file.series]:
-        axes = {axis for series in group for axis in series.axes}
-        dims = {name for series in group for point in series.points for name in point.layout.dims} - (
-            {"row"} if is_table else set()
-        )
-        columns = [name for axis in axes for name in axis.variables] + sorted(dims)
-        if is_table:
-            columns += [f"{axis.variables[0]}_label" for axis in axes if axis.ticks] + list(manifest.FIELDS)
-            columns += ["text"] * ("rank" in dims) + ["context"] * bool(file.context)
-        for name in columns:
-            if columns.count(name) > 1:
-                message = f"{file.path} would have two columns called `{name}`."
-                raise _bad(message, "Rename the sweep variable, or save the values in separate files.")
-
-
-def _check_one_shape(series: Series, types: list[TensorType], extension: str) -> None:
-    shapes_seen = {tuple((d.name, None if d.name in RAGGED_DIMS else len(d)) for d in each.dims) for each in types}
-    if len(shapes_seen) > 1 or len({each.categories for each in types}) > 1:
-        message = f"`{series.name}` has different dimensions at different points, and {extension} needs one shape."
-        raise _bad(message, "Save it as a table, or name the sweep in the path to get a file for each point.")
-
-
-def _check_plot(series: Series, types: list[TensorType]) -> None:
-    for each in types:
-        if each.kind in ("label", "text"):
-            raise _bad(f"`{series.name}` is text, which cannot be plotted.", "Save it as a table.")
-        shapes.without(each, ("row",))  # rows are averaged, so their tokens must pair up
-    sizes = [(axis.variables[0], len({p.at[at] for p in series.points})) for at, axis in enumerate(series.axes)]
-    sizes += [(dim.name, len(dim)) for each in types[:1] for dim in each.dims if dim.name != "row"]
-    varying = [(name, size) for name, size in sizes if size > 1]
-    if len(varying) > 3 or (len(varying) == 3 and min(size for _, size in varying) > manifest.MOST_PANELS):
-        shown = listing(f"{name} ({size})" for name, size in varying)
-        message = f"`{series.name}` varies along {shown}. A plot shows three at most, in {manifest.MOST_PANELS} panels."
-        raise _bad(message, 'Reduce one, pick from it, or name a sweep in the path: "layer={layer}.png".')

@@ -15,6 +15,7 @@ from tracelang.compiler.frontend.columns import keys_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.evaluator import AlreadyReported, Evaluator
 from tracelang.compiler.frontend.model_statement import CHOICES
+from tracelang.compiler.frontend.outputs import SAVE_OPTIONS
 from tracelang.compiler.frontend.sweeps import Labelled, Swept, cells_of
 from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table, This
 from tracelang.compiler.inputs.documents import stdlib_modules
@@ -32,7 +33,6 @@ from tracelang.lsp.text import Cursor, Text, end_of, markdown
 from tracelang.lsp.typing_place import Typing
 
 Items = Iterator[types.CompletionItem]
-_SAVE_OPTIONS = ("title", "eligible_only", "context")
 
 
 def complete(project: Project, analysis: Analysis, cursor: Cursor) -> list[types.CompletionItem]:
@@ -68,7 +68,7 @@ def _items(project: Project, analysis: Analysis, typing: Typing) -> Items:
     elif words[-1:] == ["."]:
         yield from _fields(analysis, _value_before(analysis, typing, len(words) - 1))
     elif words[:1] == ["save"] and "to" in words and typing.before[-1].ends_value:
-        yield from _plain(_SAVE_OPTIONS, Kind.Property, "=")
+        yield from _plain(SAVE_OPTIONS, Kind.Property, "=")
     else:
         if typing.opened and words[-1] in ("(", "[", ","):
             given = typing.arguments(typing.opened[-1])

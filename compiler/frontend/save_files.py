@@ -1,0 +1,110 @@
+"""The files of a `save`: the paths that it names, and whether each format can hold its values."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+from urllib.parse import quote
+
+from tracelang.compiler import manifest
+from tracelang.compiler.frontend import shapes
+from tracelang.compiler.ir.types import RAGGED_DIMS, TensorType
+from tracelang.compiler.manifest import Point, SavedFile, Series
+from tracelang.errors import Span, TracelangError, listing, refusal, suggest
+
+_FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
+_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+
+
+def bad_save(message: str, remedy: str, span: Span | None = None) -> TracelangError:
+    return refusal("bad_save", message, remedy, span)
+
+
+def expand_path(template: str, series: list[Series]) -> Iterator[tuple[str, tuple[Series, ...]]]:
+    """Each path that a template gives, with the points that go in that file."""
+    wanted = _PLACEHOLDER.findall(template)
+    if not wanted:
+        yield str(PurePosixPath(template)), tuple(series)
+        return
+    variables = [[name for axis in each.axes for name in axis.variables] for each in series]
+    for name in wanted:
+        if not any(name in own for own in variables):
+            remedy = suggest(name, {each for own in variables for each in own}, "Name a sweep that it depends on.")
+            raise bad_save(f"The path names `{name}`, and no saved value varies over it.", remedy)
+    by_labels: list[dict[tuple[Any, ...], list[Point]]] = []
+    for each, own in zip(series, variables):
+        by_labels.append({})
+        for point in each.points:
+            labels = dict(zip(own, (label for axis, at in zip(each.axes, point.at) for label in axis.items[at])))
+            by_labels[-1].setdefault(tuple(labels.get(name) for name in wanted), []).append(point)
+    complete = [groups for groups, own in zip(by_labels, variables) if set(wanted) <= set(own)]
+    if not complete:
+        raise bad_save(f"No one value varies over all of {listing(wanted)}.", "Save the values apart.")
+    for key in dict.fromkeys(key for groups in complete for key in groups):
+        labels = dict(zip(wanted, key))
+        path = _PLACEHOLDER.sub(lambda found, labels=labels: _file_name_part(labels[found[1]]), template)  # type: ignore[misc]
+        parts = (
+            each._replace(points=tuple(groups.get(tuple(labels[n] if n in own else None for n in wanted), ())))
+            for each, own, groups in zip(series, variables, by_labels)
+        )
+        yield str(PurePosixPath(path)), tuple(part for part in parts if part.points)
+
+
+def _file_name_part(label: Any) -> str:
+    """Percent-encoding keeps different labels apart, and none can leave its folder."""
+    text = str(label).lower() if isinstance(label, bool) else str(label)
+    safe = "".join(c if c.isalnum() or c in "-_.+=," else quote(c, safe="").replace("~", "%7E") for c in text)
+    return safe if safe.strip(".") else safe.replace(".", "%2E") or "%00"
+
+
+def check_path(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or PureWindowsPath(text).drive or ".." in path.parts or "\\" in text:
+        raise bad_save(f"{text} is outside the output folder.", "Use a relative path with `/`, and no `..`.")
+    if any(ord(character) < 32 for character in text) or any(len(part.encode()) > 200 for part in path.parts):
+        raise bad_save("This path has a control character, or a name of over 200 bytes.", "Use a short, plain name.")
+    first = path.parts[0].casefold() if path.parts else ""
+    if first == "run.json" or first.startswith("document."):
+        raise bad_save(f"{path.parts[0]} is written by every run.", "Choose another name.")
+    extension = path.suffix.lower()
+    if extension not in _FORMATS:
+        raise bad_save(f"There is no way to save {text}.", f"End the name with one of: {', '.join(_FORMATS)}.")
+    return extension
+
+
+def check_columns(file: SavedFile, extension: str) -> None:
+    is_table = extension in (*manifest.TABLE_FORMATS, manifest.PAGE_FORMAT)
+    for group in [file.series] if extension in manifest.TABLE_FORMATS else [(each,) for each in file.series]:
+        axes = {axis for series in group for axis in series.axes}
+        dims = {name for series in group for point in series.points for name in point.layout.dims} - (
+            {"row"} if is_table else set()
+        )
+        columns = [name for axis in axes for name in axis.variables] + sorted(dims)
+        if is_table:
+            columns += [f"{axis.variables[0]}_label" for axis in axes if axis.ticks] + list(manifest.FIELDS)
+            columns += ["text"] * ("rank" in dims) + ["context"] * bool(file.context)
+        for name in columns:
+            if columns.count(name) > 1:
+                message = f"{file.path} would have two columns called `{name}`."
+                raise bad_save(message, "Rename the sweep variable, or save the values in separate files.")
+
+
+def check_one_shape(series: Series, types: list[TensorType], extension: str) -> None:
+    shapes_seen = {tuple((d.name, None if d.name in RAGGED_DIMS else len(d)) for d in each.dims) for each in types}
+    if len(shapes_seen) > 1 or len({each.categories for each in types}) > 1:
+        message = f"`{series.name}` has different dimensions at different points, and {extension} needs one shape."
+        raise bad_save(message, "Save it as a table, or name the sweep in the path to get a file for each point.")
+
+
+def check_plot(series: Series, types: list[TensorType]) -> None:
+    for each in types:
+        if each.kind in ("label", "text"):
+            raise bad_save(f"`{series.name}` is text, which cannot be plotted.", "Save it as a table.")
+        shapes.without(each, ("row",))  # rows are averaged, so their tokens must pair up
+    sizes = [(axis.variables[0], len({p.at[at] for p in series.points})) for at, axis in enumerate(series.axes)]
+    sizes += [(dim.name, len(dim)) for each in types[:1] for dim in each.dims if dim.name != "row"]
+    varying = [(name, size) for name, size in sizes if size > 1]
+    if len(varying) > 3 or (len(varying) == 3 and min(size for _, size in varying) > manifest.MOST_PANELS):
+        shown = listing(f"{name} ({size})" for name, size in varying)
+        message = f"`{series.name}` varies along {shown}. A plot shows three at most, in {manifest.MOST_PANELS} panels."
+        raise bad_save(message, 'Reduce one, pick from it, or name a sweep in the path: "layer={layer}.png".')
