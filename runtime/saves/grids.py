@@ -17,6 +17,10 @@ class Scale(NamedTuple):
     ticks: list[str]
     numbers: list[float] | None  # where its items are quantities, to draw a line through
 
+    @property
+    def is_ragged(self) -> bool:
+        return self.name.split(" ")[0] in RAGGED
+
 
 class Grid(NamedTuple):
     name: str

@@ -8,17 +8,15 @@ from typing import NamedTuple
 
 import matplotlib.image
 import numpy as np
-from matplotlib.colors import Colormap, Normalize, to_hex
+from matplotlib.colors import to_hex
 
-from tracelang.runtime.saves.grids import RAGGED, Grid, Scale
-from tracelang.runtime.saves.plots import ink_on
+from tracelang.runtime.saves.drawing import MOST_WORDS, Colours, ink_on
+from tracelang.runtime.saves.grids import Grid, Scale
 from tracelang.runtime.saves.results import Array
 
-Colours = tuple[Colormap, Normalize]
 LONGEST_SIDE = 4096
 _WIDTH = 900  # of the page's column, in CSS pixels
 _LINE = 13  # the room that a label needs
-_MOST_WORDS = 600
 _MOST_LABELLED = 16
 
 
@@ -66,7 +64,7 @@ def data_uri(kind: str, content: bytes) -> str:
 
 def sides_last(grid: Grid) -> Grid:
     """At least two scales, of which the last two are a panel's. A pattern's queries and keys stay together."""
-    ragged = [scale.name.split(" ")[0] in RAGGED for scale in grid.scales]
+    ragged = [scale.is_ragged for scale in grid.scales]
     order = sorted(range(len(ragged)), key=lambda at: ragged[at] and len(ragged) > 2)
     scales = [Scale("", [""], None)] * (2 - len(order)) + [grid.scales[at] for at in order]
 
@@ -81,13 +79,13 @@ def heatmaps(grid: Grid, colours: Colours, most_panels: int) -> Heatmaps:
     """The first panels of a grid that `sides_last` has arranged."""
     *facets, rows, columns = grid.scales
     count = math.prod(len(scale.ticks) for scale in facets)
-    worded = grid.words is not None and grid.means.size <= _MOST_WORDS
+    worded = grid.words is not None and grid.means.size <= MOST_WORDS
     labelled = count <= _MOST_LABELLED or worded
     across = None if labelled or len(facets) < 2 or len(facets[-1].ticks) > 16 else len(facets[-1].ticks)
     room = _WIDTH - 140 if count == 1 else 280 if labelled else _WIDTH // (across or 8) - 7
     width = 76 if worded else max(1, min(room // len(columns.ticks), 40))
     height = 24 if worded else max(1, min(max(width, _LINE * labelled), room // len(rows.ticks), 30))
-    width = height if all(scale.name.split(" ")[0] in RAGGED for scale in (rows, columns)) else width
+    width = height if all(scale.is_ragged for scale in (rows, columns)) else width
     places = itertools.islice(np.ndindex(grid.means.shape[:-2]), most_panels)
     panels = [_panel(grid, place, colours, worded) for place in places]
     names = " · ".join(scale.name for scale in facets)

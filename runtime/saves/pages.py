@@ -13,6 +13,7 @@ from typing import IO, Any
 import jinja2
 
 from tracelang.compiler.manifest import SavedFile
+from tracelang.runtime.saves.drawing import shortened
 from tracelang.runtime.saves.results import Finished
 from tracelang.runtime.saves.sections import Room, Section, section_of
 
@@ -62,7 +63,7 @@ def _visible(value: Any) -> Any:
 
 def _one_line(text: str, most: int = 10_000) -> str:
     shown = str(_visible(text)).replace("\n", "↵").replace("\t", "⇥")
-    return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
+    return shortened(shown, most)
 
 
 def _shown(value: Any, digits: int = 6) -> str:

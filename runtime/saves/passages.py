@@ -8,9 +8,8 @@ from matplotlib.colors import to_hex
 
 from tracelang.compiler.manifest import Positions, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, REASONS
+from tracelang.runtime.saves.drawing import Colours, ink_on
 from tracelang.runtime.saves.grids import positions_of
-from tracelang.runtime.saves.heatmaps import Colours
-from tracelang.runtime.saves.plots import ink_on
 from tracelang.runtime.saves.results import Finished, axis_labels, of_row
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens

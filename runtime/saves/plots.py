@@ -12,13 +12,13 @@ import matplotlib
 import matplotlib.rcsetup
 import numpy as np
 from matplotlib import font_manager
-from matplotlib.colors import Colormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from tracelang.compiler.manifest import MOST_PANELS, SavedFile
+from tracelang.runtime.saves.drawing import MOST_WORDS, colour_scale, ink_on, shortened
 from tracelang.runtime.saves.grids import Grid, Scale, grid_of
-from tracelang.runtime.saves.results import Array, Finished
+from tracelang.runtime.saves.results import Finished
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -33,7 +33,6 @@ _STYLE: dict[Any, Any] = {
 }
 _MOST_TICKS = 48
 _MOST_BARS = 64
-_MOST_WORDS = 600
 _ERROR_NOTE = "mean over rows ± standard error"
 
 
@@ -109,7 +108,7 @@ def _panels_first(grid: Grid) -> Grid:
     """A pattern's queries and keys stay together in each panel."""
     if len(grid.scales) < 3:
         return grid
-    ranks = [(len(scale.ticks) > MOST_PANELS, scale.name.split(" ")[0] in ("token", "key")) for scale in grid.scales]
+    ranks = [(len(scale.ticks) > MOST_PANELS, scale.is_ragged) for scale in grid.scales]
     at = ranks.index(min(ranks))
     return grid._replace(
         scales=[grid.scales[at], *grid.scales[:at], *grid.scales[at + 1 :]],
@@ -159,21 +158,6 @@ def _is_geometric(numbers: list[float]) -> bool:
     return 2 < len(numbers) <= 20 and min(numbers) > 0 and float(np.median(numbers)) <= max(numbers) / 10 + min(numbers)
 
 
-def colour_scale(values: Array, unit: str | None) -> tuple[Colormap, Normalize]:
-    """Diverging and centred on zero for signed values. Missing ones are grey."""
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
-    reach = max(-low, high) or 1.0
-    signed = low < 0 or unit == "logit"
-    colours = matplotlib.colormaps["RdBu_r" if signed else "Blues"].with_extremes(bad="0.75")
-    return colours, Normalize(-reach if signed else low if high / 2 < low < high else 0, reach)
-
-
-def ink_on(colour: Any) -> str:
-    """The colour of text that can be read on this one."""
-    return "white" if np.dot(colour[:3], (0.3, 0.59, 0.11)) < 0.52 else "black"
-
-
 def _heatmaps(figure: Any, grid: Grid) -> None:
     *facets, rows, columns = grid.scales
     means = np.ma.masked_invalid(grid.means if facets else grid.means[None])
@@ -191,7 +175,7 @@ def _heatmaps(figure: Any, grid: Grid) -> None:
             aspect="auto",
             interpolation="nearest" if means[at].size < 1e5 else "antialiased",
         )
-        words = None if grid.words is None or means[at].size > _MOST_WORDS else grid.words[at] if facets else grid.words
+        words = None if grid.words is None or means[at].size > MOST_WORDS else grid.words[at] if facets else grid.words
         for (y, x), word in np.ndenumerate(words) if words is not None else ():
             ink = ink_on(colours(norm(means.filled(np.nan)[at, y, x])))
             axes.text(x, y, _drawable(word, 12), ha="center", va="center", fontsize=7, color=ink)
@@ -231,4 +215,4 @@ def _glyphs() -> frozenset[int]:
 def _drawable(text: str, most: int = 60) -> str:
     """Control characters, and those that the font lacks, are shown as escapes and not as empty boxes."""
     shown = "".join(c if c.isprintable() and ord(c) in _glyphs() else c.encode("unicode_escape").decode() for c in text)
-    return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
+    return shortened(shown, most)

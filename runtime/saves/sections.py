@@ -13,9 +13,9 @@ from tracelang.compiler.manifest import Point, Positions, SavedFile, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, Label
 from tracelang.errors import counted
 from tracelang.runtime.saves import grids
+from tracelang.runtime.saves.drawing import Colours, colour_scale
 from tracelang.runtime.saves.heatmaps import (
     LONGEST_SIDE,
-    Colours,
     Heatmaps,
     Legend,
     data_uri,
@@ -24,7 +24,7 @@ from tracelang.runtime.saves.heatmaps import (
     sides_last,
 )
 from tracelang.runtime.saves.passages import Passage, passages
-from tracelang.runtime.saves.plots import colour_scale, write_plot
+from tracelang.runtime.saves.plots import write_plot
 from tracelang.runtime.saves.results import Finished, Result, axis_labels, of_row
 from tracelang.runtime.saves.tables import columns_of, records
 
