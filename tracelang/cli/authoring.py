@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracelang.cli.render import harmless, render_all
-from tracelang.cli.verbs import DONE, REFUSED, Reply
+from tracelang.cli.reply import DONE, REFUSED, Reply
 from tracelang.errors import Diagnostic, TracelangError, counted, refusal
 
 if TYPE_CHECKING:

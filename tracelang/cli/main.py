@@ -13,6 +13,7 @@ from pathlib import Path
 from tracelang import __version__
 from tracelang.cli import authoring, questions, starters, verbs
 from tracelang.cli.render import harmless
+from tracelang.cli.reply import INTERRUPTED, REFUSED, Reply, refused
 from tracelang.errors import TracelangError, refusal
 
 
@@ -61,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     choices = parser.add_subparsers(title="verbs", dest="verb", required=True, metavar="VERB")
 
     def verb(
-        action: Callable[..., verbs.Reply], summary: str, example: str, *parents: argparse.ArgumentParser
+        action: Callable[..., Reply], summary: str, example: str, *parents: argparse.ArgumentParser
     ) -> argparse.ArgumentParser:
         own = choices.add_parser(
             action.__name__,
@@ -133,7 +134,7 @@ def _check_run(args: argparse.Namespace) -> None:
         args.misuse("--ray runs the model on its own workers, and --engine ndif on a server; choose one")
 
 
-def _reply(args: argparse.Namespace) -> verbs.Reply:
+def _reply(args: argparse.Namespace) -> Reply:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' own; ours are diagnostics
@@ -147,10 +148,10 @@ def _reply(args: argparse.Namespace) -> verbs.Reply:
         if not isinstance(error, TracelangError):
             remedy = "This is a fault in Tracelang. Please report it, with the output of `--traceback`."
             error = refusal("internal_error", f"{type(error).__name__}: {error}", remedy)
-        return verbs.refused([error.diagnostic], {})
+        return refused([error.diagnostic], {})
 
 
-def _print(reply: verbs.Reply, as_json: bool) -> int:
+def _print(reply: Reply, as_json: bool) -> int:
     try:
         if reply.remarks and not as_json:
             print(harmless(reply.remarks), file=sys.stderr)
@@ -160,8 +161,8 @@ def _print(reply: verbs.Reply, as_json: bool) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
         if not isinstance(error, BrokenPipeError):  # which is how `| head` ends
             full = refusal("output_failed", f"Cannot print: {error.strerror}.", "Free some space, or print elsewhere.")
-            print(verbs.refused([full.diagnostic], {}).remarks, file=sys.stderr)
-            return verbs.REFUSED
+            print(refused([full.diagnostic], {}).remarks, file=sys.stderr)
+            return REFUSED
     return reply.status
 
 
@@ -176,4 +177,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _print(_reply(args), args.json)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
-        return verbs.INTERRUPTED
+        return INTERRUPTED

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracelang.cli.render import harmless
-from tracelang.cli.verbs import DONE, Reply
+from tracelang.cli.reply import DONE, Reply
 from tracelang.errors import counted, refusal, suggest
 from tracelang.grammar import json_vocabulary as words
 

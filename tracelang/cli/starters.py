@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from tracelang.cli.verbs import DONE, Reply
+from tracelang.cli.reply import DONE, Reply
 from tracelang.errors import refusal, suggest
 
 FOLDER = Path(__file__).parents[1] / "starters"

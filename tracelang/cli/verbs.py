@@ -4,41 +4,15 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracelang.cli.render import harmless, render_all
-from tracelang.errors import Diagnostic, TracelangError, counted
+from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
+from tracelang.errors import TracelangError, counted
 
 if TYPE_CHECKING:
     from tracelang.compiler.compilation import Compilation
-
-DONE, REFUSED, BAD_USAGE, EXPECT_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
-
-
-@dataclass
-class Reply:
-    """`result` goes to stdout and `remarks` to stderr. With `--json`, `text` is the result, or else the remarks."""
-
-    status: int
-    result: str = ""
-    remarks: str = ""
-    diagnostics: list[Diagnostic] = field(default_factory=list)
-    keys: dict[str, Any] = field(default_factory=dict)
-
-    def to_json(self) -> dict[str, Any]:
-        text = "\n".join(filter(None, [self.result, self.remarks])) if self.status == REFUSED else self.result
-        return {
-            "ok": self.status == DONE,
-            "text": text,
-            **self.keys,
-            "diagnostics": [d.to_json() for d in self.diagnostics],
-        }
-
-
-def refused(diagnostics: list[Diagnostic], texts: dict[str, str]) -> Reply:
-    return Reply(REFUSED, remarks=render_all(diagnostics, texts), diagnostics=diagnostics)
 
 
 def _compile(path: Path, args: Namespace) -> Compilation:
