@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.model_statement import model_options
 from tracelang.compiler.frontend.observer import Observer
 from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints import Checkpoint
-from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.inputs.documents import Source, is_json_document
 from tracelang.compiler.inputs.memory import memory_budget
 from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.json_frontend.wording import in_json_terms
@@ -51,7 +51,7 @@ def compile_document(
     try:
         source = setting.source(path)
         compilation.texts[str(path)] = source.text
-        if path.suffix.lower() == ".json" or source.text.lstrip().startswith("{"):
+        if is_json_document(path, source.text):
             return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer)
         compilation.format = "tl"
         document, unparsed = recover_document(source.text, str(path))

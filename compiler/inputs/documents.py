@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelang.compiler.inputs.text import decode
+from tracelang.compiler.inputs.text import decode, with_plain_line_ends
 from tracelang.errors import refusal
 from tracelang.grammar import limits
 
@@ -27,7 +27,11 @@ def read_source(path: Path) -> Source:
         text = decode(content)
     except ValueError as error:
         raise refusal("syntax_error", f"Cannot read {path}: {error}.", "Save it as UTF-8 text.") from None
-    return Source(path, content, text.replace("\r\n", "\n").replace("\r", "\n"))
+    return Source(path, content, with_plain_line_ends(text))
+
+
+def is_json_document(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".json" or text.lstrip().startswith("{")
 
 
 def stdlib_modules() -> dict[str, Path]:

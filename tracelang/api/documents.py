@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracelang.compiler.inputs.documents import Source, read_source
+from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
@@ -42,7 +43,7 @@ def source_from_text(text: str, name: str) -> Source:
     except UnicodeEncodeError as error:
         raise refusal("syntax_error", f"The document is not text: {error.reason}.", "Remove that character.") from None
     limits.DOCUMENT_BYTES.check(len(content))
-    return Source(Path(name), content, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+    return Source(Path(name), content, with_plain_line_ends(text.removeprefix("\ufeff")))
 
 
 def _is_path(text: str) -> bool:

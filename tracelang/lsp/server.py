@@ -12,6 +12,7 @@ from pygls import uris
 from pygls.lsp.server import LanguageServer
 
 from tracelang import __version__
+from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError
 from tracelang.grammar.formatter import format_document
 from tracelang.lsp import completion, diagnostics, hover, json_features, lenses, renaming, symbols
@@ -19,7 +20,7 @@ from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.checking import Checker, OpenDocument
 from tracelang.lsp.json_outline import is_experiment
 from tracelang.lsp.project import Project, real
-from tracelang.lsp.text import Text, with_plain_line_ends
+from tracelang.lsp.text import Text
 
 T = TypeVar("T")
 

@@ -8,13 +8,10 @@ from pathlib import Path
 from lsprotocol import types
 from pygls.workspace import PositionCodec
 
+from tracelang.compiler.inputs.documents import is_json_document
 from tracelang.errors import Span
 
 Cursor = tuple[int, int]  # a line and a column, as in a span
-
-
-def with_plain_line_ends(text: str) -> str:
-    return re.sub("\r\n?", "\n", text)
 
 
 def start_of(span: Span) -> Cursor:
@@ -54,7 +51,7 @@ class Text:
 
     @property
     def is_json(self) -> bool:
-        return self.path.suffix.lower() == ".json" or self.content.lstrip().startswith("{")
+        return is_json_document(self.path, self.content)
 
     def line(self, number: int) -> str:
         return self.lines[number - 1] if number <= len(self.lines) else ""
