@@ -39,6 +39,21 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     return answer
 
 
+def config_fields(config: Any) -> dict[str, Any]:
+    """Also under the names that all families share, such as `hidden_size` for GPT-2's `n_embd`."""
+    return {**config.to_dict(), **{alias: getattr(config, alias, None) for alias in config.attribute_map}}
+
+
+def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
+    template = tokenizer.chat_template
+    return {
+        "tokenizer": tokenizer.backend_tokenizer.to_str(),
+        "split_special_tokens": tokenizer.split_special_tokens,
+        "special_tokens": json.loads(json.dumps(tokenizer.special_tokens_map, default=str)),
+        "chat_template": template.get("default") if isinstance(template, dict) else template,
+    }
+
+
 def _question(folder: Path) -> str:
     digest = hashlib.sha256(f"{_ANSWER_FORMAT} {metadata.version('transformers')}".encode())
     for name in DESCRIPTION_FILES:
@@ -65,17 +80,12 @@ def _answer(folder: Path) -> str:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ValueError("it has no tokenizer files")
-        aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}
-        template = tokenizer.chat_template
         generation = folder / "generation_config.json"
         answer = {
-            "config": config.to_dict() | aliases,
+            "config": config_fields(config),
             "generation": json.loads(generation.read_bytes()) if generation.is_file() else {},
-            "tokenizer": tokenizer.backend_tokenizer.to_str(),
-            "split_special_tokens": tokenizer.split_special_tokens,
             "padding_side": tokenizer.padding_side,
-            "special_tokens": tokenizer.special_tokens_map,
-            "chat_template": template.get("default") if isinstance(template, dict) else template,
+            **tokenizer_fields(tokenizer),
         }
     except Exception as error:  # a damaged file can fail in any way
         answer = {"fault": (str(error).strip().splitlines() or [type(error).__name__])[0]}

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from tracelang.compiler.families import FAMILIES, Family
+from tracelang.compiler.inputs.ask_transformers import config_fields
 from tracelang.compiler.inputs.model_facts import facts_of
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.runtime.engines.loading import DTYPES
@@ -42,10 +43,9 @@ class GivenModel:
             raise unsupported(
                 f"the components of a `{config.model_type}` model are not known", f"Use one of: {titles}."
             )
-        text = config.get_text_config()
         generation = getattr(self.core, "generation_config", None)
         self.description: dict[str, Any] = {
-            "config": text.to_dict() | {alias: getattr(text, alias, None) for alias in text.attribute_map},
+            "config": config_fields(config.get_text_config()),
             "generation": {"eos_token_id": getattr(generation, "eos_token_id", None)},
         }
         self.facts = facts_of(config.model_type, self.description["config"])

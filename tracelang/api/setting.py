@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracelang.api.documents import UNNAMED_MODEL
 from tracelang.api.tables import table_file
-from tracelang.compiler.inputs.ask_transformers import describe
+from tracelang.compiler.inputs.ask_transformers import describe, tokenizer_fields
 from tracelang.compiler.inputs.checkpoints import Checkpoint, find_checkpoint
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.inputs.model_facts import ModelFacts
@@ -103,13 +103,7 @@ def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
     if not hasattr(tokenizer, "backend_tokenizer"):
         message = f"`tokenizer` is a `{type(tokenizer).__name__}`, not one of transformers' fast tokenizers."
         raise refusal("bad_tokenizer", message, "Pass what `AutoTokenizer.from_pretrained` returns.")
-    template = tokenizer.chat_template
-    description = {
-        "tokenizer": tokenizer.backend_tokenizer.to_str(),
-        "split_special_tokens": tokenizer.split_special_tokens,
-        "special_tokens": json.loads(json.dumps(tokenizer.special_tokens_map, default=str)),
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
-    }
+    description = tokenizer_fields(tokenizer)
     ours = Tokenizer(description | {"generation": {}, "config": {}}).encode([_SAMPLE], special_tokens=True, bos=None)
     if list(ours[0].ids) != tokenizer(_SAMPLE)["input_ids"]:
         message = f"`{type(tokenizer).__name__}` changes text or tokens in Python code of its own, which is not run."
