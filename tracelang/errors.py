@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -295,3 +295,7 @@ def counted(number: int, noun: str) -> str:
 def name_rows(rows: Iterable[object]) -> str:
     shown = list(rows)
     return f"row{'' if len(shown) == 1 else 's'} {listing(shown)}"
+
+
+def name_point(labels: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={label}" for name, label in labels.items())

@@ -22,6 +22,7 @@ from tracelang.compiler.frontend.sweeps import (
     Failed,
     Labelled,
     Swept,
+    axes_and_cells,
     cells_of,
     describe_point,
     labelled,
@@ -84,7 +85,7 @@ class Outputs:
             raise bad_save(
                 "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
             )
-        axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
+        axes, cells = axes_and_cells(value)
         found = [
             Point(at, index, _layout(TensorType()))
             for index, at in enumerate(points(axes))
@@ -128,7 +129,7 @@ class Outputs:
         )
 
     def _series(self, name: str, value: Any, span: Span) -> Series:
-        axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
+        axes, cells = axes_and_cells(value)
         made = [self._point(at, cell) for at, cell in zip(points(axes), cells) if not isinstance(cell, Failed)]
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
 
@@ -200,7 +201,7 @@ def _compared(node: Tensor) -> list[Tensor]:
 
 
 def _side_count(condition: Any) -> int:
-    cells = condition.cells if isinstance(condition, Swept) else (condition,)
+    cells = cells_of(condition)
     return min((len(_compared(cell)) for cell in cells if isinstance(cell, Tensor)), default=0)
 
 

@@ -103,6 +103,11 @@ def cells_of(value: Any) -> Sequence[Any]:
     return [cell for cell in value.cells if type(cell) is not Failed]
 
 
+def axes_and_cells(value: Any) -> tuple[tuple[Axis, ...], Sequence[Any]]:
+    """A cell for every point, failed ones too. A plain value has no axes, and one cell."""
+    return (value.axes, value.cells) if isinstance(value, Swept) else ((), (value,))
+
+
 def first_failure(cells: Iterable[Any]) -> Failed | None:
     for cell in cells:
         if type(cell) is Failed:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tracelang.compiler.manifest import Claim, Point, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS, Label
-from tracelang.errors import Diagnostic, Span, counted, warning
+from tracelang.errors import Diagnostic, Span, counted, name_point, warning
 from tracelang.runtime.saves.results import Array, Cell, Finished, Result, axis_labels, cells
 
 _MOST_SHOWN = 5
@@ -94,7 +94,7 @@ def _side(point: Point, at: Cell, finished: Finished) -> object:
 
 def _describe(failure: dict[str, object]) -> str:
     at, sides = failure["at"], failure["sides"]
-    where = ", ".join(f"{name}={label}" for name, label in at.items()) if isinstance(at, dict) else ""
+    where = name_point(at) if isinstance(at, dict) else ""
     values = (
         [f"{side:.7g}" if isinstance(side, float) else str(side) for side in sides] if isinstance(sides, list) else []
     )

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from tracelang.errors import Diagnostic, Span
+from tracelang.errors import Diagnostic, Span, name_point
 
 _WIDEST_LINE = 160
 _MOST_CALLS = 5
@@ -23,7 +23,7 @@ def render(diagnostic: Diagnostic, texts: dict[str, str]) -> str:
     for call in diagnostic.calls[:_MOST_CALLS]:
         lines += _excerpt(call, texts, "called from")
     if diagnostic.fields.get("point"):
-        lines.append("  at " + ", ".join(f"{name}={label}" for name, label in diagnostic.fields["point"].items()))
+        lines.append("  at " + name_point(diagnostic.fields["point"]))
     return harmless("\n".join([*lines, f"  remedy: {diagnostic.remedy}"]))
 
 

@@ -11,13 +11,13 @@ from tracelang.compiler.frontend import places, positions
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.columns import keys_of
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import Failed, Swept, cells_of, describe_point, settle
+from tracelang.compiler.frontend.sweeps import Failed, Swept, axes_and_cells, cells_of, describe_point, settle
 from tracelang.compiler.frontend.tensors import as_tensor
 from tracelang.compiler.frontend.values import Column, Place, Position, Reading, RunValue, Table, is_list, kind_of
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType
 from tracelang.compiler.program import REASONS
-from tracelang.errors import TracelangError, counted, listing, name_rows
+from tracelang.errors import TracelangError, counted, listing, name_point, name_rows
 from tracelang.lsp.sampling import Sampler
 
 _ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80
@@ -83,14 +83,14 @@ def _quoted(value: Any) -> str:
 
 def tokens_hit(ctx: Context, value: Any, on: list[Prompts]) -> list[str]:
     """For a position, or a value that has one. Unless `on` says, it is looked for wherever the document uses it."""
-    axes, cells = (value.axes, value.cells) if isinstance(value, Swept) else ((), [value])
+    axes, cells = axes_and_cells(value)
     first_points: dict[Any, int] = {}
     for at, cell in enumerate(cells):
         if type(cell) is not Failed and (position := position_of(cell)) is not None:
             first_points.setdefault(position, at)
     lines = []
     for position, at in islice(first_points.items(), _POINTS):
-        point = ", ".join(f"{name}={label}" for name, label in describe_point(axes, at).items())
+        point = name_point(describe_point(axes, at))
         for prompts, selection in islice(_selections(ctx, position, cells[at], on), _COLUMNS):
             lines += hit_lines(ctx, prompts, selection, f", at {point}" * (len(first_points) > 1))
     return lines + [f"and {counted(len(first_points) - _POINTS, 'more position')}"] * (len(first_points) > _POINTS)

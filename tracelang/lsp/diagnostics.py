@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from tracelang.errors import Diagnostic, Span
+from tracelang.errors import Diagnostic, Span, name_point
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
 from tracelang.lsp.analysis import Analysis
@@ -31,7 +31,7 @@ def published(project: Project, analysis: Analysis) -> list[types.Diagnostic]:
 
 def _converted(project: Project, text: Text, diagnostic: Diagnostic) -> types.Diagnostic:
     anchor = _anchor(project, text, diagnostic)
-    point = ", ".join(f"{name}={label}" for name, label in diagnostic.fields.get("point", {}).items())
+    point = name_point(diagnostic.fields.get("point", {}))
     trail = [(diagnostic.span, "found here"), *((call, "called from here") for call in diagnostic.calls)]
     related = [
         types.DiagnosticRelatedInformation(other.location(span), words)
