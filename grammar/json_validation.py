@@ -13,7 +13,7 @@ from tracelang.grammar.json_parser import FieldPath, ParsedJson, dotted
 from tracelang.grammar.json_plan import Plan, record_paths
 from tracelang.grammar.json_protocol import Protocol
 from tracelang.grammar.json_sweeps import NEVER_SWEPT, SweepPoint, is_sweep
-from tracelang.grammar.json_vocabulary import PLAN, PROTOCOL, SCHEMA_FILES
+from tracelang.grammar.json_vocabulary import PLAN, PROTOCOL, schema_of
 
 FindSpan = Callable[..., Span]
 
@@ -42,7 +42,7 @@ def format_of(parsed: ParsedJson) -> str:
 
 @cache
 def _validator(format_name: str) -> jsonschema.Draft202012Validator:
-    return jsonschema.Draft202012Validator(json.loads(SCHEMA_FILES[format_name].read_bytes()))
+    return jsonschema.Draft202012Validator(schema_of(format_name))
 
 
 def shape_errors(value: Any, format_name: str, span: FindSpan) -> list[TracelangError]:

@@ -1,7 +1,9 @@
 """The words of the JSON formats, for what must not wait for pydantic to load."""
 
+import json
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PLAN, PROTOCOL = "plan-shaped", "protocol"
 SCHEMA_FILES = {
@@ -46,3 +48,8 @@ POSITION_FORMS = {
     "scope": "count inside a `variable`, a `segment` (system, user, assistant, eos), or both",
     "frame": "count in the `prompt`, or in what is `generated`",
 }
+
+
+@cache
+def schema_of(format_name: str) -> dict[str, Any]:
+    return dict(json.loads(SCHEMA_FILES[format_name].read_bytes()))

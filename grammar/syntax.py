@@ -218,8 +218,4 @@ def descendants(node: object) -> Iterator[Syntax]:
 
 
 def mentions(node: object, name: str) -> bool:
-    if isinstance(node, Name):
-        return node.name == name
-    if isinstance(node, Syntax):
-        return any(mentions(value, name) for field_name, value in vars(node).items() if field_name != "span")
-    return isinstance(node, tuple) and any(mentions(child, name) for child in node)
+    return any(isinstance(each, Name) and each.name == name for each in descendants(node))

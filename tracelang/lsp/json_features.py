@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 from lsprotocol import types
@@ -14,7 +14,7 @@ from tracelang.compiler.frontend.columns import keys_of
 from tracelang.compiler.ir.nodes import Read, Run
 from tracelang.errors import TracelangError
 from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, SCHEMA_FILES
+from tracelang.grammar.json_vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, schema_of
 from tracelang.lsp.analysis import Analysis, analyse
 from tracelang.lsp.completion import item
 from tracelang.lsp.describing import dimensions, hit_lines
@@ -28,15 +28,10 @@ Schema = dict[str, Any]
 _TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values() for name in names)}
 
 
-@cache
-def _schema(format_name: str) -> Schema:
-    return dict(json.loads(SCHEMA_FILES[format_name].read_bytes()))
-
-
 def _schemas_at(text: Text, path: FieldPath) -> list[Schema]:
     """Every alternative that may describe the value there."""
     words = {field.path: field.word for field in fields_of(text)}
-    root = _schema(PROTOCOL if ("method",) in words else PLAN)
+    root = schema_of(PROTOCOL if ("method",) in words else PLAN)
 
     def alternatives(schema: Any, at: FieldPath) -> Iterator[Schema]:
         if not isinstance(schema, dict):
