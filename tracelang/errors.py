@@ -236,7 +236,8 @@ REFUSALS: dict[str, Code] = {
          "Check `NDIF_HOST` and the connection."),
         ("timed_out", RuntimeError, "A remote job has not ended within `--timeout`.", "Raise it."),
         ("remote_failed", RuntimeError, "A job failed on the NDIF server.", "Run it again, or tell the operator."),
-        ("output_failed", RuntimeError, "`--out` cannot be written.", "Free space, or choose another folder."),
+        ("output_failed", RuntimeError, "`--out`, the cache or another file cannot be written.",
+         "Free space, or choose another folder."),
         ("internal_error", RuntimeError, "A fault in Tracelang itself.", "Report it, with `--traceback`."),
     ),
 }
