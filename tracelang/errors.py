@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -236,7 +236,8 @@ REFUSALS: dict[str, Code] = {
          "Check `NDIF_HOST` and the connection."),
         ("timed_out", RuntimeError, "A remote job has not ended within `--timeout`.", "Raise it."),
         ("remote_failed", RuntimeError, "A job failed on the NDIF server.", "Run it again, or tell the operator."),
-        ("output_failed", RuntimeError, "`--out` cannot be written.", "Free space, or choose another folder."),
+        ("output_failed", RuntimeError, "`--out`, the cache or another file cannot be written.",
+         "Free space, or choose another folder."),
         ("internal_error", RuntimeError, "A fault in Tracelang itself.", "Report it, with `--traceback`."),
     ),
 }
@@ -295,3 +296,7 @@ def counted(number: int, noun: str) -> str:
 def name_rows(rows: Iterable[object]) -> str:
     shown = list(rows)
     return f"row{'' if len(shown) == 1 else 's'} {listing(shown)}"
+
+
+def name_point(labels: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={label}" for name, label in labels.items())
