@@ -13,8 +13,10 @@ from unittest import mock
 
 import pytest
 import safetensors.torch
+import torch
 from conftest import ROWS, close
 
+import tracelang
 from tracelang import cluster
 from tracelang.executors import LocalExecutor
 from tracelang.runtime.saves.cache import Cache, read_entry
@@ -179,6 +181,38 @@ def test_an_edit_never_gets_a_stale_result(lab, run, cache, old, new):
     assert run(body.replace(old, new), *cache)
     run(body.replace(old, new), out="plain")
     same_files(lab.folder / "out", lab.folder / "plain")
+
+
+def test_a_fit_or_a_filtered_write_survives_edits_elsewhere(lab, run, cache):
+    body = """
+sweep k in [1, 2]
+x = run(rows.clean).mlp_output[0] @ -1
+def loss(a, b) = entropy(run(rows.corrupt) { mlp_output[0] @ -1 via a <- 0; mlp_output[1] @ -1 via b <- 0 })
+(a, b) = (subspace(k), subspace(k))
+save fitted=loss(fit(a, minimize=loss(a, b), epochs=1, lr=0.1), b) to "a.json"
+save filtered=entropy(run(rows.corrupt) { mlp_output[0] @ -1 <- where(x, norm(x) > 0) }) to "b.json"
+"""
+    run(body, *cache)
+    assert run("# Moved down.\n" + body.replace("[1, 2]", "[2, 1]"), *cache) == 0
+    swapped = body.replace("minimize=loss(a, b)", "minimize=loss(b, a)")
+    assert run(swapped, *cache)
+    run(swapped, out="plain")
+    same_files(lab.folder / "out", lab.folder / "plain")
+
+
+def test_an_adapter_beside_a_model_is_refused(lab):
+    shutil.copytree(lab.model_folder, lab.folder / "model")
+    (lab.folder / "model/adapter_config.json").write_text("{}")
+    errors = lab.compile('save x=1 to "x.json"', overrides=[("model.key", str(lab.folder / "model"))]).errors
+    assert [each.code for each in errors] == ["bad_checkpoint"]
+
+
+def test_a_loaded_models_settings_are_part_of_the_digest(lab, cache):
+    model, document, found = lab.reference()[0], lab.write('save x=entropy(run(rows.clean)) to "x.json"'), []
+    for bounds in ((-1, 1), (0, 6), (0, 6)):
+        model.transformer.h[0].mlp.act = torch.nn.Hardtanh(*bounds)
+        found.append(tracelang.run(document, model=model, cache=cache[1]).work["model_calls"])
+    assert found == [1, 1, 0]
 
 
 def test_nor_does_a_change_of_table_model_dtype_or_code(lab, run, cache):

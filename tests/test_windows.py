@@ -9,7 +9,7 @@ from conftest import close
 from hypothesis import HealthCheck, given, settings
 from test_optimizer import documents
 
-from tracelang.compiler.program import Windows
+from tracelang.compiler.program import Forward, Windows
 from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.saves.spool import Spool
@@ -68,6 +68,7 @@ def test_a_reduction_over_rows_is_pooled_window_by_window(lab, cramped, kind):
         ("encode(pca(x, 2), x)", 2),
         ("grad(entropy(corrupt), corrupt.mlp_output[l]) * clean.mlp_output[l]", 1),
         ('contains(run(rows.clean, generate=3) { mlp_output[l] <- it * 3 }.text, "a")', 1),
+        ("entropy(run(rows.clean, generate=3).logits @ generated[-1])", 1),
         ('kl(run(corrupt, unresolved="skip") { block_output[1] <- some }, clean)', 2),
         ("entropy(run(\"the cat\") { mlp_output[l] @ -1 <- clean.mlp_output[l] @ -1 })", 1),
     ],
@@ -77,6 +78,14 @@ def test_stages_give_the_results_of_whole_tables(lab, cramped, value, count):
     assert len(stages(got)) == count
     if "generate" not in value:
         assert got.work == planned_work(got.checked.program, cramped)
+
+
+def test_a_generation_is_never_run_twice(lab, cramped):
+    got = lab.both("""
+        x = run(rows.clean, generate=3).ln_final @ generated[-1] * 2.0
+        save v=norm(x - mean(x)) to "v.json"
+    """)
+    assert [sum(isinstance(each, Forward) for each in stage.instructions) for stage in stages(got)] == [1, 0]
 
 
 def test_a_fit_keeps_its_base_whole(lab, cramped):

@@ -12,6 +12,7 @@ from tracelang.compiler.checked import Checked
 from tracelang.errors import Diagnostic, warning
 from tracelang.executors import RunOptions
 
+_LIBRARIES = ("torch", "transformers", "tokenizers", "nnsight", "nnterp")
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
 
 
@@ -35,7 +36,7 @@ def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
 def cache_context(checked: Checked, options: RunOptions) -> tuple[Any, ...]:
     """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
     model = (checked.ctx.model_identity(), checked.ctx.options.dtype, checked.ctx.options.attn)
-    libraries = tuple(metadata.version(name).partition("+")[0] for name in ("torch", "transformers"))
+    libraries = tuple(metadata.version(name).partition("+")[0] for name in _LIBRARIES)
     return *model, options.engine, checked.optimizing, code_digest(), libraries
 
 

@@ -36,6 +36,12 @@ class Checkpoint:
     folder: Path
     commit: str | None  # None for a local folder
 
+    def __post_init__(self) -> None:
+        # transformers would apply it or not, according to whether peft is installed, and no digest would show it.
+        if os.path.isfile(self.folder / "adapter_config.json"):
+            remedy = "Save the merged model in a folder of its own, or pass the PEFT model to `tracelang.run`."
+            raise refusal("bad_checkpoint", f"`{self.key}` holds a PEFT adapter beside its model.", remedy)
+
     def identity(self) -> str:
         """The hub's commit, or for a local folder, a digest of its files."""
         if self.commit is not None:

@@ -7,7 +7,7 @@ one stage to the next. Activations are not, since they would be held for every r
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, is_small, walk
+from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, dependants, is_small, walk
 
 Needs = Callable[[Node], Iterable[Node]]
 
@@ -16,7 +16,8 @@ MOST_WHOLE = 1 << 25
 
 # Each row of the result needs only that row of the operands. Any other operation is given whole values.
 _ROW_BY_ROW = frozenset({
-    "unary", "binary", "mask", "passes", "row_status", "stack", "pick_tokens", "noise", "text", "text_test",
+    "unary", "binary", "mask", "passes", "row_status", "stack", "pick_tokens", "noise",
+    "text", "text_test", "locate",
     "norm", "dot", "softmax", "final_norm", "frozen_norm", "head", "head_column", "head_metric", "metric",
     "unembedding", "matmul", "join_heads", "split_heads", "scatter", "keep_top",
 })  # fmt: skip
@@ -46,13 +47,17 @@ def staged(
     inside = windowed | pooled
     level: dict[Node, int] = {}
     joined: set[Node] = set()
+    # Rounding could choose other tokens a second time, so what comes from a generation is never computed again.
+    generating = [node for node in windowed if isinstance(node, Run) and node.generation]
+    generated = set(dependants(filter(windowed.__contains__, nodes), generating, needs))
     for node in nodes:
         barriers = {need: need in pooled or (need in windowed and node not in inside) for need in needs(node)}
         level[node] = max((level[need] + barrier for need, barrier in barriers.items()), default=0)
         joined.update(
             need
             for need in barriers
-            if need in windowed and (node not in inside or (level[need] < level[node] and is_small(need)))
+            if need in windowed
+            and (node not in inside or (level[need] < level[node] and (is_small(need) or need in generated)))
         )
     results, stages = set(roots), dict[tuple[int, int], Stage]()
     for node in nodes:

@@ -61,21 +61,23 @@ _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "locate": text.locate,
     "same_lengths": text.same_lengths,
 }
+_OPTIONS_BY_ROW = {"noise": (3, 4), "locate": (0, 1, 2)}  # a frame cuts these as it does operands
 _POINT = "fused points"
 _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
 
 
 def compute(engine: Engine, instruction: Compute, frame: Frame) -> None:
     args = [frame.get(slot) for slot in instruction.args]
-    if instruction.op == "noise" and frame.rows is not None:
+    if instruction.op in _OPTIONS_BY_ROW and frame.rows is not None:
         instruction = _for_rows(instruction, frame.rows)
     frame.values[instruction.out] = _apply(engine, instruction, args)
 
 
-def _for_rows(noise: Compute, chosen: list[int]) -> Compute:
-    """Noise has no operand for a frame to cut."""
-    *options, rows, shapes = noise.options
-    return noise._replace(options=(*options, [rows[at] for at in chosen], [shapes[at] for at in chosen]))
+def _for_rows(instruction: Compute, rows: list[int]) -> Compute:
+    options = list(instruction.options)
+    for at in _OPTIONS_BY_ROW[instruction.op]:
+        options[at] = options[at] and [options[at][row] for row in rows]
+    return instruction._replace(options=tuple(options))
 
 
 def _apply(engine: Engine, instruction: Compute, args: list[Any]) -> Value:

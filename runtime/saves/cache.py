@@ -1,5 +1,6 @@
 """Finished pieces on disk: one safetensors file each, named by the digest of its inputs."""
 
+import errno
 import hashlib
 import json
 import mmap
@@ -35,7 +36,10 @@ class Cache:
         """None if it is missing or damaged."""
         try:
             return read_entry(self._path(digest))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+            if getattr(error, "errno", None) == errno.EMFILE:
+                remedy = "Raise `ulimit -n`: each large result keeps a file open."
+                raise refusal("output_failed", f"Cannot read {self.folder}: too many open files.", remedy) from error
             return None
 
     def put(self, digest: str, piece: Piece) -> None:
@@ -44,7 +48,7 @@ class Cache:
         metadata = {"about": about, "checksum": _checksum(digest, about, piece.arrays)}
         partial = path.with_name(f".{digest}.{secrets.token_hex(4)}.partial")
         try:
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("xb") as stream:
                     write_safetensors({name: streamed(each) for name, each in piece.arrays.items()}, metadata, stream)

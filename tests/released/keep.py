@@ -50,7 +50,7 @@ def language():
         yield from parameters(f"built-in {name}", builtin.function)
     for module, path in stdlib_modules().items():
         for each in parse_document(path.read_text(encoding="utf-8"), module):
-            if isinstance(each, syntax.Function):
+            if isinstance(each, syntax.Function) and not each.name.name.startswith("_"):
                 name = f"stdlib {module}.{each.name.name}"
                 yield from (f"{name}({at}: {own.name.name})" for at, own in enumerate(each.parameters))
 

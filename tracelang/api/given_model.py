@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from tracelang.compiler.families import FAMILIES, Family
+from tracelang.compiler.families import FAMILIES, UNDECLARED, Family
 from tracelang.compiler.inputs.ask_transformers import config_fields
 from tracelang.compiler.inputs.model_facts import facts_of
 from tracelang.errors import TracelangError, listing, refusal
@@ -21,6 +21,7 @@ MERGE = "Merge the change into the weights, as `merge_and_unload()` does, or wri
 _LIBRARIES = ("torch.", "transformers.")
 # These mix tokens, or decide what to do in the wrapper's own forward pass, which a patched run never enters.
 _CONTEXTUAL_ADAPTERS = ("ADAPTION_PROMPT", "POLY", "XLORA")
+_PASSING_STATE = ("training", "_is_hf_initialized", "max_seq_len_cached", "name_or_path", "warnings_issued")
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
 
 
@@ -39,7 +40,9 @@ class GivenModel:
             raise refusal("wrong_type", f"`model` is a `{type(model).__name__}`, not a language model.", remedy)
         config = self.core.config
         if config.model_type not in FAMILIES:
-            titles = listing(dict.fromkeys(family.title for family in FAMILIES.values()), 25)
+            titles = listing(
+                dict.fromkeys(family.title for family in FAMILIES.values() if family is not UNDECLARED), 25
+            )
             raise unsupported(
                 f"the components of a `{config.model_type}` model are not known", f"Use one of: {titles}."
             )
@@ -156,10 +159,10 @@ def _module_digest(module: Any) -> bytes:
 
 
 def _settings(module: Any) -> Iterator[tuple[str, Any]]:
-    """Such as an adapter's scale, and whether it is on. The libraries' own modules also hold passing state."""
+    """Such as an activation's bounds, an adapter's scale, and whether it is on."""
     theirs = type(module).__module__.startswith(_LIBRARIES) or isinstance(module, transformers.PreTrainedModel)
     for name, value in sorted(vars(module).items()):
-        if isinstance(value, float) if theirs else name not in ("training", "_is_hf_initialized") and _is_plain(value):
+        if name not in _PASSING_STATE and not (theirs and name.startswith("_")) and _is_plain(value):
             yield name, value
 
 

@@ -147,7 +147,10 @@ def data(args: Namespace) -> Reply:
     from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
 
     def split_of(cell: Any) -> str | None:
-        return None if is_empty(cell) or isinstance(cell, bool | list | dict | bytes) else as_text(cell).strip()
+        try:
+            return None if is_empty(cell) else as_text(cell).strip()
+        except ValueError:  # such as a list, or a date in a sheet
+            return None
 
     name, has_split, wanted = args.ref.partition("#")
     file = read_table(find_table(name, search_folders(Path(), args.data_root)))
