@@ -25,6 +25,7 @@ ROOT = Path(__file__).parents[1]
 
 # Before anything imports Ray or nnsight, which would otherwise reach beyond this machine.
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", NDIF_HOST="http://127.0.0.1:9")
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or the other tests' process starves its workers
 
 # Rows of unequal length. In each, clean and corrupt agree for a few tokens and have the same count.
 ROWS = [
