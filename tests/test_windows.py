@@ -1,5 +1,6 @@
 """Rows that go through a window at a time, and results that wait on disk."""
 
+import gc
 from unittest import mock
 
 import numpy as np
@@ -144,3 +145,20 @@ def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
         assert not shelf.whole().flags.owndata
         close(shelf.whole().copy(), whole, 0)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_no_activation_waits_for_the_garbage_collector(lab, cramped):
+    document = f"""{PRELUDE}sweep l in layers
+save a=run(clean) {{ mlp_output[l] @ -1 <- it + mean(x @ -1) }}.logits, b=grad(entropy(clean), x) to "x.safetensors"
+save c=run(rows.clean, generate=2).text to "x.json"
+"""
+    lab.run(document)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        lab.run(document)
+        gc.collect()
+        assert [each.shape for each in gc.garbage if isinstance(each, torch.Tensor)] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

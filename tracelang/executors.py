@@ -1,7 +1,9 @@
 """Turns `--engine` into something that executes programs."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -63,6 +65,17 @@ def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> Any:
     return load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
 
 
+@contextmanager
+def _prompt_collection() -> Iterator[None]:
+    """The command collects garbage rarely. While a model runs, a few objects in a cycle can hold megabytes."""
+    before = gc.get_threshold()
+    gc.set_threshold(min(before[0], 700), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 class LocalExecutor:
     def __init__(self, decode: Callable[[Sequence[int]], str], options: RunOptions, model: Any):
         self.model, self.decode, self.batch_size = model, decode, options.batch_size
@@ -74,7 +87,7 @@ class LocalExecutor:
         model, decode = self.model, self.decode
         lent = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
         try:
-            with lent as engine:
+            with _prompt_collection(), lent as engine:
                 budget = budget_for(engine.device, self.batch_size)
                 total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
                 shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"

@@ -132,6 +132,6 @@ class _Interpreter:
                 total = torch.where(metric.state == ELIGIBLE, metric.data, 0.0).sum()
                 if total.requires_grad:
                     total.backward()
-            for taps in frame.probed:
-                taps.collect_gradients(buffers)
+            while frame.probed:  # each holds the frame, and the cycle would keep the batch's tensors
+                frame.probed.pop().collect_gradients(buffers)
         outer.values.update({backward.out: None, **{slot: buffer.value() for slot, buffer in buffers.items()}})

@@ -124,15 +124,10 @@ class SiteEngine(Modules):
 
     def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
         args, options = embedded[layer]
-
-        def cut(given: Any) -> Any:
-            if isinstance(given, tuple):
-                return tuple(map(cut, given))
-            return given[:, : len(stream)] if isinstance(given, Tensor) else given
-
         stops = self.block_stops(layer, lanes, taps, needed, len(stream))
-        options = {name: cut(each) for name, each in options.items()}
-        return first(self.attending(self.blocks[layer], (stream[None], *cut(args[1:])), options, stops))[0]
+        options = {name: _first_tokens(each, len(stream)) for name, each in options.items()}
+        args = (stream[None], *_first_tokens(args[1:], len(stream)))
+        return first(self.attending(self.blocks[layer], args, options, stops))[0]
 
     def finish(self, stream: Tensor, taps: Taps) -> None:
         sites = [Site(name, NO_LAYER) for name in ("ln_final", "lm_head", "logits")]
@@ -251,3 +246,9 @@ def _in_place(stop: Stop) -> Stop:
         return stream if visited is stream else stream.copy_(visited)
 
     return stop._replace(edit=edit)
+
+
+def _first_tokens(given: Any, count: int) -> Any:
+    if isinstance(given, tuple):
+        return tuple(_first_tokens(each, count) for each in given)
+    return given[:, :count] if isinstance(given, Tensor) else given
