@@ -54,7 +54,7 @@ docs: $(INSTALLED)
 gallery: $(INSTALLED)
 	$(BIN)/python docs/library.py --plots
 
-# About twenty minutes on two cores. WORKLOADS="das steering" runs only those.
+# About half an hour on two cores. WORKLOADS="das steering" runs only those.
 bench: $(INSTALLED) build/peers/.installed
 	$(BIN)/python benchmarks/compare.py build/peers/bin/python $(WORKLOADS)
 

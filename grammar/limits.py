@@ -3,7 +3,9 @@
 Past a limit, the refusal is `limit_exceeded`. The bytes for compiling are an estimate, added up before each list, text,
 table, prompt and sweep point is made, so they also bound sizes that multiply, such as rows times points. The process
 may use the least of the machine's memory, its container's and `ulimit`'s. A loop or a sweep whose first rounds show
-that it would need twenty times the bytes or the visits is refused then, without going on.
+that it would need twenty times the bytes or the visits is refused then, without going on. Most refusals come
+within seconds. Reaching the limit on expressions evaluated, or parsing a document near its size limit, can
+take 20 or more.
 """
 
 import itertools
