@@ -44,7 +44,7 @@ def measure(workload, flags, folder):
             return execute(program, engine, *rest)
 
     def counted(x, weight, bias, product=kernels.product):
-        found["flops"] += 2 * len(x) * weight.numel()
+        found["flops"] += 2 * x.numel() * weight.shape[0]
         return product(x, weight, bias)
 
     arguments = [*COMMANDS.get(workload, [HERE / f"documents/{workload}.tl"]), *flags, "--out", folder / "out"]

@@ -175,7 +175,7 @@ class Windows(NamedTuple):
     instructions: tuple[Any, ...]
     joined: tuple[int, ...]
     saved: tuple[int, ...]  # results that no other instruction needs
-    pooled: tuple[Compute, ...]  # reductions over rows; in a window, each one's slot holds its operand
+    pooled: tuple[Compute, ...]  # operations across rows; in a window, each one's slot holds its operand
     held: int  # the most numbers at once, were a window all the rows
     args: tuple[int, ...]
     cells: int

@@ -4,9 +4,11 @@ from unittest import mock
 
 import pytest
 import tiny
+import torch
 from conftest import close
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from transformers.activations import NewGELUActivation
 
 from tracelang.compiler.ir.printer import print_graph
 from tracelang.compiler.ir.verify import verify
@@ -82,6 +84,16 @@ def test_faster_kernels_are_only_for_our_own_model_and_the_optimized_path(lab):
         close(lab.run(document)["x"], borrowed["x"])
         assert chosen.called
     assert not any("forward" in vars(module) for module in lab.models.loaded(lab.model_folder, "fp32").modules())
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 700])
+def test_faster_kernels_compute_the_same_functions(tokens):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(1, tokens, 771), (9, 771), (9,)])
+    for own in (weight / 30, (weight / 30).T.contiguous().T):
+        close(kernels.product(x, own, bias), x.double() @ own.T.double() + bias)
+    x[0, 0, :5] = torch.tensor([torch.inf, -torch.inf, torch.nan, 1e30, -1e30])
+    close(kernels._tanh_gelu(4 * x), NewGELUActivation()(4 * x.double()))
 
 
 def test_one_patched_run_is_not_given_a_base(lab):

@@ -12,6 +12,7 @@ from test_optimizer import documents
 
 from tracelang.compiler.program import Forward, Windows
 from tracelang.runtime.core.forwards import Forwards
+from tracelang.runtime.core.gathering import Joined
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.saves.spool import Spool
 
@@ -81,6 +82,54 @@ def test_stages_give_the_results_of_whole_tables(lab, cramped, value, count):
         assert got.work == planned_work(got.checked.program, cramped)
 
 
+ACROSS_ROWS = [
+    'mean(x, over=["row", "token"], by=rows.kind)',
+    "std(some @ [0, 2], by=rows.kind)",
+    'max(lost, by=where(rows.kind, rows.who != "Eve"))',
+    "mean(pattern @ -1, by=rows.who)",
+    "sum(x @ -1, by=rows.clean == rows.corrupt)",
+    "shuffle(x @ -1, seed=2)",
+    "shuffle(some @ -1, seed=2, by=rows.kind)",
+    "shuffle(lost, seed=0)",
+    "encode(pca(x, 3), x @ -1)",
+    "encode(pca(some + 100, 2), x @ -1 / 100)",
+]
+
+
+@pytest.mark.parametrize("value", ACROSS_ROWS)
+def test_an_operation_across_rows_takes_them_window_by_window(lab, cramped, value):
+    document = f'{PRELUDE}save v={value}, w=({value}) * entropy(clean) to "v.json"'
+    got, plain = lab.both(document), lab.run(document, optimizing=False)
+    pooled = {each.op for stage in stages(got) for each in stage.pooled}
+    assert pooled & {"reduce_groups", "shuffle", "pca"}
+    for name in ("n", "excluded"):
+        assert [row.get(name) for row in got.table()] == [row.get(name) for row in plain.table()]
+
+
+def test_pca_in_windows_is_that_of_all_the_rows(lab, cramped):
+    got = lab.run("""
+        x = run(random_tokens(rows=12, n=9, seed=0)).block_output[1]
+        save x, y=encode(pca(x, 4), x) to "x.safetensors"
+    """)
+    vectors = got["x"].flatten(0, 1).double()
+    assert len(vectors) > 2 * vectors.shape[1]  # so that some were folded into a triangle
+    expected = vectors @ torch.linalg.eigh(vectors.T.cov()).eigenvectors[:, -4:].flip(1)
+    close(got["y"].flatten(0, 1).abs(), expected.abs())
+
+
+def test_pca_in_windows_refuses_too_few_vectors(lab, cli, cramped):
+    document = lab.write(f'{PRELUDE}save v=encode(pca(where(x, entropy(clean) < 0), 2), x) to "v.json"')
+    assert "and has 0" in cli("run", document, "--out", lab.folder / "out").err
+
+
+def test_shuffled_rows_are_taken_a_window_at_a_time(lab, cramped):
+    with mock.patch.object(Joined, "take", autospec=True, side_effect=Joined.take) as take:
+        lab.run(
+            f'{PRELUDE}save v=entropy(run(clean) {{ block_output[1] @ -1 <- shuffle(x @ -1, seed=0) }}) to "v.json"'
+        )
+    assert 0 < max(len(call.args[1]) for call in take.call_args_list) <= 2
+
+
 def test_a_generation_is_never_run_twice(lab, cramped):
     got = lab.both("""
         x = run(rows.clean, generate=3).ln_final @ generated[-1] * 2.0
@@ -124,6 +173,7 @@ def test_results_that_wait_on_disk_give_the_same_files(lab, cli, cramped, monkey
     document = lab.write(f"""{PRELUDE}
 sweep t in [1, 2]
 save a=stack([x, some], "which"), b=clean.block_output[0] @ prompt[t:], c=top_tokens(clean.logits, 2) to "x.safetensors"
+save d=shuffle(x @ -1, seed=0) + x, e=x * mean(norm(x @ -1), by=rows.kind) to "y.safetensors"
 save lost to "x.csv", "x.parquet"
 """)
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
@@ -144,6 +194,7 @@ def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
     for shelf in shelves:
         assert not shelf.whole().flags.owndata
         close(shelf.whole().copy(), whole, 0)
+        close(shelf.take(torch.tensor([2, 0])), whole.index_select(shelf.axis, torch.tensor([2, 0])), 0)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -29,7 +29,7 @@ class Stage:
     nodes: list[Node] = field(default_factory=list)  # computed in each window
     joined: list[Node] = field(default_factory=list)  # put together again, for later work
     saved: list[Node] = field(default_factory=list)  # results that nothing else needs
-    pooled: list[Node] = field(default_factory=list)  # reductions over rows
+    pooled: list[Node] = field(default_factory=list)  # operations across rows
     needs: list[Node] = field(default_factory=list)
     held: int = 0  # the most numbers at once, were the window all the rows
 
@@ -130,7 +130,10 @@ def _separate_rows(node: Node) -> int:
 
 
 def _pools_rows(node: Node) -> bool:
-    return isinstance(node, Op) and node.name == "reduce" and "row" in node.options[1]
+    """Whether the interpreter can be given the operand a window at a time."""
+    if not isinstance(node, Op):
+        return False
+    return "row" in node.options[1] if node.name == "reduce" else node.name in ("reduce_groups", "pca", "shuffle")
 
 
 def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> int:

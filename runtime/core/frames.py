@@ -4,7 +4,18 @@ from typing import Any
 
 from torch import Tensor
 
-from tracelang.runtime.core.values import Value, arrange, integers, resized, select, size_of, stretched, transformed
+from tracelang.runtime.core.values import (
+    Deferred,
+    Value,
+    arrange,
+    integers,
+    made_whole,
+    resized,
+    select,
+    size_of,
+    stretched,
+    transformed,
+)
 
 
 class Frame:
@@ -23,12 +34,17 @@ class Frame:
         )
 
     def get(self, slot: int) -> Any:
+        return made_whole(self._find(slot))
+
+    def _find(self, slot: int) -> Any:
         if slot in self.values or self.outer is None:
             return self.values[slot]
-        value = self.outer.get(slot)
-        if self.places is None or not isinstance(value, Value):
+        value = self.outer._find(slot)
+        if self.places is None or not isinstance(value, Value | Deferred):
             return value
-        if "row" in value.dims and size_of(value, "row") > 1:
+        if isinstance(value, Deferred):
+            value = value.take(integers(self.places))
+        elif "row" in value.dims and size_of(value, "row") > 1:
             value = select(value, "row", integers(self.places))
         if self.tokens is not None and "token" in value.dims:
             value = _one_token(value, self.tokens)

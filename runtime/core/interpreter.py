@@ -9,11 +9,11 @@ from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, 
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.forwards import Forwards, is_out_of_memory
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.gathering import InMemory, Joined, NewShelf, Pooled
+from tracelang.runtime.core.gathering import InMemory, Joined, NewShelf, gatherer_for
 from tracelang.runtime.core.operations import compute_together
 from tracelang.runtime.core.schedule import Budget, Step, pack, schedule, schedule_window, windows_of
 from tracelang.runtime.core.training import train
-from tracelang.runtime.core.values import CPU, Refused, Value, arrange, refuse, transformed
+from tracelang.runtime.core.values import CPU, Refused, Value, arrange, made_whole, refuse, transformed
 
 _LEAST_SHELVED = 1 << 14  # numbers
 
@@ -65,7 +65,7 @@ class _Interpreter:
             for slot in step.frees:
                 value = frame.values.pop(slot)
                 if slot in self.wanted:
-                    self.results[slot] = self._shelved(self._as_result(slot, value))
+                    self.results[slot] = self._shelved(self._as_result(slot, made_whole(value)))
         work = self.forwards.work | {"naive_block_tokens": program.naive_block_tokens}
         return Outcome([self.results[output.slot] for output in program.outputs], self.engine.texts, work, None)
 
@@ -81,8 +81,8 @@ class _Interpreter:
         return value._replace(data=shelf.whole())
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
-        gathered: dict[int, Joined | Pooled] = {each.out: Pooled(*each.options) for each in stage.pooled}
-        gathered |= {slot: Joined(stage.rows, InMemory) for slot in stage.joined}
+        gathered = {each.out: gatherer_for(each, stage.rows, self.new_shelf) for each in stage.pooled}
+        gathered |= {slot: Joined(stage.rows, self.new_shelf) for slot in stage.joined}
         saved = {slot: Joined(stage.rows, self.new_shelf) for slot in stage.saved}
         windows = windows_of(stage, self.budget)
         steps = schedule_window(stage, windows)
@@ -97,7 +97,7 @@ class _Interpreter:
                         saved[slot].add(self._as_result(slot, value), len(rows))
                     elif slot in gathered:
                         gathered[slot].add(value, len(rows))
-        self.results.update({slot: each.value() for slot, each in saved.items()})
+        self.results.update({slot: each.shelved() for slot, each in saved.items()})
         outer.values.update({stage.out: None, **{slot: each.value() for slot, each in gathered.items()}})
 
     def _step(self, step: Step, frame: Frame) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tracelang.compiler.program import ELIGIBLE
 from tracelang.runtime.core.engine import Engine
@@ -82,12 +83,21 @@ def keep_top(_: Engine, args: list[Value], k: int, rule: str) -> Value:
     return Value(value.dims, kept if rule == "signed_topk" else kept.relu(), value.state, {})
 
 
+def eligible_vectors(value: Value) -> Tensor:
+    (value,) = vectors([value])
+    return value.data[(value.state[..., 0] == ELIGIBLE).expand(value.data.shape[:-1])].to(CPU).double()
+
+
 def pca(engine: Engine, args: list[Value], k: int) -> Value:
-    (value,) = vectors(args)
-    samples = value.data[(value.state[..., 0] == ELIGIBLE).expand(value.data.shape[:-1])].to(CPU).double()
-    if len(samples) <= k or not bool(samples.isfinite().all()):
-        message = f"`pca` needs more than {k} vectors, all finite, and has {len(samples)}."
+    samples = eligible_vectors(args[0])
+    return principal_directions(samples - samples.mean(0), len(samples), k, engine.device)
+
+
+def principal_directions(deviations: Tensor, count: int, k: int, device: torch.device) -> Value:
+    """`deviations` are those of `count` vectors from their mean, or any rows that have the same Gram matrix."""
+    if count <= k or not bool(deviations.isfinite().all()):
+        message = f"`pca` needs more than {k} vectors, all finite, and has {count}."
         raise refuse("bad_value", message, "Lower `k`, or give it more eligible rows.")
-    directions = torch.linalg.svd(samples - samples.mean(0), full_matrices=False).Vh[:k].T
+    directions = torch.linalg.svd(deviations, full_matrices=False).Vh[:k].T
     signs = directions.take_along_dim(directions.abs().argmax(0, keepdim=True), 0).sign()  # the SVD's are arbitrary
-    return eligible(_MATRIX, (directions * signs).float().to(engine.device))
+    return eligible(_MATRIX, (directions * signs).float().to(device))

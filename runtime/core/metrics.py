@@ -13,6 +13,7 @@ from tracelang.runtime.core.pointwise import truth
 from tracelang.runtime.core.values import Value, counts_of, integers, merged_state, vectors
 
 _TOKENS_AT_ONCE = 256  # for logits that are too many to hold
+_SCORED_AT_ONCE = 16  # on a CPU, where a metric's own copies of them then stay in the cache
 
 
 def _vector(operands: list[Value], data: Tensor) -> Value:
@@ -152,5 +153,7 @@ def head_metric(engine: Engine, args: list[Value], name: str, options: tuple[Any
     for cells in wanted.split(_TOKENS_AT_ONCE):
         index = tuple(cells.T)
         given = [engine.head(each[index], part) if part else each[index] for each, part in zip(hidden, parts)]
-        result[index] = _METRICS[name](*given, *options)
+        few = zip(*(each.split(_SCORED_AT_ONCE if each.is_cpu else _TOKENS_AT_ONCE) for each in given))
+        result[index] = torch.cat([_METRICS[name](*own, *options) for own in few])
+        del given, few  # before the next logits are made
     return _scores(operands, name, result if len(operands[0].dims) > 1 else result[0])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tracelang.compiler.program import ELIGIBLE, Compute
-from tracelang.runtime.core import linear, metrics, pointwise, reductions, text
+from tracelang.runtime.core import groups, linear, metrics, pointwise, reductions, text
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.values import Value, arrange, stacked, stretched
@@ -38,10 +38,10 @@ _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "stack": pointwise.stack,
     "pick": pointwise.pick,
     "pick_tokens": pointwise.pick_tokens,
-    "reduce_groups": reductions.reduce_groups,
+    "reduce_groups": groups.reduce_groups,
     "argmax": reductions.argmax,
     "top": reductions.top,
-    "shuffle": reductions.shuffle,
+    "shuffle": groups.shuffle,
     "unembedding": metrics.unembedding,
     "head_metric": metrics.head_metric,
     "parameter": linear.parameter,
@@ -95,15 +95,15 @@ def _harmless(value: Value) -> Value:
 
 def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame) -> None:
     """The instructions do not depend on one another."""
-    groups: dict[Any, list[tuple[Compute, list[Value]]]] = {}
+    alike: dict[Any, list[tuple[Compute, list[Value]]]] = {}
     for instruction in instructions:
         args = [frame.get(slot) for slot in instruction.args] if instruction.op in _FUSIBLE else []
         if not args or any(each.data.numel() > _MOST_COPIED for each in args):
             compute(engine, instruction, frame)
             continue
         shapes = tuple((each.dims, each.data.shape, tuple(each.extras)) for each in args)
-        groups.setdefault((instruction.op, instruction.options, shapes), []).append((instruction, args))
-    for members in groups.values():
+        alike.setdefault((instruction.op, instruction.options, shapes), []).append((instruction, args))
+    for members in alike.values():
         if len(members) == 1:
             compute(engine, members[0][0], frame)
         else:

@@ -1,15 +1,15 @@
 """Operations that pool cells. All skip the ineligible ones."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ABSENT, ELIGIBLE, FILTERED, Missing, PerRow
+from tracelang.compiler.program import ABSENT, ELIGIBLE
 from tracelang.runtime.core.engine import Engine
-from tracelang.runtime.core.pointwise import seeded, truth
-from tracelang.runtime.core.values import CPU, RAGGED, Value, align, arrange, integers, select, stacked, stretched
+from tracelang.runtime.core.pointwise import truth
+from tracelang.runtime.core.values import RAGGED, Value, align, arrange
 
 
 def pooled(value: Value, names: tuple[str, ...]) -> tuple[tuple[str, ...], Tensor, Tensor]:
@@ -70,35 +70,6 @@ def reduce(_: Engine, args: list[Value], kind: str, names: tuple[str, ...]) -> V
     return _counted(dims, concluded(kind, summarized(kind, data, state == ELIGIBLE)), state)
 
 
-def _by_row(value: Value) -> Value:
-    value = arrange(value, ("row", *(name for name in value.dims if name != "row")))
-    return value._replace(state=stretched(value.state, 0, len(value.data)))
-
-
-def _excluding(value: Value, rows: Missing) -> Value:
-    """The value's first dimension is "row"."""
-    if not rows:
-        return value
-    reasons = torch.zeros(len(value.data), dtype=torch.int8, device=CPU)
-    reasons[integers([row for row, _ in rows])] = integers([state for _, state in rows]).to(torch.int8)
-    reasons = reasons.to(value.state.device).reshape(-1, *(1,) * (len(value.dims) - 1))
-    return value._replace(state=torch.where((reasons != ELIGIBLE) & (value.state != ABSENT), reasons, value.state))
-
-
-def reduce_groups(
-    engine: Engine, args: list[Value], kind: str, names: tuple[str, ...], groups: PerRow, ungrouped: Missing
-) -> Value:
-    value = _by_row(args[0])
-    groups = groups or ((0,),)
-    results = [reduce(engine, [select(value, "row", integers(group))], kind, names) for group in groups]
-    group_of = {row: at for at, group in enumerate(groups) for row in group}
-    chosen = integers([group_of.get(row, 0) for row in range(len(value.data))])
-    joined = stacked(results, "row")
-    if len(groups) == 1:
-        return _excluding(joined._replace(data=stretched(joined.data, 0, len(chosen))), ungrouped)
-    return _excluding(select(joined, "row", chosen), ungrouped)
-
-
 def _descending(data: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Places along the last dimension, eligible ones first and ties to the earliest; and where a NaN spoils them."""
     lowest = torch.finfo(data.dtype).min
@@ -121,26 +92,3 @@ def top(_: Engine, args: list[Value], k: int, names: tuple[str, ...]) -> Value:
     marks = torch.zeros_like(order, dtype=torch.bool).scatter(-1, order[..., :k], True)
     value = arrange(args[0], (*dims, *names))
     return Value(value.dims, truth(marks, spoiled).reshape(value.data.shape), value.state, {})
-
-
-def shuffle(_: Engine, args: list[Value], seed: int, groups: PerRow, ungrouped: Missing) -> Value:
-    value = _by_row(args[0])
-    usable = (value.state == ELIGIBLE).reshape(len(value.data), -1).any(1).tolist()
-    source = list(range(len(usable)))
-    alone: list[Any] = []
-    for group in groups:
-        members = [row for row in group if usable[row]]
-        if len(members) == 1:
-            alone.append((members[0], FILTERED))
-        elif members:
-            for row, at in zip(members, _derangement(len(members), seeded("shuffle", seed, members[0]))):
-                source[row] = members[at]
-    return _excluding(select(value, "row", integers(source)), (*alone, *ungrouped))
-
-
-def _derangement(count: int, generator: torch.Generator) -> list[int]:
-    """Drawn evenly, by rejection: about one permutation in three leaves nothing in place."""
-    while True:
-        order = torch.randperm(count, generator=generator, device=CPU).tolist()
-        if all(at != source for at, source in enumerate(order)):
-            return order

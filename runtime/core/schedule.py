@@ -17,7 +17,7 @@ from tracelang.compiler.program import (
 )
 
 CPU_TOKENS = 1024
-_WINDOW_CELLS = 1 << 25
+_WINDOW_CELLS = 1 << 23
 _STRETCH_CELLS = 1 << 23
 _STRETCH_INSTRUCTIONS = 8192
 

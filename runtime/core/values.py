@@ -1,6 +1,6 @@
 """A tensor with named dimensions, and a state for each cell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,17 @@ class Value(NamedTuple):
     data: Tensor
     state: Tensor
     extras: dict[str, Tensor]  # a reduction's "n" and "excluded"; the "token" that `top_tokens` found
+
+
+class Deferred(NamedTuple):
+    """A value that is too large to hold for all its rows. `take` makes it for some of them."""
+
+    rows: int
+    take: Callable[[Tensor], Value]
+
+
+def made_whole(value: Any) -> Any:
+    return value.take(torch.arange(value.rows, device=CPU)) if isinstance(value, Deferred) else value
 
 
 class Refused(Exception):

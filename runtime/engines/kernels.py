@@ -9,13 +9,34 @@ import torch
 from torch import Tensor
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each spells out, in several passes, what torch does in one
+_FEW_ROWS = 2  # their product only reads the weights once, which the BLAS does best
+_MANY_CELLS = 1 << 19  # enough to pay for the code that oneDNN generates for each shape
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The BLAS that torch calls is Intel's. On other CPUs oneDNN is twice as fast; on theirs, only on rows in order."""
-    if not weight.is_contiguous() and _is_intel():
+    if _is_intel() and (not weight.is_contiguous() or x.numel() <= _FEW_ROWS * x.shape[-1]):
         return torch.nn.functional.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+    return _onednn_product(x, weight, bias)
+
+
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def _onednn_gelu(x: Tensor) -> Tensor:
+    """torch offers oneDNN's only after a convolution, so this is one that multiplies each number by 1."""
+    width = x.shape[-1]
+    image, ones = x.reshape(1, -1, 1, width).permute(0, 3, 1, 2), x.new_ones(width, 1, 1, 1)
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    found: Tensor = convolve(image, ones, None, [0, 0], [1, 1], [1, 1], width, "gelu", [], "tanh")
+    return found.permute(0, 2, 3, 1).reshape(x.shape)
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    if x.is_cpu and x.numel() >= _MANY_CELLS and not x.requires_grad and _onednn_agrees():
+        return _onednn_gelu(x)
+    return torch.nn.functional.gelu(x, approximate="tanh")
 
 
 @cache
@@ -26,14 +47,16 @@ def _is_intel() -> bool:
 
 @cache
 def _onednn_agrees() -> bool:
-    """The call is private to torch, so it is tried once against the plain one."""
-    numbers = torch.arange(24.0, device="cpu").sin()
+    """The calls are private to torch, so they are tried once against the plain ones."""
+    numbers = 3 * torch.arange(24.0, device="cpu").sin()
     x, weight, bias = numbers[:8].reshape(1, 2, 4), numbers[8:20].reshape(3, 4), numbers[20:23]
+    plain = torch.nn.functional.linear(x, weight, bias)
     try:
-        found = [product(x, own, bias) for own in (weight, weight.T.contiguous().T)]
+        pairs = [(_onednn_product(x, own, bias), plain) for own in (weight, weight.T.contiguous().T)]
+        pairs.append((_onednn_gelu(x), torch.nn.functional.gelu(x, approximate="tanh")))
     except (AttributeError, RuntimeError):
         return False
-    return all(torch.allclose(each, torch.nn.functional.linear(x, weight, bias), atol=1e-5) for each in found)
+    return all(torch.allclose(ours, theirs, atol=1e-5) for ours, theirs in pairs)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -52,15 +75,14 @@ class _FrozenLinear(torch.autograd.Function):
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(*x.shape[:-1], len(weight))
-    flat = x.reshape(-1, x.shape[-1]).contiguous()
-    result: Tensor = _FrozenLinear.apply(flat, weight, bias) if x.requires_grad else product(flat, weight, bias)  # type: ignore[no-untyped-call]
-    return result.reshape(*x.shape[:-1], -1)
+    multiply: Any = _FrozenLinear.apply if x.requires_grad else product
+    return multiply(x.contiguous(), weight, bias)  # type: ignore[no-any-return]
 
 
 def _kernel_for(module: Any) -> Any:
     name = type(module).__name__
     if name in _TANH_GELUS:
-        return partial(torch.nn.functional.gelu, approximate="tanh")
+        return _tanh_gelu
     if type(module) is not torch.nn.Linear and name != "Conv1D":
         return None
     weight = module.weight if name == "Linear" else module.weight.T

@@ -1,4 +1,4 @@
-"""Holds large results on disk between the model and the writers, so that memory does not grow with them."""
+"""Holds large values on disk until a later stage or a writer needs them, so that memory does not grow with them."""
 
 import math
 import mmap
@@ -78,6 +78,11 @@ class _Shelf:
 
     def whole(self) -> Array:
         return self.array
+
+    def take(self, places: Any) -> Array:
+        taken = self.array[(slice(None),) * self.axis + (places.numpy(),)]
+        _release(self.array)
+        return taken
 
 
 def chunks(array: Array, shape: tuple[int, ...] | None = None) -> Iterator[tuple[Any, ...]]:

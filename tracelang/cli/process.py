@@ -1,16 +1,28 @@
 """Settings for the command as a process of its own. A program that imports Tracelang gets none of them."""
 
+import ctypes
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a freed activation back to the system, and the next block would fault every page of it in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
 
 @contextmanager
 def own_process() -> Iterator[None]:
     # Imports and a sweep's graph make millions of objects that all live on, and the usual collector revisits them.
     gc.set_threshold(200_000, 10, 10)
+    _keep_freed_memory()
     yield
     gc.freeze()  # the system takes the memory back far sooner than a last collection would
 
