@@ -23,17 +23,20 @@ def main():
     parser.add_argument("peers_python", help="the Python of the peers' environment")
     parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     options, disagreeing = parser.parse_args(), []
-    print("| workload | tool | compute | process | peak memory | GEMM rate |\n|---|---|---|---|---|---|")
+    print(
+        "| workload | tool | compute | process | peak memory | in products | GEMM rate |\n|---|---|---|---|---|---|---|"
+    )
     peak = measure(sys.executable, HERE / "gemm_rate.py")["flops"]
     for workload in options.workloads:
         ours = measure(sys.executable, HERE / "ours.py", workload)
         shown = f"{ours['compute']:.2f} s | {ours['process']:.1f} s | {ours['memory']:.0f} MB"
-        shown += f" | {ours['flops'] / ours['compute'] / peak:.0%}" if ours["flops"] else " |"
+        for seconds in (ours["products"], ours["flops"] / peak):
+            shown += f" | {seconds / ours['compute']:.0%}" if seconds else " |"
         print(f"| {workload} | tracelang | {shown} |", flush=True)
         for peer in PEERS:
             theirs = measure(options.peers_python, HERE / "peers.py", workload, peer)
             ratios = " | ".join(f"{theirs[key] / ours[key]:.1f}×" for key in ("compute", "process", "memory"))
-            print(f"| | {peer} | {ratios} | |", flush=True)
+            print(f"| | {peer} | {ratios} | | |", flush=True)
             if not agree(ours["values"], theirs["values"]):
                 disagreeing.append(f"{workload}, {peer}: {theirs['values'][:20]} against {ours['values'][:20]}")
     print(f"\nThe best matrix product here ran at {peak / 1e9:.0f} GFLOP/s.")

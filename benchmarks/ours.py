@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -37,7 +38,7 @@ def values_in(out):
 
 
 def measure(workload, flags, folder):
-    found = {"compute": 0.0, "flops": 0}
+    found = {"compute": 0.0, "flops": 0, "products": 0.0}
 
     def timed(program, engine, *rest, execute=executors.execute):
         with timing(engine.model, found):
@@ -45,7 +46,10 @@ def measure(workload, flags, folder):
 
     def counted(x, weight, bias, product=kernels.product):
         found["flops"] += 2 * x.numel() * weight.shape[0]
-        return product(x, weight, bias)
+        start = time.perf_counter()
+        result = product(x, weight, bias)
+        found["products"] += time.perf_counter() - start
+        return result
 
     arguments = [*COMMANDS.get(workload, [HERE / f"documents/{workload}.tl"]), *flags, "--out", folder / "out"]
     if workload in ("mixed_rows", "plain_forward"):

@@ -18,7 +18,10 @@ class EqualRows:
     """A batch of whole rows of one length, under the model's own mask."""
 
     def __init__(self, count: int, length: int):
-        self.shape, self.bundled = (count, length), None
+        self.shape = (count, length)
+
+    def bundled(self) -> None:
+        return None
 
     def padded(self, flat: Tensor) -> Tensor:
         return flat.unflatten(0, self.shape)  # type: ignore[no-any-return]
@@ -52,9 +55,8 @@ def attend(
         taps.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
     settings = (taps, layer, mask, scaling, softcap, eager, fp32_scores)
-    z = None
-    if lanes.bundled is not None and not eager and not torch.is_grad_enabled():
-        z = _mixed(lanes.bundled, query, key, value, *settings)
+    bundled = None if eager or torch.is_grad_enabled() else lanes.bundled()
+    z = None if bundled is None else _mixed(bundled, query, key, value, *settings)
     if z is None or not bool(z.sum(dtype=torch.float32).isfinite()):  # one lane's NaN may have spoiled its bundle
         z = _mixed(lanes, query, key, value, *settings)
     return taps.visit(Site("attention_z", layer), z)

@@ -112,11 +112,17 @@ class PackedLanes:
         self.sources = sources.to(device)
         self.distance = ((starts[:, None] + own)[:, :, None] - keys).to(device)
         self.masks: dict[int | None, Tensor] = {}
-        self.bundled: Bundles | None = None
-        if base is not None and self.prefix is not None:
+        self.device, self.to_bundle = device, lanes
+        self.bundles: Bundles | None = None
+
+    def bundled(self) -> "Bundles | None":
+        """Made on first use, where that would at least halve the number of sequences."""
+        lanes, self.to_bundle = self.to_bundle, ()
+        if lanes and self.base is not None and self.prefix is not None:
             bundles = _bundles(lanes)
             if 2 * len(bundles) <= len(lanes):
-                self.bundled = Bundles(self, lanes, bundles, base, device)
+                self.bundles = Bundles(self, lanes, bundles, self.base, self.device)
+        return self.bundles
 
     def padded(self, flat: Tensor) -> Tensor:
         return flat.reshape(*self.shape, *flat.shape[1:]) if self.even else _gather(flat, self.queries)

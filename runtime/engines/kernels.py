@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each spells out, in several passes, what torch does in one
+_RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")  # as do these
 _FEW_ROWS = 2  # their product only reads the weights once, which the BLAS does best
 _MANY_CELLS = 1 << 19  # enough to pay for the code that oneDNN generates for each shape
 
@@ -83,6 +84,10 @@ def _kernel_for(module: Any) -> Any:
     name = type(module).__name__
     if name in _TANH_GELUS:
         return _tanh_gelu
+    if name in _RMS_NORMS:
+        return partial(
+            torch.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon
+        )
     if type(module) is not torch.nn.Linear and name != "Conv1D":
         return None
     weight = module.weight if name == "Linear" else module.weight.T
