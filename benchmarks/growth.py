@@ -11,6 +11,7 @@ SIZES = [
     ("layer_sweep", "rows", 100, 1000),
     ("neuron_sweep", "neurons", 10, 100),
     ("harvest", "rows", 1000, 10000),
+    ("across_rows", "rows", 1000, 10000),
 ]
 
 
