@@ -11,6 +11,8 @@ from tracelang.errors import REFUSALS, WARNINGS
 from tracelang.grammar import limits
 from tracelang.grammar.json_schemas import schema_text
 from tracelang.grammar.json_vocabulary import SCHEMA_FILES
+from tracelang.grammar.make_tables import tables_text
+from tracelang.grammar.tables import TABLES_FILE
 
 NOTICE = "<!-- Written by `make docs` from the source. Do not edit. -->"
 
@@ -80,3 +82,4 @@ if __name__ == "__main__":
         Path(__file__).with_name(name).write_text(text, encoding="utf-8")
     for name, path in SCHEMA_FILES.items():
         path.write_text(schema_text(name), encoding="utf-8")
+    TABLES_FILE.write_text(tables_text(), encoding="utf-8")

@@ -1,67 +1,85 @@
-"""Lark's parse tree to the syntax tree."""
+"""The parse tree to the syntax tree."""
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-
-from lark import Token, Tree
 
 from tracelang.errors import Span, refusal
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
+from tracelang.grammar.cutting import Cut
+from tracelang.grammar.tables import Tree
 
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%")
+_RULES_IN_A_LEVEL = 3  # a call's argument is three rules below the call
+_DEEPEST = _RULES_IN_A_LEVEL * limits.NESTING.most
 
 
-def build(tree: Tree[Token], file: str, lines_above: int) -> Any:
-    return _Builder(file, lines_above).visit(tree, 0)
+def build(tree: Tree, tokens: Cut, file: str) -> Any:
+    return _Builder(tokens, file).visit(tree, 0) if tokens.texts else ()
 
 
-def _is(node: Any, rule: str) -> bool:
-    return isinstance(node, Tree) and node.data == rule
+def _is(tree: Any, rule: str) -> bool:
+    return type(tree) is tuple and tree[0] == rule
 
 
 class _Builder:
-    def __init__(self, file: str, lines_above: int):
-        self.file, self.lines_above = file, lines_above
+    def __init__(self, tokens: Cut, file: str):
+        self.tokens, self.file = tokens, file
+        self.texts, self.kinds = tokens.texts, tokens.kinds
+        self.literals: dict[str, Any] = {}
 
-    def span(self, tree: Tree[Token]) -> Span:
-        meta, above = tree.meta, self.lines_above
-        if meta.empty:
-            return Span(self.file, above + 1, 1, above + 1, 1)
-        return Span(self.file, above + meta.line, meta.column, above + meta.end_line, meta.end_column)
+    def span(self, tree: Tree) -> Span:
+        first, last = (tree, tree) if isinstance(tree, int) else tree[1:3]
+        return self.tokens.span(self.file, min(first, last), last)  # a rule may have matched nothing
 
     def visit(self, tree: Any, depth: int) -> Any:
-        if isinstance(tree, Token):
-            return str(tree)
-        span = self.span(tree)
-        limits.NESTING.check(depth // 3, span)  # a call's argument is three rules below the call
-        if tree.data == "binary":
+        if depth > _DEEPEST and (type(tree) is tuple or self.kinds[tree] in ("NAME", "NUMBER", "STRING")):
+            limits.NESTING.check(depth // _RULES_IN_A_LEVEL, self.span(tree))
+        if type(tree) is int:
+            kind, text = self.kinds[tree], self.texts[tree]
+            if kind == "NAME":
+                return s.Name(self.tokens.span(self.file, tree, tree), text)
+            if kind != "NUMBER" and kind != "STRING":
+                return text
+            span = self.tokens.span(self.file, tree, tree)
+            if text not in self.literals:
+                self.literals[text] = _number(text, span) if kind == "NUMBER" else _string(text, span)
+            return s.Literal(span, self.literals[text])
+        rule = tree[0]
+        if rule == "binary":
             return self.chain(tree, depth)
-        return _node(tree.data, span, [self.visit(child, depth + 1) for child in tree.children])
+        if rule == "argument" and len(tree) == 4 and type(tree[3]) is int:  # the commonest tree, in half the time
+            value = self.visit(tree[3], depth + 1)
+            return s.Argument(value.span, None, value)
+        if rule == "comparator":
+            return "not in" if len(tree) > 3 else self.texts[tree[1]]
+        parts = [self.tokens.span(self.file, tree[1], tree[2])]
+        for child in tree[3:]:
+            parts.append(self.visit(child, depth + 1))
+        return _NODES[rule](*parts)
 
     def chain(self, tree: Any, depth: int) -> s.Chain:
         span, rest = self.span(tree), []
-        while _is(tree, "binary"):
-            self.refuse_position_arithmetic(tree)
-            tree, operator, right = tree.children
-            rest.append((str(operator), self.visit(right, depth + 1)))
+        while type(tree) is tuple and tree[0] == "binary":
+            _, _, _, tree, operator, right = tree
+            if type(right) is int and self.texts[right].isdigit():
+                self.refuse_position_arithmetic(tree, self.texts[operator], right)
+            rest.append((self.texts[operator], self.visit(right, depth + 1)))
         return s.Chain(span, self.visit(tree, depth + 1), tuple(reversed(rest)))
 
-    def refuse_position_arithmetic(self, tree: Any) -> None:
-        left, operator, right = tree.children
-        if operator not in _ARITHMETIC or not _is(right, "number") or not right.children[0].isdigit():
+    def refuse_position_arithmetic(self, left: Any, operator: str, right: int) -> None:
+        while _is(left, "binary") and self.texts[left[-2]] in _ARITHMETIC:
+            left = left[-1]
+        if operator not in _ARITHMETIC or not _is(left, "binary") or self.texts[left[-2]] != "@":
             return
-        while _is(left, "binary") and left.children[1] in _ARITHMETIC:
-            left = left.children[2]
-        if not (_is(left, "binary") and left.children[1] == "@"):
-            return
-        position = left.children[2]
-        digits = position.children[1] if _is(position, "unary_op") else position
-        if operator not in "+-" and _is(digits, "number"):
+        position = left[-1]
+        digits = position[-1] if _is(position, "unary_op") else position
+        if operator not in "+-" and type(digits) is int and self.kinds[digits] == "NUMBER":
             return  # nobody writes `@ -1 * 2` for the position -2
-        number, start, end = right.children[0], self.span(position), self.span(right)
+        number, start, end = self.texts[right], self.span(position), self.span(right)
         raise refusal(
             "position_arithmetic",
             f"`{operator} {number}` here would change the activation, not the position.",
@@ -71,87 +89,60 @@ class _Builder:
         )
 
 
-def _node(rule: str, span: Span, parts: list[Any]) -> Any:
-    match rule, parts:
-        case (("document" | "block" | "arguments" | "parameters"), _):
-            return tuple(parts)
-        case "group", [inner]:
-            return replace(inner, span=span) if isinstance(inner, s.Chain) else inner
-        case "lone_expression", [inner]:
-            return inner
-        case "name", [text]:
-            return s.Name(span, text)
-        case "string", [text]:
-            return s.Literal(span, _string(text, span))
-        case "number", [text]:
-            return s.Literal(span, _number(text, span))
-        case (("true" | "false"), _):
-            return s.Literal(span, rule == "true")
-        case (("tuple" | "bare_tuple"), _):
-            return s.ListOf(span, tuple(parts))
-        case "unary_op", [operator, operand]:
-            return s.Unary(span, operator, operand)
-        case "comparator", _:
-            return " ".join(parts)
-        case "comparison", [first, *rest]:
-            return s.Comparison(span, first, tuple(zip(rest[::2], rest[1::2])))
-        case "conditional", _:
-            return s.Conditional(span, *parts)
-        case "attribute", _:
-            return s.Attribute(span, *parts)
-        case "bound", _:
-            return parts[0] if parts else None
-        case "slice", _:
-            return s.Slice(span, tuple(parts))
-        case (("argument" | "option" | "saved"), [*name, value]):
-            return s.Argument(span, name[0].name if name else None, value)
-        case "call", [function, arguments, *block]:
-            return s.Call(span, function, _ordered(arguments), block[0] if block else None)
-        case "index", [target, *arguments]:
-            return s.Index(span, target, _ordered(arguments))
-        case "for_clause", [target, items]:
-            return s.Clause(span, _pattern(target), items)
-        case "if_clause", [condition]:
-            return s.Clause(span, None, condition)
-        case "comprehension", [item, *clauses]:
-            return s.Comprehension(span, item, tuple(clauses))
-    return _statement(rule, span, parts)
+def _argument(span: Span, first: Any, value: Any = None) -> s.Argument:
+    return s.Argument(span, None, first) if value is None else s.Argument(span, first.name, value)
 
 
-def _statement(rule: str, span: Span, parts: list[Any]) -> Any:
-    match rule, parts:
-        case "binding", [target, value]:
-            return s.Binding(span, _pattern(target), value)
-        case "write", _:
-            return s.Write(span, *parts)
-        case "for_block", [target, items, body]:
-            return s.For(span, _pattern(target), items, body)
-        case "if_block", [condition, then, *rest]:
-            otherwise = rest[0] if rest and isinstance(rest[0], tuple) else tuple(rest)
-            return s.If(span, condition, then, otherwise)
-        case "parameter", [name, *default]:
-            return s.Parameter(span, name, default[0] if default else None)
-        case "body", _:
-            return parts
-        case "function", [name, parameters, body]:
-            *bindings, result = body if isinstance(body, list) else [body]
-            return s.Function(span, name, parameters, tuple(bindings), result)
-        case "model", [key, *options]:
-            return s.Model(span, key.value, _ordered(options))
-        case "sweep", [target, items]:
-            return s.Sweep(span, _pattern(target), items)
-        case "import_", [source, *names]:
-            return s.Import(span, source, tuple(names))
-        case "save", _:
-            paths = tuple(part for part in parts if isinstance(part, s.Literal))
-            start = next(at for at, part in enumerate(parts) if part is paths[0])
-            return s.Save(span, tuple(parts[:start]), paths, _ordered(parts[start + len(paths) :]))
-        case "expect", [condition]:
-            return s.Expect(span, condition)
-    raise NotImplementedError(rule)
+def _if_block(span: Span, condition: s.Expression, then: s.Block, otherwise: s.Block | s.If = ()) -> s.If:
+    return s.If(span, condition, then, (otherwise,) if isinstance(otherwise, s.If) else otherwise)
 
 
-def _ordered(arguments: Any) -> tuple[s.Argument, ...]:
+def _function(span: Span, name: s.Name, parameters: tuple[s.Parameter, ...], body: Any) -> s.Function:
+    *bindings, result = body if isinstance(body, tuple) else [body]
+    return s.Function(span, name, parameters, tuple(bindings), result)
+
+
+def _save(span: Span, *parts: Any) -> s.Save:
+    paths = tuple(part for part in parts if isinstance(part, s.Literal))
+    start = next(at for at, part in enumerate(parts) if part is paths[0])
+    return s.Save(span, parts[:start], paths, _ordered(parts[start + len(paths) :]))
+
+
+# For each rule of tl.lark, what its span and its children make.
+_NODES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("document", "block", "body", "arguments", "parameters"), lambda _, *parts: parts),
+    **dict.fromkeys(("tuple", "bare_tuple"), lambda span, *items: s.ListOf(span, items)),
+    **dict.fromkeys(("argument", "option", "saved"), _argument),
+    "lone_expression": lambda _, inner: inner,
+    "group": lambda span, inner: replace(inner, span=span) if isinstance(inner, s.Chain) else inner,
+    "true": lambda span: s.Literal(span, True),
+    "false": lambda span: s.Literal(span, False),
+    "unary_op": s.Unary,
+    "comparison": lambda span, first, *rest: s.Comparison(span, first, tuple(zip(rest[::2], rest[1::2]))),
+    "conditional": s.Conditional,
+    "attribute": s.Attribute,
+    "bound": lambda _, value=None: value,
+    "slice": lambda span, *bounds: s.Slice(span, bounds),
+    "call": lambda span, function, arguments, block=None: s.Call(span, function, _ordered(arguments), block),
+    "index": lambda span, target, *arguments: s.Index(span, target, _ordered(arguments)),
+    "for_clause": lambda span, target, items: s.Clause(span, _pattern(target), items),
+    "if_clause": lambda span, condition: s.Clause(span, None, condition),
+    "comprehension": lambda span, item, *clauses: s.Comprehension(span, item, clauses),
+    "binding": lambda span, target, value: s.Binding(span, _pattern(target), value),
+    "write": s.Write,
+    "for_block": lambda span, target, items, body: s.For(span, _pattern(target), items, body),
+    "if_block": _if_block,
+    "parameter": lambda span, name, default=None: s.Parameter(span, name, default),
+    "function": _function,
+    "model": lambda span, key, *options: s.Model(span, key.value, _ordered(options)),
+    "sweep": lambda span, target, items: s.Sweep(span, _pattern(target), items),
+    "import_": lambda span, source, *names: s.Import(span, source, names),
+    "save": _save,
+    "expect": s.Expect,
+}
+
+
+def _ordered(arguments: tuple[s.Argument, ...]) -> tuple[s.Argument, ...]:
     named: set[str] = set()
     for argument in arguments:
         if argument.name in named:
@@ -161,7 +152,7 @@ def _ordered(arguments: Any) -> tuple[s.Argument, ...]:
         elif named:
             message = "An argument without a name follows one with a name."
             raise refusal("syntax_error", message, "Move it forward, or name it.", argument.span)
-    return tuple(arguments)
+    return arguments
 
 
 def _pattern(target: s.Expression) -> s.Pattern:

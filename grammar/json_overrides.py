@@ -1,11 +1,10 @@
 """`--set path=value`, applied to a JSON document before its sweeps are expanded."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from tracelang.errors import Span, TracelangError, refusal, suggest
-from tracelang.grammar.json_parser import FieldPath, ParsedJson, dotted, parse_json
+from tracelang.grammar.json_parser import FieldPath, ParsedJson, Written, dotted, parse_json
 from tracelang.grammar.json_sweeps import replaced
 
 _ALWAYS_TEXT = (("model", "key"), ("model", "revision"))
@@ -16,17 +15,10 @@ def apply_json_override(document: ParsedJson, name: str, text: str, file: str) -
     path = _resolved(document.value, name)
     given = _parsed(text, file, path)
 
-    def merged(old: dict[FieldPath, Span], new: dict[FieldPath, Span]) -> dict[FieldPath, Span]:
-        kept = {own: span for own, span in old.items() if own[: len(path)] != path}
-        return kept | {(*path, *own): span for own, span in new.items()}
+    def written(own: FieldPath) -> Written | None:
+        return given.written(own[len(path) :]) if own[: len(path)] == path else document.written(own)
 
-    return replace(
-        document,
-        value=replaced(document.value, path, given.value),
-        spans=merged(document.spans, given.spans),
-        key_spans=merged(document.key_spans, given.key_spans),
-        duplicates=document.duplicates + given.duplicates,
-    )
+    return ParsedJson(replaced(document.value, path, given.value), written, document.duplicates + given.duplicates)
 
 
 def _resolved(value: Any, name: str) -> FieldPath:
@@ -61,4 +53,4 @@ def _parsed(text: str, file: str, path: FieldPath) -> ParsedJson:
     except TracelangError:
         if text.lstrip().startswith(("{", "[", '"')):
             raise
-    return ParsedJson(text, {(): Span(file, 1, 1, 1, len(text) + 1)})
+    return ParsedJson(text, lambda own: None if own else Written(Span(file, 1, 1, 1, len(text) + 1), None), [])

@@ -2,134 +2,128 @@
 
 import json
 import math
-import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
-from typing import Any
-
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from typing import Any, NamedTuple
 
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import limits
+from tracelang.grammar.cutting import Cut
+from tracelang.grammar.json_syntax import lex_json, syntax_errors
 
 FieldPath = tuple[str | int, ...]
 
-_STRAY_TEXT = (
-    (r"//|/\*|#", "JSON has no comments.", "Remove it, or put it in `header.description`."),
-    (r"```\w*", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
-    (r"['“”„‘’]", "JSON strings take straight double quotes.", 'Write `"…"`.'),
-    (r'"', "This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'),
-    (r"(True|False|None)\b", "This is Python's spelling.", "Write `true`, `false` or `null`."),
-    (r"-?(NaN|Infinity)\b", "JSON numbers are finite.", "Write a number."),
-    (r"[-+.0-9]+", "This is not a JSON number.", "Write it as in `7`, `-0.5` or `1e-3`."),
-    (r"\w+", "This word has no quotes.", 'Keys and strings are written `"…"`.'),
-    (r"(?s).", "This character has no meaning in JSON.", "Remove it, or put it in a string."),
-)
-_TERMINAL_WORDS = {"COMMA": "`,`", "COLON": "`:`", "RBRACE": "`}`", "RSQB": "`]`", "STRING": "a key in quotes"}
+_MOST_DUPLICATES = 1000
 
 
-@dataclass
-class ParsedJson:
-    value: Any = None
-    spans: dict[FieldPath, Span] = field(default_factory=dict)
-    key_spans: dict[FieldPath, Span] = field(default_factory=dict)
-    duplicates: list[TracelangError] = field(default_factory=list)
+class Written(NamedTuple):
+    value: Span
+    key: Span | None
+
+
+class ParsedJson(NamedTuple):
+    value: Any
+    written: Callable[[FieldPath], Written | None]
+    duplicates: list[TracelangError]
 
     def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
         """Of the value, or of the nearest one that holds it. A value of several lines is shown by its key."""
-        while path not in self.spans:
+        while (found := self.written(path)) is None:
             path, of_key = path[:-1], True
-        own = self.spans[path]
-        return self.key_spans.get(path, own) if of_key or own.line != own.end_line else own
+        own, key = found
+        return key if key and (of_key or own.line != own.end_line) else own
 
 
 def dotted(path: FieldPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
 
 
-@cache
-def _lark() -> Lark:
-    return Lark(Path(__file__).with_name("json.lark").read_text(encoding="utf-8"), parser="lalr", lexer="basic")
-
-
 def parse_json(text: str, file: str) -> ParsedJson:
+    reader = _Reader(sound_tokens(text, file), file)
+    return ParsedJson(reader.read(0, 0), cache(reader.written), reader.duplicates)
+
+
+def sound_tokens(text: str, file: str) -> Cut:
+    """The first syntax error is raised, with the rest as its `others`."""
     if not text.strip():
         raise refusal("syntax_error", "The text is empty.", "Write a JSON object in it.", Span(file, 1, 1, 1, 2))
-    try:
-        tree = _lark().parse(text)
-    except UnexpectedCharacters as error:
-        raise _stray(error, text, file) from None
-    except UnexpectedToken as error:
-        raise _unexpected(error, text, file) from None
-    parsed = ParsedJson()
-    parsed.value = _value(tree, (), parsed, file)
-    return parsed
+    tokens = lex_json(text)
+    if errors := syntax_errors(tokens, file):
+        errors[0].others = tuple(errors[1:])
+        raise errors[0]
+    return tokens
 
 
-def _span(first: Token, last: Token, file: str) -> Span:
-    return Span(file, first.line or 1, first.column or 1, last.end_line or 1, last.end_column or 2)
+def bracket_ends(texts: list[str]) -> dict[int, int]:
+    opened, ends = [], {}
+    for at, text in enumerate(texts):
+        if text == "[" or text == "{":
+            opened.append(at)
+        elif text == "]" or text == "}":
+            ends[opened.pop()] = at
+    return ends
 
 
-def _value(node: Any, path: FieldPath, parsed: ParsedJson, file: str) -> Any:
-    if isinstance(node, Token):
-        parsed.spans[path] = _span(node, node, file)
-        return _scalar(node, parsed.spans[path])
-    parsed.spans[path] = _span(node.children[0], node.children[-1], file)
-    limits.NESTING.check(len(path), parsed.spans[path])
-    parts = node.children[1:-1:2]
-    if node.data == "array":
-        return [_value(item, (*path, at), parsed, file) for at, item in enumerate(parts)]
-    members: dict[str, Any] = {}
-    for token, value in (pair.children for pair in parts):
-        span = _span(token, token, file)
-        key = _scalar(token, span)
-        if key in members:
-            message = f"`{key}` is already given, on line {parsed.key_spans[(*path, key)].line}."
-            parsed.duplicates.append(refusal("duplicate_name", message, "Remove one, or rename it.", span))
-        else:
-            parsed.key_spans[(*path, key)] = span
-            members[key] = _value(value, (*path, key), parsed, file)
-    return members
+class _Reader:
+    """A value is known by the index of its first token. Few spans are ever asked for, so each is made only then."""
 
+    def __init__(self, tokens: Cut, file: str):
+        self.tokens, self.texts, self.file = tokens, tokens.texts, file
+        self.duplicates: list[TracelangError] = []
+        self.scalars: dict[str, Any] = {}
+        self.ends = bracket_ends(self.texts)
+        self.starts: dict[int, dict[str | int, int]] = {}  # of what is inside each list and object
 
-def _scalar(token: Token, span: Span) -> Any:
-    if token.type == "NUMBER" and not math.isfinite(float(token)):
-        raise refusal("bad_value", "This number is too large.", "Use a smaller one.", span)
-    try:
-        value = json.loads(token)
-        str(value).encode()  # half of a surrogate pair is not text
-    except ValueError:
-        remedy = "Write a backslash as `\\\\`, and a tab as `\\t`."
-        raise refusal("syntax_error", "This string has a bad escape or a control character.", remedy, span) from None
-    if isinstance(value, int):
-        limits.INTEGER_BITS.check(value.bit_length(), span)
-    return value
+    def read(self, at: int, depth: int) -> Any:
+        text = self.texts[at]
+        if at not in self.ends:
+            return self.scalars[text] if text in self.scalars else self.scalar(at)
+        if depth > limits.NESTING.most:
+            limits.NESTING.check(depth, self.span(at))
+        if text == "[":
+            return [self.read(start, depth + 1) for start in self.inside(at, 0)]
+        members, starts = {}, {}
+        for start in self.inside(at, 2):
+            key = self.read(start - 2, depth)
+            if key not in members:
+                members[key], starts[key] = self.read(start, depth + 1), start
+            elif len(self.duplicates) < _MOST_DUPLICATES:
+                message = f"`{key}` is already given, on line {self.tokens.lines[starts[key] - 2]}."
+                remedy = "Remove one, or rename it."
+                self.duplicates.append(refusal("duplicate_name", message, remedy, self.span(start - 2)))
+        return members
 
+    def inside(self, bracket: int, key_tokens: int) -> list[int]:
+        starts, at, end = [], bracket + 1 + key_tokens, self.ends[bracket]
+        while at < end:
+            starts.append(at)
+            at = self.ends.get(at, at) + 2 + key_tokens
+        return starts
 
-def _stray(error: UnexpectedCharacters, text: str, file: str) -> TracelangError:
-    width, message, remedy = next(
-        (len(found[0]), message, remedy)
-        for pattern, message, remedy in _STRAY_TEXT
-        if (found := re.compile(pattern).match(text, error.pos_in_stream or 0))
-    )
-    span = Span(file, error.line, error.column, error.line, error.column + width)
-    return refusal("syntax_error", message, remedy, span)
+    def scalar(self, at: int) -> Any:
+        text = self.texts[at]
+        if text[-1].isdigit() and not math.isfinite(float(text)):
+            raise refusal("bad_value", "This number is too large.", "Use a smaller one.", self.span(at))
+        value = self.scalars[text] = json.loads(text)
+        if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS.most:
+            limits.INTEGER_BITS.check(value.bit_length(), self.span(at))
+        return value
 
+    def span(self, at: int) -> Span:
+        return self.tokens.span(self.file, at, self.ends.get(at, at))
 
-def _unexpected(error: UnexpectedToken, text: str, file: str) -> TracelangError:
-    token, expected = error.token, set(error.accepts or error.expected)
-    before = text[: token.start_pos or 0].rstrip()
-    if token in ("]", "}") and before.endswith(","):
-        line, column = before.count("\n") + 1, len(before) - before.rfind("\n") - 1
-        span = Span(file, line, column, line, column + 1)
-        return refusal("syntax_error", f"JSON allows no comma before `{token}`.", "Remove it.", span)
-    words = (
-        ["a value"] if "NUMBER" in expected else [word for name, word in _TERMINAL_WORDS.items() if name in expected]
-    )
-    if token.type == "$END":
-        message, remedy = "The text ends too early.", f"Put {' or '.join(words)} after this."
-    else:
-        message = f"Did not expect `{token}`."
-        remedy = f"Put {' or '.join(words)} before it." if words else "Remove what follows the outermost value."
-    return refusal("syntax_error", message, remedy, _span(token, token, file))
+    def written(self, path: FieldPath) -> Written | None:
+        at = 0
+        for step in path:
+            if at not in self.ends or step not in self.steps(at):
+                return None
+            at = self.steps(at)[step]
+        return Written(self.span(at), self.span(at - 2) if path and isinstance(path[-1], str) else None)
+
+    def steps(self, bracket: int) -> dict[str | int, int]:
+        if bracket not in self.starts:
+            if self.texts[bracket] == "[":
+                self.starts[bracket] = dict(enumerate(self.inside(bracket, 0)))
+            else:  # of duplicates, the first counts
+                self.starts[bracket] = {self.read(at - 2, 0): at for at in reversed(self.inside(bracket, 2))}
+        return self.starts[bracket]

@@ -1,19 +1,19 @@
 """Checks a JSON document's shape, and says what is wrong in the document's own terms."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
-import jsonschema
 import pydantic
 
 from tracelang.errors import Span, TracelangError, counted, listing, refusal, suggest
+from tracelang.grammar.json_faults import MOST_FAULTS, is_of_type, schema_faults
 from tracelang.grammar.json_parser import FieldPath, ParsedJson, dotted
 from tracelang.grammar.json_plan import Plan, record_paths
 from tracelang.grammar.json_protocol import Protocol
 from tracelang.grammar.json_sweeps import NEVER_SWEPT, SweepPoint, is_sweep
-from tracelang.grammar.json_vocabulary import PLAN, PROTOCOL, schema_of
+from tracelang.grammar.json_vocabulary import PLAN, PROTOCOL
 
 FindSpan = Callable[..., Span]
 
@@ -40,19 +40,13 @@ def format_of(parsed: ParsedJson) -> str:
     raise refusal("missing_field", message, remedy, parsed.span(()))
 
 
-@cache
-def _validator(format_name: str) -> jsonschema.Draft202012Validator:
-    return jsonschema.Draft202012Validator(schema_of(format_name))
-
-
 def shape_errors(value: Any, format_name: str, span: FindSpan) -> list[TracelangError]:
     found: dict[Any, TracelangError] = {}
     # A word that is not allowed is also of the wrong type, at times. Listing those allowed says more.
-    faults = sorted(_faults(_validator(format_name).iter_errors(value)), key=lambda each: each.validator != "enum")
-    for fault in faults:
-        for error in _worded(fault, format_name, span):
-            missing = error.fields["code"] == "missing_field"
-            found.setdefault((error.span, missing and error.message), error)
+    faults = sorted(schema_faults(value, format_name), key=lambda each: each.validator != "enum")
+    for error in islice((error for fault in faults for error in _worded(fault, format_name, span)), MOST_FAULTS):
+        missing = error.fields["code"] == "missing_field"
+        found.setdefault((error.span, missing and error.message), error)
     return list(found.values())
 
 
@@ -81,20 +75,6 @@ def _with_integers(text: str) -> str:
     return json.dumps(json.loads(text, parse_float=number)) if ".0" in text or "e+" in text else text
 
 
-def _faults(errors: Iterable[Any]) -> Iterator[Any]:
-    """Of a union, only the faults of the branch that has the value's type."""
-    for error in errors:
-        branches: dict[int, list[Any]] = {}
-        for each in error.context:
-            branches.setdefault(each.relative_schema_path[0], []).append(each)
-        fitting = [own for own in branches.values() if not any(map(_is_of_type, own))]
-        yield from _faults(fitting[0]) if fitting else [error]
-
-
-def _is_of_type(error: Any) -> bool:
-    return bool(error.validator == "type" and not error.relative_path)
-
-
 def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangError]:
     path: FieldPath = tuple(fault.absolute_path)
     given, name = fault.instance, f"`{dotted(path)}`" if path else "The document"
@@ -107,7 +87,7 @@ def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangE
             yield _unknown_field(name, key, known, given, format_name, span((*path, key), of_key=True))
     elif fault.validator == "required":
         closed = fault.schema.get("additionalProperties") is False
-        strangers = [key for key in given if closed and key not in fault.schema["properties"]]
+        strangers = [key for key in islice(given, MOST_FAULTS) if closed and key not in fault.schema["properties"]]
         for key in fault.validator_value:
             if key not in given and not any(suggest(each, [key], "-") != "-" for each in strangers):
                 yield refusal("missing_field", f"{name} needs `{key}`.", "Add it.", span(path, of_key=True), field=key)
@@ -133,7 +113,7 @@ def _unknown_field(
 def _bad_value(fault: Any, name: str) -> TracelangError:
     rule, bound, given = fault.validator, fault.validator_value, fault.instance
     if rule in ("type", "anyOf"):
-        types = [each.validator_value for each in fault.context or [fault] if not fault.context or _is_of_type(each)]
+        types = [each.validator_value for each in fault.context or [fault] if not fault.context or is_of_type(each)]
         words = [_TYPE_WORDS[each] for each in dict.fromkeys(types) if each != "null" or len(types) == 1]
         wanted = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
         found = _TYPE_WORDS[_JSON_TYPES.get(type(given), "null")]

@@ -1,55 +1,85 @@
-"""What the grammar leaves to the token stream: line ends, the brace after `run(…)`, keywords as names."""
+"""The tokens of `.tl`, and what the grammar leaves to them: line ends, the brace after `run(…)`, keywords as names."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from dataclasses import replace
+from functools import cache
 
-from lark import Token
-from lark.lark import PostLex
+from tracelang.grammar.cutting import Cut, cut
+from tracelang.grammar.tables import tables
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_COMMENT, _NOT_SPACE = r"#[^\n]*", r"[^ \t\f\xa0]"
 
 
-class UnclosedBracket(Exception):
-    def __init__(self, bracket: Token):
-        self.bracket = bracket
+@cache
+def words() -> frozenset[str]:
+    """The keywords and the symbols."""
+    return frozenset(tables().words)
 
 
-class _Open(NamedTuple):
-    bracket: Token
-    calls_run: bool
+@cache
+def keywords() -> frozenset[str]:
+    return frozenset(filter(str.isalpha, words()))
 
 
-class Layout(PostLex):
-    always_accept = ("_END",)
-
-    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        tokens = _without_line_ends_before_else(stream)
-        opened: list[_Open] = []
-        previous = ""
-        after_run = False
-        for token, following in zip(tokens, [*tokens[1:], ""]):
-            bracketed = bool(opened) and opened[-1].bracket != "{"
-            if token == "\n" and bracketed:
-                continue
-            if token.isidentifier() and (previous == "." or (bracketed and following == "=")):
-                token = token.update(type="NAME")  # so that a column may be called `to` or `model`
-            elif token == "{" and after_run:
-                token = token.update(type="_RUN_BRACE")  # `for x in f(y) {` opens no run's block
-            after_run = False
-            if token in CLOSERS:
-                opened.append(_Open(token, token == "(" and previous == "run"))
-            elif opened and token == CLOSERS[opened[-1].bracket]:
-                after_run = opened.pop().calls_run
-            previous = token
-            yield token
-        if opened:
-            raise UnclosedBracket(opened[-1].bracket)
+def lex(text: str) -> Cut:
+    """A token's kind is "comment", "stray", the name of its pattern in the grammar, or else its text."""
+    return cut(text, _token(), _kind)
 
 
-def _without_line_ends_before_else(stream: Iterator[Token]) -> list[Token]:
-    tokens: list[Token] = []
-    for token in stream:
-        while token.type == "ELSE" and tokens and tokens[-1] == "\n":
-            tokens.pop()
-        tokens.append(token)
-    return tokens
+@cache
+def _token() -> re.Pattern[str]:
+    symbols = map(re.escape, sorted(words() - keywords(), key=len, reverse=True))
+    never_closed = r'"[^\n]*'
+    return re.compile(f"({'|'.join([*tables().patterns.values(), *symbols, never_closed, _COMMENT, _NOT_SPACE])})")
+
+
+def _kind(text: str) -> str:
+    if text in words():
+        return text
+    found = _named_patterns().fullmatch(text)
+    return str(found.lastgroup) if found else "stray"
+
+
+@cache
+def _named_patterns() -> re.Pattern[str]:
+    patterns = tables().patterns | {"comment": _COMMENT}
+    return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
+
+
+def code_of(tokens: Cut) -> Cut:
+    """Less comments and empty lines."""
+    if "comment" in tokens.kinds:
+        tokens = tokens.where([kind != "comment" for kind in tokens.kinds])
+    return tokens.where([text != "\n" or before != "\n" for before, text in zip(["", *tokens.texts], tokens.texts)])
+
+
+def laid_out(code: Cut) -> tuple[Cut, int | None]:
+    """The tokens as the grammar takes them, and among them, the innermost bracket that is never closed."""
+    if "else" in code.kinds:
+        code = code.where([text != "\n" or after != "else" for text, after in zip(code.texts, [*code.texts[1:], ""])])
+    texts, kinds, kept = [*code.texts, ""], code.kinds.copy(), [True] * (len(code.texts) + 1)
+    special = {"\n", *CLOSERS, *CLOSERS.values(), *keywords()}
+    opened: list[int] = []
+    closer, after_run = "}", None
+
+    def previous(at: int) -> int:
+        return at - 1 if kept[at - 1] else at - 2
+
+    for at in [at for at, text in enumerate(texts) if text in special]:
+        text = texts[at]
+        if text in CLOSERS:
+            if text == "{" and after_run == previous(at):
+                kinds[at] = "_RUN_BRACE"  # `for x in f(y) {` opens no run's block
+            opened.append(at)
+            closer = CLOSERS[text]
+        elif text == closer and opened:
+            bracket = opened.pop()
+            closer = CLOSERS[texts[opened[-1]]] if opened else "}"
+            if text == ")" and texts[previous(bracket)] == "run":
+                after_run = at
+        elif text == "\n":
+            kept[at] = closer == "}"
+        elif text.isalpha() and (texts[previous(at)] == "." or (closer != "}" and texts[at + 1] == "=")):
+            kinds[at] = "NAME"  # so that a column may be called `to` or `model`
+    return replace(code, kinds=kinds).where(kept), sum(kept[: opened[-1]]) if opened else None

@@ -1,14 +1,18 @@
 """Parses past syntax errors, so that one document can report several, and its other statements are still checked."""
 
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from tracelang.errors import TracelangError
 from tracelang.grammar import syntax as s
-from tracelang.grammar.parser import parse_document
-from tracelang.grammar.tokens import Token, logical_lines, scan
+from tracelang.grammar.cutting import MOST_SYNTAX_ERRORS, Cut
+from tracelang.grammar.lexer import code_of, keywords, lex
+from tracelang.grammar.parser import parse_document, parse_statements
+from tracelang.grammar.tokens import logical_lines
 
-_MOST_ERRORS = 20  # past that, the text is probably not a document at all
+_AT_ONCE = 20_000  # characters or tokens. What holds an error is parsed twice, so a long text is taken in parts
 
 
 class Recovered(NamedTuple):
@@ -19,39 +23,51 @@ class Recovered(NamedTuple):
 
 
 def recover_document(text: str, file: str) -> Recovered:
-    try:
-        return Recovered(parse_document(text, file), [])
-    except TracelangError as error:
-        of_the_whole = error
-    lines = text.split("\n")
+    if len(text) <= _AT_ONCE:
+        with suppress(TracelangError):
+            return Recovered(parse_document(text, file), [])
     statements: list[s.Statement] = []
     errors = []
-    for tokens in logical_lines(scan(text)):
-        first, last = tokens[0].line, tokens[-1].line
-        try:
-            statements += parse_document("\n".join(lines[first - 1 : last]) + "\n", file, first)
-        except TracelangError as error:
-            errors.append(error)
-            statements.append(_unparsed(tokens, file))
-            if len(errors) == _MOST_ERRORS:
-                break
-    return Recovered(tuple(statements), errors or [of_the_whole])
+    code = code_of(lex(text + "\n"))
+    for _, lines in groupby(logical_lines(code), lambda line: (line.start // _AT_ONCE, line.stop // _AT_ONCE)):
+        for own, error in _parsed(code, list(lines), file):
+            statements += own
+            errors += [error] if error else []
+            if len(errors) == MOST_SYNTAX_ERRORS:
+                return Recovered(tuple(statements), errors)
+    return Recovered(tuple(statements), errors)
 
 
-def _unparsed(tokens: list[Token], file: str) -> s.Unparsed:
-    end = tokens[-1].span(file)
-    span = tokens[0].span(file)._replace(end_line=end.end_line, end_column=end.end_column)
-    binds = tuple(s.Name(token.span(file), token.text) for token in _targets(tokens) if token.kind == "name")
-    return s.Unparsed(span, binds, frozenset(token.text for token in tokens if token.kind in ("name", "keyword")))
+def _parsed(code: Cut, lines: list[range], file: str) -> Iterator[tuple[s.Document, TracelangError | None]]:
+    """Together if they can be, and else one by one."""
+    try:
+        yield parse_statements(code.between(lines[0].start, lines[-1].stop + 1), file), None
+    except TracelangError as error:
+        if len(lines) == 1:
+            yield (_unparsed(code.between(lines[0].start, lines[0].stop), file),), error
+        else:
+            yield from (each for line in lines for each in _parsed(code, [line], file))
 
 
-def _targets(tokens: list[Token]) -> list[Token]:
+def _unparsed(tokens: Cut, file: str) -> s.Unparsed:
+    binds = tuple(
+        s.Name(tokens.span(file, at, at), tokens.texts[at]) for at in _targets(tokens) if _is_name(tokens, at)
+    )
+    words = frozenset(text for text, kind in zip(tokens.texts, tokens.kinds) if kind == "NAME" or kind in keywords())
+    return s.Unparsed(tokens.span(file, 0, len(tokens.texts) - 1), binds, words)
+
+
+def _is_name(tokens: Cut, at: int) -> bool:
+    return tokens.kinds[at] == "NAME" or (tokens.kinds[at] in keywords() and tokens.texts[at + 1 : at + 2] == ["="])
+
+
+def _targets(tokens: Cut) -> Iterable[int]:
     """Where the names stand that the statement was meant to bind, if its start tells."""
-    texts = [token.text for token in tokens]
+    texts, every = tokens.texts, range(len(tokens.texts))
     if texts[0] == "def":
-        return tokens[1:2]
+        return every[1:2]
     if texts[0] == "from":
-        return tokens[3:]
+        return every[3:]
     start = int(texts[0] == "sweep")
-    pattern = list(takewhile(lambda token: token.kind == "name" or token.text in "(),", tokens[start:]))
+    pattern = list(takewhile(lambda at: texts[at] in "()," or _is_name(tokens, at), every[start:]))
     return pattern if texts[start + len(pattern) :][:1] == ["in" if start else "="] else []

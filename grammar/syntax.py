@@ -3,40 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import ClassVar, dataclass_transform
 
 from tracelang.errors import Span
 
 
-@dataclass(frozen=True)
-class Syntax:
-    span: Span = field(compare=False, repr=False)
+@dataclass_transform(frozen_default=True)
+class _Node:
+    """Makes each subclass a dataclass. Only mypy holds them frozen, since real ones are twice as slow to make."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, repr=False, eq=False)  # generating those for each class would slow every start
+
+    def contents(self) -> tuple[object, ...]:
+        """Its fields after the span."""
+        return tuple([getattr(self, name) for name in self.__match_args__[1:]])
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.contents() == self.contents()
+
+    def __hash__(self) -> int:
+        return hash(self.contents())
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={getattr(self, name)!r}" for name in self.__match_args__[1:]]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
-@dataclass(frozen=True)
+class Syntax(_Node):
+    span: Span
+
+
 class Literal(Syntax):
     value: bool | int | float | str
 
 
-@dataclass(frozen=True)
 class Name(Syntax):
     name: str
 
 
-@dataclass(frozen=True)
 class ListOf(Syntax):
     """A list or a tuple: the language does not tell them apart."""
 
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True)
 class Unary(Syntax):
     operator: str
     operand: Expression
 
 
-@dataclass(frozen=True)
 class Chain(Syntax):
     """`a + b - c`: operators applied from the left. Flat, so that a long sum is not a deep tree."""
 
@@ -44,50 +63,42 @@ class Chain(Syntax):
     rest: tuple[tuple[str, Expression], ...]
 
 
-@dataclass(frozen=True)
 class Comparison(Syntax):
     first: Expression
     rest: tuple[tuple[str, Expression], ...]
 
 
-@dataclass(frozen=True)
 class Conditional(Syntax):
     then: Expression
     condition: Expression
     otherwise: Expression
 
 
-@dataclass(frozen=True)
 class Attribute(Syntax):
     target: Expression
     name: Name
 
 
-@dataclass(frozen=True)
 class Slice(Syntax):
     bounds: tuple[Expression | None, ...]
 
 
-@dataclass(frozen=True)
 class Argument(Syntax):
     name: str | None
     value: Expression
 
 
-@dataclass(frozen=True)
 class Call(Syntax):
     function: Expression
     arguments: tuple[Argument, ...]
     block: Block | None
 
 
-@dataclass(frozen=True)
 class Index(Syntax):
     target: Expression
     arguments: tuple[Argument, ...]
 
 
-@dataclass(frozen=True)
 class Clause(Syntax):
     """`for pattern in value`, or with no pattern, `if value`."""
 
@@ -95,50 +106,42 @@ class Clause(Syntax):
     value: Expression
 
 
-@dataclass(frozen=True)
 class Comprehension(Syntax):
     item: Expression
     clauses: tuple[Clause, ...]
 
 
-@dataclass(frozen=True)
 class Unpack(Syntax):
     parts: tuple[Pattern, ...]
 
 
-@dataclass(frozen=True)
 class Binding(Syntax):
     pattern: Pattern
     value: Expression
 
 
-@dataclass(frozen=True)
 class Write(Syntax):
     place: Expression
     value: Expression
 
 
-@dataclass(frozen=True)
 class For(Syntax):
     pattern: Pattern
     items: Expression
     body: Block
 
 
-@dataclass(frozen=True)
 class If(Syntax):
     condition: Expression
     then: Block
     otherwise: Block
 
 
-@dataclass(frozen=True)
 class Parameter(Syntax):
     name: Name
     default: Expression | None
 
 
-@dataclass(frozen=True)
 class Function(Syntax):
     name: Name
     parameters: tuple[Parameter, ...]
@@ -146,37 +149,31 @@ class Function(Syntax):
     result: Expression
 
 
-@dataclass(frozen=True)
 class Model(Syntax):
     key: str
     options: tuple[Argument, ...]
 
 
-@dataclass(frozen=True)
 class Sweep(Syntax):
     pattern: Pattern
     items: Expression
 
 
-@dataclass(frozen=True)
 class Import(Syntax):
     source: Name | Literal
     names: tuple[Name, ...]
 
 
-@dataclass(frozen=True)
 class Save(Syntax):
     values: tuple[Argument, ...]
     paths: tuple[Literal, ...]
     options: tuple[Argument, ...]
 
 
-@dataclass(frozen=True)
 class Expect(Syntax):
     condition: Expression
 
 
-@dataclass(frozen=True)
 class Unparsed(Syntax):
     """A statement with a syntax error: the names that it seems to bind, and all its words."""
 
@@ -212,7 +209,7 @@ def descendants(node: object) -> Iterator[Syntax]:
     """Each node of a tree, before those inside it."""
     if isinstance(node, Syntax):
         yield node
-        node = tuple(value for name, value in vars(node).items() if name != "span")
+        node = node.contents()
     for child in node if isinstance(node, tuple) else ():
         yield from descendants(child)
 

@@ -1,13 +1,11 @@
 """Every token of a `.tl` text, comments included, even where the text does not parse."""
 
-import re
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 from tracelang.errors import Span
-from tracelang.grammar.lexer import CLOSERS
-from tracelang.grammar.parser import terminals
+from tracelang.grammar.cutting import Cut
+from tracelang.grammar.lexer import CLOSERS, keywords, lex, words
 
 STATEMENT_WORDS = ("model", "sweep", "def", "from", "save", "expect")
 
@@ -28,40 +26,29 @@ class Token(NamedTuple):
         return Span(file, self.line, self.column, self.line, self.column + len(self.text))
 
 
-@cache
-def keywords() -> frozenset[str]:
-    return frozenset(each.value for each in terminals().values() if each.type == "str" and each.value.isalpha())
-
-
-@cache
-def _pattern() -> re.Pattern[str]:
-    known = terminals()
-    symbols = [each.value for each in known.values() if each.type == "str" and not each.value.isalpha()]
-    kinds = {
-        "newline": r"\n",
-        "comment": r"#[^\n]*",
-        "name": known["NAME"].value,
-        "number": known["NUMBER"].value,
-        "string": known["STRING"].value + r'|"[^\n]*',  # one that is still being typed runs to the line's end
-        "symbol": "|".join(map(re.escape, sorted([*symbols, ";"], key=len, reverse=True))),
-        "stray": r"\S",
-    }
-    return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in kinds.items()))
-
-
 def scan(text: str) -> list[Token]:
-    tokens: list[Token] = []
-    line, start = 1, 0
-    for found in _pattern().finditer(text):
-        tokens.append(Token(str(found.lastgroup), found[0], line, found.start() - start + 1))
-        if found[0] == "\n":
-            line, start = line + 1, found.end()
+    cut = lex(text)
+    tokens = [
+        Token(_kind(own, kind), own, line, column)
+        for own, kind, line, column in zip(cut.texts, cut.kinds, cut.lines, cut.columns)
+        if own == "\n" or not own.isspace()
+    ]
     code = [at for at, token in enumerate(tokens) if token.kind not in ("newline", "comment")]
     texts = ["", *(tokens[at].text for at in code), ""]
     for at, before, word, after in zip(code, texts, texts[1:], texts[2:]):
         if word in keywords() and before != "." and after != "=":  # as in lexer.py, a column may be called `to`
             tokens[at] = tokens[at]._replace(kind="keyword")
     return tokens
+
+
+def _kind(text: str, terminal: str) -> str:
+    if text[0] == '"':
+        return "string"  # also one that is still being typed
+    if terminal == "_END":
+        return "newline" if text == "\n" else "symbol"
+    if terminal in words():
+        return "name" if terminal in keywords() else "symbol"
+    return terminal.lower()
 
 
 def nest(opened: list[int], tokens: list[Token], at: int) -> None:
@@ -74,41 +61,45 @@ def nest(opened: list[int], tokens: list[Token], at: int) -> None:
         del opened[next(matching, len(opened)) :]
 
 
-def logical_lines(tokens: list[Token]) -> Iterator[list[Token]]:
-    """The tokens of each top-level line with those that continue it, less comments."""
-    code = [token for token in tokens if token.kind != "comment"]
-    code = [token for token, after in zip(code, [*code[1:], None]) if not (after and token.text == after.text == "\n")]
-    ends = _bracket_ends(code)
-    start = 0
-    while start < len(code):
-        if code[start].kind == "newline":
-            start += 1
+def logical_lines(code: Cut) -> Iterator[range]:
+    """The tokens of each top-level line with those that continue it, less its line end."""
+    texts, ends = code.texts, _bracket_ends(code.texts)
+    start, closed_at, unclosed = 0, 0, False
+    for at in [at for at, text in enumerate(texts) if text == "\n" or text in CLOSERS]:
+        if at < closed_at:
             continue
-        at, unclosed = start, False
-        while at < len(code) and not _ends_line(code, at, code[start], unclosed):
-            unclosed = unclosed or (code[at].text in CLOSERS and at not in ends)
-            at = ends.get(at, at) + 1
-        yield code[start:at]
-        start = at
+        if texts[at] != "\n":
+            closed_at, unclosed = ends.get(at, at), unclosed or at not in ends
+        elif at == start or _ends_line(code, at, start, unclosed):
+            if at > start:
+                yield range(start, at)
+            start, unclosed = at + 1, False
+    if start < len(texts):
+        yield range(start, len(texts))
 
 
-def _bracket_ends(tokens: list[Token]) -> dict[int, int]:
+def _bracket_ends(texts: list[str]) -> dict[int, int]:
+    """As `nest` has them, without searching the open brackets for a closer that has none."""
     opened: list[int] = []
-    ends = {}
-    for at, token in enumerate(tokens):
-        before = opened.copy() if token.text in CLOSERS.values() else []
-        nest(opened, tokens, at)
-        ends.update(dict.fromkeys(before[len(opened) :], at))
+    awaited, ends = dict.fromkeys(CLOSERS.values(), 0), {}
+    for at, text in enumerate(texts):
+        if text in CLOSERS:
+            opened.append(at)
+            awaited[CLOSERS[text]] += 1
+        elif text in awaited:
+            others = awaited[text] - 1
+            while awaited[text] > others >= 0:
+                bracket = opened.pop()
+                ends[bracket] = at
+                awaited[CLOSERS[texts[bracket]]] -= 1
     return ends
 
 
-def _ends_line(tokens: list[Token], at: int, first: Token, unclosed: bool) -> bool:
-    if tokens[at].kind != "newline":
-        return False
-    following = tokens[at + 1 : at + 3]
+def _ends_line(code: Cut, at: int, start: int, unclosed: bool) -> bool:
+    following = code.texts[at + 1 : at + 3]
     if not following or not unclosed:
-        return not following or following[0].text != "else"
+        return not following or following[0] != "else"
     # After a bracket that is never closed, only the indentation tells where the next statement starts.
-    return following[0].column <= first.column and (
-        following[0].text in (*STATEMENT_WORDS, "(") or following[-1].text in ("=", ",")
+    return code.columns[at + 1] <= code.columns[start] and (
+        following[0] in (*STATEMENT_WORDS, "(") or following[-1] in ("=", ",")
     )

@@ -85,6 +85,8 @@ class _Reported(Exception):
 class TracelangError(_Reported):
     """The base of every refusal."""
 
+    others: tuple[TracelangError, ...] = ()  # what else the same step refused, such as a text's later syntax errors
+
 
 class TracelangWarning(_Reported, UserWarning):
     """Something that runs, but is probably not what was meant."""

@@ -23,8 +23,8 @@ from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import BUILTIN_DIMS
 from tracelang.errors import Span, TracelangError
 from tracelang.grammar import syntax as s
+from tracelang.grammar.lexer import keywords
 from tracelang.grammar.parser import parse_expression
-from tracelang.grammar.tokens import keywords
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.documentation import Entry, declared, predefined
 from tracelang.lsp.project import Project

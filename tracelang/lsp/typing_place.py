@@ -1,6 +1,6 @@
 """Where in a statement the cursor is, as far as the tokens before it tell."""
 
-from tracelang.grammar.lexer import CLOSERS
+from tracelang.grammar.lexer import CLOSERS, code_of, lex
 from tracelang.grammar.tokens import Token, logical_lines, nest, scan
 from tracelang.lsp.text import Cursor, Text
 
@@ -9,10 +9,11 @@ class Typing:
     """`word` is the token at the cursor, `before` those of its statement, and `opened` the brackets around it."""
 
     def __init__(self, text: Text, cursor: Cursor):
-        tokens = scan(text.content[: text.offset(cursor)] + "_")  # so that there is always a word
-        self.cursor, self.word = cursor, tokens[-1]
-        lines = list(logical_lines(tokens))
-        self._with_line_ends = [token for token in (lines[-1] if lines else []) if token is not self.word]
+        typed = text.content[: text.offset(cursor)] + "_"  # so that there is always a word
+        *tokens, self.word = scan(typed)
+        self.cursor, code = cursor, code_of(lex(typed))
+        own = {(code.lines[at], code.columns[at]) for line in list(logical_lines(code))[-1:] for at in line}
+        self._with_line_ends = [token for token in tokens if (token.line, token.column) in own]
         self.first_line = min(token.line for token in (*self._with_line_ends, self.word))
         self.before: list[Token] = []
         self.opened: list[int] = []

@@ -1,0 +1,48 @@
+"""Cuts a text into tokens. A document can have two million, so they are parallel lists, which loops in C fill."""
+
+import re
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, compress, islice, repeat
+from operator import sub
+
+from tracelang.errors import Span
+
+MOST_SYNTAX_ERRORS = 20  # past that, the text is probably not a document at all
+_new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
+
+
+@dataclass(slots=True)
+class Cut:
+    """Each token's text, kind and start. None goes on past the end of its line."""
+
+    texts: list[str]
+    kinds: list[str]
+    lines: list[int]
+    columns: list[int]
+
+    def span(self, file: str, first: int, last: int) -> Span:
+        end = self.columns[last] + len(self.texts[last])
+        return _new_tuple(Span, (file, self.lines[first], self.columns[first], self.lines[last], end))
+
+    def between(self, start: int, stop: int) -> "Cut":
+        return Cut(self.texts[start:stop], self.kinds[start:stop], self.lines[start:stop], self.columns[start:stop])
+
+    def where(self, kept: list[bool]) -> "Cut":
+        if all(kept):
+            return self
+        texts, kinds = list(compress(self.texts, kept)), list(compress(self.kinds, kept))
+        return Cut(texts, kinds, list(compress(self.lines, kept)), list(compress(self.columns, kept)))
+
+
+def cut(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Cut:
+    """`token` is one group, with no others inside it. What it does not match is passed over."""
+    parts = token.split(text)
+    texts = parts[1::2]
+    starts = list(islice(accumulate(map(len, parts)), 0, len(parts) - 1, 2))
+    line_ends = [-1, *(found.start() for found in re.finditer("\n", text))]
+    lines = list(map(bisect, repeat([end + 1 for end in line_ends]), starts))
+    columns = list(map(sub, starts, map([0, *line_ends].__getitem__, lines)))
+    return Cut(texts, list(map(cache(kind_of), texts)), lines, columns)
