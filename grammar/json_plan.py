@@ -22,7 +22,7 @@ _SCALARS = frozenset({str, int, float, bool, type(None), tuple})
 class Part(BaseModel):
     """An object of a document, which knows where it and its fields were written."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True)
     __slots__ = ("_written",)  # pydantic's private attributes are too slow to read at every sweep point
 
     def path(self, *steps: str | int) -> FieldPath:

@@ -1,9 +1,14 @@
 """Makes the JSON Schemas from the pydantic models, with a sweep allowed at every field. `make docs` writes them."""
 
+import ast
+import inspect
 import json
+from itertools import pairwise
 from typing import Any
 
-from tracelang.grammar.json_plan import Plan
+from pydantic.json_schema import GenerateJsonSchema
+
+from tracelang.grammar.json_plan import Part, Plan
 from tracelang.grammar.json_protocol import Protocol
 from tracelang.grammar.json_sweeps import NEVER_SWEPT
 from tracelang.grammar.json_vocabulary import PLAN
@@ -36,12 +41,28 @@ _SWEEPS = {
 }
 
 
+class _WithDocstrings(GenerateJsonSchema):
+    """The string below a field describes it. pydantic's own option for that would read the source at every import."""
+
+    def model_schema(self, schema: Any) -> Schema:
+        own, model = super().model_schema(schema), schema["cls"]
+        for base in (each for each in reversed(model.__mro__) if issubclass(each, Part)):
+            definition: Any = ast.parse(inspect.getsource(base)).body[0]
+            for statement, following in pairwise(definition.body):
+                match statement, following:
+                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                        own["properties"][model.model_fields[name].alias or name]["description"] = inspect.cleandoc(
+                            text
+                        )
+        return own
+
+
 def schema_text(format_name: str) -> str:
     return _laid_out(_schema(format_name), "") + "\n"
 
 
 def _schema(format_name: str) -> Schema:
-    root = (Plan if format_name == PLAN else Protocol).model_json_schema()
+    root = (Plan if format_name == PLAN else Protocol).model_json_schema(schema_generator=_WithDocstrings)
     nouns = root.pop("$defs")
     nouns["Write"]["properties"]["params"]["anyOf"][0] = nouns.pop("Params")
     fixed = {name: root["properties"].pop(name) for name in NEVER_SWEPT}

@@ -2,23 +2,21 @@
 
 The files alone do not say: config classes fill in defaults, and tokenizer classes rebuild parts of
 tokenizer.json. The answer is kept in the model download cache. Run as a script, this prints it.
+What only the first question needs is imported then, since every start passes through here.
 """
 
 import contextlib
 import hashlib
 import json
-import os
-import subprocess
 import sys
-import tempfile
-from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, cache_home
 from tracelang.errors import refusal
 
-_ANSWER_FORMAT = "2"
+_ANSWER_FORMAT = "3"
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -32,11 +30,18 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."
         raise refusal("bad_checkpoint", message, remedy)
     with contextlib.suppress(OSError):  # a read-only cache only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(text)
-        os.replace(file.name, path)
+        _keep(text, path)
     return answer
+
+
+def _keep(text: str, path: Path) -> None:
+    import tempfile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        staged = Path(folder, path.name)
+        staged.write_text(text, encoding="utf-8")
+        staged.replace(path)
 
 
 def config_fields(config: Any) -> dict[str, Any]:
@@ -55,15 +60,43 @@ def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
 
 
 def _question(folder: Path) -> str:
-    digest = hashlib.sha256(f"{_ANSWER_FORMAT} {metadata.version('transformers')}".encode())
+    digest = hashlib.sha256(_ANSWER_FORMAT.encode())
+    for library in ("transformers", "tokenizers"):
+        digest.update(_version(library).encode())
     for name in DESCRIPTION_FILES:
         if (folder / name).is_file():
             digest.update(name.encode() + hashlib.sha256((folder / name).read_bytes()).digest())
     return digest.hexdigest()
 
 
+def _version(library: str) -> str:
+    """The name of its metadata folder holds it, which spares the import of `importlib.metadata`."""
+    spec = PathFinder.find_spec(library)
+    beside = list(Path(spec.origin).parents[1].glob(f"{library}-*.dist-info")) if spec and spec.origin else []
+    if len(beside) == 1:
+        return beside[0].stem.removeprefix(f"{library}-")
+    from importlib import metadata
+
+    return metadata.version(library)
+
+
+def _quick_to_load(tokenizer: str) -> str:
+    """`tokenizers` reads merges in half the time as "a b", which is ambiguous for some. So it has the last word."""
+    import tokenizers
+
+    own = json.loads(tokenizer)
+    with contextlib.suppress(Exception):  # it has no merges, or the library refuses them with a bare `Exception`
+        own["model"]["merges"] = [" ".join(pair) for pair in own["model"]["merges"]]
+        shorter = json.dumps(own, ensure_ascii=False, separators=(",", ":"))
+        if tokenizers.Tokenizer.from_str(shorter).to_str() == tokenizer:
+            return shorter
+    return tokenizer
+
+
 def _ask_elsewhere(folder: Path) -> str:
     """In another process, so that this one stays free of transformers and torch."""
+    import subprocess
+
     command = [sys.executable, "-P", "-m", __name__, str(folder)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if done.returncode != 0:
@@ -87,6 +120,7 @@ def _answer(folder: Path) -> str:
             "padding_side": tokenizer.padding_side,
             **tokenizer_fields(tokenizer),
         }
+        answer["tokenizer"] = _quick_to_load(answer["tokenizer"])
     except Exception as error:  # a damaged file can fail in any way
         answer = {"fault": (str(error).strip().splitlines() or [type(error).__name__])[0]}
     return json.dumps(answer, default=str)

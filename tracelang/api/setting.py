@@ -114,6 +114,8 @@ def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
 def _essence(description: dict[str, Any]) -> str:
     """Padding and truncation are left over from the last call, and are never applied."""
     backend = json.loads(description["tokenizer"]) | {"padding": None, "truncation": None}
+    if merges := backend["model"].get("merges"):  # a checkpoint's answer has each as "a b"
+        backend["model"]["merges"] = [each.split(" ") if isinstance(each, str) else each for each in merges]
     return json.dumps({key: description[key] for key in _TOKENIZER_KEYS} | {"tokenizer": backend}, sort_keys=True)
 
 

@@ -1,9 +1,7 @@
 """The verbs for writing documents: the formatter and the language server."""
 
 import os
-import shutil
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,6 +56,9 @@ def _files(paths: list[Path]) -> Iterator[Path]:
 
 def _rewrite(source: "Source", text: str) -> None:
     """Whole or not at all. The file keeps its permissions, the links to it, and Windows line ends."""
+    import shutil
+    import tempfile
+
     from tracelang.compiler.inputs.text import decode
 
     target = source.path.resolve()

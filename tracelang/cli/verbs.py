@@ -62,9 +62,12 @@ def run(args: Namespace) -> Reply:
     if warnings and not args.json:  # now, while there is still time to stop a long run
         print(render_all(warnings, compilation.texts), file=sys.stderr)
 
+    import logging
+
     from tracelang.executors import RunOptions
     from tracelang.running import run_document, run_shard
 
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
     options = RunOptions(
         args.engine, args.device_map, args.batch_size, args.timeout, args.cache, args.ray, args.workers
     )
