@@ -423,13 +423,61 @@ async def test_a_lens_shows_the_work_of_its_save_and_opens_explain(editor, cli):
     assert (first.range.start.line, second.range.start.line) == (9, 10)
 
 
+async def test_json_reports_each_syntax_error_once(editor, lab, cli):
+    protocol = (ROOT / "documents/pos_sweep.json").read_text()
+    for name, text in {"plan.json": plan(lab), "protocol.json": protocol}.items():
+        broken = text.replace('"key":', "key:").replace('"sites": {', '"sites": { /* at */').replace('"of":', '"of"', 1)
+        found = await same_as_validate(editor.send(broken, name), cli)
+        assert [editor.under(each.range) for each in found] == ["key", "/*", '"scores"']
+        unclosed = re.sub(r'("key": .*)}', r"\1", text, count=1)
+        (found,) = await same_as_validate(editor.send(unclosed, f"unclosed_{name}"), cli)
+        assert found.message.startswith("The text ends too early.")
+
+
+async def test_json_is_formatted_with_its_numbers_and_strings_as_typed(editor, lab):
+    async def formatted(text):
+        return await editor.send(text, "plan.json").ask("formatting", options=types.FormattingOptions(4, True))
+
+    typed = '{"model":{"key" : "é😀\\u00e9\\/ ,:"},\n\n"steps":{\n},"interventions":[1.50,1E+2,\n-0,"a",{"b":1,"b":2}]}'
+    tidy = '{\n  "model": {"key": "é😀\\u00e9\\/ ,:"},\n  "steps": {},\n  "interventions": [\n    1.50, 1E+2, -0,\n    "a",\n    {"b": 1, "b": 2}\n  ]\n}\n'
+    assert editor.edited(await formatted(typed)) == tidy
+    assert await formatted(tidy) == ()
+    assert await formatted(typed[:-1]) is None
+
+
+async def test_json_has_signature_help_and_completion_outside_quotes(editor, lab):
+    async def signature():
+        (own,) = (await editor.ask("signatureHelp")).signatures
+        return own.label, [own.label[slice(*each.label)] for each in own.parameters][own.active_parameter :][:1]
+
+    def marked(old, new):
+        return editor.send(plan(lab, **{old: new}), "plan.json")
+
+    async def completed(label):
+        return editor.edited([each.text_edit for each in await editor.ask("completion") if each.label == label])
+
+    marked('"layers": [1]', '"layers": [¦1]')
+    assert await signature() == ("Site {component, layers?, heads?, units?}", ["layers?"])
+    marked('"layers": [1]', '"layers": [1], ¦')
+    assert (await editor.labels(), (await signature())[1]) == (["heads", "units"], [])
+    marked('"expected"', '"exp¦ected"')
+    assert (await signature())[0].startswith("Match {")
+    marked('"site": "day"', '"site": ¦')
+    assert await completed("day") == plan(lab)
+    marked('"component"', "comp¦")
+    assert await completed("component") == plan(lab)
+    assert await marked('"index": -1', '"all": ¦').labels() == ["true", "false"]
+    editor.send((ROOT / "documents/pos_sweep.json").read_text().replace('"swap"', '"sw¦ap"', 1), "protocol.json")
+    assert await signature() == ("Do {swap?, add_scaled?, lerp?, gaussian?, clamp?, renormalize?}", ["swap?"])
+
+
 async def test_json_has_completion_hover_navigation_fixes_and_lenses(editor, lab):
     def marked(text):
         return editor.send(plan(lab).replace(text.replace("¦", ""), text, 1), "plan.json")
 
     assert "attention_z" in await marked('"block_¦output"').labels()
     assert await marked('"site": "¦day"').labels() == ["day", "out"]
-    assert {"a", "b", "of"} <= set(await marked('"¦b":').labels())
+    assert await marked('"¦b":').labels() == ["token_form", "b"]
     assert "corrupt_who" in await marked('"expected": "¦').labels()
     assert "as a block leaves it" in await marked('"block_¦output"').hover()
     assert '" Bob"' in await marked('{"variable": "w¦ho"}').hover()

@@ -1,98 +1,20 @@
-"""Completion, hover and navigation in JSON documents. What a field takes comes from the format's schema."""
+"""Hover, navigation and renaming in JSON documents."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
-from typing import Any
 
 from lsprotocol import types
-from lsprotocol.types import CompletionItemKind as Kind
 
 from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend.columns import keys_of
 from tracelang.compiler.ir.nodes import Read, Run
-from tracelang.errors import TracelangError
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, schema_of
 from tracelang.lsp.analysis import Analysis, analyse
-from tracelang.lsp.completion import item
 from tracelang.lsp.describing import dimensions, hit_lines
 from tracelang.lsp.documentation import predefined
-from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, usable, uses_of
-from tracelang.lsp.project import EditorSetting, Project
+from tracelang.lsp.json_completion import schemas_at
+from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, uses_of
+from tracelang.lsp.project import Project
 from tracelang.lsp.renaming import cannot
 from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown
-
-Schema = dict[str, Any]
-_TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values() for name in names)}
-
-
-def _schemas_at(text: Text, path: FieldPath) -> list[Schema]:
-    """Every alternative that may describe the value there."""
-    words = {field.path: field.word for field in fields_of(text)}
-    root = schema_of(PROTOCOL if ("method",) in words else PLAN)
-
-    def alternatives(schema: Any, at: FieldPath) -> Iterator[Schema]:
-        if not isinstance(schema, dict):
-            return
-        yield schema
-        parts = [schema.get("else"), *schema.get("anyOf", ()), *schema.get("allOf", ())]
-        kind = schema.get("if", {}).get("properties", {}).get("kind", {}).get("const")
-        if kind and words.get((*at, "kind"), kind) == kind:
-            parts.append(schema.get("then"))
-        if "$ref" in schema:
-            steps = schema["$ref"].split("/")[1:]
-            parts.append(reduce(lambda node, step: node[int(step) if isinstance(node, list) else step], steps, root))
-        for part in parts:
-            yield from alternatives(part, at)
-
-    found = list(alternatives(root, ()))
-    for at, step in enumerate(path):
-        if "sweep" not in (step, path[at - 1]):  # a sweep's items are what the field takes
-            inner = (
-                each.get("items")
-                if isinstance(step, int)
-                else each.get("properties", {}).get(step, each.get("additionalProperties"))
-                for each in found
-            )
-            found = [each for part in inner for each in alternatives(part, path[: at + 1])]
-    return found
-
-
-def complete(project: Project, analysis: Analysis, cursor: Cursor) -> list[types.CompletionItem]:
-    text = analysis.text
-    field = field_at(text, cursor)
-    if field is None or not field.is_string:
-        return []
-    items = [item(each.word, Kind.Variable) for each in usable(text, field)]
-    for schema in _schemas_at(text, field.path[:-1] if field.is_key else field.path):
-        offered = schema.get("properties", ()) if field.is_key else schema.get("enum", ())
-        items += [
-            item(name, Kind.Property if field.is_key else Kind.Value) for name in offered if isinstance(name, str)
-        ]
-    if not field.is_key and field.ends_with("component"):
-        items += [item(name, Kind.Field, predefined(name)) for name in COMPONENTS]
-    elif not field.is_key and field.keys and field.keys[-1] in _TAKE_A_COLUMN:
-        items += [item(name, Kind.Field) for name in _columns(project, text)]
-    is_closed = len(text.at(field.span)) > 1 and text.at(field.span).endswith('"')
-    typed = text.range(
-        field.inner if is_closed else field.inner._replace(end_column=max(cursor[1], field.inner.column))
-    )
-    for each in items:
-        each.text_edit = types.TextEdit(typed, json.dumps(each.label, ensure_ascii=False)[1:-1])
-    return list({each.label: each for each in items}.values())
-
-
-def _columns(project: Project, text: Text) -> Iterator[str]:
-    refs = (
-        each for each in fields_of(text) if not each.is_key and (each.ends_with("rows.*") or each.ends_with("dataset"))
-    )
-    for name in dict.fromkeys(each.word.partition("#")[0] for each in refs):
-        try:
-            yield from keys_of(EditorSetting(project, text).table(name, text.path.parent).records)
-        except TracelangError:  # which the diagnostics report
-            continue
 
 
 def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
@@ -101,7 +23,7 @@ def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
     if field is None:
         return None
     component = predefined(field.word) if field.ends_with("component") and field.word in COMPONENTS else None
-    meanings = [each["description"] for each in _schemas_at(text, field.path) if "description" in each]
+    meanings = [each["description"] for each in schemas_at(text, field.path) if "description" in each]
     parts = [component.meaning if component else "", *meanings[:1], code_block(*_measured(analysis, field))]
     return types.Hover(markdown(*parts), text.range(field.span)) if any(parts) else None
 

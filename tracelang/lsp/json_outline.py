@@ -11,7 +11,7 @@ from tracelang.grammar.json_parser import FieldPath
 from tracelang.grammar.json_vocabulary import MECHANISMS
 from tracelang.lsp.text import Cursor, Text, touches
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|[{}\[\]:,]|[^\s{}\[\]:,"]+')
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|//.*|/\*.*?(?:\*/|$)|[{}\[\]:,]|[^\s{}\[\]:,"]+')
 _DEEPEST = 32
 
 # The tables of names, each beside the fields whose values use one. A `*` is any step; lists and sweeps are left out.
@@ -79,6 +79,8 @@ def fields_of(text: Text) -> list[Field]:
     for number, line in enumerate(text.lines, 1):
         for match in _TOKEN.finditer(line):
             token = match[0]
+            if token.startswith(("//", "/*")):
+                continue
             if token in ("{", "["):
                 path.append("" if token == "{" else 0)
             elif token in ("}", "]"):
@@ -105,6 +107,8 @@ def is_experiment(text: Text) -> bool:
     ):
         return False
     paths = {field.path for field in fields_of(text) if field.is_key}
+    if text.content.count("{") != text.content.count("}"):  # a lost brace moves all the keys after it
+        paths = {path[at:] for path in paths for at in range(len(path))}
     signs = {("model", "key"), ("interventions",), ("roles", "base", "field"), ("method", "sites"), ("method", "reads")}
     parts = {("steps",), ("method",), ("interventions",)} & paths
     return bool(parts) and len((signs & paths) | parts) > 1 and bool(signs & paths)

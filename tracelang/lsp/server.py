@@ -15,7 +15,8 @@ from tracelang import __version__
 from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError
 from tracelang.grammar.formatter import format_document
-from tracelang.lsp import completion, diagnostics, hover, json_features, lenses, renaming, symbols
+from tracelang.grammar.json_formatter import format_json
+from tracelang.lsp import completion, diagnostics, hover, json_completion, json_features, lenses, renaming, symbols
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.checking import Checker, OpenDocument
 from tracelang.lsp.json_outline import is_experiment
@@ -112,14 +113,19 @@ def closed(ls: Server, params: types.DidCloseTextDocumentParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=[".", '"']))
 async def complete(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem] | None:
-    return await ls.at_cursor(params, completion.complete, json_features.complete)
+    return await ls.at_cursor(params, completion.complete, json_completion.complete)
 
 
-@server.feature(types.TEXT_DOCUMENT_SIGNATURE_HELP, types.SignatureHelpOptions(trigger_characters=["(", ",", "="]))
+@server.feature(types.TEXT_DOCUMENT_SIGNATURE_HELP, types.SignatureHelpOptions(trigger_characters=["(", ",", "=", "{"]))
 def signature_help(ls: Server, params: types.SignatureHelpParams) -> types.SignatureHelp | None:
     text = ls.text_of(params)
+    if text is None:
+        return None
+    cursor = text.cursor(params.position)
     return (
-        completion.signature_help(ls.project, text, text.cursor(params.position)) if text and not text.is_json else None
+        json_completion.signature_help(text, cursor)
+        if text.is_json
+        else completion.signature_help(ls.project, text, cursor)
     )
 
 
@@ -165,10 +171,10 @@ def document_symbols(ls: Server, params: types.DocumentSymbolParams) -> list[typ
 @server.feature(types.TEXT_DOCUMENT_FORMATTING)
 def formatting(ls: Server, params: types.DocumentFormattingParams) -> list[types.TextEdit] | None:
     text = ls.text_of(params)
-    if text is None or text.is_json:
+    if text is None:
         return None
     try:
-        formatted = format_document(text.content, str(text.path))
+        formatted = (format_json if text.is_json else format_document)(text.content, str(text.path))
     except TracelangError as error:
         if error.fields["code"] == "internal_error":
             raise renaming.cannot(error.message) from error
