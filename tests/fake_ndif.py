@@ -65,7 +65,7 @@ class Worker:
 
 class FakeServer(ThreadingHTTPServer):
     """`run` gives a job's result, or the text of its error. `script` holds answers to give first, one a request:
-    an HTTP status with its JSON, "drop" to hang up, or None for the usual one."""
+    an HTTP status with its JSON, "drop" to hang up, "silence" to wait until the client does, or None for the usual one."""
 
     def __init__(self, run):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -83,7 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
         server, content = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.requests.append((self.path, self.headers.get("ndif-api-key")))
         answer = (server.script.pop(0) if server.script else None) or self.usual(content)
-        if answer != "drop":
+        if answer == "silence":
+            self.rfile.read()
+        elif answer != "drop":
             body = answer[1] if isinstance(answer[1], bytes) else json.dumps(answer[1]).encode()
             self.send_response(answer[0])
             self.send_header("Content-Length", str(len(body)))

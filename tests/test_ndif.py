@@ -84,6 +84,15 @@ def test_a_job_outlives_lost_connections(lab, server):
     assert (len(server.jobs), server.script) == (1, [])
 
 
+@pytest.mark.parametrize("answer", ["silence", "drop", (502, {}), (504, {})])
+def test_a_job_that_may_have_arrived_is_not_sent_twice(server, run, monkeypatch, answer):
+    monkeypatch.setattr("tracelang.runtime.engines.ndif._LONGEST_SILENCE", 1)
+    server.script = [answer]
+    (found,) = run("--json").json["diagnostics"]
+    assert (found["code"], server.requests) == ("connection_failed", [("/request", KEY)])
+    assert "may be running" in found["remedy"]
+
+
 def test_a_refusal_on_the_server_keeps_its_code_and_span(lab, server):
     with pytest.raises(TracelangError) as caught:
         run_on(lab, "ndif", 'save x=entropy(run(rows.clean) { ln_final <- where(it, norm(it) < 0) }) to "x.json"')

@@ -27,7 +27,9 @@ _LONGEST_SILENCE = 60
 _LONGEST_POLL = 2
 # Eager attention shows its whole mask to a job in the sandbox.
 _ENVELOPE = {"compress": True, "env": {"attn_implementation": "eager"}}
-_BUSY = (429, 502, 503, 504)
+_TURNED_AWAY = (429, 503)
+_BUSY = (*_TURNED_AWAY, 502, 504)  # those two come from a gateway, which may have passed the request on
+_NOT_DELIVERED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.WriteTimeout)
 _UNHOSTED = re.compile(r"Could not deploy this model|Error provisioning model")
 _MISMATCHED = re.compile(r"Your request payload could not be read|The model architecture on this server|ImportError")
 
@@ -83,16 +85,28 @@ class Job:
                 if response.status_code not in _BUSY:
                     return httpx.Response(response.status_code, content=b"".join(parts), request=response.request)
                 cause = f"it answers HTTP {response.status_code}"
+                may_have_arrived = response.status_code not in _TURNED_AWAY
             except (httpx.InvalidURL, httpx.UnsupportedProtocol):
                 cause = "that is not an http:// or https:// address"
                 break
             except httpx.HTTPError as error:
                 cause = str(error).rstrip(".") or type(error).__name__
+                may_have_arrived = not isinstance(error, _NOT_DELIVERED)
+            if method == "POST" and may_have_arrived:
+                raise self._unconfirmed(cause)
             if pause is not None:
                 self.show("no connection; trying again")
                 self._wait(pause)
         message = self._hidden(f"Cannot reach the NDIF server at {self.host}: {cause}.")
         raise refusal("connection_failed", message, "Check NDIF_HOST and the connection, then run again.")
+
+    def _unconfirmed(self, cause: str) -> TracelangError:
+        """A server gives each request an id of its own, so it would run a second one too."""
+        self.status = "not confirmed, though the server may have it"
+        self._time_left()
+        message = self._hidden(f"The NDIF server at {self.host} did not confirm the job: {cause}.")
+        remedy = "It may be running, so it was not sent twice. Check the connection, then run again."
+        return refusal("connection_failed", message, remedy)
 
     def _time_left(self) -> float:
         left = self.deadline - time.monotonic()
