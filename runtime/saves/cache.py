@@ -5,7 +5,6 @@ import hashlib
 import json
 import mmap
 import os
-import secrets
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from tracelang.errors import refusal
 from tracelang.runtime.saves.results import Piece
 from tracelang.runtime.saves.spool import Array, chunks
+from tracelang.runtime.saves.staging import staging
 from tracelang.runtime.saves.tensor_file import DTYPES, streamed, write_safetensors
 
 FORMAT = 1
@@ -43,18 +43,11 @@ class Cache:
             return None
 
     def put(self, digest: str, piece: Piece) -> None:
-        path = self._path(digest)
         about = json.dumps({"format": FORMAT, "dims": piece.dims, "texts": piece.texts, "served": piece.served})
         metadata = {"about": about, "checksum": _checksum(digest, about, piece.arrays)}
-        partial = path.with_name(f".{digest}.{secrets.token_hex(4)}.partial")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("xb") as stream:
-                    write_safetensors({name: streamed(each) for name, each in piece.arrays.items()}, metadata, stream)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with staging() as stage, stage.open(self._path(digest)) as stream:
+                write_safetensors({name: streamed(each) for name, each in piece.arrays.items()}, metadata, stream)
         except OSError as error:
             raise self._refusal(error) from error
 

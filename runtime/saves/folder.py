@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +10,7 @@ from typing import IO, Any
 from tracelang.compiler.manifest import PAGE_FORMAT, PLOT_FORMATS, TABLE_FORMATS, SavedFile
 from tracelang.errors import Span, refusal
 from tracelang.runtime.saves.results import Finished
+from tracelang.runtime.saves.staging import remove_staged, staging
 
 RECORD = "run.json"
 Writer = Callable[[IO[bytes]], object]
@@ -38,7 +38,7 @@ def prepare(out: Path, files: Iterable[SavedFile], documents: Sequence[str], inp
             if (target.is_dir() and not target.is_symlink()) or not nearest.is_dir() or not os.access(nearest, os.W_OK):
                 raise OSError(f"{target if target.is_dir() else nearest} is in the way, or is read-only")
         (out / RECORD).unlink(missing_ok=True)
-        _remove_staged({out / name for name in spans})
+        remove_staged({out / name for name in spans})
 
 
 def _inside(out: Path, name: str, span: Span | None) -> Path:
@@ -48,35 +48,16 @@ def _inside(out: Path, name: str, span: Span | None) -> Path:
     return target
 
 
-def _remove_staged(targets: set[Path]) -> None:
-    """What a killed run had staged for these very files."""
-    for parent in {target.parent for target in targets}:
-        for path in parent.glob(".*.????????.partial"):
-            if parent / path.name[1:].rsplit(".", 2)[0] in targets:
-                path.unlink()
-
-
 def write_all(out: Path, writers: dict[str, Writer], record: dict[str, Any]) -> list[Path]:
-    """Every file is staged before any is replaced, so a failure leaves the old set as it was."""
     text = json.dumps(record | {"written": [*writers, RECORD]}, indent=1) + "\n"
-    staged: dict[Path, Path] = {}
-    with _reported(out):
-        try:
-            for name, write in (writers | {RECORD: writer_of(text.encode())}).items():
-                _inside(out, name, None)
-                target = out / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                staged[target] = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-                with staged[target].open("xb") as stream:
-                    write(stream)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            for target, partial in staged.items():
-                partial.replace(target)
-        finally:
-            for partial in staged.values():
-                partial.unlink(missing_ok=True)
-    return list(staged)
+    with _reported(out), staging() as stage:
+        for name, write in (writers | {RECORD: writer_of(text.encode())}).items():
+            _inside(out, name, None)
+            with stage.open(out / name) as stream:
+                write(stream)
+                stream.flush()
+                os.fsync(stream.fileno())
+    return list(stage.partials)
 
 
 def writer_of(content: bytes) -> Writer:
