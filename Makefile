@@ -45,12 +45,12 @@ lint: $(INSTALLED)
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \
 		--cache-dir ../mypy -p tracelang
 
-# Writes the reference pages again from the declarations in the source.
+# Writes the reference pages, the JSON Schemas and the parser's tables again from the declarations in the source.
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/library.py
 
-# Runs the documents of the gallery, and copies their plots into the manual.
+# Runs the documents of the gallery and the tutorial, and copies their plots into the manual.
 gallery: $(INSTALLED)
 	$(BIN)/python docs/library.py --plots
 

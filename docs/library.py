@@ -59,10 +59,11 @@ def pages() -> dict[str, str]:
 
 
 def draw_plots() -> None:
-    for name in ("ioi_heads", *GALLERY):
+    documents = {name: DOCS.parent / "documents" / f"{name}.tl" for name in ("ioi_heads", *GALLERY)}
+    for name, path in {"tutorial": DOCS.parent / "tracelang/starters/patching.tl", **documents}.items():
         with tempfile.TemporaryDirectory() as out:
-            if main(["run", str(DOCS.parent / "documents" / f"{name}.tl"), "--out", out]):
-                raise SystemExit(f"{name}.tl did not pass")
+            if main(["run", str(path), "--out", out]):
+                raise SystemExit(f"{path.name} did not pass")
             shutil.copyfile(next(Path(out).glob("*.png")), DOCS / "images" / f"{name}.png")
 
 
