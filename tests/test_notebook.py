@@ -13,13 +13,13 @@ SCORE = 'rows = data("prompts")\nsave score=logit_diff(run(rows.clean), rows.ans
 SETUP = """
 import gc, json, weakref, pandas, transformers
 %load_ext tracelang
-from tracelang.api import execution
-loads, load = [], execution.load_model
+from tracelang import executors
+loads, load = [], executors.load_model
 def noted(*arguments):
     model = load(*arguments)
     loads.append(weakref.ref(model))
     return model
-execution.load_model = noted
+executors.load_model = noted
 """
 
 
@@ -110,6 +110,13 @@ def test_problems_are_shown_as_on_the_command_line(notebook):
     for line in ("--table nowhere", "--what", "1x", "--set x", '--out "open'):
         ok, shown = notebook.tl(line, 'save x=1 to "x.json"')
         assert not ok and shown["stderr"].startswith("UsageError"), shown
+
+
+def test_a_cell_whose_results_are_cached_loads_no_model(notebook):
+    for expected in (1, 0):
+        notebook.cell("%reload_ext tracelang\nloads.clear()")
+        assert notebook.tl("--cache cache --table prompts=frame", SCORE)[0]
+        assert notebook.value("len(loads)") == expected
 
 
 def test_a_cell_takes_a_loaded_model(notebook):

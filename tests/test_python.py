@@ -153,6 +153,7 @@ def test_a_table_is_part_of_the_digest(lab):
         ("bad_override", {"set": {"rose": 1}}),
         ("bad_value", {"engine": "hook"}),
         ("bad_value", {"batch_size": 0}),
+        *(("bad_value", {"timeout": each}) for each in (0, -1, float("nan"), "60", True)),
         ("bad_device", {"device_map": "nowhere"}),
         ("wrong_type", {"model": "gpt2"}),
         ("bad_tokenizer", {"tokenizer": "gpt2"}),

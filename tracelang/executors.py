@@ -14,6 +14,7 @@ from tqdm import tqdm
 from tracelang.compiler.checked import Checked
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.program import Program
+from tracelang.engine_names import check_engine
 from tracelang.errors import refusal
 from tracelang.runtime.core.gathering import InMemory, NewShelf
 from tracelang.runtime.core.interpreter import Outcome, execute
@@ -33,6 +34,7 @@ class RunOptions:
     cache: Path | None = None
     ray: str | None = None
     workers: int | None = None
+    kept: dict[Any, Any] | None = None  # holds the last model that was loaded, for a caller who will run again
 
 
 class Executor(Protocol):
@@ -45,8 +47,7 @@ class Executor(Protocol):
 
 def open_executor(checked: Checked, options: RunOptions, model: Any = None) -> Executor:
     """A `model` that is already loaded is borrowed for each program, and handed back unchanged."""
-    if options.engine not in ("hooks", "nnterp", "ndif"):
-        raise refusal("bad_value", f"There is no engine `{options.engine}`.", "Use hooks, nnterp or ndif.")
+    check_engine(options.engine)
     if options.engine != "nnterp" and not checked.ctx.model.declared:
         raise refusal("unsupported_model", "This model's family is not declared.", "Use `--engine nnterp`.")
     if options.engine == "ndif":
@@ -55,13 +56,25 @@ def open_executor(checked: Checked, options: RunOptions, model: Any = None) -> E
             raise refusal("unsupported", message, "Leave the model out, or use the hooks engine.")
         return _Remote(checked, options)
     if model is None:
-        model = load_for(checked.checkpoint, checked.ctx.options.dtype, options)
+        model = _kept_or_loaded(checked, options)
     return LocalExecutor(checked.ctx.tokenizer.decode, options, model)
+
+
+def _kept_or_loaded(checked: Checked, options: RunOptions) -> Any:
+    dtype, kept = checked.ctx.options.dtype, options.kept
+    if kept is None:
+        return load_for(checked.checkpoint, dtype, options)
+    key = (checked.ctx.model_identity(), dtype, options.device_map)
+    if key not in kept:
+        kept[key] = load_for(checked.checkpoint, dtype, options)
+    return kept[key]
 
 
 def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> Any:
     device_map = resolve_device_map(options.device_map)
     checkpoint.fetch_weights()
+    if options.kept:
+        options.kept.clear()  # first, so that two never have to fit
     return load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
 
 

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -19,17 +18,12 @@ from tracelang.errors import TracelangError
 from tracelang.executors import RunOptions
 from tracelang.running import Report, run_document
 from tracelang.runtime.core.forwards import is_out_of_memory
-from tracelang.runtime.engines.loading import load_model, resolve_device_map
 
 
-def execute(
-    checked: Checked, setting: GivenSetting, out: Path | None, options: RunOptions, kept: dict[Any, Any] | None
-) -> Report:
-    """`kept` holds the last model that was loaded, for a caller who will run again."""
+def execute(checked: Checked, setting: GivenSetting, out: Path | None, options: RunOptions) -> Report:
     with _as_on_the_command_line():
         if setting.given is None:
-            model = None if kept is None or options.engine == "ndif" else _kept_model(checked, options, kept)
-            return run_document(checked, out, options, model)
+            return run_document(checked, out, options)
         checked.ctx.model_identity()  # now, before any of its layers has a stand-in
         with borrowed(setting.given, checked):
             _check_forward(setting.given, setting)
@@ -49,17 +43,6 @@ def _as_on_the_command_line() -> Iterator[None]:
             if torch.is_autocast_enabled(device):
                 restore.enter_context(torch.autocast(device, enabled=False))
         yield
-
-
-def _kept_model(checked: Checked, options: RunOptions, kept: dict[Any, Any]) -> Any:
-    checkpoint, dtype = checked.checkpoint, checked.ctx.options.dtype
-    key = (checked.ctx.model_identity(), dtype, options.device_map)
-    if key not in kept:
-        device_map = resolve_device_map(options.device_map)
-        checkpoint.fetch_weights()
-        kept.clear()  # first, so that two never have to fit
-        kept[key] = load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
-    return kept[key]
 
 
 def _check_forward(given: GivenModel, setting: GivenSetting) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,13 +17,13 @@ from tracelang.cli.render import harmless
 from tracelang.compiler.checked import Checked
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.inputs.documents import Source
+from tracelang.engine_names import check_engine
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
 if TYPE_CHECKING:
     from tracelang.api.results import Results
 
 Folder = str | os.PathLike[str]
-_ENGINES = ("hooks", "nnterp", "ndif")
 
 
 def run(
@@ -113,8 +114,7 @@ def prepare(
     optimize: bool,
 ) -> Prepared:
     """Compiles the document, raises its errors, and issues its warnings."""
-    if engine not in _ENGINES:
-        raise refusal("bad_value", f"There is no engine `{engine}`.", suggest(str(engine), _ENGINES))
+    check_engine(engine)
     source, assignments, given = source_of(document, model is not None), overrides_of(overrides), None
     if model is not None:
         from tracelang.api.given_model import GivenModel
@@ -170,6 +170,8 @@ def run_prepared(
     checked, setting = prepared.checked, prepared.setting
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise refusal("bad_value", f"`batch_size` cannot be {batch_size!r}.", "Give a whole number, 1 or more.")
+    if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0):
+        raise refusal("bad_value", f"`timeout` cannot be {timeout!r}.", "Give a number of seconds above 0.")
     if device_map is not None and setting.given is not None:
         raise refusal("bad_device", "`model` runs where it is.", "Leave out `device_map`, and move the model itself.")
 
@@ -178,9 +180,9 @@ def run_prepared(
     from tracelang.executors import RunOptions
 
     device = None if device_map is None else str(device_map)
-    options = RunOptions(setting.engine, device, batch_size, timeout, _folder(cache))
+    options = RunOptions(setting.engine, device, batch_size, timeout, _folder(cache), kept=kept)
     try:
-        report = execute(checked, setting, _folder(out), options, kept)
+        report = execute(checked, setting, _folder(out), options)
     except TracelangError as error:
         worded = checked.worded(error.diagnostic)
         error.message, error.fields["remedy"] = worded.message, worded.remedy

@@ -3,7 +3,6 @@
 import argparse
 import io
 import json
-import logging
 import os
 import sys
 import warnings
@@ -14,6 +13,7 @@ from tracelang import __version__
 from tracelang.cli import authoring, questions, starters, verbs
 from tracelang.cli.render import harmless
 from tracelang.cli.reply import INTERRUPTED, REFUSED, Reply, refused
+from tracelang.engine_names import ENGINES
 from tracelang.errors import TracelangError, refusal
 
 
@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     common.add_argument("--traceback", action="store_true", help="show Python's traceback for a refusal")
     tables, engines, checkpoints = (argparse.ArgumentParser(add_help=False) for _ in range(3))
     tables.add_argument("--data-root", type=Path, metavar="DIR", help="look for tables only here")
-    engines.add_argument("--engine", choices=("hooks", "nnterp", "ndif"), default="hooks", help="what runs the model")
+    engines.add_argument("--engine", choices=ENGINES, default="hooks", help="what runs the model")
     checkpoints.add_argument("key", metavar="KEY", help="a hub key, or a local folder")
     checkpoints.add_argument("--revision", default="main", help="a branch, tag or commit")
     compiling = argparse.ArgumentParser(add_help=False, parents=[tables, engines])
@@ -138,7 +138,6 @@ def _reply(args: argparse.Namespace) -> Reply:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the libraries' own; ours are diagnostics
-            logging.getLogger("matplotlib").setLevel(logging.ERROR)
             return args.action(args)  # type: ignore[no-any-return]
     except Exception as error:
         if args.traceback:
