@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+from tracelang.cli.make_vocab import vocab_text
+from tracelang.cli.questions import VOCAB_FILE
 from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.builtins.metrics import UNITS
@@ -82,4 +84,5 @@ if __name__ == "__main__":
         Path(__file__).with_name(name).write_text(text, encoding="utf-8")
     for name, path in SCHEMA_FILES.items():
         path.write_text(schema_text(name), encoding="utf-8")
+    VOCAB_FILE.write_text(vocab_text(), encoding="utf-8")
     TABLES_FILE.write_text(tables_text(), encoding="utf-8")

@@ -23,17 +23,27 @@ def test_merges_are_shortened_only_where_that_gives_the_same_tokenizer(pair, is_
 
 
 def test_a_failed_write_leaves_nothing_in_the_cache(lab, monkeypatch):
-    def full(path, text, **_):
-        path.write_bytes(text[:10].encode())
+    def full(path, _):
+        path.write_text("{")
         raise OSError("No space left on device")
 
     checkpoint = Checkpoint("model", lab.model_folder, None)
     monkeypatch.setenv("HF_HOME", str(lab.folder / "home"))
-    monkeypatch.setattr(Path, "write_text", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     assert ask_transformers.describe(checkpoint)["config"]["model_type"] == "gpt2"
     assert list((lab.folder / "home/assets/tracelang").iterdir()) == []
 
 
-@pytest.mark.parametrize("library", ["transformers", "tokenizers"])
-def test_the_version_in_the_question_is_the_installed_one(library):
-    assert ask_transformers._version(library) == metadata.version(library)
+def test_an_answer_reads_back_the_same_and_one_cut_short_is_not_used(lab, monkeypatch):
+    checkpoint = Checkpoint("model", lab.model_folder, None)
+    monkeypatch.setenv("HF_HOME", str(lab.folder / "home"))
+    answer = ask_transformers.describe(checkpoint)
+    (path,) = (lab.folder / "home/assets/tracelang").iterdir()
+    whole = path.read_bytes()
+    for length in (len(whole), len(whole) - 1, whole.index(b"\n"), 0):
+        path.write_bytes(whole[:length])
+        assert (ask_transformers.describe(checkpoint), path.read_bytes()) == (answer, whole)
+
+
+def test_the_version_in_the_question_is_the_installed_one():
+    assert ask_transformers._version("transformers") == metadata.version("transformers")

@@ -11,6 +11,8 @@ import pytest
 from conftest import ROOT, close
 
 from tracelang.cli.main import build_parser
+from tracelang.cli.make_vocab import vocab_text
+from tracelang.cli.questions import VOCAB_FILE
 
 GPT2 = "openai-community/gpt2"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
@@ -157,3 +159,7 @@ def test_weights_can_be_offloaded(lab, cli):
 def test_explain_keeps_tables_apart_and_shows_a_fit(cli):
     text = cli("explain", ROOT / "documents/das.tl").out
     assert all(part in text for part in ("on weekdays#val", "8 epochs of 63 rows, 16 an update", "work    at most"))
+
+
+def test_the_reply_of_vocab_is_fresh():
+    assert VOCAB_FILE.read_text(encoding="utf-8") == vocab_text(), "run `make docs`"

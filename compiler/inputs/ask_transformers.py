@@ -13,6 +13,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, cache_home
 from tracelang.errors import refusal
 
@@ -20,9 +22,11 @@ _ANSWER_FORMAT = "3"
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = cache_home() / "assets" / "tracelang" / f"{_question(checkpoint.folder)}.json"
+    path = cache_home() / "assets" / "tracelang" / f"{_question(checkpoint.folder)}.jsonl"
     with contextlib.suppress(OSError, ValueError):
-        return dict(json.loads(path.read_bytes()))
+        tokenizer, _, rest = path.read_bytes().rpartition(b"\n")
+        if tokenizer:
+            return dict(json.loads(rest), tokenizer=tokenizer.decode())
     text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_elsewhere(checkpoint.folder)
     answer: dict[str, Any] = json.loads(text)
     if "fault" in answer:
@@ -30,17 +34,18 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."
         raise refusal("bad_checkpoint", message, remedy)
     with contextlib.suppress(OSError):  # a read-only cache only costs time
-        _keep(text, path)
+        _keep(answer, path)
     return answer
 
 
-def _keep(text: str, path: Path) -> None:
+def _keep(answer: dict[str, Any], path: Path) -> None:
+    """The tokenizer has a line of its own, which needs no decoding. It is first, so a file that is cut short shows."""
     import tempfile
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         staged = Path(folder, path.name)
-        staged.write_text(text, encoding="utf-8")
+        staged.write_bytes(f"{answer['tokenizer']}\n{json.dumps(answer | {'tokenizer': None})}".encode())
         staged.replace(path)
 
 
@@ -60,9 +65,7 @@ def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
 
 
 def _question(folder: Path) -> str:
-    digest = hashlib.sha256(_ANSWER_FORMAT.encode())
-    for library in ("transformers", "tokenizers"):
-        digest.update(_version(library).encode())
+    digest = hashlib.sha256(f"{_ANSWER_FORMAT} {_version('transformers')} {tokenizers.__version__}".encode())
     for name in DESCRIPTION_FILES:
         if (folder / name).is_file():
             digest.update(name.encode() + hashlib.sha256((folder / name).read_bytes()).digest())
@@ -82,8 +85,6 @@ def _version(library: str) -> str:
 
 def _quick_to_load(tokenizer: str) -> str:
     """`tokenizers` reads merges in half the time as "a b", which is ambiguous for some. So it has the last word."""
-    import tokenizers
-
     own = json.loads(tokenizer)
     with contextlib.suppress(Exception):  # it has no merges, or the library refuses them with a bare `Exception`
         own["model"]["merges"] = [" ".join(pair) for pair in own["model"]["merges"]]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import tokenizers
+
 from tracelang.errors import refusal
 
 
@@ -14,8 +16,6 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, description: dict[str, Any]):
-        import tokenizers  # only now, since `vocab` needs none
-
         self._backend = tokenizers.Tokenizer.from_str(description["tokenizer"])
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -1,6 +1,7 @@
 """Settings for the command as a process of its own. A program that imports Tracelang gets none of them."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import NoReturn
 def own_process() -> Iterator[None]:
     # Imports and a sweep's graph make millions of objects that all live on, and the usual collector revisits them.
     gc.set_threshold(200_000, 10, 10)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it looks for them in every installed package
     yield
     gc.freeze()  # the system takes the memory back far sooner than a last collection would
 

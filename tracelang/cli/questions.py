@@ -2,7 +2,6 @@
 
 import json
 import math
-import textwrap
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -13,15 +12,7 @@ from tracelang.cli.reply import DONE, Reply
 from tracelang.errors import counted, refusal, suggest
 from tracelang.grammar import json_vocabulary as words
 
-# Widths under the names that a config.json gives them.
-_CONFIG_NAMES = {
-    "d_model": "hidden_size",
-    "d_embed": "hidden_size",
-    "d_head": "head_dim",
-    "d_mlp": "intermediate_size",
-    "vocab": "vocab_size",
-}
-_INSIDE_ATTENTION = tuple(f"attention_{name}" for name in ("query", "key", "value", "scores", "probs", "z"))
+VOCAB_FILE = Path(__file__).with_name("vocab.json")
 _WIDEST_SAMPLE = 600
 
 
@@ -35,51 +26,8 @@ def schema(args: Namespace) -> Reply:
 
 
 def vocab(_: Namespace) -> Reply:
-    from tracelang.compiler.components import COMPONENTS
-    from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-    from tracelang.compiler.frontend.builtins.metrics import UNITS
-    from tracelang.compiler.frontend.calls import signature_of
-
-    components = {
-        name: {
-            "interior": name in _INSIDE_ATTENTION,
-            "layered": own.stage == "block",
-            "width": _CONFIG_NAMES.get(own.width or ""),
-            "read_only": name == "input_ids",
-            "heads": own.heads is not None,
-            "needs": "eager" if own.width == "key" else None,
-            "meaning": own.meaning,
-        }
-        for name, own in COMPONENTS.items()
-    }
-    lines = ["components:"]
-    for name, own in COMPONENTS.items():
-        takes = ", ".join(["layers"] * (own.stage == "block") + ["heads"] * bool(own.heads))
-        lines.append(f"  {name:<22}{takes:<15}{own.meaning}{' Needs eager attention.' * (own.width == 'key')}")
-    lines += ["mechanisms, on the feature value f:", *(f"  {n:<22}{m.meaning}" for n, m in words.MECHANISMS.items())]
-    lines += ["featurizer kinds:", f"  {', '.join(words.FEATURIZER_KINDS)}; `{words.IDENTITY}` needs no declaration"]
-    calls = {kind: f"{kind}({', '.join(columns)})" for kind, columns in words.METRIC_COLUMNS.items()}
-    lines += ["metric kinds, and their units:", *(f"  {call:<22}{UNITS[kind]}" for kind, call in calls.items())]
-    lines += ["position forms:", *(f"  {name:<22}{meaning}" for name, meaning in words.POSITION_FORMS.items())]
-    groups = {"Constants": list(CONSTANTS)}
-    for name, builtin in BUILTINS.items():
-        groups.setdefault(builtin.group, []).append(name)
-    lines.append(".tl built-ins:")
-    for group, names in sorted(groups.items()):
-        lines += textwrap.wrap(
-            ", ".join(names), 110, initial_indent=f"  {group.lower():<22}", subsequent_indent=" " * 24
-        )
-    return _reply(
-        lines,
-        components=components,
-        mechanisms=list(words.MECHANISMS),
-        featurizer_kinds=list(words.FEATURIZER_KINDS),
-        metric_kinds=words.METRIC_COLUMNS,
-        units={name: {"unit": unit, "estimand_version": f"{name}/v1"} for name, unit in UNITS.items()},
-        position_forms=words.POSITION_FORMS,
-        builtins={name: signature_of(builtin).text for name, builtin in BUILTINS.items()},
-        constants={name: constant.meaning for name, constant in CONSTANTS.items()},
-    )
+    made = json.loads(VOCAB_FILE.read_bytes())
+    return _reply(made["lines"], **made["keys"])
 
 
 def model(args: Namespace) -> Reply:
