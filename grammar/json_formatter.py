@@ -3,7 +3,8 @@
 from itertools import accumulate
 
 from tracelang.grammar import limits
-from tracelang.grammar.json_parser import bracket_ends, sound_tokens
+from tracelang.grammar.json_parser import sound_tokens
+from tracelang.grammar.json_syntax import bracket_ends
 from tracelang.grammar.line_breaks import WIDTH
 
 _INDENT = "  "
@@ -12,7 +13,7 @@ _INDENT = "  "
 def format_json(text: str, file: str) -> str:
     """What was on one line stays there if it fits. Otherwise each item gets a line, except that numbers share them."""
     tokens = sound_tokens(text, file)
-    texts, ends = tokens.texts, bracket_ends(tokens.texts)
+    texts, ends = tokens.texts, bracket_ends(tokens.kinds)
     spaced = [f"{each} " if each in (",", ":") else each for each in texts]
     offsets = [0, *accumulate(map(len, spaced))]
     lines, depth, at = [""], 0, 0

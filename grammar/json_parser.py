@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import limits
 from tracelang.grammar.cutting import Cut
-from tracelang.grammar.json_syntax import lex_json, syntax_errors
+from tracelang.grammar.json_syntax import bracket_ends, lex_json, syntax_errors
 
 FieldPath = tuple[str | int, ...]
 
@@ -54,16 +54,6 @@ def sound_tokens(text: str, file: str) -> Cut:
     return tokens
 
 
-def bracket_ends(texts: list[str]) -> dict[int, int]:
-    opened, ends = [], {}
-    for at, text in enumerate(texts):
-        if text == "[" or text == "{":
-            opened.append(at)
-        elif text == "]" or text == "}":
-            ends[opened.pop()] = at
-    return ends
-
-
 class _Reader:
     """A value is known by the index of its first token. Few spans are ever asked for, so each is made only then."""
 
@@ -71,7 +61,7 @@ class _Reader:
         self.tokens, self.texts, self.file = tokens, tokens.texts, file
         self.duplicates: list[TracelangError] = []
         self.scalars: dict[str, Any] = {}
-        self.ends = bracket_ends(self.texts)
+        self.ends = bracket_ends(tokens.kinds)
         self.starts: dict[int, dict[str | int, int]] = {}  # of what is inside each list and object
 
     def read(self, at: int, depth: int) -> Any:

@@ -39,7 +39,7 @@ _PATTERNS = (r"[]\[{}:,]", _STRING, _SCALAR, _COMMENT, *(each.underlined + each.
 _TOKEN = re.compile(f"({'|'.join(_PATTERNS)})")
 _KINDS = re.compile(f"(?P<string>{_STRING})|(?P<scalar>{_SCALAR})|(?P<comment>{_COMMENT})")
 
-CLOSERS = {"[": "]", "{": "}"}
+_CLOSERS = {"[": "]", "{": "}"}
 _VALUES = ("string", "scalar", "[", "{")
 # For each place in a text: the kinds of token that may come next, and how a remedy names them.
 _WANTED = {
@@ -89,12 +89,12 @@ def _misfits(kinds: list[str]) -> Iterator[_Misfit]:
                 place = "key"
         if kind == ",":
             place = "key" if after_value == "}" else "value"
-        elif kind in CLOSERS:
+        elif kind in _CLOSERS:
             opened.append(at)
-            place, after_value = kind, CLOSERS[kind]
+            place, after_value = kind, _CLOSERS[kind]
         elif kind == "]" or kind == "}":
             del opened[max(len(opened) - 1, 1) :]
-            place = after_value = CLOSERS[kinds[opened[-1]]] if len(opened) > 1 else "end"
+            place = after_value = _CLOSERS[kinds[opened[-1]]] if len(opened) > 1 else "end"
         elif kind == ":":
             place = "value"
         elif kind != "comment":
@@ -108,7 +108,7 @@ def _mistakes(tokens: Cut) -> Iterator[_Misfit]:
     first = next(misfits, None)
     if first is None:
         return
-    are_paired = _are_paired(tokens.kinds)
+    ends = bracket_ends(tokens.kinds)
     # After a lost quote, what was in strings is outside them. A line break in a string does that to two lines.
     loose = zip(tokens.texts, kinds, lines)
     inside_out = {line for text, kind, line in loose if kind in ("stray", "comment") and text.count('"') % 2}
@@ -121,11 +121,12 @@ def _mistakes(tokens: Cut) -> Iterator[_Misfit]:
         if last is None:
             yield misfit
         elif is_harmless or at - last > (_TOKENS_TO_SETTLE if lines[at] == lines[last] else _TOKENS_ACROSS_LINES):
-            is_in_doubt = misfit.bracket in doubted if are_paired else bool(doubted)
+            is_in_doubt = misfit.bracket in doubted if ends else bool(doubted)
             is_same_string = lines[at] - lines[last] <= 1 and {lines[at], lines[last]} <= inside_out
-            if (is_local or not is_in_doubt) and not is_same_string:
+            is_same_insertion = lines[at] == lines[last] and ends.get(last) == at - 1
+            if (is_local or not is_in_doubt) and not (is_same_string or is_same_insertion):
                 yield misfit
-        if not is_harmless and not (is_local and are_paired):
+        if not is_harmless and not (is_local and ends):
             doubted.add(misfit.bracket)
         last = at
 
@@ -136,14 +137,17 @@ def _is_wrong_anywhere(before: str, kind: str) -> bool:
     return kind in ("stray", "comment") or (before in (",", ":") and kind in (",", ":", "]", "}"))
 
 
-def _are_paired(kinds: list[str]) -> bool:
-    awaited = []
-    for kind in kinds:
-        if kind in CLOSERS:
-            awaited.append(CLOSERS[kind])
-        elif kind in ("]", "}") and (not awaited or awaited.pop() != kind):
-            return False
-    return not awaited
+def bracket_ends(kinds: list[str]) -> dict[int, int]:
+    """The closer of each opening bracket. Empty unless all of them are paired."""
+    opened, ends = [], {}
+    for at, kind in enumerate(kinds):
+        if kind in _CLOSERS:
+            opened.append(at)
+        elif kind == "]" or kind == "}":
+            if not opened or _CLOSERS[kinds[opened[-1]]] != kind:
+                return {}
+            ends[opened.pop()] = at
+    return {} if opened else ends
 
 
 def _worded(tokens: Cut, misfit: _Misfit, file: str) -> TracelangError:

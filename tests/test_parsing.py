@@ -99,6 +99,7 @@ def test_one_lost_or_doubled_mark_of_json_is_one_error(indent):
         ('{\n/* of\ntwo lines */ "a": {"b", "c": 1},\n"d": [1: 2]}', [2, 3, 4]),
         ('{"a": [\n"b": 1,\n"c": 2,\n"d": 3]}', [2]),
         ('{"a": "one\ntwo, three #4", "b": 1}', [1]),
+        ('{"a"{"b": [1, 2]}: 1,\n"c": [{"d": 1}\n{"d": 2}\n{"d": 3}]}', [1, 3, 4]),
         ('```json\n{"a": [1, 2]}\n```', [1]),
         ('{"a": [1,],\n"b": {"c": 1\n', [1, 2]),
         ("[\n" + "[1,],\n" * 50 + "1]", list(range(2, 22))),
