@@ -51,9 +51,12 @@ class _Builder:
         rule = tree[0]
         if rule == "binary":
             return self.chain(tree, depth)
-        if rule == "argument" and len(tree) == 4 and type(tree[3]) is int:  # the commonest tree, in half the time
+        if rule == "unary_op":
+            operand = self.visit(tree[4], depth + 1)
+            return s.Unary(self.tokens.span(self.file, tree[1], tree[2]), self.texts[tree[3]], operand)
+        if rule == "argument" and len(tree) == 4 and (type(tree[3]) is int or tree[3][0] != "group"):
             value = self.visit(tree[3], depth + 1)
-            return s.Argument(value.span, None, value)
+            return s.Argument(value.span, None, value)  # which saves making the same span again
         if rule == "comparator":
             return "not in" if len(tree) > 3 else self.texts[tree[1]]
         parts = [self.tokens.span(self.file, tree[1], tree[2])]
@@ -93,6 +96,16 @@ def _argument(span: Span, first: Any, value: Any = None) -> s.Argument:
     return s.Argument(span, None, first) if value is None else s.Argument(span, first.name, value)
 
 
+def _slice(span: Span, *parts: Any) -> s.Slice:
+    bounds: list[s.Expression | None] = [None]
+    for part in parts:
+        if type(part) is str:  # a colon
+            bounds.append(None)
+        else:
+            bounds[-1] = part
+    return s.Slice(span, tuple(bounds))
+
+
 def _if_block(span: Span, condition: s.Expression, then: s.Block, otherwise: s.Block | s.If = ()) -> s.If:
     return s.If(span, condition, then, (otherwise,) if isinstance(otherwise, s.If) else otherwise)
 
@@ -117,12 +130,10 @@ _NODES: dict[str, Callable[..., Any]] = {
     "group": lambda span, inner: replace(inner, span=span) if isinstance(inner, s.Chain) else inner,
     "true": lambda span: s.Literal(span, True),
     "false": lambda span: s.Literal(span, False),
-    "unary_op": s.Unary,
     "comparison": lambda span, first, *rest: s.Comparison(span, first, tuple(zip(rest[::2], rest[1::2]))),
     "conditional": s.Conditional,
     "attribute": s.Attribute,
-    "bound": lambda _, value=None: value,
-    "slice": lambda span, *bounds: s.Slice(span, bounds),
+    "slice": _slice,
     "call": lambda span, function, arguments, block=None: s.Call(span, function, _ordered(arguments), block),
     "index": lambda span, target, *arguments: s.Index(span, target, _ordered(arguments)),
     "for_clause": lambda span, target, items: s.Clause(span, _pattern(target), items),
