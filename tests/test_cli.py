@@ -11,6 +11,8 @@ import pytest
 from conftest import ROOT, close
 
 from tracelang.cli.main import build_parser
+from tracelang.cli.make_vocab import vocab_text
+from tracelang.cli.questions import VOCAB_FILE
 
 GPT2 = "openai-community/gpt2"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
@@ -87,10 +89,13 @@ def test_expect_excuses_ineligible_rows(lab, cli):
 @pytest.mark.parametrize(
     ("commands", "unwanted"),
     [
-        ([[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")], ["pydantic", "jsonschema"]),
-        ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], []),
+        (
+            [[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")],
+            ["pydantic", "jsonschema", "lark"],
+        ),
+        ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], ["jsonschema", "lark"]),
         ([["model", GPT2], ["tokens", GPT2, "a"], ["data", f"{ROOT}/documents/data/ioi"], ["vocab"]], ["pydantic"]),
-        ([["schema"]], ["pydantic", "jsonschema", "lark", "tokenizers"]),
+        ([["schema"], ["vocab"]], ["pydantic", "jsonschema", "lark", "tokenizers"]),
     ],
 )
 def test_only_run_imports_torch_or_writes_files(tmp_path, commands, unwanted):
@@ -154,3 +159,7 @@ def test_weights_can_be_offloaded(lab, cli):
 def test_explain_keeps_tables_apart_and_shows_a_fit(cli):
     text = cli("explain", ROOT / "documents/das.tl").out
     assert all(part in text for part in ("on weekdays#val", "8 epochs of 63 rows, 16 an update", "work    at most"))
+
+
+def test_the_reply_of_vocab_is_fresh():
+    assert VOCAB_FILE.read_text(encoding="utf-8") == vocab_text(), "run `make docs`"

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ def own_process() -> Iterator[None]:
     # Imports and a sweep's graph make millions of objects that all live on, and the usual collector revisits them.
     gc.set_threshold(200_000, 10, 10)
     _keep_freed_memory()
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it looks for them in every installed package
     yield
     gc.freeze()  # the system takes the memory back far sooner than a last collection would
 
