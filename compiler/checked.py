@@ -1,6 +1,7 @@
 """A document that has passed the front end. Each later phase is computed when it is first asked for."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,14 +9,15 @@ from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.ir.nodes import Gradient, Graph, Live, Node, Read, Run, Tensor, Write, walk
+from tracelang.compiler.ir.nodes import Gradient, Graph, Live, Node, Read, Run, Tensor, Write, of_kind, walk
+from tracelang.compiler.ir.types import Ragged
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
 from tracelang.compiler.lower.cone import Cone, plan_cones, repeats
 from tracelang.compiler.lower.emit import emit
 from tracelang.compiler.manifest import Manifest
-from tracelang.compiler.passes import optimize
+from tracelang.compiler.passes import Optimizer
 from tracelang.compiler.program import ModelSpec, Program, later_steps
 from tracelang.errors import Diagnostic
 from tracelang.grammar import syntax as s
@@ -37,29 +39,40 @@ class Checked:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return walk(self.roots)
+        return self.ctx.graph.needed_by(self.roots)
+
+    @cached_property
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.ctx.graph, self.roots, self.ctx.model, self.optimizing)
 
     @cached_property
     def optimized(self) -> tuple[Tensor, ...]:
-        return optimize(self.ctx.graph, self.roots, self.ctx.model, self.optimizing)
+        return self._optimizer.verified()
+
+    @cached_property
+    def optimized_nodes(self) -> list[Node]:
+        return self.ctx.graph.needed_by(self.optimized)
 
     @cached_property
     def cones(self) -> dict[Run, Cone]:
-        return plan_cones(self.ctx.graph, walk(self.optimized), self.ctx.model) if self.optimizing else {}
+        return plan_cones(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
 
     @cached_property
     def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options
-        sites = (node.cells.site for node in self.nodes if isinstance(node, Read | Write | Live | Gradient))
+        placed: list[Read | Write | Live | Gradient] = of_kind(self.nodes, Read, Write, Live, Gradient)
+        sites = {node.cells.site for node in placed}
         eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
         return ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
 
     @cached_property
     def naive_block_tokens(self) -> int:
         repeated = repeats(self.nodes)
-        runs = ((node, later_steps(node.generation)) for node in self.nodes if isinstance(node, Run))
+        passes = Counter[tuple[Ragged, int]]()
+        for run in of_kind(self.nodes, Run):
+            passes[run.ids, later_steps(run.generation)] += repeated.get(run, 1)
         return self.ctx.model.layers * sum(
-            repeated.get(run, 1) * sum(len(ids) + more for ids in run.ids if ids) for run, more in runs
+            count * sum(len(ids) + more for ids in rows if ids) for (rows, more), count in passes.items()
         )
 
     @cached_property
@@ -76,9 +89,8 @@ class Checked:
 
     @cached_property
     def warnings(self) -> list[Diagnostic]:
-        found = idle_writes(self.nodes, walk(self.optimized)) + saves_on_watched_rows(
-            self.nodes, self.roots, self.manifest
-        )
+        left = self.ctx.graph.needed_by(self._optimizer.without_idle_writes())
+        found = idle_writes(self.nodes, left) + saves_on_watched_rows(self.nodes, self.roots, self.manifest)
         found = [*self.ctx.warnings.values(), *found]
         if self.outline is None:
             return found

@@ -1,5 +1,6 @@
 """The components of a model that a document can name, in forward order."""
 
+from functools import cache
 from typing import NamedTuple
 
 from tracelang.compiler.program import FROM_TOKENS, NO_LAYER, Site
@@ -49,12 +50,14 @@ _INDEX = {name: index for index, name in enumerate(SITES)}
 _AFTER_EVERY_LAYER = 1 << 30
 
 
+@cache
 def order(site: Site) -> tuple[int, int]:
     """Sorts sites as the model computes them."""
     after = SITES[site.component].stage == "after"
     return (_AFTER_EVERY_LAYER if after else site.layer), _INDEX[site.component]
 
 
+@cache
 def boundaries(site: Site, layers: int) -> tuple[int, int]:
     """The latest boundary at which a forward can start and still pass this site, and the earliest to stop at."""
     stage = SITES[site.component].stage
@@ -65,6 +68,7 @@ def boundaries(site: Site, layers: int) -> tuple[int, int]:
     return site.layer + (site.component == "block_output"), site.layer + (site.component != "block_input")
 
 
+@cache
 def attention_between(earlier: Site, later: Site, layers: int) -> bool:
     """Whether a change at `earlier` can have moved to another token by `later`."""
     if SITES[earlier.component].stage == "after":

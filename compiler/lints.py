@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from tracelang.compiler.ir.nodes import Fit, Node, Op, Tensor, Write, dependants
+from tracelang.compiler.ir.nodes import Fit, Node, Op, Tensor, Write, dependants, of_kind
 from tracelang.compiler.manifest import Manifest
 from tracelang.errors import Diagnostic, Span, warning
 
 
 def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnostic]:
-    survivors = {node.span for node in after if isinstance(node, Write)}
+    survivors = {node.span for node in of_kind(after, Write)}
     remedy = "Check that its value differs from what is there, and that it comes before what is read."
     return [
         warning("write_changes_nothing", "This write changes no result, at any point.", remedy, span).diagnostic
-        for span in dict.fromkeys(node.span for node in before if isinstance(node, Write))
+        for span in dict.fromkeys(node.span for node in of_kind(before, Write))
         if span not in survivors
     ]
 
@@ -20,9 +20,9 @@ def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnosti
 def saves_on_watched_rows(nodes: Sequence[Node], roots: Sequence[Tensor], manifest: Manifest) -> list[Diagnostic]:
     """The best epoch was chosen on those rows, so a score on them is too kind."""
     trained: dict[frozenset[int], list[Node]] = {}
-    for node in nodes:
-        fit = node.inputs[0] if isinstance(node, Op) and node.name == "part" else None
-        if isinstance(node, Op) and isinstance(fit, Fit) and fit.watched_rows and node.options[0] < len(fit.weights):
+    for node in of_kind(nodes, Op):
+        fit = node.inputs[0] if node.name == "part" else None
+        if isinstance(fit, Fit) and fit.watched_rows and node.options[0] < len(fit.weights):
             trained.setdefault(fit.watched_rows, []).append(node)
     biased: set[Node] = set()
     for watched, weights in trained.items():

@@ -8,6 +8,7 @@ from conftest import close
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tracelang.compiler.ir.nodes import Graph
 from tracelang.compiler.ir.printer import print_graph
 from tracelang.compiler.ir.verify import verify
 from tracelang.errors import EngineError
@@ -168,7 +169,7 @@ def test_a_batch_that_does_not_fit_is_halved(lab):
 def test_verify_names_the_pass_that_broke_the_graph(lab):
     roots = lab.checked(f'{PAIR}save x=a.logits, y=entropy(b) to "x.json"').roots
     with pytest.raises(EngineError, match="After `swap`"):
-        verify(roots[::-1], roots, "swap", set())
+        verify(Graph(), roots[::-1], roots, "swap", set())
 
 
 _STREAM = ["block_input", "attention_output", "mlp_input", "mlp_output", "block_output"]

@@ -24,6 +24,10 @@ def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -
             raise refusal("wrong_type", f"{what} is measured, and not a token id.", "Use `input_ids`, or an `argmax`.")
         return tensor
     column = as_column(ctx, given, what)
+    return ctx.once(("answers", column, logits), lambda: _ids_for(ctx, column, logits))
+
+
+def _ids_for(ctx: Context, column: Column, logits: TensorType | None) -> Tensor:
     check_width(ctx, column, logits)
     anchor, chat = (logits.tokens, logits.chat) if logits else (None, False)
     ids = ctx.once(("targets", column, anchor, chat), lambda: _target_ids(ctx, column, anchor, chat))

@@ -28,6 +28,7 @@ from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
 T = TypeVar("T")
 
 _MAY_VARY = frozenset({Swept, tuple, Labelled})
+_NOT_YET = object()
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ class Context:
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Work that is per row is done once, not at each sweep point."""
-        if key not in self._memo:
-            self._memo[key] = compute()
-        return self._memo[key]  # type: ignore[no-any-return]
+        known = self._memo.get(key, _NOT_YET)
+        if known is _NOT_YET:
+            known = self._memo[key] = compute()
+        return known  # type: ignore[no-any-return]
 
     def done_once(self, kind: str) -> list[tuple[Any, ...]]:
         """The rest of each key of `once` that starts with `kind`."""
@@ -127,13 +129,14 @@ class Context:
             return function(self, *settled)
         self.observer.spreading(axes)
         cells: list[Any] = []
-        for arguments in zip(*(spread(value, axes) for value in settled)):
-            self.point = (axes, len(cells))
+        has_failures = any(Failed in map(type, value.cells) for value in settled if type(value) is Swept)
+        for at, arguments in enumerate(zip(*(spread(value, axes) for value in settled))):
+            self.point = (axes, at)
             try:
-                cells.append(first_failure(arguments) or function(self, *arguments))
+                cells.append((has_failures and first_failure(arguments)) or function(self, *arguments))
             except TracelangError as error:
                 self.locate(error)
-                point = describe_point(axes, len(cells))
+                point = describe_point(axes, at)
                 error.fields.setdefault("point", point)
                 if not self.branches or error.fields["code"] == "limit_exceeded":
                     raise

@@ -1,7 +1,7 @@
 """Places: refining them, and resolving them against prompts."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -43,28 +43,29 @@ def describe(place: Place) -> str:
 
 
 def at(place: Place, position: Any) -> Place:
-    if place.position is None:
-        return place._replace(position=positions.as_position(position))
-    return place._replace(position=positions.inside(place.position, position))
+    own = positions.as_position(position) if place.position is None else positions.inside(place.position, position)
+    return place.at(own, place.featurizer)
 
 
 def slice_names(ctx: Context, place: Place) -> dict[str, str]:
     """The names that can still narrow this place, and the field that each sets."""
     component = SITES[place.component]
-    names = {"layer": "layers"} if component.stage == "block" else {}
-    if component.heads:
+    names = {"layer": "layers"} if component.stage == "block" and not _is_one(place.layers) else {}
+    if component.heads and not _is_one(place.heads):
         names[component.heads] = "heads"
         if ctx.model.heads == ctx.model.kv_heads:
             names["head"] = "heads"
-    if component.width:
-        names |= {"key": "key"} if component.width == "key" else {"unit": "units", "feature": "units"}
-    if place.featurizer is not None:
-        names.pop("feature", None)  # that now means the featurizer's
-    return {name: field for name, field in names.items() if not _is_one(getattr(place, field))}
+    if component.width == "key" and not _is_one(place.key):
+        names["key"] = "key"
+    elif component.width not in (None, "key") and not _is_one(place.units):
+        names["unit"] = "units"
+        if place.featurizer is None:  # or else "feature" means the featurizer's
+            names["feature"] = "units"
+    return names
 
 
 def _is_one(chosen: Picked | Position | None) -> bool:
-    return positions.is_single(chosen) if isinstance(chosen, Position) else chosen is not None and chosen.single
+    return chosen is not None and (chosen.single if isinstance(chosen, Picked) else positions.is_single(chosen))
 
 
 def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
@@ -88,6 +89,8 @@ def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
 
 
 def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
+    if type(index) is int and among is None and 0 <= index < count:
+        return Picked((index,), True)
     if isinstance(index, Cut):
         given = [each for each in index.of(range(count)) if among is None or each in among.indices]
     else:
@@ -137,6 +140,21 @@ def single_layers(place: Place) -> tuple[Place, ...]:
 
 def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Cells, TensorType]:
     """The cells of a place with one layer, and the type of their value."""
+    component, layers, heads, units, key, position, _ = place
+    # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
+    alike = ("locate", component, heads and (heads.single or heads), units and (units.single or units), key, position)
+    selection, keys, widths, result = ctx.once((alike, prompts, excluded), lambda: _shape(ctx, place, prompts, excluded))
+    site = _site(component, layers.indices[0] if layers else NO_LAYER)
+    cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
+    return cells, result
+
+
+_site = cache(Site)
+
+
+def _shape(
+    ctx: Context, place: Place, prompts: Prompts, excluded: Missing
+) -> tuple[Selection, KeySelection | None, tuple[int, int], TensorType]:
     component = SITES[place.component]
     selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
     dims = [row_dim(prompts.rows)]
@@ -156,11 +174,9 @@ def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ())
         dims.append(Dim("feature", place.units.indices if place.units else range(width(ctx, place))))
     partly = place.key is not None and positions.mentions(place.key, "query")
     result = _type_of(tuple(dims), prompts, selection, key_anchor, partly)
-    site = Site(place.component, place.layers.indices[0] if place.layers else NO_LAYER)
-    heads, units = (picked.indices if picked else None for picked in (place.heads, place.units))
     sizes = {dim.name: len(dim) for dim in dims}
     widths = (sizes.get(str(component.heads), 1), sizes.get("key") or sizes.get("feature", 1))
-    return Cells(site, selection, heads, units, keys, result.names, widths), result
+    return selection, keys, widths, result
 
 
 @lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend.columns import FieldPath, as_text, convert, follow, keys_of, row_count_mismatch
@@ -58,7 +59,13 @@ def cut(position: Position, index: Any) -> Position:
         return Position("items", (position, index))
     if isinstance(index, Cut):
         return Position("slice", (position, index))
-    return Position("item", (position, require(index, int, "The index of a position")))
+    return _item(position, require(index, int, "The index of a position"))
+
+
+@lru_cache(maxsize=4096)
+def _item(position: Position, index: int) -> Position:
+    """One object for all the points of a sweep, so that it is hashed once."""
+    return Position("item", (position, index))
 
 
 def inside(outer: Position, inner: Any) -> Position:

@@ -21,10 +21,11 @@ def read(ctx: Context, reading: Reading) -> Tensor:
     source, layers = reading.source, reading.place.layers
     if isinstance(source, This) and layers is not None and not layers.single and layers == source.band[0]:
         return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # layers pair with layers
-    values = [
-        _featurized(ctx, _activation(ctx, reading.source, place), place) for place in single_layers(reading.place)
-    ]
-    return values[0] if layers is None or layers.single else stack(ctx, values, Dim("layer", layers.indices))
+    if layers is None or layers.single:
+        (place,) = single_layers(reading.place)
+        return _featurized(ctx, _activation(ctx, source, place), place)
+    values = [_featurized(ctx, _activation(ctx, source, place), place) for place in single_layers(reading.place)]
+    return stack(ctx, values, Dim("layer", layers.indices))
 
 
 def current(ctx: Context, this: This, place: Place) -> Tensor:

@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.shapes import broadcast, check_order, masked, m
 from tracelang.compiler.frontend.stamps import check_place
 from tracelang.compiler.frontend.tensors import as_numbers
 from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This, wrong_type
-from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, is_live, live_part
+from tracelang.compiler.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, live_part, made_outside
 from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, Rows, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import REASONS, Missing
 from tracelang.errors import Span, TracelangError, name_rows, refusal
@@ -40,7 +40,7 @@ def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
         raise wrong_type("The left side of `<-`", "a place", place, remedy)
     if place.component == "input_ids":
         raise refusal("bad_address", "`input_ids` is read-only.", "Run other prompts, or write to `embeddings`.")
-    return tuple((layer, place) for layer in places.single_layers(place))
+    return tuple([(layer, place) for layer in places.single_layers(place)])
 
 
 def within_band(_: Context, this: This, target: tuple[Place, Place]) -> This:
@@ -54,7 +54,7 @@ def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tens
 def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, span: Span) -> Assignment:
     place, band = target
     value = as_numbers(ctx, given, "The right side of `<-`")
-    if value.type.live - {this.depth}:
+    if value.type.live and value.type.live - {this.depth}:
         message = "This value needs `it` or `this` of an enclosing run, which has not been computed yet."
         raise refusal("write_order", message, "Read the place from a finished run instead.")
     if band.layers and place.layers and not band.layers.single and "layer" in value.type.names:
@@ -122,20 +122,16 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
             error.span = error.span or assignment.span
             raise
         writes.append(write)
-        for value in _operands(write):
-            included = _with_status(ctx, run, value, included, missing, assignment.span)
-    ordered = sorted(writes, key=lambda write: components.order(write.cells.site))
+        for value in made_outside(write):
+            if isinstance(value, Tensor) and value.type.filters:
+                included = _with_status(ctx, run, value, included, missing, assignment.span)
+    ordered = sorted(writes, key=lambda write: components.order(write.cells.site)) if len(writes) > 1 else writes
     filtered = included is not None and bool(ordered)
     inputs = (*ordered, included) if included is not None and filtered else tuple(ordered)
-    node = ctx.graph.add(replace(run.node, inputs=inputs, filtered=filtered, span=ctx.span))
+    plain = run.node
+    node = ctx.graph.add(Run(inputs, ctx.span, plain.ids, plain.causal, filtered, plain.generation, plain.traced))
     ctx.notes.run_prompts.setdefault(node, run.prompts)
     return RunValue(run.prompts, node, tuple(writes), run.skips, missing, included)
-
-
-def _operands(write: Write) -> list[Tensor]:
-    """What a write's value is made of outside its run."""
-    outside = (each for part in live_part(write) for each in part.inputs if not is_live(each))
-    return [each for each in (outside if is_live(write.value) else (write.value,)) if isinstance(each, Tensor)]
 
 
 def _with_status(
@@ -161,7 +157,8 @@ def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing
     missing = _check_fit(target, value.type)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
-    cells = cells._replace(selection=places.without_rows(cells.selection, missing))
+    if missing:
+        cells = cells._replace(selection=places.without_rows(cells.selection, missing))
     write = ctx.graph.add(Write((value,), assignment.span, cells))
     for node in live_part(write):
         if isinstance(node, Live) and components.order(node.cells.site) > components.order(cells.site):

@@ -18,7 +18,7 @@ _SCALAR, _TRUTH = TensorType(), TensorType(kind="bool")
 
 
 def is_measured(value: Any) -> bool:
-    return isinstance(value, Tensor | Reading)
+    return isinstance(value, (Tensor, Reading))
 
 
 def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
@@ -40,7 +40,7 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
 
 
 def as_numbers(ctx: Context, value: Any, what: str) -> Tensor:
-    tensor = as_tensor(ctx, value, what)
+    tensor = value if isinstance(value, Tensor) else as_tensor(ctx, value, what)
     if tensor.type.kind in ("label", "text"):
         raise refusal("wrong_type", f"{what} must be numbers, and holds text.", "Save it, or test it with `contains`.")
     return tensor
@@ -67,7 +67,8 @@ def unary(ctx: Context, name: str, operand: Any) -> Tensor:
 
 
 def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = None) -> Tensor:
-    first, second = (as_numbers(ctx, side, f"Each side of `{name}`") for side in (left, right))
+    what = f"Each side of `{name}`"
+    first, second = as_numbers(ctx, left, what), as_numbers(ctx, right, what)
     taken, other = first.type.reduced_over, second.type.reduced_over
     if taken is not other and taken and other and taken != other and name not in ("and", "or") and not _in_stdlib(ctx):
         remedy = "If that is not meant, exclude the same rows from both with `where`, or combine before reducing."

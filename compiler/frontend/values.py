@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.tables import Record
 from tracelang.compiler.ir.nodes import Run, Tensor, Write
-from tracelang.compiler.ir.types import Prompts, Rows, record
+from tracelang.compiler.ir.types import Prompts, Rows, immutable, record
 from tracelang.compiler.program import Missing
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import limits, syntax
@@ -119,8 +119,11 @@ class Place(NamedTuple):
     position: Position | None = None
     featurizer: Featurizer | None = None
 
+    def at(self, position: Position, featurizer: Featurizer | None) -> Place:
+        return Place(self.component, self.layers, self.heads, self.units, self.key, position, featurizer)
 
-@dataclass(frozen=True, eq=False)
+
+@immutable
 class RunValue:
     prompts: Prompts
     node: Run
@@ -130,7 +133,7 @@ class RunValue:
     included: Tensor | None
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class This:
     """The run whose block is being evaluated. `depth` tells it from the runs that are nested in that block."""
 
@@ -192,11 +195,11 @@ def kind_of(value: Any) -> str:
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, tuple) and not hasattr(value, "_fields")
+    return type(value) is tuple or (isinstance(value, tuple) and not hasattr(value, "_fields"))
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, (int, float))
 
 
 def wrong_type(what: str, wanted: str, value: Any, remedy: str | None = None) -> TracelangError:

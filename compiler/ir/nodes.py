@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
-from tracelang.compiler.ir.types import Ragged, Selection, TensorType, record
+from tracelang.compiler.ir.types import Ragged, Selection, TensorType, immutable, record
 from tracelang.compiler.program import Generation, Site, Training
 from tracelang.errors import Span
 from tracelang.grammar import limits
@@ -33,7 +33,7 @@ class Cells(NamedTuple):
     widths: tuple[int, int]  # how many heads, and how many features or keys
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Node:
     inputs: tuple[Node, ...]
     span: Span | None
@@ -53,12 +53,12 @@ def _fields_of(kind: Any) -> Callable[[Node], tuple[Any, ...]]:
     return attrgetter(*(each.name for each in fields(kind)))
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Tensor(Node):
     type: TensorType
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Op(Tensor):
     """An operation of the interpreter. A constant is one with no inputs."""
 
@@ -68,12 +68,15 @@ class Op(Tensor):
     def key(self) -> tuple[Any, ...]:
         return self.name, self.options, self.type
 
+    def on(self, inputs: tuple[Node, ...]) -> Op:
+        return Op(inputs, self.span, self.type, self.name, self.options)
+
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        return cast("tuple[Tensor, ...]", self.inputs)
+        return self.inputs  # type: ignore[return-value]
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Live(Tensor):
     """`it`, or `this.place`: cells of the run whose write it feeds."""
 
@@ -84,7 +87,7 @@ class Live(Tensor):
         return self.cells, self.is_it, self.type
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Write(Node):
     """Its input is the value. Tokens below a row's `floor` are left alone."""
 
@@ -96,10 +99,10 @@ class Write(Node):
 
     @property
     def value(self) -> Tensor:
-        return cast(Tensor, self.inputs[0])
+        return self.inputs[0]  # type: ignore[return-value]
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Run(Node):
     """Its inputs are its writes in the order that they apply, then, if `filtered`, the rows to include."""
 
@@ -114,17 +117,18 @@ class Run(Node):
 
     @property
     def writes(self) -> tuple[Write, ...]:
-        return cast("tuple[Write, ...]", self.inputs[:-1] if self.filtered else self.inputs)
+        return self.inputs[:-1] if self.filtered else self.inputs  # type: ignore[return-value]
 
     def with_writes(self, writes: Iterable[Write]) -> Run:
         kept = tuple(writes)
         if kept and kept == self.writes:
             return self
         filtered = self.filtered and bool(kept)  # the filter only excuses writes
-        return replace(self, inputs=kept + self.inputs[-1:] if filtered else kept, filtered=filtered)
+        inputs = kept + self.inputs[-1:] if filtered else kept
+        return Run(inputs, self.span, self.ids, self.causal, filtered, self.generation, self.traced)
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Read(Tensor):
     cells: Cells
 
@@ -133,10 +137,10 @@ class Read(Tensor):
 
     @property
     def run(self) -> Run:
-        return cast(Run, self.inputs[0])
+        return self.inputs[0]  # type: ignore[return-value]
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Backward(Node):
     """One backward pass. Its inputs are the metric, and the traced run that the metric reads."""
 
@@ -148,7 +152,7 @@ class Backward(Node):
         return cast(Run, self.inputs[1])
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Gradient(Tensor):
     """Its input is the backward pass."""
 
@@ -162,7 +166,7 @@ class Gradient(Tensor):
         return cast(Backward, self.inputs[0]).run
 
 
-@dataclass(frozen=True, eq=False, slots=True, repr=False)
+@immutable
 class Fit(Node):
     """Its inputs are the loss, perhaps a watched value, and the weights as they start."""
 
@@ -185,45 +189,67 @@ class Fit(Node):
 N = TypeVar("N", bound=Node)
 
 
+Roots = tuple[Tensor, ...]
+
+_NODE_BYTES, _NODES_AT_ONCE = 400, 64
+
+
 class Graph:
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._nodes: dict[tuple[Any, ...], Any] = {}
+        self._walks: dict[Roots, list[Node]] = {}
 
     def add(self, node: N) -> N:
-        limits.GRAPH_NODES.check(len(self._nodes))
-        found = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
-        if found is node:
-            limits.spend(400)
-        return cast(N, found)
+        found: N = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
+        if found is node and not len(self._nodes) % _NODES_AT_ONCE:
+            limits.GRAPH_NODES.check(len(self._nodes) - 1)
+            limits.spend(_NODE_BYTES * _NODES_AT_ONCE)
+        return found
 
-    def rewrite(self, roots: Iterable[Tensor], rule: Callable[[Node, Node], Node]) -> tuple[Tensor, ...]:
-        """Applies `rule(node, original)` from the leaves up; `node` is `original` on its rewritten inputs."""
-        roots = tuple(roots)
-        done: dict[Node, Node] = {}
-        for original in walk(roots):
-            inputs = tuple(map(done.__getitem__, original.inputs))
-            node = original if inputs == original.inputs else self.add(original.on(inputs))
-            result = rule(node, original)
-            done[original] = node if result is node else self.add(result)
-        return tuple(cast(Tensor, done[root]) for root in roots)
+    def needed_by(self, roots: Roots) -> list[Node]:
+        """`walk(roots)`, which each phase asks for again."""
+        if roots not in self._walks:
+            self._walks[roots] = walk(roots)
+        return self._walks[roots]
+
+    def rewrite(self, roots: Roots, rules: Mapping[type[Node], Callable[[Any, Any], Node]]) -> Roots:
+        """From the leaves up, applies its class's `rule(node, original)`: `node` is `original` on rewritten inputs."""
+        changed: dict[Node, Any] = {}
+        untouched, current = changed.keys().isdisjoint, changed.get
+        for original in self.needed_by(roots):
+            inputs, rule = original.inputs, rules.get(type(original))
+            node = original if untouched(inputs) else original.on(tuple(map(current, inputs, inputs)))
+            if rule is not None:
+                node = rule(node, original)
+            if node is not original:
+                changed[original] = self.add(node)
+        return tuple(map(current, roots, roots))
 
 
 def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None) -> list[Node]:
     """Each node that the roots need, once, after its inputs."""
     seen: set[Node] = set()
     ordered: list[Node] = []
-    stack: list[tuple[Node | None, Any]] = [(None, iter(roots))]
-    while stack:
-        for child in stack[-1][1]:
-            if child not in seen:
-                seen.add(child)
-                stack.append((child, iter(child.inputs if inputs is None else inputs(child))))
+    stack: list[tuple[Node, Iterator[Node]]] = []  # each node that is entered, and those still to come beside it
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, pending))
+                pending = iter(node.inputs if inputs is None else inputs(node))
                 break
         else:
-            parent = stack.pop()[0]
-            if parent is not None:
-                ordered.append(parent)
-    return ordered
+            if not stack:
+                return ordered
+            node, pending = stack.pop()
+            ordered.append(node)
+
+
+def of_kind(nodes: Iterable[object], *kinds: type[N]) -> list[N]:
+    """Those of exactly these classes."""
+    wanted = frozenset(kinds)
+    return [node for node in nodes if type(node) in wanted]  # type: ignore[misc]
 
 
 def dependants(
@@ -255,13 +281,19 @@ def live_part(write: Write) -> list[Node]:
     return walk([write.value], lambda node: filter(is_live, node.inputs))
 
 
+def made_outside(write: Write) -> Sequence[Node]:
+    """What a write's value is made of outside its run."""
+    if not write.value.type.live:
+        return write.inputs
+    return [each for part in live_part(write) for each in part.inputs if not is_live(each)]
+
+
 def live_reads(write: Write) -> list[Cells]:
-    return [node.cells for node in live_part(write) if isinstance(node, Live)]
+    return [node.cells for node in of_kind(live_part(write), Live)] if write.value.type.live else []
 
 
-def reads_by_run(nodes: Iterable[Node]) -> dict[Run, list[Read]]:
+def reads_by_run(nodes: Iterable[object]) -> dict[Run, list[Read]]:
     reads: dict[Run, list[Read]] = {}
-    for node in nodes:
-        if isinstance(node, Read):
-            reads.setdefault(node.run, []).append(node)
+    for read in of_kind(nodes, Read):
+        reads.setdefault(read.run, []).append(read)
     return reads

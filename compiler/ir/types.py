@@ -17,6 +17,13 @@ BUILTIN_DIMS = ("row", "token", "head", "kv_head", "key", "feature", "rank")
 RAGGED_DIMS = ("token", "key")
 
 
+@dataclass_transform(frozen_default=True, eq_default=False)
+def immutable(cls: type[T]) -> type[T]:
+    """A dataclass that equals only itself. The type checker keeps it frozen: at run time that costs four times as
+    much for each one made, and a sweep makes millions."""
+    return dataclass(eq=False, slots=True, repr=False)(cls)
+
+
 @dataclass_transform(frozen_default=True)
 def record(cls: type[T]) -> type[T]:
     """A frozen dataclass that hashes once: the same few types are looked up at every sweep point."""
@@ -24,10 +31,11 @@ def record(cls: type[T]) -> type[T]:
     compute = made.__hash__
 
     def cached_hash(self: Any) -> int:
-        known: int | None = self.__dict__.get("_hash")
-        if known is None:
-            known = self.__dict__["_hash"] = compute(self)
-        return known
+        try:
+            return self._hash  # type: ignore[no-any-return]
+        except AttributeError:
+            object.__setattr__(self, "_hash", compute(self))
+            return hash(self)
 
     made.__hash__ = cached_hash
     return cls
@@ -177,6 +185,11 @@ class TensorType:
     def cells(self) -> int:
         return math.prod(map(len, self.dims))
 
+    @cached_property
+    def row_count(self) -> int:
+        """0 without that dimension."""
+        return len(self.dim("row")) if "row" in self.names else 0
+
     def dim(self, name: str) -> Dim:
         return self.dims[self.names.index(name)]
 
@@ -198,7 +211,7 @@ def row_dim(rows: Rows) -> Dim:
 
 def merge_missing(*parts: Missing) -> Missing:
     """The first reason given for each row."""
-    filled = [part for part in parts if part]
+    filled = list(filter(None, parts))
     if len(filled) < 2:
         return filled[0] if filled else ()
     return tuple(sorted({row: state for part in reversed(filled) for row, state in part}.items()))

@@ -1,40 +1,60 @@
 """Checks what every pass must preserve. A failure here is a fault of ours, never of the document."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import filterfalse
+from typing import Any
 
 from tracelang.compiler.components import order
-from tracelang.compiler.ir.nodes import Node, Op, Read, Run, Tensor, Write, is_live, live_reads, walk
+from tracelang.compiler.ir.nodes import Graph, Node, Op, Read, Roots, Run, Tensor, Write, is_live, live_reads
 from tracelang.errors import refusal
 
 
-def verify(roots: Sequence[Tensor], before: Sequence[Tensor], stage: str, sound: set[Node]) -> None:
+def verify(graph: Graph, roots: Roots, before: Sequence[Tensor], stage: str, sound: set[Node]) -> None:
     """Nodes never change, so those in `sound` are not looked at again. The others are added to it."""
-    unseen = walk(filterfalse(sound.__contains__, roots), lambda node: filterfalse(sound.__contains__, node.inputs))
-    faults = list(filter(None, map(_fault, unseen)))
+    unseen = list(filterfalse(sound.__contains__, graph.needed_by(roots)))
+    faults = [fault for node in unseen if (check := _CHECKS.get(type(node))) and (fault := check(node))]
     sound.update(unseen)
     if any(new.type is not old.type and new.type.dims != old.type.dims for new, old in zip(roots, before, strict=True)):
         faults.append("a result's dimensions changed")
-    if any(map(is_live, roots)):
+    if any(root.type.live for root in roots):
         faults.append("a result needs `it` or `this`")
     if faults:
         message = f"After `{stage}`, {faults[0]}."
         raise refusal("internal_error", message, "Please report this. `--no-optimize` may avoid it.")
 
 
-def _fault(node: Node) -> str | None:
-    if isinstance(node, Run):
-        sites = [order(write.cells.site) for write in node.writes]
-        if sites != sorted(sites) or any(len(w.cells.selection.tokens) != len(node.ids) for w in node.writes):
-            return "a run's writes are out of order, or for other rows"
-    elif isinstance(node, Write):
-        if not set(node.value.type.names) <= set(node.cells.dims):
-            return "a write's value has a dimension that its place lacks"
-        if any(order(cells.site) > order(node.cells.site) for cells in live_reads(node)):
-            return "a write reads a later site"
-    elif isinstance(node, Read):
-        if node.type.names != node.cells.dims or len(node.cells.selection.tokens) != len(node.run.ids):
-            return "a read does not fit its run"
-    elif isinstance(node, Op) and not node.type.live and any(map(is_live, node.inputs)):
-        return f"`{node.name}` hides that it needs `it` or `this`"
+def _run_fault(run: Run) -> str | None:
+    sites = [order(write.cells.site) for write in run.writes if len(write.cells.selection.tokens) == len(run.ids)]
+    if sites != sorted(sites) or len(sites) < len(run.writes):
+        return "a run's writes are out of order, or for other rows"
     return None
+
+
+def _write_fault(write: Write) -> str | None:
+    if not set(write.cells.dims).issuperset(write.value.type.names):
+        return "a write's value has a dimension that its place lacks"
+    for cells in live_reads(write):
+        if order(cells.site) > order(write.cells.site):
+            return "a write reads a later site"
+    return None
+
+
+def _read_fault(read: Read) -> str | None:
+    if read.type.names != read.cells.dims or len(read.cells.selection.tokens) != len(read.run.ids):
+        return "a read does not fit its run"
+    return None
+
+
+def _op_fault(op: Op) -> str | None:
+    for operand in op.inputs:
+        if is_live(operand) and not op.type.live:
+            return f"`{op.name}` hides that it needs `it` or `this`"
+    return None
+
+
+_CHECKS: dict[type[Node], Callable[[Any], str | None]] = {
+    Run: _run_fault,
+    Write: _write_fault,
+    Read: _read_fault,
+    Op: _op_fault,
+}

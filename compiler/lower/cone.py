@@ -7,7 +7,7 @@ that the others span, the two have the same cells. Under generation, the rectang
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from tracelang.compiler.components import boundaries
 from tracelang.compiler.inputs.model_facts import ModelFacts
@@ -22,6 +22,7 @@ from tracelang.compiler.ir.nodes import (
     Write,
     dependants,
     live_reads,
+    of_kind,
     walk,
 )
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
@@ -31,11 +32,15 @@ from tracelang.compiler.program import FROM_TOKENS, Keep, Rectangle
 _MOST_KEPT = 1 << 30
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Cone:
     rectangle: Rectangle
     base: Run | None = None
     demands: list[Rectangle] = field(default_factory=list)  # of the runs whose base this is
+
+    @cached_property
+    def block_tokens(self) -> int:
+        return block_tokens(self.rectangle)
 
     @cached_property
     def keep(self) -> Keep | None:
@@ -52,14 +57,18 @@ def kept_cells(rectangle: Rectangle, keep: Keep, model: ModelFacts) -> int:
 
 
 def writes_within(run: Run, rectangle: Rectangle, layers: int) -> list[Write]:
-    spans = ((write, *boundaries(write.cells.site, layers)) for write in run.writes)
-    return [write for write, entry, leave in spans if entry >= rectangle.first and leave <= rectangle.last]
+    return [
+        write
+        for write in run.writes
+        for entry, leave in [boundaries(write.cells.site, layers)]
+        if entry >= rectangle.first and leave <= rectangle.last
+    ]
 
 
 def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
     """How often each node that changes in a fit is computed, at most."""
     counts: dict[Node, int] = {}
-    for fit in (node for node in nodes if isinstance(node, Fit)):
+    for fit in of_kind(nodes, Fit):
         for node in dependants(walk(fit.goals), fit.weights):
             counts[node] = counts.get(node, 0) + fit.training.epochs
     return counts
@@ -69,30 +78,54 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
     """A cone for each causal run, and for each base that had to be added."""
     layers, repeated = model.layers, repeats(nodes)
     wanted: dict[Run, list[Cells]] = {}
-    for node in nodes:
-        if isinstance(node, Read | Gradient) and node.run.causal and (model.declared or not node.run.generation):
-            wanted.setdefault(node.run, []).append(node.cells)
-    cones = {run: Cone(_whole_prefix(run, cells, [], layers)) for run, cells in wanted.items()}
+    reads: list[Read | Gradient] = of_kind(nodes, Read, Gradient)
+    for read in reads:
+        run = read.run
+        if run.causal and (model.declared or not run.generation):
+            wanted.setdefault(run, []).append(read.cells)
+    # Most runs of a sweep differ only in heads, units or values. One of them stands for all those with its outline.
+    outlines: dict[tuple[object, ...], Run] = {}
+    like = {run: outlines.setdefault(_outline(run, cells), run) for run, cells in wanted.items()}
+    alone = {run: Cone(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
+    cones = {run: alone[like[run]] for run in wanted}
+
+    @cache
+    def offer(run: Run, shared: int) -> Rectangle:
+        rectangle = _after(run, shared, wanted[run], layers)
+        # The attention of a family that is not declared cannot be handed a base's keys.
+        return rectangle if model.declared else rectangle._replace(starts=(0,) * len(run.ids))
+
     bases: set[Run] = set()
     for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
         base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
-        offers = {run: _after(run, count, wanted[run], layers) for run in members if run not in bases}
-        if not model.declared:  # its attention cannot be handed a base's keys
-            offers = {run: offer._replace(starts=(0,) * len(run.ids)) for run, offer in offers.items()}
-        gains = {run: block_tokens(cones[run].rectangle) - block_tokens(offer) for run, offer in offers.items()}
-        gains = {run: gain * repeated.get(run, 1) for run, gain in gains.items() if gain > 0}
+        offers = {run: Cone(offer(run, count), base) for run in {like[run] for run in members if run not in bases}}
+        gains = {
+            run: gain * repeated.get(run, 1)
+            for run in members
+            if run not in bases and (gain := cones[run].block_tokens - offers[like[run]].block_tokens) > 0
+        }
         if not gains:
             continue
-        demands = [each for run in gains for each in _demands(run, offers[run])]
+        demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].rectangle)]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
-        price = block_tokens(grown) - (block_tokens(cones[base].rectangle) if base in cones else 0)
+        price = block_tokens(grown) - (cones[base].block_tokens if base in cones else 0)
         kept = kept_cells(grown, _keep(demands), model)
         fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
         if sum(gains.values()) > price and fits:
             bases.add(base)
             cones[base] = Cone(grown)
-            cones.update({run: Cone(offers[run], base) for run in gains})
+            cones.update({run: offers[like[run]] for run in gains})
     return _with_bases_grown(cones, wanted, layers)
+
+
+def _outline(run: Run, reads: list[Cells]) -> tuple[object, ...]:
+    """All that a run's rectangles depend on."""
+    outline: list[object] = [run.ids, run.generation is None]
+    for cells in reads:
+        outline += cells.site, cells.selection.tokens
+    for write in run.writes:
+        outline.append((write.cells.site, written_tokens(write), *live_reads(write)))
+    return tuple(outline)
 
 
 def _demands(run: Run, rectangle: Rectangle) -> list[Rectangle]:
@@ -103,7 +136,7 @@ def _demands(run: Run, rectangle: Rectangle) -> list[Rectangle]:
 def _with_bases_grown(cones: dict[Run, Cone], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, Cone]:
     """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
     demands: dict[Run, list[Rectangle]] = {}
-    for run, cone in cones.items():
+    for cone, run in {cone: run for run, cone in cones.items()}.items():  # runs with one outline share a cone
         if cone.base is not None:
             demands.setdefault(cone.base, []).extend(_demands(run, cone.rectangle))
     planned = {run: cones[run] for run in wanted}

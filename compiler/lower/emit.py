@@ -1,15 +1,20 @@
 """Turns the graph into a list of instructions, in an order that lets each activation be freed soon."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from tracelang.compiler import program as p
 from tracelang.compiler.inputs.model_facts import ModelFacts
 from tracelang.compiler.ir import nodes as ir
-from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, walk
+from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
 from tracelang.compiler.ir.types import Ragged
 from tracelang.compiler.lower.cone import Cone, kept_cells, writes_within
 from tracelang.compiler.lower.stages import Stage, staged
+
+_CALL_THE_MODEL = frozenset({Run, Fit, Backward})
 
 
 def emit(
@@ -25,24 +30,23 @@ def emit(
 class _Emitter:
     def __init__(self, cones: dict[Run, Cone], model: ModelFacts):
         self.cones, self.model = cones, model
-        self._slots: dict[Any, int] = {}
-        self._plain: dict[Ragged, p.PerRow] = {}
-        self._needs: dict[Node, tuple[Node, ...]] = {}
         self._inside: dict[Node, list[list[Node]]] = {}
+        self.slot: Callable[[Any], int] = defaultdict(itertools.count().__next__).__getitem__
+        # One tuple for each distinct table of positions: the interpreter keys its caches on identity.
+        self.plain: Callable[[Ragged], p.PerRow] = cache(tuple)
+        self.region, self.writes = cache(self._region), cache(self._writes)
+        self._needs: dict[Node, tuple[Node, ...]] = {}
 
-    def slot(self, key: Any) -> int:
-        return self._slots.setdefault(key, len(self._slots))
-
-    def writes(self, run: Run) -> Iterable[ir.Write]:
+    def _writes(self, run: Run) -> Sequence[ir.Write]:
         cone = self.cones.get(run)
         return run.writes if cone is None else writes_within(run, cone.rectangle, self.model.layers)
 
-    def needs(self, node: Node) -> tuple[Node, ...]:
+    def needs(self, node: Any) -> tuple[Node, ...]:
         """What must be computed before this node, leaving out what is computed inside it."""
-        if not isinstance(node, Run | Fit | Backward):
-            return node.inputs
+        if type(node) not in _CALL_THE_MODEL:
+            return node.inputs  # type: ignore[no-any-return]
         if node not in self._needs:
-            found = self._run_needs(node) if isinstance(node, Run) else self._block_needs(node)
+            found = self._run_needs(node) if type(node) is Run else self._block_needs(node)
             self._needs[node] = tuple(dict.fromkeys(found))
         return self._needs[node]
 
@@ -50,13 +54,10 @@ class _Emitter:
         cone = self.cones.get(run)
         found: list[Node] = [cone.base] if cone and cone.base else []
         for write in self.writes(run):
-            found += (
-                [each for part in ir.live_part(write) for each in part.inputs]
-                if ir.is_live(write.value)
-                else [write.value]
-            )
-        found += run.inputs[-1:] if run.filtered else ()
-        return [each for each in found if not ir.is_live(each)]
+            found += ir.made_outside(write)
+        if run.filtered and not ir.is_live(run.inputs[-1]):
+            found.append(run.inputs[-1])
+        return found
 
     def _block_needs(self, node: Fit | Backward) -> list[Node]:
         """Only what changes with the weights, or needs the traced run, is computed again for each batch."""
@@ -78,14 +79,18 @@ class _Emitter:
         latest: dict[Node, int] = {}
         goals: list[list[Node]] = [[]]
         for node in walk(roots, self.needs):
-            if isinstance(node, Run | Fit | Backward):
+            if type(node) in _CALL_THE_MODEL:
                 latest[node] = len(goals)
                 goals.append([node])
-            else:
-                latest[node] = max((latest[each] for each in node.inputs), default=0)
-                if node in results or (ir.is_small(node) and latest[node]):
-                    goals[latest[node]].append(node)
-        return walk((node for group in goals for node in group), self.needs)
+                continue
+            last = 0
+            for each in node.inputs:
+                if latest[each] > last:
+                    last = latest[each]
+            latest[node] = last
+            if node in results or (last and ir.is_small(node)):
+                goals[last].append(node)
+        return walk(itertools.chain.from_iterable(goals), self.needs)
 
     def cells(self, node: Node) -> int:
         """Of a value, or of what a base run keeps."""
@@ -97,11 +102,10 @@ class _Emitter:
     def instructions(
         self, nodes: Sequence[Node | Stage], probes: Sequence[ir.Gradient] = ()
     ) -> tuple[p.Instruction, ...]:
-        reads = ir.reads_by_run(node for node in nodes if isinstance(node, Read))
+        reads = ir.reads_by_run(nodes)
         gradients: dict[Node, list[ir.Gradient]] = {}
-        for node in nodes:
-            if isinstance(node, ir.Gradient):
-                gradients.setdefault(node.inputs[0], []).append(node)
+        for gradient in of_kind(nodes, ir.Gradient):
+            gradients.setdefault(gradient.inputs[0], []).append(gradient)
         made: list[p.Instruction] = []
         for node in nodes:
             if isinstance(node, Op):
@@ -140,7 +144,9 @@ class _Emitter:
         )
 
     def compute(self, op: Op) -> p.Compute:
-        options = tuple(self.plain(each) if isinstance(each, Ragged) else each for each in op.options)
+        options = op.options
+        if Ragged in map(type, options):
+            options = tuple(self.plain(each) if type(each) is Ragged else each for each in options)
         return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.cells)
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
@@ -155,7 +161,7 @@ class _Emitter:
             base=self.slot(cone.base) if cone and cone.base else None,
             keep=cone.keep if cone else None,
             args=tuple(map(self.slot, self.needs(run))),
-            cells=sum(map(self.cells, (run, *reads))),
+            cells=sum(map(self.cells, reads), self.cells(run)),
             generation=run.generation,
             probes=tuple(map(self.capture, probes)),
         )
@@ -178,6 +184,8 @@ class _Emitter:
 
     def patch(self, write: ir.Write) -> p.Patch:
         part = ir.live_part(write)
+        if not part:
+            return p.Patch(self.region(write.cells), write.floor, self.slot(write.value), (), (), (), _span(write))
         leaves = [node for node in part if isinstance(node, ir.Live)]
         return p.Patch(
             region=self.region(write.cells),
@@ -192,17 +200,12 @@ class _Emitter:
     def capture(self, node: Read | ir.Live | ir.Gradient) -> p.Capture:
         return p.Capture(self.slot(node), self.region(node.cells))
 
-    def region(self, cells: ir.Cells) -> p.Region:
+    def _region(self, cells: ir.Cells) -> p.Region:
         tokens, keys = self.plain(cells.selection.tokens), cells.keys.cells if cells.keys else None
         return p.Region(
             cells.site, tokens, cells.selection.missing, cells.heads, cells.units, keys, cells.dims, cells.widths
         )
 
-    def plain(self, rows: Ragged) -> p.PerRow:
-        """One tuple for each distinct table of positions: the interpreter keys its caches on identity."""
-        if rows not in self._plain:
-            self._plain[rows] = tuple(rows)
-        return self._plain[rows]
 
 
 def _span(node: Node) -> Any:

@@ -4,10 +4,12 @@ An operation across rows is a barrier: what needs its result goes in a later sta
 one stage to the next. Activations are not, since they would be held for every row: a later stage computes them again.
 """
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, dependants, is_small, walk
+from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, dependants, is_small, of_kind, walk
 
 Needs = Callable[[Node], Iterable[Node]]
 
@@ -38,8 +40,10 @@ def staged(
     nodes: Sequence[Node], roots: Sequence[Tensor], needs: Needs, cells: Callable[[Node], int]
 ) -> Sequence[Node | Stage]:
     """`nodes` are in the order to run them. `cells` is the size of a node's value."""
-    if sum(map(cells, nodes)) <= MOST_WHOLE:
+    sizes = dict(zip(nodes, map(cells, nodes)))
+    if sum(sizes.values()) <= MOST_WHOLE:
         return nodes
+    cells = sizes.__getitem__
     windowed = _windowed(nodes, needs, cells)
     if not windowed:
         return nodes
@@ -102,11 +106,11 @@ def _in_order(
 def _windowed(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> dict[Node, int]:
     """The nodes to compute a window at a time, each with its number of rows."""
     # A fit draws its batches from all the rows of its base runs.
-    bases = {need for node in nodes if isinstance(node, Fit) for need in needs(node) if isinstance(need, Run)}
-    by_rows: dict[int, list[Node]] = {}
-    for node in nodes:
-        if node not in bases and not (isinstance(node, Read) and node.run in bases):
-            by_rows.setdefault(_separate_rows(node), []).append(node)
+    bases = {need for fit in of_kind(nodes, Fit) for need in needs(fit) if isinstance(need, Run)}
+    whole = bases | {read for read in of_kind(nodes if bases else (), Read) if read.run in bases}
+    by_rows: dict[int, list[Node]] = defaultdict(list)
+    for node in itertools.filterfalse(whole.__contains__, nodes):
+        by_rows[_separate_rows(node)].append(node)
     return {
         node: rows
         for rows, own in by_rows.items()
@@ -117,16 +121,16 @@ def _windowed(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int])
 
 def _separate_rows(node: Node) -> int:
     """How many rows a node has, if each can be computed without the others; or else 0."""
+    if isinstance(node, Op):
+        is_separate = (
+            node.name in _ROW_BY_ROW
+            or (node.name in ("reduce", "top") and "row" not in node.options[1])
+            or (node.name in ("pick", "argmax") and node.options[0] != "row")
+        )
+        return node.type.row_count if is_separate else 0
     if isinstance(node, Run):
         return len(node.ids)
-    if isinstance(node, Read | Gradient | Backward):
-        return len(node.run.ids)
-    if not isinstance(node, Op) or "row" not in node.type.names:
-        return 0
-    along_another = (node.name in ("reduce", "top") and "row" not in node.options[1]) or (
-        node.name in ("pick", "argmax") and node.options[0] != "row"
-    )
-    return len(node.type.dim("row")) if along_another or node.name in _ROW_BY_ROW else 0
+    return len(node.run.ids) if isinstance(node, (Read, Gradient, Backward)) else 0
 
 
 def _pools_rows(node: Node) -> bool:
@@ -134,15 +138,19 @@ def _pools_rows(node: Node) -> bool:
 
 
 def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> int:
-    first = {node: at for at, node in enumerate(nodes)}
-    last = first | {need: at for at, node in enumerate(nodes) for need in needs(node) if need in first}
-    changes = [0] * (len(nodes) + 1)
-    for node in nodes:
-        maker = node.inputs[0] if isinstance(node, Read | Gradient) else node  # all of a run's reads come at once
-        changes[first[maker]] += cells(node)
-        changes[last[node] + 1] -= cells(node)
+    """Found from the last node back: a value is held from its last use until the node that makes it."""
+    unused = set(nodes)
+    with_maker: dict[Node, int] = defaultdict(int)  # all of a run's reads come at once
     held = most = 0
-    for change in changes:
-        held += change
-        most = max(most, held)
+    for node in reversed(nodes):
+        for each in (node, *needs(node)):
+            if each in unused:
+                unused.remove(each)
+                held += cells(each)
+        if held > most:
+            most = held
+        if type(node) in (Read, Gradient):
+            with_maker[node.inputs[0]] += cells(node)
+        else:
+            held -= cells(node) + with_maker.pop(node, 0)
     return most

@@ -7,21 +7,39 @@ only those that a result reaches are ever visited.
 from collections.abc import Callable
 
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Graph, Node, Tensor
+from tracelang.compiler.ir.nodes import Graph, Node, Roots
 from tracelang.compiler.ir.verify import verify
 from tracelang.compiler.passes.drop_noop_writes import drop_noop_writes
 from tracelang.compiler.passes.drop_unseen_writes import drop_unseen_writes
 from tracelang.compiler.passes.narrow_head import narrow_head
 
-Roots = tuple[Tensor, ...]
+Pass = Callable[[Graph, Roots, ModelFacts], Roots]
 
-PASSES: tuple[Callable[[Graph, Roots, ModelFacts], Roots], ...] = (drop_noop_writes, drop_unseen_writes, narrow_head)
+PASSES: tuple[Pass, ...] = (drop_noop_writes, drop_unseen_writes, narrow_head)
 
 
-def optimize(graph: Graph, roots: Roots, model: ModelFacts, optimizing: bool) -> Roots:
-    sound: set[Node] = set()
-    verify(roots, roots, "the front end", sound)
-    for rewrite in PASSES if optimizing else ():
-        before, roots = roots, rewrite(graph, roots, model)
-        verify(roots, before, rewrite.__name__, sound)
-    return roots
+class Optimizer:
+    """Runs the passes in order, as far as it is asked to: a warning needs only the first few."""
+
+    def __init__(self, graph: Graph, roots: Roots, model: ModelFacts, optimizing: bool):
+        self._graph, self._model = graph, model
+        self._passes = PASSES if optimizing else ()
+        self._stages = [roots]  # from the front end, and then after each pass
+
+    def without_idle_writes(self) -> Roots:
+        return self._after(self._passes[: PASSES.index(drop_unseen_writes) + 1])
+
+    def verified(self) -> Roots:
+        """After all the passes."""
+        result = self._after(self._passes)
+        names = ["the front end", *(each.__name__ for each in self._passes)]
+        sound: set[Node] = set()
+        for name, before, roots in zip(names, [self._stages[0], *self._stages], self._stages):
+            if roots != before or not sound:
+                verify(self._graph, roots, before, name, sound)
+        return result
+
+    def _after(self, passes: tuple[Pass, ...]) -> Roots:
+        for rewrite in passes[len(self._stages) - 1 :]:
+            self._stages.append(rewrite(self._graph, self._stages[-1], self._model))
+        return self._stages[len(passes)]

@@ -5,51 +5,74 @@ cells from one to the other changes nothing there, provided that no other write,
 reached them. The proof is from token ids: activations themselves move with a batch's shape.
 """
 
-from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from tracelang.compiler.components import order
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Graph, Live, Node, Read, Run, Tensor, Write
+from tracelang.compiler.ir.nodes import Cells, Graph, Live, Node, Read, Roots, Run, Write
 from tracelang.compiler.ir.types import Ragged
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
 
+Floor = tuple[int, ...]  # a token for each row
 
-def drop_noop_writes(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
-    def rule(node: Node, _: Node) -> Node:
+
+def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
+    @cache  # the runs of a sweep often share most of their writes
+    def trimmed(write: Write, ids: Ragged, changed: Floor) -> tuple[Write | None, Floor]:
+        """What is left of a write, and for each row, the first token that it or an earlier one has changed."""
+        floor, tokens = _unchanged_below(write, ids, changed), write.cells.selection.tokens
+        if floor is not None and (left := _share_left(tokens, floor)) != "all":
+            if left == "none":
+                return None, changed
+            write = graph.add(Write(write.inputs, write.span, write.cells, floor))
+        return write, _least(changed, firsts(written_tokens(write)))
+
+    def on_run(run: Run, _: Node) -> Node:
         # Under `grad`, even a write that changes no value cuts the gradient.
-        if not isinstance(node, Run) or not node.causal or not node.inputs or node.traced:
-            return node
-        kept = []
-        changed = (NOWHERE,) * len(node.ids)  # per row, the first token that an earlier write has changed
-        for write in node.writes:
-            floor = _unchanged_below(write, node, changed)
-            if floor is not None:
-                tokens = write.cells.selection.tokens
-                if all(low >= end for low, end in zip(floor, ends(tokens))):
-                    continue
-                if any(low > first for low, first in zip(floor, firsts(tokens))):
-                    write = graph.add(replace(write, floor=floor))
-            kept.append(write)
-            changed = tuple(map(min, changed, firsts(written_tokens(write))))
-        return node.with_writes(kept)
+        if not run.causal or not run.inputs or run.traced:
+            return run
+        kept, changed = [], (NOWHERE,) * len(run.ids)
+        for write in run.writes:
+            left, changed = trimmed(write, run.ids, changed)
+            if left is not None:
+                kept.append(left)
+        return run.with_writes(kept)
 
-    return graph.rewrite(roots, rule)
+    return graph.rewrite(roots, {Run: on_run})
 
 
-def _unchanged_below(write: Write, run: Run, changed: tuple[int, ...]) -> tuple[int, ...] | None:
+def _unchanged_below(write: Write, ids: Ragged, changed: Floor) -> Floor | None:
     source, target = write.value, write.cells
     if isinstance(source, Live) and source.is_it and source.cells == target:
-        return (NOWHERE,) * len(run.ids)
-    if not isinstance(source, Read) or not source.run.causal or len(source.run.ids) not in (1, len(run.ids)):
+        return (NOWHERE,) * len(ids)
+    if not isinstance(source, Read) or _but_for_tokens(source.cells) != _but_for_tokens(target):
         return None
-    if source.cells._replace(selection=target.selection) != target:
+    donor = source.run
+    if not donor.causal or len(donor.ids) not in (1, len(ids)):
         return None
-    floor = map(min, changed, _alike(run.ids, source.run.ids, target.selection.tokens, source.cells.selection.tokens))
-    for other in source.run.writes:
+    floor = _least(changed, _alike(ids, donor.ids, target.selection.tokens, source.cells.selection.tokens))
+    for other in donor.writes:
         if order(other.cells.site) <= order(target.site):
-            floor = map(min, floor, firsts(written_tokens(other)) * (len(run.ids) // len(source.run.ids)))
-    return tuple(floor)
+            floor = _least(floor, firsts(written_tokens(other)) * (len(ids) // len(donor.ids)))
+    return floor
+
+
+def _but_for_tokens(cells: Cells) -> tuple[object, ...]:
+    site, _, *rest = cells
+    return site, rest
+
+
+@lru_cache(maxsize=1024)
+def _least(first: Floor, second: Floor) -> Floor:
+    return tuple(map(min, first, second))
+
+
+@lru_cache(maxsize=1024)
+def _share_left(tokens: Ragged, floor: Floor) -> str:
+    """Whether "all", "some" or "none" of these tokens are at or above the floor."""
+    if all(low >= end for low, end in zip(floor, ends(tokens))):
+        return "none"
+    return "some" if any(low > first for low, first in zip(floor, firsts(tokens))) else "all"
 
 
 @lru_cache(maxsize=4096)

@@ -5,26 +5,29 @@ come between, at a later one. What a kept write reads through `it` or `this` cou
 """
 
 from collections import Counter
-from dataclasses import replace
 
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Graph, Node, Read, Run, Tensor, reads_by_run, walk
+from tracelang.compiler.ir.nodes import Graph, Node, Read, Roots, Run, reads_by_run
 from tracelang.compiler.passes.reach import reaches, seen_writes
 
 
-def drop_unseen_writes(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
-    reads = reads_by_run(walk(roots))
+def drop_unseen_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
+    reads = reads_by_run(graph.needed_by(roots))
     runs_on = Counter(run.ids for run in reads)
 
-    def rule(node: Node, original: Node) -> Node:
-        if isinstance(node, Run) and isinstance(original, Run) and node.inputs and node.traced is None:
-            return node.with_writes(seen_writes(node, [read.cells for read in reads[original]], model.layers))
-        # With no other run on these prompts, the unpatched one would only be one more to compute.
-        if isinstance(node, Read) and node.run.inputs and runs_on[node.run.ids] > 1:
-            run = node.run
-            unseen = not any(reaches(write, node.cells, model.layers, run.causal) for write in run.writes)
-            if unseen and run.traced is None and run.generation is None:
-                return replace(node, inputs=(graph.add(run.with_writes(())),))
-        return node
+    def on_run(run: Run, original: Run) -> Node:
+        if not run.inputs or run.traced is not None:
+            return run
+        return run.with_writes(seen_writes(run, [read.cells for read in reads[original]], model.layers))
 
-    return graph.rewrite(roots, rule)
+    def on_read(read: Read, original: Read) -> Node:
+        run = read.run
+        # With no other run on these prompts, the unpatched one would only be one more to compute.
+        if not run.inputs or run.traced is not None or run.generation is not None or runs_on[run.ids] < 2:
+            return read
+        is_only_read = len(reads[original.run]) == 1  # then it sees a write, or `on_run` would have left none
+        if is_only_read or any(reaches(write, read.cells, model.layers, run.causal) for write in run.writes):
+            return read
+        return read.on((graph.add(run.with_writes(())),))
+
+    return graph.rewrite(roots, {Run: on_run, Read: on_read})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Graph, Node, Op, Read, Tensor
+from tracelang.compiler.ir.nodes import Cells, Graph, Node, Op, Read, Roots, Tensor
 from tracelang.compiler.ir.types import Dim, TensorType
 from tracelang.compiler.program import NO_LAYER, Site
 
@@ -17,24 +17,24 @@ _HEAD = ("lm_head", "logits")
 _MOST_HELD = 1 << 24
 
 
-def narrow_head(graph: Graph, roots: tuple[Tensor, ...], model: ModelFacts) -> tuple[Tensor, ...]:
-    def rule(node: Node, _: Node) -> Node:
-        if isinstance(node, Read) and node.cells.site.component in _HEAD:
-            return _head_of_stream(graph, node, model)
-        if isinstance(node, Op) and node.name == "metric":
-            return _narrow_metric(node)
-        if (
-            isinstance(node, Op)
-            and node.name in ("pick_tokens", "mask")
-            and _whole_head(head := node.operands[0])
-            and "feature" not in node.operands[1].type.names
-        ):
-            stream = _stream_type(node.type, model.d_model)
-            picked = graph.add(replace(node, inputs=(head.inputs[0], node.inputs[1]), type=stream))
-            return replace(head, inputs=(picked,), type=node.type)
-        return node
+def narrow_head(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
+    def on_read(read: Read, _: Node) -> Node:
+        return _head_of_stream(graph, read, model) if read.cells.site.component in _HEAD else read
 
-    return graph.rewrite(roots, rule)
+    def on_op(op: Op, _: Node) -> Node:
+        if op.name == "metric":
+            return _narrow_metric(op)
+        if (
+            op.name in ("pick_tokens", "mask")
+            and _whole_head(head := op.operands[0])
+            and "feature" not in op.operands[1].type.names
+        ):
+            stream = _stream_type(op.type, model.d_model)
+            picked = graph.add(replace(op, inputs=(head.inputs[0], op.inputs[1]), type=stream))
+            return replace(head, inputs=(picked,), type=op.type)
+        return op
+
+    return graph.rewrite(roots, {Read: on_read, Op: on_op})
 
 
 def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
@@ -42,9 +42,13 @@ def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
     probed = run.traced is not None and run.traced[1]
     if probed or "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
         return read
-    normed = cells._replace(site=Site("ln_final", NO_LAYER), units=None, widths=(1, model.d_model))
-    stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), normed))
+    stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), _normed(cells, model.d_model)))
     return Op((stream,), read.span, read.type, "head", (cells.site.component, cells.units))
+
+
+@lru_cache(maxsize=1024)
+def _normed(logits: Cells, d_model: int) -> Cells:
+    return logits._replace(site=Site("ln_final", NO_LAYER), units=None, widths=(1, d_model))
 
 
 @lru_cache(maxsize=1024)
@@ -55,11 +59,12 @@ def _stream_type(logits: TensorType, d_model: int) -> TensorType:
 
 
 def _narrow_metric(metric: Op) -> Op:
+    logits = metric.operands[0]
+    if metric.options[0] == "token_logit" and (head := _whole_head(logits)):
+        return Op((*logits.inputs, *metric.inputs[1:]), metric.span, metric.type, "head_column", (head,))
     parts = [_whole_head(each) for each in metric.operands]
-    hidden = tuple(each.inputs[0] if part else each for each, part in zip(metric.operands, parts))
-    if metric.options[0] == "token_logit" and parts[0]:
-        return replace(metric, inputs=hidden, name="head_column", options=(parts[0],))
     if any(part and each.type.cells > _MOST_HELD for each, part in zip(metric.operands, parts)):
+        hidden = tuple(each.inputs[0] if part else each for each, part in zip(metric.operands, parts))
         return replace(metric, inputs=hidden, name="head_metric", options=(*metric.options, tuple(parts)))
     return metric
 

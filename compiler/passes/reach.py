@@ -11,12 +11,13 @@ NOWHERE = 1 << 30  # the first written token of a row that is not written
 
 
 @lru_cache(maxsize=4096)
-def _above(tokens: Ragged, floor: tuple[int, ...] | None) -> Ragged:
-    return tokens if floor is None else Ragged(tuple(t for t in row if t >= low) for row, low in zip(tokens, floor))
+def _above(tokens: Ragged, floor: tuple[int, ...]) -> Ragged:
+    return Ragged(tuple(t for t in row if t >= low) for row, low in zip(tokens, floor))
 
 
 def written_tokens(write: Write) -> Ragged:
-    return _above(write.cells.selection.tokens, write.floor)
+    tokens = write.cells.selection.tokens
+    return tokens if write.floor is None else _above(tokens, write.floor)
 
 
 @lru_cache(maxsize=4096)
@@ -50,7 +51,9 @@ def seen_writes(run: Run, reads: Iterable[Cells], layers: int) -> list[Write]:
         return list(run.writes)
     seen, kept = list(reads), []
     for write in reversed(run.writes):
-        if any(reaches(write, cells, layers, run.causal) for cells in reversed(seen)):
-            kept.append(write)
-            seen += live_reads(write)
+        for cells in reversed(seen):
+            if reaches(write, cells, layers, run.causal):
+                kept.append(write)
+                seen += live_reads(write)
+                break
     return kept[::-1]

@@ -7,7 +7,7 @@ from typing import Any
 from tracelang.compiler.checked import Checked
 from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.ir.nodes import Cells, Fit, Read, Run, Write, reads_by_run, walk
+from tracelang.compiler.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
 from tracelang.compiler.ir.types import Prompts, Selection
 from tracelang.compiler.lower.cone import Cone
 from tracelang.compiler.manifest import SavedFile
@@ -21,9 +21,8 @@ _MOST_FILES = 12
 def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
     work = planned_work(checked.program, Budget())
     groups: dict[str, list[Run]] = {}
-    for node in checked.nodes:
-        if isinstance(node, Run):
-            groups.setdefault(_name(checked, node), []).append(node)
+    for run in of_kind(checked.nodes, Run):
+        groups.setdefault(_name(checked, run), []).append(run)
     groups = dict(sorted(groups.items(), key=lambda group: group[1][0].span or ()))
     reads = reads_by_run(checked.nodes)
     sections = [
@@ -49,8 +48,7 @@ def _fits(checked: Checked) -> list[str]:
     lines = Counter(
         f"fit     line {node.span.line if node.span else '?'}: {counted(node.training.epochs, 'epoch')}"
         + (f" of {counted(len(rows), 'row')}, {node.training.pairs} an update" if (rows := node.training.rows) else "")
-        for node in checked.nodes
-        if isinstance(node, Fit)
+        for node in of_kind(checked.nodes, Fit)
     )
     return [line + (f", {count:,} times" if count > 1 else "") for line, count in lines.items()][:_MOST_FILES]
 
@@ -86,7 +84,7 @@ def _summary(items: Sequence[Any]) -> str:
 
 def _runs(checked: Checked, name: str, runs: list[Run], reads: dict[Run, list[Read]]) -> list[str]:
     prompts: Prompts = checked.ctx.notes.run_prompts[runs[0]]
-    lengths = sorted({length for run in runs for length in run.ids.lengths}) or [0]
+    lengths = sorted({length for ids in {run.ids for run in runs} for length in ids.lengths}) or [0]
     tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
     source = f"`{prompts.column.name}`, " if prompts.column.path else ""
     points = f", at {len(runs):,} points" if len(runs) > 1 else ""
@@ -95,11 +93,11 @@ def _runs(checked: Checked, name: str, runs: list[Run], reads: dict[Run, list[Re
     for write in dict.fromkeys(write for run in runs for write in run.writes):
         writes.setdefault(write.span, []).append(write.cells)
     # The runs' prompts may differ, and a position is shown in those that it was found in.
-    sources = {
-        cells.selection: checked.ctx.notes.run_prompts[run]
-        for run in reversed(runs)
-        for cells in (*(write.cells for write in run.writes), *(read.cells for read in reads.get(run, ())))
-    }
+    sources: dict[Selection, Prompts] = {}
+    for run in runs:
+        own_prompts = checked.ctx.notes.run_prompts[run]
+        for access in (*run.writes, *reads.get(run, ())):
+            sources.setdefault(access.cells.selection, own_prompts)
     read = [each.cells for run in runs for each in reads.get(run, ())]
     for verb, group in [*(("write", own) for own in writes.values()), ("read", read)]:
         for component in dict.fromkeys(cells.site.component for cells in group):
@@ -164,7 +162,7 @@ def _contents(file: SavedFile) -> str:
 def _work(checked: Checked, work: dict[str, int]) -> list[str]:
     done, naive = work["block_tokens"], work["naive_block_tokens"]
     share = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
-    may_stop_early = any(isinstance(n, Fit) or (isinstance(n, Run) and n.generation) for n in checked.nodes)
+    may_stop_early = of_kind(checked.nodes, Fit) or any(run.generation for run in of_kind(checked.nodes, Run))
     most = "at most " if may_stop_early else ""
     lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
     return lines + [f"          {line}" for line in _optimizations(checked, list(checked.cones.values()))]
@@ -174,26 +172,23 @@ def _optimizations(checked: Checked, cones: list[Cone]) -> Iterable[str]:
     if not checked.optimizing:
         yield "not optimized: each run is one whole forward pass"
         return
-    nodes, layers = walk(checked.optimized), checked.ctx.model.layers
-    written, left = (sum(isinstance(node, Write) for node in each) for each in (checked.nodes, nodes))
+    nodes, layers = checked.optimized_nodes, checked.ctx.model.layers
+    written, left = of_kind(checked.nodes, Write), of_kind(nodes, Write)
     counts = {
-        "dropped: {} that cannot change a result": (written - left, "write"),
-        "trimmed: {}, at tokens where the prompts agree": (
-            sum(isinstance(n, Write) and bool(n.floor) for n in nodes),
-            "write",
-        ),
+        "dropped: {} that cannot change a result": (len(written) - len(left), "write"),
+        "trimmed: {}, at tokens where the prompts agree": (sum(bool(write.floor) for write in left), "write"),
         "started at the first layer that they touch: {}": (sum(cone.rectangle.first > 0 for cone in cones), "run"),
         "started at the first token that they touch: {}": (sum(any(cone.rectangle.starts) for cone in cones), "run"),
         "stopped after the last layer that is read: {}": (sum(cone.rectangle.last < layers for cone in cones), "run"),
         "computed whole, as attention here is not plainly causal: {}": (
-            sum(isinstance(n, Run) and not n.causal for n in nodes),
+            sum(not run.causal for run in of_kind(nodes, Run)),
             "run",
         ),
     }
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
     if not checked.ctx.model.declared:
         yield "left out, as this family is not declared: starting at a later token, and keeping keys to generate"
-    names = {getattr(node, "name", None) for node in nodes}
+    names = {op.name for op in of_kind(nodes, Op)}
     if names & {"head", "head_column", "head_metric"}:
         yield "unembedded: only the tokens that are read" + (
             ", and only the answers' columns" if "head_column" in names else ""

@@ -69,7 +69,8 @@ def match(ctx: Context, l: Any, expected: Any) -> Tensor:
 def logit_diff(ctx: Context, l: Any, a: Any, b: Any) -> Tensor:
     """The logit of `a` less the logit of `b`."""
     logits = _logits(ctx, l)
-    first, second = (_against(ctx, "token_logit", logits, each, metric="logit_diff") for each in (a, b))
+    first = _against(ctx, "token_logit", logits, a, metric="logit_diff")
+    second = _against(ctx, "token_logit", logits, b, metric="logit_diff")
     return binary(ctx, "-", first, second, "logit_diff")
 
 
