@@ -50,6 +50,7 @@ TABLE_ROWS = Limit(5_000_000, "rows in a table")
 RANDOM_TOKENS = Limit(20_000_000, "tokens from one `random_tokens`")
 PARAMETERS = Limit(101_000_000, "numbers in one `param`")
 SAVED_LINES = Limit(50_000_000, "lines in a saved table")
+ERRORS = Limit(1_000, "errors in a document, after which the rest is not checked")
 MEMORY = Limit(8_000_000_000, "bytes for compiling, or if that is less, 60% of the memory that the process may use")
 
 
@@ -85,20 +86,32 @@ def spend(size: int = 0, visits: int = 0) -> None:
         own.size, own.visits = size, visits
 
 
+def foresee(size: int, visits: int, span: Span) -> None:
+    """Refuses now what is certain to spend this much more."""
+    own = _BUDGET.get()
+    if own is not None:
+        own.memory.check(own.size + size, span)
+        VISITS.check(own.visits + visits, span)
+
+
 def paced(items: Iterable[T], count: int) -> Iterator[T]:
     """The items of a loop, which is refused early if at its present rate it would spend many times the budget.
 
     The first rounds often do work that later ones share. So the rate is that of the latter half of the rounds so
     far, and counts only once that half has itself spent a fair part of the budget.
     """
-    own, rest = _BUDGET.get(), iter(items)
-    yield from itertools.islice(rest, 2)
+    return itertools.chain.from_iterable(_doubling(iter(items), count))
+
+
+def _doubling(rest: Iterator[T], count: int) -> Iterator[Iterator[T]]:
+    own = _BUDGET.get()
+    yield itertools.islice(rest, 2)
     done = 2
     while own is not None and 2 * done < count:
         before = own.size, own.visits
-        yield from itertools.islice(rest, done)
+        yield itertools.islice(rest, done)
         for limit, spent in ((own.memory, own.size - before[0]), (VISITS, own.visits - before[1])):
             if 40 * spent > limit.most:
                 limit.check(spent * count // done // 20)
         done *= 2
-    yield from rest
+    yield rest

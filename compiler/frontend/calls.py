@@ -53,25 +53,25 @@ def _shown(parameter: inspect.Parameter) -> str:
 
 def check_call(signature: Signature, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
     """The arguments by name."""
-
-    def bad(message: str, remedy: str | None = None) -> TracelangError:
-        return refusal("bad_call", message, remedy or f"Call it as `{signature.text}`.")
-
-    name = signature.text.partition("(")[0]
     if len(positional) > len(signature.positional) and not signature.any_positional:
         most = counted(len(signature.positional), "argument")
-        raise bad(f"`{name}` takes at most {most} without a name, and is given {len(positional)}.")
+        raise _bad_call(signature, f"takes at most {most} without a name, and is given {len(positional)}.")
     bound = dict(zip(signature.positional, positional))
     for key in named:
         if key in bound:
-            raise bad(f"`{name}` is given `{key}` twice.")
+            raise _bad_call(signature, f"is given `{key}` twice.")
         if key not in signature.names and not signature.any_named:
-            raise bad(
-                f"`{name}` has no argument `{key}`.", suggest(key, signature.names, f"Call it as `{signature.text}`.")
+            raise _bad_call(
+                signature, f"has no argument `{key}`.", suggest(key, signature.names, f"Call it as `{signature.text}`.")
             )
     for key in signature.required:
         if key not in bound and key not in named:
-            raise bad(
-                f"`{name}` needs `{key}`.", "Anything random takes a seed: add `seed=0`." if key == "seed" else None
+            raise _bad_call(
+                signature, f"needs `{key}`.", "Anything random takes a seed: add `seed=0`." if key == "seed" else None
             )
     return bound | named
+
+
+def _bad_call(signature: Signature, fault: str, remedy: str | None = None) -> TracelangError:
+    name = signature.text.partition("(")[0]
+    return refusal("bad_call", f"`{name}` {fault}", remedy or f"Call it as `{signature.text}`.")

@@ -1,6 +1,6 @@
 """Evaluates a document statement by statement, going on after a refusal so that every problem is reported."""
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.frontend.sweeps import cells_of
 from tracelang.compiler.frontend.values import RunValue
 from tracelang.compiler.inputs.documents import Source, stdlib_modules
-from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
+from tracelang.errors import Diagnostic, Span, TracelangError, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
@@ -37,6 +37,7 @@ class DocumentEvaluator:
         self.errors: list[Diagnostic] = []
         self.first_error: TracelangError | None = None
         self.libraries: list[s.Document] = []
+        self._errors_at: dict[Span | None, list[Diagnostic]] = defaultdict(list)
         self._texts = texts
         self._evaluator = Evaluator(ctx)
         self._modules: dict[Path, Scope] = {}
@@ -60,6 +61,8 @@ class DocumentEvaluator:
         scope: Scope = ChainMap()
         self._importing.append(path.resolve())
         for statement in document:
+            if self._is_past_most_errors(statement):
+                break
             self.ctx.span = statement.span
             reported = len(checker.errors)
             try:
@@ -68,10 +71,21 @@ class DocumentEvaluator:
                     raise AlreadyReported
                 self._statement(statement, scope, path)
             except (TracelangError, AlreadyReported, RecursionError) as error:
-                scope.update(dict.fromkeys([*_bound_by(statement), *(checker.in_doubt - set(scope))], BROKEN))
+                in_doubt = checker.in_doubt.difference(scope.maps[0])
+                scope.update(dict.fromkeys([*_bound_by(statement), *in_doubt], BROKEN))
                 self._report(error, statement)
         self._importing.pop()
         return scope
+
+    def _is_past_most_errors(self, statement: s.Statement) -> bool:
+        """Only the document itself stops: a library that did would seem to lack what is imported from it."""
+        try:
+            limits.ERRORS.check(len(self.errors) if len(self._importing) == 1 else 0, statement.span)
+        except TracelangError as error:
+            error.fields["remedy"] = "Mend the errors above, and check it again."
+            self._report(error, statement)
+            return True
+        return False
 
     def _report(self, error: Exception, statement: s.Statement) -> None:
         if isinstance(error, RecursionError):
@@ -79,8 +93,9 @@ class DocumentEvaluator:
         if isinstance(error, TracelangError):
             self.ctx.locate(error)
             self.first_error = self.first_error or error
-            if error.diagnostic not in self.errors:
-                self.errors.append(error.diagnostic)
+            if (diagnostic := error.diagnostic) not in self._errors_at[error.span]:
+                self._errors_at[error.span].append(diagnostic)
+                self.errors.append(diagnostic)
 
     def _statement(self, statement: s.Statement, scope: Scope, path: Path) -> None:
         def value(node: s.Expression) -> Any:

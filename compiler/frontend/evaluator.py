@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend import indexing, operators, places, reading, runs
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.calls import check_call, signature_of
+from tracelang.compiler.frontend.calls import Signature, check_call, signature_of
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.featurizers import as_used
+from tracelang.compiler.frontend.least_work import LeastWork, Work
 from tracelang.compiler.frontend.sweeps import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
 from tracelang.compiler.frontend.tensors import is_measured
 from tracelang.compiler.frontend.values import (
@@ -37,6 +39,7 @@ Scope = ChainMap[str, Any]
 Parts = list[tuple[Any, Any]]  # (the condition under which it counts, a value)
 
 BROKEN = object()  # what a name is bound to when its statement was refused
+_MANY_ROUNDS = 8  # looking ahead costs about as much as one round
 
 
 class AlreadyReported(Exception):
@@ -46,51 +49,51 @@ class AlreadyReported(Exception):
 class Evaluator:
     def __init__(self, ctx: Context):
         self.ctx = ctx
-        self._active: list[s.Function] = []
+        self._active: set[int] = set()  # the functions that have been entered, by the ids of their definitions
+        self._signatures: dict[int, Signature] = {}  # likewise
         self._blocks = 0
         self._steps = 0
+        self._least = LeastWork(ctx)
+        self._by_kind: dict[type, Callable[[Any, Scope], Any]] = {
+            s.Literal: lambda node, _: node.value,
+            s.Name: self._lookup,
+            s.ListOf: self._list,
+            s.Unary: self._unary,
+            s.Chain: self._chain,
+            s.Comparison: self._comparison,
+            s.Conditional: self._conditional,
+            s.Attribute: self._attribute,
+            s.Slice: self._slice,
+            s.Index: self._index,
+            s.Call: self._call,
+            s.Comprehension: lambda node, scope: self._checked(gather(self._comprehension(node, 0, scope))),
+        }
 
     def value(self, node: s.Expression, scope: Scope) -> Any:
         try:
             self._steps += 1
-            limits.STEPS.check(self._steps, node.span)
-            value = self._value(node, scope)
+            if self._steps > limits.STEPS.most:
+                limits.STEPS.check(self._steps, node.span)
+            value = self._by_kind[type(node)](node, scope)
             self.ctx.observer.evaluated(node, value)
             return value
         except TracelangError as error:
             self.ctx.locate(error)
             raise
 
-    def _value(self, node: s.Expression, scope: Scope) -> Any:
-        lift = self.ctx.lift
-        match node:
-            case s.Literal():
-                return node.value
-            case s.Name():
-                return self._lookup(node, scope)
-            case s.ListOf():
-                return tuple(self.value(item, scope) for item in node.items)
-            case s.Unary():
-                return lift(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
-            case s.Chain():
-                return self._chain(node, scope)
-            case s.Comparison():
-                return self._comparison(node, scope)
-            case s.Conditional():
-                condition = self._condition(node.condition, scope)
-                then = self._where(condition, lambda: self.value(node.then, scope))
-                otherwise = self._where(_negated(condition), lambda: self.value(node.otherwise, scope))
-                return self._checked(select(condition, then, otherwise))
-            case s.Attribute():
-                return self._attribute(node, scope)
-            case s.Slice():
-                return lift(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
-            case s.Index():
-                return self._index(node, scope)
-            case s.Call():
-                return self._call(node, scope)
-            case s.Comprehension():
-                return self._checked(gather(self._comprehension(node, 0, scope)))
+    def _foresee(self, span: Span, least: Callable[[], Work], times: int = 1) -> None:
+        """Refuses what is bound to pass a limit. Not in a branch, where a refusal may cut it short and be ruled out."""
+        if not self.ctx.branches:
+            with suppress(RecursionError):  # evaluating it will tell
+                work = least()
+                limits.STEPS.check(self._steps + work.steps * times, span)
+                limits.foresee(work.size * times, work.visits * times, span)
+
+    def _list(self, node: s.ListOf, scope: Scope) -> Any:
+        return tuple([self.value(item, scope) for item in node.items])
+
+    def _slice(self, node: s.Slice, scope: Scope) -> Any:
+        return self.ctx.lift(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
 
     def _lookup(self, node: s.Name, scope: Scope) -> Any:
         name = node.name
@@ -150,14 +153,19 @@ class Evaluator:
                     raise cell.error
         return value
 
+    def _conditional(self, node: s.Conditional, scope: Scope) -> Any:
+        condition = self._condition(node.condition, scope)
+        if type(condition) is bool:
+            return self._checked(self.value(node.then if condition else node.otherwise, scope))
+        then = self._where(condition, lambda: self.value(node.then, scope))
+        otherwise = self._where(_negated(condition), lambda: self.value(node.otherwise, scope))
+        return self._checked(select(condition, then, otherwise))
+
     def _condition(self, node: s.Expression, scope: Scope) -> Any:
-        return self.ctx.lift(node.span, lambda _, value: truth(value), self.value(node, scope))
+        return self.ctx.lift(node.span, _truth, self.value(node, scope))
 
     def _unrolled(self, items: Any, span: Span) -> Iterator[tuple[Any, Any]]:
-        """Each item of a list, beside the points at which the list is that long."""
-        if is_list(items):
-            yield from ((True, item) for item in limits.paced(items, len(items)))
-            return
+        """Each item of a swept list, beside the points at which the list is that long."""
         lengths = self.ctx.lift(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
         for at in range(max(1, max(cells_of(lengths), default=0))):
             yield (
@@ -174,17 +182,31 @@ class Evaluator:
         return [(select(condition, own, False), value) for own, value in parts]
 
     def _loop(
-        self, pattern: s.Pattern | None, items: Any, span: Span, scope: Scope, body: Callable[[Scope, Any], Parts]
+        self,
+        pattern: s.Pattern | None,
+        items: Any,
+        span: Span,
+        scope: Scope,
+        written: Sequence[s.Syntax],
+        body: Callable[[Scope, Any], Parts],
     ) -> Parts:
+        """`body` evaluates what is `written` inside the loop."""
+
         def step(item: Any) -> Parts:
             inner = scope.new_child()
             if pattern is not None:
                 self.bind(pattern, item, inner)
             return body(inner, item)
 
+        if is_list(items):
+            if len(items) >= _MANY_ROUNDS:
+                self._foresee(span, partial(self._least.of_round, pattern, written, scope), len(items))
+            rounds: Iterator[Parts] = map(step, limits.paced(items, len(items)))
+        else:
+            rounds = (self._under(present, partial(step, item)) for present, item in self._unrolled(items, span))
         parts: Parts = []
-        for present, item in self._unrolled(items, span):
-            parts += self._under(present, lambda item=item: step(item))  # type: ignore[misc]
+        for own in rounds:
+            parts += own
             limits.LIST_LENGTH.check(len(parts), span)
         return parts
 
@@ -194,30 +216,35 @@ class Evaluator:
         clause = node.clauses[at]
         if clause.pattern is None:
             return self._under(self._condition(clause.value, scope), lambda: self._comprehension(node, at + 1, scope))
-        items = self.value(clause.value, scope)
+        items, rest = self.value(clause.value, scope), (*node.clauses[at + 1 :], node.item)
         return self._loop(
-            clause.pattern, items, clause.value.span, scope, lambda inner, _: self._comprehension(node, at + 1, inner)
+            clause.pattern, items, clause.value.span, scope, rest, lambda inner, _: self._comprehension(node, at + 1, inner)
         )
 
     # Operators
 
     def _on_list(self, span: Span, function: Callable[..., Any], *values: Any) -> Any:
         """For what only rearranges a list, so that each item keeps just its own axes."""
-        if any(isinstance(value, Swept) for value in values):
+        if Swept in map(type, values):
             return self.ctx.lift(span, function, *values)
         self.ctx.span = span
         return function(self.ctx, *values)
 
+    def _unary(self, node: s.Unary, scope: Scope) -> Any:
+        return self.ctx.lift(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
+
     def _chain(self, node: s.Chain, scope: Scope) -> Any:
         result = self.value(node.first, scope)
         for operator, operand in node.rest:
-            span = node.first.span._replace(end_line=operand.span.end_line, end_column=operand.span.end_column)
+            span = Span._make(node.first.span[:3] + operand.span[3:])  # from the start of one to the end of the other
             if operator in ("and", "or"):
                 result = self._logical(span, operator, result, lambda operand=operand: self.value(operand, scope))  # type: ignore[misc]
                 continue
             right = self.value(operand, scope)
-            apply = self._on_list if operator in ("+", "*") and is_list(result) else self.ctx.lift
-            result = apply(span, operators.apply_binary, operator, result, right)
+            if isinstance(result, tuple) and operator in ("+", "*") and is_list(result):
+                result = self._on_list(span, operators.apply_binary, operator, result, right)
+            else:
+                result = operators.binary_at_points(self.ctx, span, operator, result, right)
             if operator == "@":
                 self.ctx.observer.placed(operand, result)
         return result
@@ -239,7 +266,7 @@ class Evaluator:
 
         def compare(operator: str, operand: s.Expression) -> Any:
             sides.append(self.value(operand, scope))
-            return self.ctx.lift(node.span, operators.apply_binary, operator, *sides[-2:])
+            return operators.binary_at_points(self.ctx, node.span, operator, *sides[-2:])
 
         result = compare(*node.rest[0])
         for link in node.rest[1:]:
@@ -248,7 +275,7 @@ class Evaluator:
 
     def _attribute(self, node: s.Attribute, scope: Scope) -> Any:
         target, name = self.value(node.target, scope), node.name.name
-        if not any(isinstance(cell, RunValue | This) for cell in cells_of(target)):
+        if not any(isinstance(cell, (RunValue, This)) for cell in cells_of(target)):
             return self._on_list(node.name.span, operators.attribute, as_used(self.ctx, target), name)
         return self.ctx.lift(node.span, _reading, target, self._place_named(node.name, scope))
 
@@ -319,7 +346,9 @@ class Evaluator:
     def _call(self, node: s.Call, scope: Scope) -> Any:
         function = self.value(node.function, scope)
         positional = [self.value(each.value, scope) for each in node.arguments if each.name is None]
-        named = {each.name: self.value(each.value, scope) for each in node.arguments if each.name is not None}
+        named = {}
+        if len(positional) < len(node.arguments):
+            named = {each.name: self.value(each.value, scope) for each in node.arguments if each.name is not None}
         if not isinstance(function, Swept):
             result = self._apply(node, function, positional, named)
         else:
@@ -333,32 +362,39 @@ class Evaluator:
     def _apply(self, node: s.Call, function: Any, positional: list[Any], named: dict[str, Any]) -> Any:
         ctx = self.ctx
         ctx.span = node.span
-        if not isinstance(function, Builtin | Closure):
+        if isinstance(function, Closure):
+            return self._expand(node.span, function, positional, named)
+        if not isinstance(function, Builtin):
             remedy = "Use square brackets to refine a place." if isinstance(function, Place) else None
             raise wrong_type("What is called", "a function", function, remedy)
-        arguments = check_call(signature_of(function), positional, named)
-        if isinstance(function, Closure):
-            return self._expand(node.span, function, arguments)
+        check_call(signature_of(function), positional, named)
 
-        def call(ctx: Context, *values: Any) -> Any:
+        def with_names(ctx: Context, *values: Any) -> Any:
             return function.function(ctx, *values[: len(positional)], **dict(zip(named, values[len(positional) :])))
 
+        call = with_names if named else function.function
         if function.lifting == "whole":
             return call(ctx, *positional, *named.values())
         apply = self._on_list if function.lifting == "list" else ctx.lift
         return apply(node.span, call, *positional, *named.values())
 
-    def _expand(self, span: Span, function: Closure, arguments: dict[str, Any]) -> Any:
+    def _expand(self, span: Span, function: Closure, positional: list[Any], named: dict[str, Any]) -> Any:
         ctx, definition = self.ctx, function.definition
-        if any(active is definition for active in self._active):
+        is_first_call = id(definition) not in self._signatures
+        if is_first_call:
+            self._signatures[id(definition)] = signature_of(function)
+        arguments = function.defaults | check_call(self._signatures[id(definition)], positional, named)
+        if id(definition) in self._active:
             remedy = "There is no recursion: use a `for`."
             raise refusal("recursion", f"`{function.name}` is entered again before it has returned.", remedy)
         limits.NESTING.check(len(self._active))
-        scope = function.scope.new_child(function.defaults | arguments)
+        if is_first_call or not self._active:
+            self._foresee(span, partial(self._least.of_call, function))
+        scope = function.scope.new_child(arguments)
         for parameter in definition.parameters:
-            ctx.observer.evaluated(parameter.name, scope[parameter.name.name])
+            ctx.observer.evaluated(parameter.name, arguments[parameter.name.name])
         outer_calls, ctx.calls = ctx.calls, (span, *ctx.calls)
-        self._active.append(definition)
+        self._active.add(id(definition))
         try:
             for statement in definition.body:
                 self.define(statement, scope)
@@ -367,7 +403,7 @@ class Evaluator:
             ctx.locate(error)
             raise
         finally:
-            self._active.pop()
+            self._active.remove(id(definition))
             ctx.calls = outer_calls
 
     # The block after run(…)
@@ -417,20 +453,25 @@ class Evaluator:
                 items,
                 statement.items.span,
                 scope,
+                statement.body,
                 lambda inner, _: self._block(statement.body, inner, this),
             )
 
         def write(inner: Scope, target: Any) -> Parts:
             if any(layer is not band for layer, band in cells_of(target)):
                 inner["this"] = lift(statement.place.span, runs.within_band, this, target)
-            if s.mentions(statement.value, "it"):
+            if self.ctx.once(("uses it", id(statement)), lambda: s.mentions(statement.value, "it")):
                 inner["it"] = lift(statement.place.span, runs.current_value, this, target)
             value = self.value(statement.value, inner)
             assign = partial(runs.assign, span=statement.span)
             return [(True, lift(statement.value.span, assign, this, target, value))]
 
         layers = lift(statement.place.span, runs.targets, self.value(statement.place, scope))
-        return self._loop(None, layers, statement.place.span, scope, write)
+        return self._loop(None, layers, statement.place.span, scope, (), write)
+
+
+def _truth(_: Context, value: Any) -> bool:
+    return truth(value)
 
 
 def _negated(condition: Any) -> Any:

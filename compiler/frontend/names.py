@@ -10,6 +10,8 @@ from tracelang.errors import Diagnostic, Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
 
 _PYTHON_WORDS = {"True": "Write `true`.", "False": "Write `false`.", "None": "Leave the argument out."}
+# Each suggestion compares a name with all those that are bound. Past this many comparisons, no more are offered.
+_MOST_COMPARED = 100_000
 
 
 @dataclass
@@ -42,6 +44,7 @@ class NameChecker:
         self._scopes: list[_Scope] = []
         self._top = self._inside(None)
         self._defining: list[str] = []
+        self._compared = 0
 
     def check(self, statement: s.Statement) -> bool:
         """Whether the statement's names are sound. What it binds is bound either way."""
@@ -88,11 +91,18 @@ class NameChecker:
         elif name.name in self._defining:
             error = refusal("recursion", f"`{name.name}` calls itself.", "There is no recursion: use a `for`.")
         else:
-            known = [*self.builtins, *(each for outer in scope.chain() for each in outer.bound)]
-            remedy = _PYTHON_WORDS.get(name.name) or suggest(name.name, known, "Bind it above this line.")
+            remedy = _PYTHON_WORDS.get(name.name) or self._nearest(name.name, scope)
             error = refusal("unknown_name", f"`{name.name}` is not bound here.", remedy, name=name.name)
         error.span = name.span
         self.errors.append(error.diagnostic)
+
+    def _nearest(self, name: str, scope: _Scope) -> str:
+        otherwise = "Bind it above this line."
+        if self._compared > _MOST_COMPARED:
+            return otherwise
+        known = [*self.builtins, *(each for outer in scope.chain() for each in outer.bound)]
+        self._compared += len(known)
+        return suggest(name, known, otherwise)
 
     def _visit(self, node: object, scope: _Scope) -> None:
         match node:

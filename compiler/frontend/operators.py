@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.dictionaries import Dictionary
 from tracelang.compiler.frontend.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.reading import through
-from tracelang.compiler.frontend.sweeps import Labelled, labelled
+from tracelang.compiler.frontend.sweeps import POINT_BYTES, Labelled, Swept, axes_and_cells, axes_of, labelled, point_count, spread
 from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
 from tracelang.compiler.frontend.values import (
     Column,
@@ -32,7 +32,7 @@ from tracelang.compiler.frontend.values import (
     wrong_type,
 )
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.errors import TracelangError, refusal, suggest
+from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import limits
 
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
@@ -52,6 +52,7 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "and": lambda a, b: bool(a and b),
     "or": lambda a, b: bool(a or b),
 }
+_NUMBERS = frozenset({int, float})
 
 
 def apply_unary(ctx: Context, name: str, value: Any) -> Any:
@@ -65,6 +66,8 @@ def apply_unary(ctx: Context, name: str, value: Any) -> Any:
 
 
 def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
+    if type(left) in _NUMBERS and type(right) in _NUMBERS and name in _PYTHON:
+        return _arithmetic(name, left, right)
     if name == "@":
         return _at(ctx, left, right)
     if name == "via":
@@ -88,6 +91,24 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
         by = require(right, int, "A shift")
         return Position("shift", (left, by if name == "+" else -by))
     return on_constants(name, left, right)
+
+
+def binary_at_points(ctx: Context, span: Span, name: str, left: Any, right: Any) -> Any:
+    """`apply_binary` at each point. Arithmetic that no point can refuse is done for all of them at once."""
+    if (type(left) is not Swept and type(right) is not Swept) or not _is_safe_arithmetic(name, left, right):
+        return ctx.lift(span, apply_binary, name, left, right)
+    ctx.span, axes = span, axes_of(left, right)
+    ctx.observer.spreading(axes)
+    limits.spend(POINT_BYTES * point_count(axes))  # for the new numbers
+    return Swept(axes, list(map(_PYTHON[name], spread(left, axes), spread(right, axes))))
+
+
+def _is_safe_arithmetic(name: str, *sides: Any) -> bool:
+    """On numbers too small to overflow, and with no division."""
+    if name not in ("+", "-", "*", *COMPARISONS):
+        return False
+    cells = [axes_and_cells(side)[1] for side in sides]
+    return all(_NUMBERS.issuperset(map(type, own)) and max(map(abs, own)) < 1 << 31 for own in cells)
 
 
 def _range_end(value: Any) -> int:

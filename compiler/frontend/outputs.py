@@ -34,7 +34,7 @@ from tracelang.compiler.frontend.values import Column, at_least, require
 from tracelang.compiler.ir.nodes import Op, Tensor
 from tracelang.compiler.ir.types import Anchor, TensorType
 from tracelang.compiler.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
-from tracelang.errors import Span, refusal, suggest
+from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 
@@ -59,6 +59,7 @@ class Outputs:
                 raise bad_save(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
             if all(map(is_bundle, cells_of(settle(value)))):
                 self._save_bundles(statement, name, settle(value))
+                self._warn_of_options(statement)
                 return
             series += [
                 self._series(own, self.ctx.lift(written.value.span, _savable, part), written.span)
@@ -80,7 +81,7 @@ class Outputs:
         """Points that share a file are saved as a named list."""
         self.ctx.span = statement.span
         if len(statement.values) > 1 or not all(
-            str(path.value).endswith(manifest.TENSOR_FORMAT) for path in statement.paths
+            str(path.value).lower().endswith(manifest.TENSOR_FORMAT) for path in statement.paths
         ):
             raise bad_save(
                 "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
@@ -103,6 +104,12 @@ class Outputs:
                 header, tensors = to_bundle(self.ctx, items[0] if len(items) == 1 else items)
                 bundle = Bundle(header, {key: self._output(tensor) for key, tensor in tensors.items()}, name)
                 self._add(SavedFile(filled, (), None, False, 0, path.span, bundle))
+
+    def _warn_of_options(self, statement: s.Save) -> None:
+        for option in statement.options:
+            if option.name not in SAVE_OPTIONS:
+                remedy = "Remove it. A featurizer is saved with no options."
+                self.ctx.warn(warning("unused_binding", f"`save` has no option `{option.name}`.", remedy, option.span))
 
     def _output(self, tensor: Tensor) -> int:
         if tensor not in self.roots:

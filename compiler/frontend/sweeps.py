@@ -48,6 +48,7 @@ class Failed:
 
 
 NO_POINT = Failed(None)
+POINT_BYTES = 16  # what spreading a value costs at each point
 
 
 class Labelled(tuple[Any, ...]):
@@ -84,16 +85,25 @@ def point_count(axes: Sequence[Axis]) -> int:
 def spread(value: Any, axes: tuple[Axis, ...]) -> Iterable[Any]:
     """The value at each point of `axes`, which include its own."""
     count = point_count(axes)
-    limits.spend(16 * count)
+    limits.spend(POINT_BYTES * count)
     if not isinstance(value, Swept):
         return itertools.repeat(value, count)
     if value.axes == axes:
         return limits.paced(value.cells, count)
-    offsets = [0]
-    for axis in axes:
-        stride = math.prod(map(len, value.axes[value.axes.index(axis) + 1 :])) if axis in value.axes else 0
-        offsets = [offset + item * stride for offset in offsets for item in range(len(axis))]
-    return limits.paced(map(value.cells.__getitem__, offsets), count)
+    cells, inside = value.cells, 1  # `inside` is how many points the axes after this one have
+    for axis in reversed(axes):
+        if axis not in value.axes:
+            cells = _repeated(cells, inside, len(axis))
+        inside *= len(axis)
+    return limits.paced(cells, count)
+
+
+def _repeated(cells: Sequence[Any], block: int, times: int) -> list[Any]:
+    """Each block of cells, several times over."""
+    result: list[Any] = []
+    for start in range(0, len(cells), block):
+        result += list(cells[start : start + block]) * times
+    return result
 
 
 def cells_of(value: Any) -> Sequence[Any]:

@@ -244,8 +244,8 @@ def as_seed(value: Any) -> int:
 
 
 def truth(value: Any) -> bool:
+    if isinstance(value, (int, float, str)) or is_list(value):
+        return bool(value)
     if isinstance(value, Reading | Tensor):
         raise not_constant("A condition")
-    if isinstance(value, int | float | str) or is_list(value):
-        return bool(value)
     raise wrong_type("A condition", "true or false", value, "To keep some rows, use `where(rows, condition)`.")

@@ -84,7 +84,7 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
     found = ctx.once(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
 
     def read() -> Any:
-        if found.suffix == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
+        if found.suffix.lower() == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
             return bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "sae")
         file = read_sae(found)
         ctx.notes.files[path] = (file.path, file.digest)
