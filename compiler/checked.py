@@ -105,7 +105,10 @@ class Checked:
         return replace(diagnostic, message=message, remedy=remedy)
 
     def produced_at(self, point: PointOutline) -> str:
-        return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
+        def digest() -> str:
+            return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
+
+        return self.ctx.once(("produced at", point.folder), digest)
 
     @cached_property
     def produced_by(self) -> str:

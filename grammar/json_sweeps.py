@@ -22,29 +22,61 @@ _POINT_BYTES, _FIELD_BYTES = 2000, 100  # roughly what compiling keeps of each p
 
 
 @dataclass(frozen=True)
-class SweepPoint:
+class Sweeps:
+    """What the points of a document share."""
+
+    parsed: ParsedJson
+    values: dict[FieldPath, Sequence[Any]] = field(default_factory=dict)  # of each swept field
+    axis_names: Sequence[str] = ()
+    spans: dict[tuple[Any, ...], Span] = field(default_factory=dict)  # those that have been looked up
+    holders: dict[tuple[FieldPath, bool], FieldPath] = field(default_factory=dict)  # the sweep that a field is in
+
+
+class SweepPoint(NamedTuple):
     """The document with one value in place of each sweep. Without sweeps there is one point, with no folder."""
 
-    folder: str
-    labels: dict[str, str]
-    value: Any
-    parsed: ParsedJson
+    sweeps: Sweeps
     chosen: dict[FieldPath, int]
-    fixed_spans: dict[tuple[FieldPath, bool], Span] = field(default_factory=dict)  # all the points share them
+    folder: str = ""
+    axis_labels: Sequence[str] = ()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        named = dict(zip(self.sweeps.axis_names, self.axis_labels))
+        return named if len(named) == len(self.axis_labels) else {"point": self.folder}
+
+    @property
+    def value(self) -> Any:
+        return self.value_at(())
+
+    def value_at(self, path: FieldPath) -> Any:
+        """Of a field that is not itself inside a sweep."""
+        value = reduce(operator.getitem, path, self.sweeps.parsed.value)
+        for sweep, at in self.chosen.items():
+            if sweep[: len(path)] == path:
+                value = replaced(value, sweep[len(path) :], self.sweeps.values[sweep][at])
+        return value
 
     def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
         """Where a field of this point was written."""
-        if known := self.fixed_spans.get((path, of_key)):
+        shared = self.sweeps
+        if known := shared.spans.get((path, of_key)):
             return known
-        for sweep, at in self.chosen.items():
-            if path[: len(sweep)] == sweep and not (of_key and path == sweep):
-                return self.parsed.span((*sweep, "sweep", at, *path[len(sweep) :]), of_key=of_key)
-        return self.fixed_spans.setdefault((path, of_key), self.parsed.span(path, of_key=of_key))
+        if (path, of_key) not in shared.holders:
+            holders = [each for each in self.chosen if path[: len(each)] == each and not (of_key and path == each)]
+            if not holders:
+                return shared.spans.setdefault((path, of_key), shared.parsed.span(path, of_key=of_key))
+            shared.holders[path, of_key] = holders[0]
+        sweep = shared.holders[path, of_key]
+        key = path, of_key, self.chosen[sweep]
+        if key not in shared.spans:
+            shared.spans[key] = shared.parsed.span((*sweep, "sweep", key[2], *path[len(sweep) :]), of_key=of_key)
+        return shared.spans[key]
 
     def names_chosen(self) -> tuple[int | None, ...]:
         """Which value each sweep took, but None for mere numbers. Points that agree on this use the same names."""
-        taken = ((reduce(operator.getitem, path, self.value), at) for path, at in self.chosen.items())
-        return tuple(None if type(value) in (int, float) else at for value, at in taken)
+        values = self.sweeps.values
+        return tuple([None if type(values[path][at]) in (int, float) else at for path, at in self.chosen.items()])
 
 
 class _Axis(NamedTuple):
@@ -67,20 +99,18 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     first = parsed.span(next(iter(axes[0].fields))) if axes else None
     limits.SWEEP_POINTS.check(math.prod(sizes), first)
     limits.spend(math.prod(sizes) * (_POINT_BYTES + _FIELD_BYTES * _field_count(parsed.value)))
-    labels, names = [_labels(axis, parsed) for axis in axes], [_safe(axis.name) for axis in axes]
-    fixed_spans: dict[tuple[FieldPath, bool], Span] = {}
+    labels = [_labels(axis, parsed) for axis in axes]
+    folders = [[f"{name}={label}" for label in own] for name, own in zip((_safe(axis.name) for axis in axes), labels)]
+    values = {path: own for axis in axes for path, own in axis.fields.items()}
+    axis_of = {path: at for at, axis in enumerate(axes) for path in axis.fields}
+    sweeps = Sweeps(parsed, values, [axis.name for axis in axes])
     for indices in limits.paced(choose(sizes), math.prod(sizes)):
-        named = [(axis.name, own[at]) for axis, own, at in zip(axes, labels, indices)]
-        folder = ",".join(f"{name}={label}" for name, (_, label) in zip(names, named))
+        folder = ",".join(map(operator.getitem, folders, indices))
         if len(folder.encode()) > _LONGEST_FOLDER:
             remedy = "Give the sweeps short names with `as`."
             raise refusal("bad_sweep", "A point's folder would have too long a name.", remedy, first)
-        value, chosen = parsed.value, {}
-        for axis, at in zip(axes, indices):
-            for path, values in axis.fields.items():
-                value, chosen[path] = replaced(value, path, values[at]), at
-        shown = dict(named) if len(dict(named)) == len(named) else {"point": folder}
-        yield SweepPoint(folder, shown, value, parsed, chosen, fixed_spans)
+        chosen = {path: indices[axis] for path, axis in axis_of.items()}
+        yield SweepPoint(sweeps, chosen, folder, tuple(map(operator.getitem, labels, indices)))
 
 
 def _field_count(value: Any) -> int:

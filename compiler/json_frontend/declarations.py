@@ -1,8 +1,9 @@
 """A plan's sites, featurizers, positions and columns, as the front end's values."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend import bundles, places, positions
@@ -22,6 +23,8 @@ from tracelang.grammar import json_plan as j
 from tracelang.grammar import limits
 from tracelang.grammar.json_vocabulary import IDENTITY
 
+T = TypeVar("T")
+
 _FIELD_PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
 
 
@@ -35,10 +38,14 @@ class Declarations:
     trained: dict[str, Featurizer] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
 
+    def once(self, key: Any, part: object, compute: Callable[[], T]) -> T:
+        """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
+        return self.ctx.once((key, id(part)), lambda: (compute(), part))[0]
+
     def site(self, name: str) -> Place:
         site = self.plan.sites[name]
-        self.problems.skip_if_refused(site.path())
-        return self.ctx.once(("site", str(vars(site))), lambda: self._new_site(site))
+        self.problems.skip_if_refused(site)
+        return self.once("site", site, lambda: self._new_site(site))
 
     def _new_site(self, site: j.Site) -> Place:
         ctx = self.ctx
@@ -60,16 +67,18 @@ class Declarations:
     def place(self, access: j.Read | j.Write) -> Place:
         featurizer = None if access.featurizer == IDENTITY else self.featurizer(access.featurizer)
         site = self.site(access.site)
+        return site.at(self.once("position", access, lambda: self._position(access)), featurizer)
+
+    def _position(self, access: j.Read | j.Write) -> Position:
         with self.problems.at(self.ctx, access.path("pos")):
             written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
-            position = self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
-            return site._replace(position=position, featurizer=featurizer)
+            return self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
 
     def featurizer(self, name: str) -> Featurizer:
         if name in self.trained:
             return self.trained[name]
         own, steps = self.plan.featurizers[name], self.plan.steps.values()
-        self.problems.skip_if_refused(own.path())
+        self.problems.skip_if_refused(own)
         fit_seed = next((step.seed for step in steps if isinstance(step, j.Fit) and name in step.params), 0)
         seed = fit_seed if own.seed is None else own.seed
         site = self.plan.sites.get(featurizer_sites(self.plan).get(name, ""))

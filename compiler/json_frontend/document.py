@@ -1,6 +1,5 @@
 """A JSON document's way to the IR. Its sweep points are compiled into one graph, so they share equal work."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,18 +11,19 @@ from tracelang.compiler.json_frontend.declarations import Declarations
 from tracelang.compiler.json_frontend.names import check_names
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.problems import Problems
-from tracelang.compiler.json_frontend.protocol import as_plan
+from tracelang.compiler.json_frontend.protocol import Plans
 from tracelang.compiler.json_frontend.rules import check_rules
 from tracelang.compiler.json_frontend.saves import PointOutputs
 from tracelang.compiler.json_frontend.steps import Steps
+from tracelang.compiler.json_frontend.typed_points import TypedPoints
 from tracelang.compiler.manifest import SavedFile
 from tracelang.errors import Span, TracelangError, warning
 from tracelang.grammar import json_plan as j
 from tracelang.grammar.json_overrides import apply_json_override
 from tracelang.grammar.json_parser import ParsedJson, parse_json
 from tracelang.grammar.json_protocol import Protocol
-from tracelang.grammar.json_sweeps import ChoosePoints, SweepPoint, sweep_points
-from tracelang.grammar.json_validation import format_of, shape_errors, typed
+from tracelang.grammar.json_sweeps import ChoosePoints, SweepPoint, Sweeps, sweep_points
+from tracelang.grammar.json_validation import format_of, shape_errors
 
 _MOST_ERRORS = 50  # a sweep can have a new one at every point
 _MOST_FAILED_POINTS = 1000  # or the same one, which should not wait for the last
@@ -44,6 +44,7 @@ class JsonCompiler:
     _errors: dict[Any, TracelangError] = field(default_factory=dict)
     _failing_points: dict[Any, int] = field(default_factory=dict)
     _points_tried: int = 0
+    _plans: Plans = field(default_factory=Plans)
     _sound_names: set[tuple[int | None, ...]] = field(default_factory=set)
     _distinct_results: set[tuple[Any, ...]] = field(default_factory=set)
 
@@ -68,19 +69,22 @@ class JsonCompiler:
         self._report(parsed.duplicates, {})
         misshapen = shape_errors(parsed.value, format_name, parsed.span)
         if misshapen:
-            problems = Problems(SweepPoint("", {}, parsed.value, parsed, {}))
+            problems = Problems(SweepPoint(Sweeps(parsed), {}))
             check_names(problems, format_name, well_formed=False)
             self._report(misshapen + problems.errors, {})
             return
-        failed = 0
+        failed, documents = 0, TypedPoints(format_name)
         for point in sweep_points(parsed, self.choose_points):
             self._points_tried += 1
             problems = Problems(point)
             try:
-                self._point(problems, format_name)
+                self._point(documents.at(point), problems, format_name)
             finally:  # a model that cannot be opened ends the sweep, and what was found until then still counts
-                self._report(problems.errors, point.labels)
-            failed += bool(problems.errors)
+                if problems.errors:
+                    self._report(problems.errors, point.labels)
+            if not problems.errors:
+                continue
+            failed += 1
             is_past_limit = any(error.fields["code"] == "limit_exceeded" for error in problems.errors)
             if len(self._errors) >= _MOST_ERRORS or failed >= _MOST_FAILED_POINTS or is_past_limit:
                 return
@@ -94,9 +98,8 @@ class JsonCompiler:
             self._errors.setdefault(key, error)
             self._failing_points[key] = self._failing_points.get(key, 0) + 1
 
-    def _point(self, problems: Problems, format_name: str) -> None:
+    def _point(self, document: j.Plan | Protocol | list[TracelangError], problems: Problems, format_name: str) -> None:
         point = problems.point
-        document = typed(point, format_name)
         if isinstance(document, list):
             check_names(problems, format_name, well_formed=False)
             problems.errors += document
@@ -104,21 +107,23 @@ class JsonCompiler:
         if (names := point.names_chosen()) not in self._sound_names:
             check_names(problems, format_name, well_formed=True)
             self._sound_names |= set() if problems.errors else {names}
-        plan = as_plan(document, problems) if isinstance(document, Protocol) else document
+        plan = self._plans.of(document, problems) if isinstance(document, Protocol) else document
         check_rules(plan, problems)
         if self.outputs is None:
             own = plan.model
             options = ModelOptions(own.key, own.revision, own.dtype, own.bos, own.attn_implementation)
             self.outputs = PointOutputs(self.open_model(options, point.span(own.path("key"))))
         ctx = self.outputs.ctx
-        steps = Steps(Declarations(ctx, plan, problems), self.outputs)
+        declared = Declarations(ctx, plan, problems)
+        steps = Steps(declared, self.outputs)
         steps.compile()
         files = self.outputs.take_files(point.folder)
         self.files += files
         self._distinct_results.add(tuple(map(_contents, files)))
-        _warn_of_idle_writes(ctx, plan, point)
-        digests = sorted((ref, ctx.notes.files[ref][1]) for ref in steps.files_read if ref in ctx.notes.files)
-        self.outline.points.append(PointOutline(point.folder, point.value, _canonical(document, plan, digests)))
+        declared.once("idle writes", plan.interventions, lambda: _warn_of_idle_writes(ctx, plan, point))
+        read = ctx.notes.files
+        digests = tuple([(ref, read[ref][1]) for ref in sorted(steps.files_read) if ref in read])
+        self.outline.points.append(PointOutline(point, document, tuple(plan.steps), digests))
         self.outline.steps += [point.folder] if point.folder else list(plan.steps)
         self.outline.held_out_saves |= steps.held_out_saves
 
@@ -144,9 +149,3 @@ def _warn_of_idle_writes(ctx: Context, plan: j.Plan, point: SweepPoint) -> None:
             span = point.span(own.writes[name].path(), of_key=True)
             remedy = "Add it to a model's `writes`, or remove it."
             ctx.warn(warning("unused_binding", f"No model makes the write `{name}`.", remedy, span))
-
-
-def _canonical(document: j.Plan | Protocol, plan: j.Plan, digests: list[tuple[str, str]]) -> str:
-    """The model is named by its content, elsewhere. Only the steps have an order."""
-    fields = document.model_dump(exclude={"schema_url": True, "header": True, "model": {"key", "revision"}})
-    return json.dumps([fields, list(plan.steps), digests], sort_keys=True)

@@ -56,11 +56,16 @@ class Experiment:
             with attempt(self._ctx, read.path()):
                 self.read(name)
         for name, metric in own.metrics.items():
-            for key in METRIC_COLUMNS[metric.kind]:  # these can be checked even where the read was refused
-                with attempt(self._ctx, metric.path(key)):
-                    column_at(self._ctx, self._table(BASE), getattr(metric, key))
             with attempt(self._ctx, metric.path()):
                 self.metric(name)
+            if ("metric", name) not in self._made:
+                self._check_columns(metric)
+
+    def _check_columns(self, metric: j.Metric) -> None:
+        """These can be checked even where the read was refused."""
+        for key in METRIC_COLUMNS[metric.kind]:
+            with self._problems.attempt(self._ctx, metric.path(key)):
+                column_at(self._ctx, self._table(BASE), getattr(metric, key))
 
     def _table(self, role: str) -> Table:
         if role not in self._tables:
@@ -74,11 +79,13 @@ class Experiment:
         own = self.intervention
         model = None if name == ORIGINAL else own.models[name]
         if model is not None:
-            self._problems.skip_if_refused(model.path())
+            self._problems.skip_if_refused(model)
         writes = [own.writes[each] for each in model.writes] if model else []
-        reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
-        accesses: list[j.Read | j.Write] = [*reads, *writes]
-        generating = bool(own.decode) and (generating or any(is_generated(each.pos) for each in accesses))
+        if own.decode and not generating:
+            reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
+            accesses: list[j.Read | j.Write] = [*reads, *writes]
+            generating = any(is_generated(each.pos) for each in accesses)
+        generating = generating and bool(own.decode)
         if (name, role, generating) not in self._runs:
             made = self._started(role, generating)
             if model is not None:
@@ -89,10 +96,14 @@ class Experiment:
 
     def _started(self, role: str, generating: bool) -> RunValue:
         ctx, own = self._ctx, self.declared.plan.roles[role]
-        with self._problems.at(ctx, own.path("field")):
-            prompts = column_at(ctx, self._table(role), own.field)
-            count = self.intervention.decode if generating else None
-            return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
+        table, count = self._table(role), self.intervention.decode if generating else None
+
+        def start() -> RunValue:
+            with self._problems.at(ctx, own.path("field")):
+                prompts = column_at(ctx, table, own.field)
+                return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
+
+        return ctx.once(("started role", table, own.field, count), start)
 
     def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel, writes: list[j.Write]) -> RunValue:
         with self._problems.at(self._ctx, model.path(), of_key=True):
@@ -102,7 +113,7 @@ class Experiment:
             try:
                 made: list[runs.Assignment] = []
                 for write in writes:
-                    self._problems.skip_if_refused(write.path())
+                    self._problems.skip_if_refused(write)
                     place, operand = self._place(write, started), self._operand(write)
                     made += assignments(self.declared, started, write, place, operand)
             finally:
@@ -137,8 +148,12 @@ class Experiment:
 
     def _place(self, access: j.Read | j.Write, source: RunValue) -> Place:
         place = self.declared.place(access)
-        with self._problems.at(self._ctx, access.path("pos")):
-            positions.plans(self._ctx, place.position or positions.PROMPT, source.prompts)
+
+        def check() -> None:
+            with self._problems.at(self._ctx, access.path("pos")):
+                positions.plans(self._ctx, place.position or positions.PROMPT, source.prompts)
+
+        self._ctx.once(("position checked", place.position, source.prompts), check)
         return place
 
     # Values
@@ -146,7 +161,7 @@ class Experiment:
     @_once
     def reading(self, name: str) -> Reading:
         read = self.intervention.reads[name]
-        self._problems.skip_if_refused(read.path())
+        self._problems.skip_if_refused(read)
         source = self._run(read.model, read.input)
         return Reading(source, self._place(read, source))
 
@@ -159,16 +174,20 @@ class Experiment:
     @_once
     def metric(self, name: str) -> Tensor:
         ctx, metric = self._ctx, self.intervention.metrics[name]
-        self._problems.skip_if_refused(metric.path())
+        self._problems.skip_if_refused(metric)
         with self._problems.at(ctx, metric.path("of")):
             logits = self._logits(metric.of)
-        answers = []
+        answers = self.declared.once(("answers", self._table(BASE), logits.type), metric, lambda: self._answers(metric, logits))
+        with self._problems.at(ctx, metric.path(), of_key=True):
+            return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
+
+    def _answers(self, metric: j.Metric, logits: Tensor) -> list[Tensor]:
+        ctx, answers = self._ctx, []
         for key in METRIC_COLUMNS[metric.kind]:
             with self._problems.at(ctx, metric.path(key)):
                 column = self._spelled(column_at(ctx, self._table(BASE), getattr(metric, key)), metric, logits)
                 answers.append(target_ids(ctx, column, logits.type, "An answer"))
-        with self._problems.at(ctx, metric.path(), of_key=True):
-            return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
+        return answers
 
     def _logits(self, name: str) -> Tensor:
         value, read = self.read(name), self.intervention.reads[name]

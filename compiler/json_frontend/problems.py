@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.evaluator import AlreadyReported
-from tracelang.errors import TracelangError, refusal, suggest
+from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar.json_parser import FieldPath
+from tracelang.grammar.json_plan import Part
 from tracelang.grammar.json_sweeps import SweepPoint
 
 
@@ -20,9 +21,9 @@ class Problems:
         self.errors.append(error)
         self._refused.update(path[:length] for length in range(len(path) + 1))
 
-    def skip_if_refused(self, path: FieldPath) -> None:
+    def skip_if_refused(self, part: Part, *steps: str) -> None:
         """What holds a refused field is not compiled, and neither is what needs it."""
-        if path in self._refused:
+        if self._refused and part.path(*steps) in self._refused:
             raise AlreadyReported
 
     def at(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_At":
@@ -43,8 +44,9 @@ class _At:
         self._problems, self._ctx, self._path = problems, ctx, path
         self._outer, self._span = ctx.span, problems.point.span(path, of_key=of_key)
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> Span:
         self._ctx.span = self._span
+        return self._span
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._ctx.span = self._outer
@@ -56,7 +58,9 @@ class _Attempt(_At):
     __slots__ = ()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:  # type: ignore[override]
-        super().__exit__(kind, error, traceback)
+        _At.__exit__(self, kind, error, traceback)
+        if error is None:
+            return False
         problems = self._problems
         if isinstance(error, TracelangError):
             problems.errors.append(error)

@@ -8,7 +8,24 @@ from tracelang.grammar import json_protocol as p
 from tracelang.grammar.json_vocabulary import MECHANISMS, TRAIN_EVAL, TRAIN_LOSS
 
 
-def as_plan(document: p.Protocol, problems: Problems) -> j.Plan:
+class Plans:
+    """Points that differ only in their sites share the rest of their plan."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, ...], tuple[p.Protocol, j.Plan]] = {}  # the document keeps the ids in use
+
+    def of(self, document: p.Protocol, problems: Problems) -> j.Plan:
+        sites = document.method.sites
+        rest = (id(document.data), *[id(part) for part in vars(document.method).values() if part is not sites])
+        if rest in self._made:
+            return self._made[rest][1].model_copy(update={"sites": sites})
+        plan = _as_plan(document, problems)
+        if not problems.errors:
+            self._made[rest] = document, plan
+        return plan
+
+
+def _as_plan(document: p.Protocol, problems: Problems) -> j.Plan:
     """Each part keeps the path at which it was written, so refusals point into the protocol document."""
     method = document.method
     writes = {name: _write(write, problems) for name, write in method.writes.items()}

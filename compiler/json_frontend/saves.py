@@ -4,7 +4,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.manifest import SavedFile
+from tracelang.compiler.manifest import Point, SavedFile, Series
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import json_plan as j
 from tracelang.grammar import syntax as s
@@ -25,7 +25,8 @@ class PointOutputs(Outputs):
         # The checks see only the value's type and the paths so far, which most points have in common.
         alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
         key, file, folders = self.ctx.once(alike, first_time)
-        self.files[key] = file._replace(series=(file.series[0]._replace(points=(self._point((), value),)),))
+        name, axes, _, span = file.series[0]
+        self.files[key] = _with(file, file.path, (Series(name, axes, (self._point((), value),), span),))
         self._folders |= folders
 
     def _save_checked(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
@@ -52,7 +53,12 @@ class PointOutputs(Outputs):
 
 def _moved(file: SavedFile, folder: str) -> SavedFile:
     # The warnings about a sweep's results tell its points apart by `at`. Points that share their work count as one.
-    series = tuple(
-        each._replace(points=tuple(point._replace(at=(point.output,)) for point in each.points)) for each in file.series
-    )
-    return file._replace(path=f"{folder}/{file.path}", series=series)
+    series = [
+        Series(name, axes, tuple([Point((output,), output, layout) for _, output, layout in points]), span)
+        for name, axes, points, span in file.series
+    ]
+    return _with(file, f"{folder}/{file.path}", tuple(series))
+
+
+def _with(file: SavedFile, path: str, series: tuple[Series, ...]) -> SavedFile:
+    return SavedFile(path, series, *file[2:])

@@ -59,7 +59,7 @@ class Steps:
 
     def _experiment(self, step: j.Observe | j.Fit, rows: j.Observe | j.Fit | j.Evaluation, title: str) -> Experiment:
         known = self._plan.interventions
-        self._problems.skip_if_refused(step.path("intervention"))
+        self._problems.skip_if_refused(step, "intervention")
         if step.intervention is None and len(known) != 1:
             remedy = f"Add `intervention`, with one of: {listing(known)}." if known else "Declare one."
             raise refusal("missing_field", "This step does not say which intervention it runs.", remedy)
@@ -195,7 +195,7 @@ class Steps:
             self.held_out_saves |= {self._problems.point.span(save.path("value")) for save in step.eval.saves}
 
     def _trainables(self, step: j.Fit) -> dict[str, Trainable]:
-        self._problems.skip_if_refused(step.path("params"))
+        self._problems.skip_if_refused(step, "params")
         found = {}
         for at, name in enumerate(step.params):
             featurizer = self._declared.featurizer(name)
@@ -218,7 +218,7 @@ class Steps:
     def _watched(self, step: j.Fit, stop: j.EarlyStop, title: str) -> Tensor:
         if step.eval is None:
             raise refusal("missing_field", "`early_stop` has no rows to watch.", "Add `eval`, with held-out rows.")
-        self._problems.skip_if_refused(stop.path())
+        self._problems.skip_if_refused(stop)
         held_out = self._experiment(step, step.eval, title)
         with self._problems.at(self._ctx, stop.path("metric")):
             if stop.metric not in held_out.intervention.metrics:
@@ -236,7 +236,7 @@ class Steps:
     # weights
 
     def _weights(self, step: j.Weights) -> None:
-        self._problems.skip_if_refused(step.path("names"))
+        self._problems.skip_if_refused(step, "names")
         self._check_fitted(step.names)
 
         def featurizer(name: str) -> Any:

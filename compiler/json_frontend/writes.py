@@ -19,15 +19,15 @@ def assignments(
     """One for each layer of the write's site."""
     ctx, problems, this = declared.ctx, declared.problems, This(run.prompts, 1)
     with problems.at(ctx, write.path("site")):
-        runs.targets(ctx, place)  # refuses a read-only site
+        targets = runs.targets(ctx, place)  # refuses a read-only site
     if write.features is not None:
         with problems.at(ctx, write.path("features")):
             place, operand = _narrowed(ctx, this, place, operand, tuple(write.features))
-    span = problems.point.span(write.path(), of_key=True)
-    with problems.at(ctx, write.path(), of_key=True):
+            targets = runs.targets(ctx, place)
+    with problems.at(ctx, write.path(), of_key=True) as span:
         return [
             runs.assign(ctx, this, target, _new_value(ctx, this, target[0], write, operand), span)
-            for target in runs.targets(ctx, place)
+            for target in targets
         ]
 
 
