@@ -1,7 +1,7 @@
 """Builds a run from its prompts and its writes, and checks that each write can be made."""
 
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from tracelang.compiler import components
@@ -154,7 +154,7 @@ def _with_status(
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
     cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
     value = _one_token_squeezed(ctx, assignment.value, target)
-    missing = _check_fit(target, value.type)
+    missing = ctx.once(("fit", target, value.type), partial(_check_fit, target, value.type))
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
     if missing:
@@ -176,7 +176,6 @@ def _comes_in_time(source: Cells, target: Cells, prompts: Prompts) -> bool:
     return all(not written or read == written or max(read, default=0) < len(ids) for read, written, ids in rows)
 
 
-@lru_cache(maxsize=4096)
 def _check_fit(target: TensorType, value: TensorType) -> Missing:
     extra = [name for name in value.names if name not in target.names]
     if extra:

@@ -140,20 +140,18 @@ def _is_flat(items: Sequence[Any]) -> bool:
 
 def nested_items(value: Any) -> int:
     """How many items a list holds at any depth. `[a, a]` doubles that at no cost, until something walks it."""
-    counted: dict[int, int] = {}
+    return _nested_items(value, {})
 
-    def count(each: Any) -> int:
-        if type(each) not in _HOLDERS:
-            return 0
-        if id(each) not in counted:
-            if type(each) is Swept:
-                counted[id(each)] = 0 if _is_flat(each.cells) else max(map(count, each.cells))
-            else:
-                counted[id(each)] = len(each) + (0 if _is_flat(each) else sum(map(count, each)))
-            limits.NESTED_ITEMS.check(counted[id(each)])
-        return counted[id(each)]
 
-    return count(value)
+def _nested_items(value: Any, counted: dict[int, int]) -> int:
+    if type(value) not in _HOLDERS:
+        return 0
+    if id(value) not in counted:
+        items = value.cells if type(value) is Swept else value
+        inner = [0] if _is_flat(items) else [_nested_items(item, counted) for item in items]
+        counted[id(value)] = max(inner) if type(value) is Swept else len(value) + sum(inner)
+        limits.NESTED_ITEMS.check(counted[id(value)])
+    return counted[id(value)]
 
 
 def _settled(value: Any) -> Any:

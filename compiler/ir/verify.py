@@ -5,7 +5,7 @@ from itertools import filterfalse
 from typing import Any
 
 from tracelang.compiler.components import order
-from tracelang.compiler.ir.nodes import Graph, Node, Op, Read, Roots, Run, Tensor, Write, is_live, live_reads
+from tracelang.compiler.ir.nodes import Graph, Node, Op, Read, Roots, Run, Tensor, Write, live_reads
 from tracelang.errors import refusal
 
 
@@ -46,8 +46,8 @@ def _read_fault(read: Read) -> str | None:
 
 
 def _op_fault(op: Op) -> str | None:
-    for operand in op.inputs:
-        if is_live(operand) and not op.type.live:
+    for operand in () if op.type.live else op.inputs:
+        if isinstance(operand, Tensor) and operand.type.live:
             return f"`{op.name}` hides that it needs `it` or `this`"
     return None
 

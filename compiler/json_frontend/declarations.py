@@ -16,12 +16,12 @@ from tracelang.compiler.frontend.dictionaries import Dictionary
 from tracelang.compiler.frontend.featurizers import width_of
 from tracelang.compiler.frontend.stamps import mismatch
 from tracelang.compiler.frontend.values import Column, Cut, Featurizer, Place, Position, Table
+from tracelang.compiler.ir.types import Prompts
 from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
 from tracelang.errors import refusal
 from tracelang.grammar import json_plan as j
 from tracelang.grammar import limits
-from tracelang.grammar.json_vocabulary import IDENTITY
 
 T = TypeVar("T")
 
@@ -35,12 +35,19 @@ class Declarations:
     ctx: Context
     plan: j.Plan
     problems: Problems
+    shared: dict[tuple[Any, int], tuple[Any, object]]  # between the points
     trained: dict[str, Featurizer] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
 
     def once(self, key: Any, part: object, compute: Callable[[], T]) -> T:
         """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
-        return self.ctx.once((key, id(part)), lambda: (compute(), part))[0]
+        known = self.shared.get((key, id(part)))
+        if known is None:
+            result = compute()
+            if self.problems.errors:  # each point reports its own
+                return result
+            known = self.shared[key, id(part)] = result, part
+        return known[0]  # type: ignore[no-any-return]
 
     def site(self, name: str) -> Place:
         site = self.plan.sites[name]
@@ -64,15 +71,16 @@ class Declarations:
                     place = places.narrow(ctx, place, slice_name, indices[0] if one_layer else indices)
         return place
 
-    def place(self, access: j.Read | j.Write) -> Place:
-        featurizer = None if access.featurizer == IDENTITY else self.featurizer(access.featurizer)
-        site = self.site(access.site)
-        return site.at(self.once("position", access, lambda: self._position(access)), featurizer)
+    def position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
+        """Checked against the prompts."""
+        return self.once(("position", prompts), access, lambda: self._new_position(access, prompts))
 
-    def _position(self, access: j.Read | j.Write) -> Position:
+    def _new_position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         with self.problems.at(self.ctx, access.path("pos")):
             written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
-            return self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
+            position = self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
+            positions.plans(self.ctx, position, prompts)
+            return position
 
     def featurizer(self, name: str) -> Featurizer:
         if name in self.trained:

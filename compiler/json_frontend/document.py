@@ -46,6 +46,8 @@ class JsonCompiler:
     _points_tried: int = 0
     _plans: Plans = field(default_factory=Plans)
     _sound_names: set[tuple[int | None, ...]] = field(default_factory=set)
+    _sound_plans: dict[tuple[int, ...], j.Plan] = field(default_factory=dict)
+    _shared: dict[tuple[Any, int], tuple[Any, object]] = field(default_factory=dict)
     _distinct_results: set[tuple[Any, ...]] = field(default_factory=set)
 
     @property
@@ -108,13 +110,13 @@ class JsonCompiler:
             check_names(problems, format_name, well_formed=True)
             self._sound_names |= set() if problems.errors else {names}
         plan = self._plans.of(document, problems) if isinstance(document, Protocol) else document
-        check_rules(plan, problems)
+        check_rules(plan, problems, self._sound_plans)
         if self.outputs is None:
             own = plan.model
             options = ModelOptions(own.key, own.revision, own.dtype, own.bos, own.attn_implementation)
             self.outputs = PointOutputs(self.open_model(options, point.span(own.path("key"))))
         ctx = self.outputs.ctx
-        declared = Declarations(ctx, plan, problems)
+        declared = Declarations(ctx, plan, problems, self._shared)
         steps = Steps(declared, self.outputs)
         steps.compile()
         files = self.outputs.take_files(point.folder)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tracelang.compiler.frontend import indexing, positions, reading, runs
+from tracelang.compiler.frontend import indexing, reading, runs
 from tracelang.compiler.frontend.answers import target_ids
 from tracelang.compiler.frontend.builtins import BUILTINS
 from tracelang.compiler.frontend.builtins.data import exact
@@ -21,7 +21,7 @@ from tracelang.compiler.json_frontend.rules import is_generated
 from tracelang.compiler.json_frontend.writes import assignments
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import json_plan as j
-from tracelang.grammar.json_vocabulary import BASE, METRIC_COLUMNS, ORIGINAL
+from tracelang.grammar.json_vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
 
 T = TypeVar("T")
 
@@ -48,24 +48,14 @@ class Experiment:
 
     def check_everything(self) -> None:
         """Also what no save needs, so that a slip there is not passed over. It costs nothing when it runs."""
-        own, attempt = self.intervention, self._problems.attempt
-        for name, model in own.models.items():
-            with attempt(self._ctx, model.path()):
-                self._run(name, model.input)
-        for name, read in own.reads.items():
-            with attempt(self._ctx, read.path()):
-                self.read(name)
-        for name, metric in own.metrics.items():
-            with attempt(self._ctx, metric.path()):
-                self.metric(name)
-            if ("metric", name) not in self._made:
-                self._check_columns(metric)
-
-    def _check_columns(self, metric: j.Metric) -> None:
-        """These can be checked even where the read was refused."""
-        for key in METRIC_COLUMNS[metric.kind]:
-            with self._problems.attempt(self._ctx, metric.path(key)):
-                column_at(self._ctx, self._table(BASE), getattr(metric, key))
+        ctx, own, attempt_each = self._ctx, self.intervention, self._problems.attempt_each
+        attempt_each(ctx, own.models, lambda name: self._run(name, own.models[name].input))
+        attempt_each(ctx, own.reads, self.read)
+        attempt_each(ctx, own.metrics, self.metric)
+        for metric in own.metrics.values() if self._problems.errors else ():
+            for key in METRIC_COLUMNS[metric.kind]:  # these can be checked even where the read was refused
+                with self._problems.attempt(ctx, metric.path(key)):
+                    column_at(ctx, self._table(BASE), getattr(metric, key))
 
     def _table(self, role: str) -> Table:
         if role not in self._tables:
@@ -80,19 +70,21 @@ class Experiment:
         model = None if name == ORIGINAL else own.models[name]
         if model is not None:
             self._problems.skip_if_refused(model)
-        writes = [own.writes[each] for each in model.writes] if model else []
-        if own.decode and not generating:
-            reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
-            accesses: list[j.Read | j.Write] = [*reads, *writes]
-            generating = any(is_generated(each.pos) for each in accesses)
-        generating = generating and bool(own.decode)
+        generating = bool(own.decode) and (generating or self._looks_past_prompt(name, role))
         if (name, role, generating) not in self._runs:
             made = self._started(role, generating)
             if model is not None:
-                made = self._with_writes(made, name, model, writes)
+                made = self._with_writes(made, name, model)
             self._ctx.notes.run_names.setdefault(made.node, f"{name} on {role} ({self._table(role).name})")
             self._runs[name, role, generating] = made
         return self._runs[name, role, generating]
+
+    def _looks_past_prompt(self, name: str, role: str) -> bool:
+        own = self.intervention
+        writes = [] if name == ORIGINAL else [own.writes[each] for each in own.models[name].writes]
+        reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
+        accesses: list[j.Read | j.Write] = [*reads, *writes]
+        return any(is_generated(each.pos) for each in accesses)
 
     def _started(self, role: str, generating: bool) -> RunValue:
         ctx, own = self._ctx, self.declared.plan.roles[role]
@@ -105,14 +97,14 @@ class Experiment:
 
         return ctx.once(("started role", table, own.field, count), start)
 
-    def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel, writes: list[j.Write]) -> RunValue:
+    def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel) -> RunValue:
         with self._problems.at(self._ctx, model.path(), of_key=True):
             if name in self._building:
                 raise self._cycle(self._building[self._building.index(name) :])
             self._building.append(name)
             try:
                 made: list[runs.Assignment] = []
-                for write in writes:
+                for write in map(self.intervention.writes.__getitem__, model.writes):
                     self._problems.skip_if_refused(write)
                     place, operand = self._place(write, started), self._operand(write)
                     made += assignments(self.declared, started, write, place, operand)
@@ -147,14 +139,9 @@ class Experiment:
             return outputs[operand.ref]  # type: ignore[no-any-return]
 
     def _place(self, access: j.Read | j.Write, source: RunValue) -> Place:
-        place = self.declared.place(access)
-
-        def check() -> None:
-            with self._problems.at(self._ctx, access.path("pos")):
-                positions.plans(self._ctx, place.position or positions.PROMPT, source.prompts)
-
-        self._ctx.once(("position checked", place.position, source.prompts), check)
-        return place
+        featurizer = None if access.featurizer == IDENTITY else self.declared.featurizer(access.featurizer)
+        site = self.declared.site(access.site)
+        return site.at(self.declared.position(access, source.prompts), featurizer)
 
     # Values
 
@@ -217,7 +204,8 @@ class Experiment:
         return self._ctx.once(("space prefixed", column), with_spaces)
 
     def generated_names(self) -> list[str]:
-        return [f"{name}.generated" for name in (*self.intervention.models, ORIGINAL) if self.intervention.decode]
+        own = self.intervention
+        return [f"{name}.generated" for name in (*own.models, ORIGINAL)] if own.decode else []
 
     def generated(self, name: str) -> Tensor:
         own = self.intervention

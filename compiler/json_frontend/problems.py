@@ -1,6 +1,6 @@
 """Gathers what is wrong with one sweep point, going on after each refusal so that every problem is reported."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.evaluator import AlreadyReported
@@ -33,6 +33,15 @@ class Problems:
     def attempt(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_Attempt":
         """Like `at`, and a refusal is recorded and goes no further."""
         return _Attempt(self, ctx, path, of_key)
+
+    def attempt_each(self, ctx: Context, parts: Mapping[str, Part], make: Callable[[str], object]) -> None:
+        """`attempt`, for a `make` that says itself where its nodes belong. Only a refusal then needs the field."""
+        for name, part in parts.items():
+            try:
+                make(name)
+            except (TracelangError, AlreadyReported, RecursionError):
+                with self.attempt(ctx, part.path()):
+                    raise
 
 
 class _At:

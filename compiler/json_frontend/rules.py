@@ -8,10 +8,27 @@ from tracelang.grammar.json_vocabulary import BASE, IDENTITY, MECHANISMS, ORIGIN
 _STREAM = ("block_input", "block_mid", "block_output")
 
 
-def check_rules(plan: j.Plan, problems: Problems) -> None:
+def check_rules(plan: j.Plan, problems: Problems, sound: dict[tuple[int, ...], j.Plan]) -> None:
+    """`sound` holds the plans whose parts need no second look at a point that only has other sites."""
     for site in plan.sites.values():
         if site.heads is not None and site.units is not None:
             problems.add(site.path("units"), refusal("bad_address", "A site has `heads` or `units`.", "Remove one."))
+    rest = id(plan.roles), id(plan.featurizers), id(plan.interventions)
+    if problems.errors or rest not in sound:
+        _check_the_rest(plan, problems)
+        if not problems.errors and not any(map(_has_rules_about_sites, plan.interventions.values())):
+            sound[rest] = plan
+
+
+def _has_rules_about_sites(own: j.Intervention) -> bool:
+    return (
+        any(each.featurizer != IDENTITY for each in accesses(own))
+        or any(read.view == "logits" for read in own.reads.values())
+        or any(write.mechanism == "renormalize" for write in own.writes.values())
+    )
+
+
+def _check_the_rest(plan: j.Plan, problems: Problems) -> None:
     for name, featurizer in plan.featurizers.items():
         _check_featurizer(name, featurizer, problems)
     _check_one_site_each(plan, problems)

@@ -30,28 +30,27 @@ class Steps:
         self.held_out_saves: set[Span] = set()
         self._declared, self._outputs = declared, outputs
         self._ctx, self._plan, self._problems = declared.ctx, declared.plan, declared.problems
-        self._sites = featurizer_sites(self._plan)
+        self._sites = dict(declared.once("homes", self._plan.interventions, lambda: featurizer_sites(self._plan)))
         self._awaited: dict[str, str] = {}  # by featurizer: the step, still to come, that first fits it
 
     def compile(self) -> None:
         ctx, plan, attempt = self._ctx, self._plan, self._problems.attempt
-        for name, site in plan.sites.items():
-            with attempt(ctx, site.path()):
-                self._declared.site(name)
+        self._problems.attempt_each(ctx, plan.sites, self._declared.site)
         for name, featurizer in plan.featurizers.items():
             with attempt(ctx, featurizer.path()):
                 self._declared.featurizer(name)
         for title, step in reversed(plan.steps.items()):
-            self._awaited |= dict.fromkeys(step.params if isinstance(step, j.Fit) else (), title)
+            if type(step) is j.Fit:
+                self._awaited |= dict.fromkeys(step.params, title)
         for title, step in plan.steps.items():
             self._awaited = {name: fitter for name, fitter in self._awaited.items() if fitter != title}
             with attempt(ctx, step.path(), of_key=True):
-                if isinstance(step, j.Weights):
-                    self._weights(step)
+                if isinstance(step, j.Observe):
+                    self._observe(step, title)
                 elif isinstance(step, j.Fit):
                     self._fit(step, title)
                 else:
-                    self._observe(step, title)
+                    self._weights(step)
             for name in step.outputs if isinstance(step, j.Observe) else ():
                 self._declared.outputs.setdefault(name, None)
 
@@ -64,8 +63,11 @@ class Steps:
             remedy = f"Add `intervention`, with one of: {listing(known)}." if known else "Declare one."
             raise refusal("missing_field", "This step does not say which intervention it runs.", remedy)
         intervention = next(iter(known.values())) if step.intervention is None else known[step.intervention]
-        self._check_fitted([each.featurizer for each in accesses(intervention)])
-        experiment = Experiment(self._declared, intervention, self._tables(rows), title)
+        if self._awaited:
+            self._check_fitted([each.featurizer for each in accesses(intervention)])
+        tables = self._declared.once(("tables", *self._plan.roles), rows, lambda: self._tables(rows))
+        self.files_read.update([ref.partition("#")[0] for ref in rows.rows.values()])
+        experiment = Experiment(self._declared, intervention, tables, title)
         experiment.check_everything()
         return experiment
 
@@ -85,7 +87,6 @@ class Steps:
                 continue
             with self._problems.attempt(self._ctx, (*path, "dataset") if path[0] == "data" else path):
                 tables[role] = data(self._ctx, ref)
-                self.files_read.add(ref.partition("#")[0])
         lacking = [role for role in roles if role not in owner.rows]
         if lacking and set(owner.rows) <= set(roles):
             error = refusal("missing_field", f"`rows` has no table for: {listing(lacking)}.", "Give every role one.")
@@ -94,14 +95,14 @@ class Steps:
 
     def _save(self, saves: list[j.Save], known: Collection[str], value: Callable[[str], Any]) -> None:
         for save in saves:
-            with self._problems.attempt(self._ctx, save.path("value")):
+            with self._problems.attempt(self._ctx, save.path("value")) as value_span:
                 if save.value not in known:
                     is_featurizer = save.value in self._plan.featurizers
                     remedy = (
                         "Save it from a `weights` step that names it." if is_featurizer else suggest(save.value, known)
                     )
                     raise refusal("unknown_name", f"This step produces no `{save.value}`.", remedy, known=list(known))
-                spans = (self._problems.point.span(save.path(key)) for key in ("value", "file_path"))
+                spans = value_span, self._problems.point.span(save.path("file_path"))
                 self._outputs.save_one(save, value(save.value), self._sites.get(save.value), *spans)
 
     def _mean(self, value: Tensor, over: Collection[str]) -> Tensor:
