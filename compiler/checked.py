@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.checkpoints import Checkpoint
@@ -76,6 +77,7 @@ class Checked:
         )
 
     @cached_property
+    @collector_paused()
     def program(self) -> Program:
         emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
         return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing)
@@ -88,6 +90,7 @@ class Checked:
         return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program._replace(model=self.spec)
 
     @cached_property
+    @collector_paused()
     def warnings(self) -> list[Diagnostic]:
         left = self.ctx.graph.needed_by(self._optimizer.without_idle_writes())
         found = idle_writes(self.nodes, left) + saves_on_watched_rows(self.nodes, self.roots, self.manifest)

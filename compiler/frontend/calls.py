@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from tracelang.compiler.frontend.values import Builtin, Closure
@@ -70,6 +70,11 @@ def check_call(signature: Signature, positional: Sequence[Any], named: dict[str,
                 signature, f"needs `{key}`.", "Anything random takes a seed: add `seed=0`." if key == "seed" else None
             )
     return bound | named
+
+
+@lru_cache(maxsize=1024)
+def check_builtin_call(function: Builtin, positional_count: int, *names: str) -> None:
+    check_call(signature_of(function), [None] * positional_count, dict.fromkeys(names))
 
 
 def _bad_call(signature: Signature, fault: str, remedy: str | None = None) -> TracelangError:

@@ -11,7 +11,7 @@ from typing import Any
 from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend import indexing, operators, places, reading, runs
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.calls import Signature, check_call, signature_of
+from tracelang.compiler.frontend.calls import Signature, check_builtin_call, check_call, signature_of
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.featurizers import as_used
 from tracelang.compiler.frontend.least_work import LeastWork, Work
@@ -216,9 +216,10 @@ class Evaluator:
         clause = node.clauses[at]
         if clause.pattern is None:
             return self._under(self._condition(clause.value, scope), lambda: self._comprehension(node, at + 1, scope))
-        items, rest = self.value(clause.value, scope), (*node.clauses[at + 1 :], node.item)
+        span, items = clause.value.span, self.value(clause.value, scope)
+        rest = (*node.clauses[at + 1 :], node.item)
         return self._loop(
-            clause.pattern, items, clause.value.span, scope, rest, lambda inner, _: self._comprehension(node, at + 1, inner)
+            clause.pattern, items, span, scope, rest, lambda inner, _: self._comprehension(node, at + 1, inner)
         )
 
     # Operators
@@ -367,7 +368,7 @@ class Evaluator:
         if not isinstance(function, Builtin):
             remedy = "Use square brackets to refine a place." if isinstance(function, Place) else None
             raise wrong_type("What is called", "a function", function, remedy)
-        check_call(signature_of(function), positional, named)
+        check_builtin_call(function, len(positional), *named)
 
         def with_names(ctx: Context, *values: Any) -> Any:
             return function.function(ctx, *values[: len(positional)], **dict(zip(named, values[len(positional) :])))

@@ -13,7 +13,16 @@ from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.dictionaries import Dictionary
 from tracelang.compiler.frontend.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.reading import through
-from tracelang.compiler.frontend.sweeps import POINT_BYTES, Labelled, Swept, axes_and_cells, axes_of, labelled, point_count, spread
+from tracelang.compiler.frontend.sweeps import (
+    POINT_BYTES,
+    Labelled,
+    Swept,
+    axes_and_cells,
+    axes_of,
+    labelled,
+    point_count,
+    spread,
+)
 from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
 from tracelang.compiler.frontend.values import (
     Column,

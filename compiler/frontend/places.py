@@ -142,8 +142,9 @@ def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ())
     """The cells of a place with one layer, and the type of their value."""
     component, layers, heads, units, key, position, _ = place
     # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
-    alike = ("locate", component, heads and (heads.single or heads), units and (units.single or units), key, position)
-    selection, keys, widths, result = ctx.once((alike, prompts, excluded), lambda: _shape(ctx, place, prompts, excluded))
+    parts = heads and (heads.single or heads), units and (units.single or units)
+    alike = ("locate", component, parts, key, position, prompts, excluded)
+    selection, keys, widths, result = ctx.once(alike, lambda: _shape(ctx, place, prompts, excluded))
     site = _site(component, layers.indices[0] if layers else NO_LAYER)
     cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
     return cells, result

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.overrides import source_name
 from tracelang.compiler.inputs.documents import Source
@@ -67,6 +68,7 @@ class JsonCompiler:
         except TracelangError as error:
             self._report([error], {})
 
+    @collector_paused()
     def _compile(self, parsed: ParsedJson, format_name: str) -> None:
         self._report(parsed.duplicates, {})
         misshapen = shape_errors(parsed.value, format_name, parsed.span)

@@ -164,7 +164,9 @@ class Experiment:
         self._problems.skip_if_refused(metric)
         with self._problems.at(ctx, metric.path("of")):
             logits = self._logits(metric.of)
-        answers = self.declared.once(("answers", self._table(BASE), logits.type), metric, lambda: self._answers(metric, logits))
+        answers = self.declared.once(
+            ("answers", self._table(BASE), logits.type), metric, lambda: self._answers(metric, logits)
+        )
         with self._problems.at(ctx, metric.path(), of_key=True):
             return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
 

@@ -26,8 +26,7 @@ def assignments(
             targets = runs.targets(ctx, place)
     with problems.at(ctx, write.path(), of_key=True) as span:
         return [
-            runs.assign(ctx, this, target, _new_value(ctx, this, target[0], write, operand), span)
-            for target in targets
+            runs.assign(ctx, this, target, _new_value(ctx, this, target[0], write, operand), span) for target in targets
         ]
 
 

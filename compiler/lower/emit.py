@@ -34,10 +34,10 @@ class _Emitter:
         self.slot: Callable[[Any], int] = defaultdict(itertools.count().__next__).__getitem__
         # One tuple for each distinct table of positions: the interpreter keys its caches on identity.
         self.plain: Callable[[Ragged], p.PerRow] = cache(tuple)
-        self.region, self.writes = cache(self._region), cache(self._writes)
+        self._regions: dict[ir.Cells, p.Region] = {}
         self._needs: dict[Node, tuple[Node, ...]] = {}
 
-    def _writes(self, run: Run) -> Sequence[ir.Write]:
+    def writes(self, run: Run) -> Sequence[ir.Write]:
         cone = self.cones.get(run)
         return run.writes if cone is None else writes_within(run, cone.rectangle, self.model.layers)
 
@@ -200,12 +200,14 @@ class _Emitter:
     def capture(self, node: Read | ir.Live | ir.Gradient) -> p.Capture:
         return p.Capture(self.slot(node), self.region(node.cells))
 
-    def _region(self, cells: ir.Cells) -> p.Region:
-        tokens, keys = self.plain(cells.selection.tokens), cells.keys.cells if cells.keys else None
-        return p.Region(
-            cells.site, tokens, cells.selection.missing, cells.heads, cells.units, keys, cells.dims, cells.widths
-        )
-
+    def region(self, cells: ir.Cells) -> p.Region:
+        region = self._regions.get(cells)
+        if region is None:
+            site, selection, heads, units, keys, dims, widths = cells
+            tokens, by_row = self.plain(selection.tokens), keys.cells if keys else None
+            region = p.Region(site, tokens, selection.missing, heads, units, by_row, dims, widths)
+            self._regions[cells] = region
+        return region
 
 
 def _span(node: Node) -> Any:

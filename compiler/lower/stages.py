@@ -9,7 +9,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, dependants, is_small, of_kind, walk
+from tracelang.compiler.ir.nodes import (
+    Backward,
+    Fit,
+    Gradient,
+    Node,
+    Op,
+    Read,
+    Run,
+    Tensor,
+    dependants,
+    is_small,
+    of_kind,
+    walk,
+)
 
 Needs = Callable[[Node], Iterable[Node]]
 

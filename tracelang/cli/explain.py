@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracelang.compiler.checked import Checked
+from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
@@ -18,6 +19,7 @@ from tracelang.runtime.core.schedule import Budget, planned_work
 _MOST_FILES = 12
 
 
+@collector_paused()
 def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
     work = planned_work(checked.program, Budget())
     groups: dict[str, list[Run]] = {}
