@@ -69,6 +69,10 @@ CASES = {
         limits.GRAPH_NODES,
         'r = run("the cat").logits @ -1\nsweep i in 0..1000000\nx = sum([r * (i + k / 16) for k in 0..16])',
     ),
+    "graph nodes, not foreseen": Case(
+        limits.GRAPH_NODES,
+        'r = run("the cat").logits @ -1\nsweep i in 0..100000\nx = sum([r * (i + k / 64) for k in 0..64 if k])',
+    ),
 }
 
 

@@ -2,10 +2,12 @@
 
 Past a limit, the refusal is `limit_exceeded`. The bytes for compiling are an estimate, added up before each list, text,
 table, prompt and sweep point is made, so they also bound sizes that multiply, such as rows times points. The process
-may use the least of the machine's memory, its container's and `ulimit`'s. A loop or a sweep whose first rounds show
-that it would need twenty times the bytes or the visits is refused then, without going on. Most refusals come
-within seconds. Reaching the limit on expressions evaluated, or parsing a document near its size limit, can
-take 20 or more.
+may use the least of the machine's memory, its container's and `ulimit`'s.
+
+A loop or a call that is certain to pass the limit on expressions, bytes or visits is refused before it starts. So is
+the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits. Anything
+else is refused when it reaches the limit. Under a 2 GB cap that takes seconds, except where millions of graph nodes
+must be built first. `benchmarks/limits.py` times each limit.
 """
 
 import itertools

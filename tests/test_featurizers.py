@@ -326,3 +326,12 @@ def test_over_a_band_this_and_a_direction_pair_by_layer(lab):
 def test_an_sae_of_an_unknown_hook_fits_no_place(lab):
     line = with_sae(lab, saelens(hook_name="blocks.0.attn.hook_q"))
     assert lab.refusal(f'{line}\nsave x=run("the").block_output[0] via f to "x.json"').code == "artifact_mismatch"
+
+
+def test_a_featurizer_is_saved_under_any_case_and_warns_of_an_unknown_option(lab, cli):
+    used = "f = subspace(2)\nsave x=run(rows.clean).block_output[0] via f to"
+    document = lab.write(f'{used} "x.json"\nsave f to "f.SAFETENSORS" titel="a"')
+    done = cli("run", document, "--out", lab.folder / "out", "--json").json
+    assert [each["message"] for each in done["diagnostics"]] == ["`save` has no option `titel`."]
+    loaded = 'f = load("out/f.SAFETENSORS")\nsave x=run(rows.clean).block_output[0] via f to'
+    close(lab.run(f'{loaded} "x.json"')["x"], lab.run(f'{used} "x.json"')["x"])

@@ -11,18 +11,20 @@ _FLAT_OPTIONS = (*COMPARISONS, "and", "or", "not", "//", "match", "rank")
 
 
 def mixes_rows(node: Node) -> bool:
-    if not isinstance(node, Op) or not any("row" in each.type.names for each in node.operands if hasattr(each, "type")):
+    if not isinstance(node, Op):
         return False
     if node.name in ("reduce", "top"):
-        return "row" in node.options[1]
-    if node.name in ("pick", "argmax"):
-        return bool(node.options[0] == "row")
-    return node.name in ("reduce_groups", "shuffle", "pca")
+        is_across = "row" in node.options[1]
+    elif node.name in ("pick", "argmax"):
+        is_across = node.options[0] == "row"
+    else:
+        is_across = node.name in ("reduce_groups", "shuffle", "pca")
+    return is_across and any("row" in each.type.names for each in node.operands if hasattr(each, "type"))
 
 
 def reached_by_gradient(root: Node, layers: int) -> set[Node]:
     def inputs(node: Node) -> Iterable[Node]:
-        if isinstance(node, Fit | Backward):
+        if isinstance(node, (Fit, Backward)):
             return ()
         if isinstance(node, Read):
             return (*seen_writes(node.run, [node.cells], layers), node.run)

@@ -86,8 +86,8 @@ class Evaluator:
         if not self.ctx.branches:
             with suppress(RecursionError):  # evaluating it will tell
                 work = least()
-                limits.STEPS.check(self._steps + work.steps * times, span)
                 limits.foresee(work.size * times, work.visits * times, span)
+                limits.STEPS.check(self._steps + work.steps * times, span)
 
     def _list(self, node: s.ListOf, scope: Scope) -> Any:
         return tuple([self.value(item, scope) for item in node.items])

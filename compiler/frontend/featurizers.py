@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend import indexing
@@ -22,6 +23,12 @@ from tracelang.errors import TracelangError, refusal
 INPUT = "input feature"  # a matrix's other dimension; no document can spell it
 
 
+@lru_cache(maxsize=1024)
+def vector_type(width: int) -> TensorType:
+    return TensorType((Dim("feature", range(width)),))
+
+
+@lru_cache(maxsize=1024)
 def matrix_type(rows: int, columns: int) -> TensorType:
     return TensorType((Dim(INPUT, range(rows)), Dim("feature", range(columns))))
 
@@ -207,7 +214,7 @@ class Affine(Trainable):
 
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
         width = len(like.dim("feature"))
-        bias = TensorType((Dim("feature", range(self.k)),))
+        bias = vector_type(self.k)
         return self.parameter(ctx, matrix_type(width, self.k), 1 / math.sqrt(width)), self.parameter(ctx, bias, 0.0)
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:

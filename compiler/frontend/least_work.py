@@ -7,7 +7,7 @@ cannot be told from here. Unless it is refused for another reason, evaluating it
 import math
 import operator
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,12 @@ from tracelang.grammar import syntax as s
 
 Known = ChainMap[str, Any]  # a name whose value cannot be told from here is None
 
-_ON_INTEGERS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "..": range}
+_ON_INTEGERS: dict[str, Callable[[int, int], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "..": range,
+}
 
 
 @dataclass(slots=True)

@@ -258,8 +258,9 @@ def dependants(
     """Those of the nodes, which are in order, that change with the sources. A fit only starts from its weights."""
     changing, found = set(sources), []
     for node in nodes:
-        shielded = isinstance(node, Fit) and not changing.isdisjoint(node.weights)
-        if not shielded and not changing.isdisjoint(node.inputs if inputs is None else inputs(node)):
+        if type(node) is Fit and not changing.isdisjoint(node.weights):
+            continue
+        if not changing.isdisjoint(node.inputs if inputs is None else inputs(node)):
             changing.add(node)
             found.append(node)
     return found

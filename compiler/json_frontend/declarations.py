@@ -47,7 +47,7 @@ class Declarations:
             if self.problems.errors:  # each point reports its own
                 return result
             known = self.shared[key, id(part)] = result, part
-        return known[0]  # type: ignore[no-any-return]
+        return known[0]
 
     def site(self, name: str) -> Place:
         site = self.plan.sites[name]

@@ -164,9 +164,8 @@ class Experiment:
         self._problems.skip_if_refused(metric)
         with self._problems.at(ctx, metric.path("of")):
             logits = self._logits(metric.of)
-        answers = self.declared.once(
-            ("answers", self._table(BASE), logits.type), metric, lambda: self._answers(metric, logits)
-        )
+        alike = ("answers", self._table(BASE), logits.type)
+        answers = self.declared.once(alike, metric, lambda: self._answers(metric, logits))
         with self._problems.at(ctx, metric.path(), of_key=True):
             return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
 

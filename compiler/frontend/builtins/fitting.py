@@ -164,7 +164,7 @@ def _check_graph(varying: list[list[Node]]) -> None:
     if any(isinstance(node, Write) for node in dependants(varying[0], filter(mixes_rows, varying[0]))):
         message = "A write in the loss takes a mean over rows of a trained value, and an update has only some rows."
         raise refusal("batch_dependent", message, "Take the mean first, and then apply the featurizer with `encode`.")
-    if any(isinstance(node, Backward | Fit) for nodes in varying for node in nodes):
+    if any(isinstance(node, (Backward, Fit)) for nodes in varying for node in nodes):
         message = "`grad`, or another `fit`, depends on what is being fitted."
         raise refusal("unsupported", message, "Take the gradient of the trained result, afterwards.")
 
