@@ -24,11 +24,13 @@ from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.compiler.ir.nodes import Graph, Node, Op, Tensor
 from tracelang.compiler.ir.types import TensorType
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
+from tracelang.grammar import limits
 
 T = TypeVar("T")
 
 _MAY_VARY = frozenset({Swept, tuple, Labelled})
 _NOT_YET = object()
+_LONG_LIST = 10_000
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Context:
     point: tuple[tuple[Any, ...], int] = ((), 0)  # its axes, and its index among their points
     branches: int = 0  # how many enclosing branches only some points take
     _identities: int = 0
+    _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -116,13 +119,23 @@ class Context:
         problem.span = problem.span or self.span
         problem.calls = problem.calls or self.calls
 
+    def _settle(self, value: Any) -> Any:
+        """A long list is searched for swept items once, though each use counts towards the limit on visits."""
+        if type(value) is not tuple or len(value) < _LONG_LIST:
+            return settle(value)
+        if id(value) not in self._flat_lists and not _MAY_VARY.isdisjoint(map(type, value)):
+            return settle(value)
+        self._flat_lists[id(value)] = value
+        limits.spend(visits=len(value))
+        return value
+
     def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
         """`function(self, *values)`, at each point of the values' axes."""
         self.span = span
         if _MAY_VARY.isdisjoint(map(type, values)):
             self.point = ((), 0)
             return function(self, *values)
-        settled = [settle(value) for value in values]
+        settled = list(map(self._settle, values))
         axes = axes_of(*settled)
         if not axes:
             self.point = ((), 0)

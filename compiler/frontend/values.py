@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tracelang.compiler.frontend.context import Context
@@ -60,14 +59,14 @@ class Cut(NamedTuple):
 class Position:
     form: str
     args: tuple[Any, ...] = ()
-
-    @cached_property
-    def size(self) -> int:
-        """`p | p` doubles it."""
-        return 1 + sum(part.size for part in self.args if isinstance(part, Position))
+    size: ClassVar[int]  # how many parts it has, which `p | p` doubles. Not a field, so that no digest holds it
 
     def __post_init__(self) -> None:
-        limits.PARTS.check(self.size)
+        size = 1
+        for part in self.args:
+            size += part.size if type(part) is Position else 0
+        limits.PARTS.check(size)
+        object.__setattr__(self, "size", size)
 
 
 class Picked(NamedTuple):
