@@ -2,10 +2,12 @@
 
 Past a limit, the refusal is `limit_exceeded`. The bytes for compiling are an estimate, added up before each list, text,
 table, prompt and sweep point is made, so they also bound sizes that multiply, such as rows times points. The process
-may use the least of the machine's memory, its container's and `ulimit`'s. A loop or a sweep whose first rounds show
-that it would need twenty times the bytes or the visits is refused then, without going on. Most refusals come
-within seconds. Reaching the limit on expressions evaluated, or parsing a document near its size limit, can
-take 20 or more.
+may use the least of the machine's memory, its container's and `ulimit`'s.
+
+A loop or a call that is certain to pass the limit on expressions, bytes or visits is refused before it starts. So is
+the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits. Anything
+else is refused when it reaches the limit. Under a 2 GB cap that takes seconds, except where millions of graph nodes
+must be built first. `benchmarks/limits.py` times each limit.
 """
 
 import itertools
@@ -50,6 +52,7 @@ TABLE_ROWS = Limit(5_000_000, "rows in a table")
 RANDOM_TOKENS = Limit(20_000_000, "tokens from one `random_tokens`")
 PARAMETERS = Limit(101_000_000, "numbers in one `param`")
 SAVED_LINES = Limit(50_000_000, "lines in a saved table")
+ERRORS = Limit(1_000, "errors in a document, after which the rest is not checked")
 MEMORY = Limit(8_000_000_000, "bytes for compiling, or if that is less, 60% of the memory that the process may use")
 
 
@@ -85,20 +88,32 @@ def spend(size: int = 0, visits: int = 0) -> None:
         own.size, own.visits = size, visits
 
 
+def foresee(size: int, visits: int, span: Span) -> None:
+    """Refuses now what is certain to spend this much more."""
+    own = _BUDGET.get()
+    if own is not None:
+        own.memory.check(own.size + size, span)
+        VISITS.check(own.visits + visits, span)
+
+
 def paced(items: Iterable[T], count: int) -> Iterator[T]:
     """The items of a loop, which is refused early if at its present rate it would spend many times the budget.
 
     The first rounds often do work that later ones share. So the rate is that of the latter half of the rounds so
     far, and counts only once that half has itself spent a fair part of the budget.
     """
-    own, rest = _BUDGET.get(), iter(items)
-    yield from itertools.islice(rest, 2)
+    return itertools.chain.from_iterable(_doubling(iter(items), count))
+
+
+def _doubling(rest: Iterator[T], count: int) -> Iterator[Iterator[T]]:
+    own = _BUDGET.get()
+    yield itertools.islice(rest, 2)
     done = 2
     while own is not None and 2 * done < count:
         before = own.size, own.visits
-        yield from itertools.islice(rest, done)
+        yield itertools.islice(rest, done)
         for limit, spent in ((own.memory, own.size - before[0]), (VISITS, own.visits - before[1])):
             if 40 * spent > limit.most:
                 limit.check(spent * count // done // 20)
         done *= 2
-    yield from rest
+    yield rest

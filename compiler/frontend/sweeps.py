@@ -48,6 +48,7 @@ class Failed:
 
 
 NO_POINT = Failed(None)
+POINT_BYTES = 16  # what spreading a value costs at each point
 
 
 class Labelled(tuple[Any, ...]):
@@ -84,16 +85,25 @@ def point_count(axes: Sequence[Axis]) -> int:
 def spread(value: Any, axes: tuple[Axis, ...]) -> Iterable[Any]:
     """The value at each point of `axes`, which include its own."""
     count = point_count(axes)
-    limits.spend(16 * count)
+    limits.spend(POINT_BYTES * count)
     if not isinstance(value, Swept):
         return itertools.repeat(value, count)
     if value.axes == axes:
         return limits.paced(value.cells, count)
-    offsets = [0]
-    for axis in axes:
-        stride = math.prod(map(len, value.axes[value.axes.index(axis) + 1 :])) if axis in value.axes else 0
-        offsets = [offset + item * stride for offset in offsets for item in range(len(axis))]
-    return limits.paced(map(value.cells.__getitem__, offsets), count)
+    cells, inside = value.cells, 1  # `inside` is how many points the axes after this one have
+    for axis in reversed(axes):
+        if axis not in value.axes:
+            cells = _repeated(cells, inside, len(axis))
+        inside *= len(axis)
+    return limits.paced(cells, count)
+
+
+def _repeated(cells: Sequence[Any], block: int, times: int) -> list[Any]:
+    """Each block of cells, several times over."""
+    result: list[Any] = []
+    for start in range(0, len(cells), block):
+        result += list(cells[start : start + block]) * times
+    return result
 
 
 def cells_of(value: Any) -> Sequence[Any]:
@@ -130,20 +140,18 @@ def _is_flat(items: Sequence[Any]) -> bool:
 
 def nested_items(value: Any) -> int:
     """How many items a list holds at any depth. `[a, a]` doubles that at no cost, until something walks it."""
-    counted: dict[int, int] = {}
+    return _nested_items(value, {})
 
-    def count(each: Any) -> int:
-        if type(each) not in _HOLDERS:
-            return 0
-        if id(each) not in counted:
-            if type(each) is Swept:
-                counted[id(each)] = 0 if _is_flat(each.cells) else max(map(count, each.cells))
-            else:
-                counted[id(each)] = len(each) + (0 if _is_flat(each) else sum(map(count, each)))
-            limits.NESTED_ITEMS.check(counted[id(each)])
-        return counted[id(each)]
 
-    return count(value)
+def _nested_items(value: Any, counted: dict[int, int]) -> int:
+    if type(value) not in _HOLDERS:
+        return 0
+    if id(value) not in counted:
+        items = value.cells if type(value) is Swept else value
+        inner = [0] if _is_flat(items) else [_nested_items(item, counted) for item in items]
+        counted[id(value)] = max(inner) if type(value) is Swept else len(value) + sum(inner)
+        limits.NESTED_ITEMS.check(counted[id(value)])
+    return counted[id(value)]
 
 
 def _settled(value: Any) -> Any:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.tables import Record
 from tracelang.compiler.ir.nodes import Run, Tensor, Write
-from tracelang.compiler.ir.types import Prompts, Rows, record
+from tracelang.compiler.ir.types import Prompts, Rows, immutable, record
 from tracelang.compiler.program import Missing
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import limits, syntax
@@ -60,14 +59,14 @@ class Cut(NamedTuple):
 class Position:
     form: str
     args: tuple[Any, ...] = ()
-
-    @cached_property
-    def size(self) -> int:
-        """`p | p` doubles it."""
-        return 1 + sum(part.size for part in self.args if isinstance(part, Position))
+    size: ClassVar[int]  # how many parts it has, which `p | p` doubles. Not a field, so that no digest holds it
 
     def __post_init__(self) -> None:
-        limits.PARTS.check(self.size)
+        size = 1
+        for part in self.args:
+            size += part.size if type(part) is Position else 0
+        limits.PARTS.check(size)
+        object.__setattr__(self, "size", size)
 
 
 class Picked(NamedTuple):
@@ -119,8 +118,11 @@ class Place(NamedTuple):
     position: Position | None = None
     featurizer: Featurizer | None = None
 
+    def at(self, position: Position, featurizer: Featurizer | None) -> Place:
+        return Place(self.component, self.layers, self.heads, self.units, self.key, position, featurizer)
 
-@dataclass(frozen=True, eq=False)
+
+@immutable
 class RunValue:
     prompts: Prompts
     node: Run
@@ -130,7 +132,7 @@ class RunValue:
     included: Tensor | None
 
 
-@dataclass(frozen=True, eq=False)
+@immutable
 class This:
     """The run whose block is being evaluated. `depth` tells it from the runs that are nested in that block."""
 
@@ -192,11 +194,11 @@ def kind_of(value: Any) -> str:
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, tuple) and not hasattr(value, "_fields")
+    return type(value) is tuple or (isinstance(value, tuple) and not hasattr(value, "_fields"))
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, (int, float))
 
 
 def wrong_type(what: str, wanted: str, value: Any, remedy: str | None = None) -> TracelangError:
@@ -241,8 +243,8 @@ def as_seed(value: Any) -> int:
 
 
 def truth(value: Any) -> bool:
+    if isinstance(value, (int, float, str)) or is_list(value):
+        return bool(value)
     if isinstance(value, Reading | Tensor):
         raise not_constant("A condition")
-    if isinstance(value, int | float | str) or is_list(value):
-        return bool(value)
     raise wrong_type("A condition", "true or false", value, "To keep some rows, use `where(rows, condition)`.")

@@ -1,8 +1,9 @@
 """A plan's sites, featurizers, positions and columns, as the front end's values."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend import bundles, places, positions
@@ -15,12 +16,14 @@ from tracelang.compiler.frontend.dictionaries import Dictionary
 from tracelang.compiler.frontend.featurizers import width_of
 from tracelang.compiler.frontend.stamps import mismatch
 from tracelang.compiler.frontend.values import Column, Cut, Featurizer, Place, Position, Table
+from tracelang.compiler.ir.types import Prompts
 from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
 from tracelang.errors import refusal
 from tracelang.grammar import json_plan as j
 from tracelang.grammar import limits
-from tracelang.grammar.json_vocabulary import IDENTITY
+
+T = TypeVar("T")
 
 _FIELD_PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
 
@@ -32,13 +35,24 @@ class Declarations:
     ctx: Context
     plan: j.Plan
     problems: Problems
+    shared: dict[tuple[Any, int], tuple[Any, object]]  # between the points
     trained: dict[str, Featurizer] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
 
+    def once(self, key: Any, part: object, compute: Callable[[], T]) -> T:
+        """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
+        known = self.shared.get((key, id(part)))
+        if known is None:
+            result = compute()
+            if self.problems.errors:  # each point reports its own
+                return result
+            known = self.shared[key, id(part)] = result, part
+        return known[0]
+
     def site(self, name: str) -> Place:
         site = self.plan.sites[name]
-        self.problems.skip_if_refused(site.path())
-        return self.ctx.once(("site", str(vars(site))), lambda: self._new_site(site))
+        self.problems.skip_if_refused(site)
+        return self.once("site", site, lambda: self._new_site(site))
 
     def _new_site(self, site: j.Site) -> Place:
         ctx = self.ctx
@@ -57,19 +71,22 @@ class Declarations:
                     place = places.narrow(ctx, place, slice_name, indices[0] if one_layer else indices)
         return place
 
-    def place(self, access: j.Read | j.Write) -> Place:
-        featurizer = None if access.featurizer == IDENTITY else self.featurizer(access.featurizer)
-        site = self.site(access.site)
+    def position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
+        """Checked against the prompts."""
+        return self.once(("position", prompts), access, lambda: self._new_position(access, prompts))
+
+    def _new_position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         with self.problems.at(self.ctx, access.path("pos")):
             written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
             position = self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
-            return site._replace(position=position, featurizer=featurizer)
+            positions.plans(self.ctx, position, prompts)
+            return position
 
     def featurizer(self, name: str) -> Featurizer:
         if name in self.trained:
             return self.trained[name]
         own, steps = self.plan.featurizers[name], self.plan.steps.values()
-        self.problems.skip_if_refused(own.path())
+        self.problems.skip_if_refused(own)
         fit_seed = next((step.seed for step in steps if isinstance(step, j.Fit) and name in step.params), 0)
         seed = fit_seed if own.seed is None else own.seed
         site = self.plan.sites.get(featurizer_sites(self.plan).get(name, ""))
