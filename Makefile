@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-browser test-vscode test-neovim test-wheel test-ndif lint docs gallery bench bench-growth clean
+.PHONY: run test test-browser test-vscode test-neovim test-wheel test-ndif lint docs gallery bench bench-growth bench-limits clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -61,6 +61,10 @@ bench: $(INSTALLED) build/peers/.installed
 # Growth with rows and points, and start-up. About ten minutes.
 bench-growth: $(INSTALLED)
 	$(BIN)/python benchmarks/growth.py
+
+# How long each limit takes to refuse, under a 2 GB memory cap. About two minutes.
+bench-limits: $(INSTALLED)
+	$(BIN)/python benchmarks/limits.py
 
 build/peers/.installed: benchmarks/requirements.txt constraints.txt
 	$(PYTHON) -m venv build/peers

@@ -39,7 +39,9 @@ def start_up():
         print(f"| `{verb}` | {shown} |", flush=True)
     sizes = ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]", "--data-root", DOCUMENTS / "data"]
     taken = seconds("explain", HERE / "documents/neuron_sweep.tl", *sizes, repeats=1)
-    print(f"| `explain` of 100,008 points | {taken:.0f} |")
+    print(f"| `explain` of 100,008 points | {taken:.0f} |", flush=True)
+    taken = seconds("explain", HERE / "documents/neuron_sweep.json", *sizes[-2:], repeats=1)
+    print(f"| the same in JSON | {taken:.0f} |")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from tracelang.compiler.checked import Checked
+from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
 from tracelang.compiler.frontend.model_statement import model_options
@@ -54,7 +55,8 @@ def compile_document(
         if is_json_document(path, source.text):
             return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer)
         compilation.format = "tl"
-        document, unparsed = recover_document(source.text, str(path))
+        with collector_paused():
+            document, unparsed = recover_document(source.text, str(path))
         if unparsed and overrides:  # what they replace may be what did not parse
             return _with_unparsed(compilation, unparsed)
         for name, text in overrides:
@@ -96,7 +98,7 @@ def _compile_json(
     optimizing: bool,
     observer: Observer,
 ) -> Compilation:
-    from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic and jsonschema are slow to import
+    from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic is slow to import
 
     opened: list[Checkpoint] = []
 

@@ -54,7 +54,7 @@ def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Tracela
     """A point as the format's classes, or what is wrong with it that the document as written did not show."""
     root: type[Plan | Protocol] = Plan if format_name == PLAN else Protocol
     try:
-        document = root.model_validate_json(_with_integers(json.dumps(point.value)), strict=True)
+        document = root.model_validate_json(with_integers(json.dumps(point.value)), strict=True)
     except pydantic.ValidationError as error:
         path = error.errors()[0]["loc"]
         unexplained = refusal(
@@ -65,7 +65,7 @@ def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Tracela
     return document
 
 
-def _with_integers(text: str) -> str:
+def with_integers(text: str) -> str:
     """To JSON Schema, 4.0 is an integer."""
 
     def number(digits: str) -> float:

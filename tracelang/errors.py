@@ -245,7 +245,7 @@ REFUSALS: dict[str, Code] = {
 }
 
 WARNINGS: dict[str, tuple[str, str]] = {
-    "unused_binding": ("A name is bound and never used, or no JSON model makes a write.",
+    "unused_binding": ("A name, a JSON write or an option of a save is never used.",
                        "Use it, remove it, or start it with `_`."),
     "nothing_saved": ("The document has no `save` and no `expect`.", "Add one."),
     "answer_boundary": ("A prompt's end makes the answer's leading space doubtful.", "Trim it, or use `exact`."),

@@ -81,11 +81,15 @@ def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> Any:
 @contextmanager
 def _prompt_collection() -> Iterator[None]:
     """The command collects garbage rarely. While a model runs, a few objects in a cycle can hold megabytes."""
-    before = gc.get_threshold()
+    before, sets_aside = gc.get_threshold(), not gc.get_freeze_count()
     gc.set_threshold(min(before[0], 700), *before[1:])
+    if sets_aside:
+        gc.freeze()  # the libraries and the program, which each full collection would visit
     try:
         yield
     finally:
+        if sets_aside:
+            gc.unfreeze()
         gc.set_threshold(*before)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracelang.errors import Diagnostic, Span, refusal, suggest, warning
@@ -108,6 +108,13 @@ class NameChecker:
         match node:
             case s.Name():
                 self._use(node, scope)
+            case s.Literal() | str() | None:  # early, since a huge document is mostly these
+                pass
+            case tuple() | list():
+                for child in node:
+                    self._visit(child, scope)
+            case s.Argument(value=value) | s.Unary(operand=value):
+                self._visit(value, scope)
             case s.Attribute(target=target, name=name):
                 self._visit(target, scope)
                 owners = [outer for outer in scope.chain() if name.name in outer.bound]
@@ -154,7 +161,4 @@ class NameChecker:
             case s.Model():
                 pass
             case s.Syntax():
-                self._visit([getattr(node, each.name) for each in fields(node) if each.name != "span"], scope)
-            case tuple() | list():
-                for child in node:
-                    self._visit(child, scope)
+                self._visit(node.contents(), scope)

@@ -66,7 +66,7 @@ class JsonCompiler:
                 parsed = apply_json_override(parsed, name, text, source_name(name))
             self._compile(parsed, self.format)
         except TracelangError as error:
-            self._report([error], {})
+            self._report([error, *error.others], {})
 
     @collector_paused()
     def _compile(self, parsed: ParsedJson, format_name: str) -> None:

@@ -16,7 +16,7 @@ from tracelang.grammar.json_parser import FieldPath
 from tracelang.grammar.json_plan import Part, Plan, record_paths
 from tracelang.grammar.json_protocol import Protocol
 from tracelang.grammar.json_sweeps import SweepPoint
-from tracelang.grammar.json_validation import _with_integers, typed
+from tracelang.grammar.json_validation import typed, with_integers
 
 
 class TypedPoints:
@@ -49,7 +49,7 @@ class _Varying:
         return self._made[choice]
 
     def _validated(self, point: SweepPoint) -> Part:
-        text = _with_integers(json.dumps(point.value_at(self._path)))
+        text = with_integers(json.dumps(point.value_at(self._path)))
         part: Part = type(self._like).model_validate_json(text, strict=True)
         record_paths(part, self._path)
         return part

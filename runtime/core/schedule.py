@@ -1,7 +1,7 @@
 """Decides what runs together. It needs no torch, so `explain` counts the very calls that `run` makes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracelang.compiler.program import (
     FROM_TOKENS,
@@ -127,40 +127,54 @@ def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
 def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, layers: int) -> Iterator[list[Lane]]:
     """Batches. Within one, a forward's lanes are adjacent, and those that start at an earlier layer come first."""
     groups: dict[tuple[object, ...], list[Lane]] = {}
+    outlines: dict[tuple[int, int], list[tuple[Any, ...]]] = {}  # the points of a sweep have only a few
     for forward in sorted(forwards, key=lambda each: each.rectangle.first if each.rectangle else 0):
-        ids, rectangle = forward.ids, forward.rectangle
-        first, last, starts, stops = rectangle or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
-        lanes = [
-            Lane(forward, row, place, ids[row], starts[row], stops[row], first, last)
-            for place, row in enumerate(rows_of(forward, rows))
-        ]
-        for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop)):
-            # A whole forward takes rows of one length, so it needs no padding, and no mask of ours.
-            key = (
-                (forward.base, last, forward.generation is None, _is_plain(forward))
-                if rectangle
-                else (forward.out, lane.stop)
-            )
-            if lane.stop > lane.start:
-                groups.setdefault(key, []).append(lane)
+        rectangle, outline = forward.rectangle, (id(forward.ids), id(forward.rectangle))
+        if outline not in outlines:
+            outlines[outline] = _outline(forward, rows, layers)
+        lanes = [Lane(forward, *each) for each in outlines[outline]]
+        if rectangle and lanes:
+            key = (forward.base, rectangle.last, forward.generation is None, _is_plain(forward))
+            groups.setdefault(key, []).extend(lanes)
+        else:  # a whole forward takes rows of one length, so it needs no padding, and no mask of ours
+            for lane in lanes:
+                groups.setdefault((forward.out, lane.stop), []).append(lane)
     for lanes in groups.values():
         yield from _batches(lanes, budget)
 
 
+def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[tuple[Any, ...]]:
+    """The fields of a forward's lanes after the first, shortest lane first."""
+    ids = forward.ids
+    first, last, starts, stops = forward.rectangle or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
+    lanes = [
+        Lane(forward, row, place, ids[row], starts[row], stops[row], first, last)
+        for place, row in enumerate(rows_of(forward, rows))
+        if stops[row] > starts[row]
+    ]
+    return [lane[1:] for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop))]
+
+
 def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
     batch: list[Lane] = []
-    tokens = queries = keys = 0
+    tokens, queries, keys, padded = 0, 0, 0, 0.0
     for lane in lanes:
         generation = lane.forward.generation
         length, reach = lane.stop - lane.start, lane.stop + (generation.tokens if generation else 0)
-        tokens, queries, keys = tokens + length, max(queries, length), max(keys, reach)
-        # Attention pads each lane to the longest, so its own sizes are bounded too.
-        padded = (len(batch) + 1) * max(queries / 4, keys / 8, queries * keys / 1024)
-        if batch and (max(tokens, padded) > budget.tokens or len(batch) == budget.rows):
+        tokens += length
+        if length > queries or reach > keys:
+            queries, keys = max(queries, length), max(keys, reach)
+            padded = _padded_size(queries, keys)
+        if batch and (tokens > budget.tokens or (len(batch) + 1) * padded > budget.tokens or len(batch) == budget.rows):
             yield batch
-            batch, tokens, queries, keys = [], length, length, reach
+            batch, tokens, queries, keys, padded = [], length, length, reach, _padded_size(length, reach)
         batch.append(lane)
     yield batch
+
+
+def _padded_size(queries: int, keys: int) -> float:
+    """Attention pads each lane to the longest, so its own sizes count against the budget too."""
+    return max(queries / 4, keys / 8, queries * keys / 1024)
 
 
 def _is_plain(forward: Forward) -> bool:
@@ -202,7 +216,7 @@ def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget
 
     for step in steps:
         for batch in pack(step.forwards, rows, budget, layers):
-            more = [later_steps(lane.forward.generation) for lane in batch]
+            more = [later_steps(lane.forward.generation) for lane in batch] if batch[0].forward.generation else [0]
             later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, more)]
             parts.append((1 + max(more), block_tokens(batch) + layers * sum(later)))
         for each in step.nested:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracelang.compiler.manifest import Claim, Point, Series
-from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS, Label
+from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS
 from tracelang.errors import Diagnostic, Span, counted, name_point, warning
-from tracelang.runtime.saves.results import Array, Cell, Finished, Result, axis_labels, cells
+from tracelang.runtime.saves.results import Array, Cell, Finished, axis_labels, cells
 
 _MOST_SHOWN = 5
+_INDEXED = ("text", "label")
 
 
 def findings(finished: Finished) -> list[Diagnostic]:
@@ -31,21 +32,24 @@ def _warnings(series: Series, finished: Finished) -> Iterator[Diagnostic]:
     if count:
         message = f"`{series.name}` is infinite or NaN in {counted(count, 'cell')}. Tables hold null there."
         yield warning("non_finite", message, "Look for a division by zero, or an overflow in fp16.", span).diagnostic
-    texts = points[0].layout.categories if points[0].layout.kind == "text" else ()
-    if len(results) > 1 and all(_equal(results[0], each, texts) for each in results[1:]):
+    if len(points) > 1 and all(_equal(points[0], point, finished) for point in points[1:]):
         message = f"`{series.name}` came out the same at all {len(results)} points of its sweep."
         remedy = "Check that the sweep variables reach what is measured."
         yield warning("constant_sweep", message, remedy, span).diagnostic
 
 
-def _equal(a: Result, b: Result, texts: tuple[Label, ...]) -> bool:
-    def shown(part: Result) -> Array:
-        if texts:  # equal texts may have different indices
-            return np.array([texts[int(at)] for at in part.data[part.state == ELIGIBLE]], dtype=object)
-        return np.where(part.state == ELIGIBLE, part.data, np.nan)
+def _equal(a: Point, b: Point, finished: Finished) -> bool:
+    def shown(point: Point) -> Iterator[Array]:
+        texts = point.layout.categories  # an index means a text only among its own point's
+        for part in finished.results[point.output].parts():
+            if point.layout.kind in _INDEXED:
+                yield np.array([texts[int(at)] for at in part.data[part.state == ELIGIBLE]], dtype=object)
+            else:
+                yield np.where(part.state == ELIGIBLE, part.data, np.nan)
 
-    return a.data.shape == b.data.shape and all(
-        np.array_equal(shown(one), shown(other), equal_nan=not texts) for one, other in zip(a.parts(), b.parts())
+    first, second = ((point.layout.kind in _INDEXED, finished.results[point.output].data.shape) for point in (a, b))
+    return first == second and all(
+        np.array_equal(one, other, equal_nan=one.dtype != object) for one, other in zip(shown(a), shown(b))
     )
 
 

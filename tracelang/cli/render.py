@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 from tracelang.errors import Diagnostic, Span, name_point
 
@@ -34,7 +35,7 @@ def harmless(text: str) -> str:
 
 def _excerpt(span: Span, texts: dict[str, str], arrow: str) -> list[str]:
     heading = f"  {arrow} {span.file}:{span.line}:{span.column}"
-    lines = texts.get(span.file, "").split("\n")
+    lines = _lines(texts.get(span.file, ""))
     if span.file not in texts or span.line > len(lines):
         return [heading]
     line, start = lines[span.line - 1].replace("\t", " "), span.column - 1
@@ -44,6 +45,11 @@ def _excerpt(span: Span, texts: dict[str, str], arrow: str) -> list[str]:
     underline = " " * _width(line[left:start]) + "^" * max(1, _width(line[start : min(end, right)]))
     number = str(span.line)
     return [heading, f"  {number} | {line[left:right]}", f"  {' ' * len(number)} | {underline}"]
+
+
+@lru_cache(maxsize=4)  # one large file may have a thousand errors
+def _lines(text: str) -> list[str]:
+    return text.split("\n")
 
 
 def _width(text: str) -> int:
