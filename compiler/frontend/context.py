@@ -71,6 +71,7 @@ class Context:
     calls: tuple[Span, ...] = ()
     point: tuple[tuple[Any, ...], int] = ((), 0)  # its axes, and its index among their points
     branches: int = 0  # how many enclosing branches only some points take
+    last_read: tuple[object, Span | None, Tensor] | None = None
     _identities: int = 0
     _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)

@@ -18,6 +18,17 @@ _GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
 
 
 def read(ctx: Context, reading: Reading) -> Tensor:
+    """An operand that does not vary with a sweep is asked for at every point."""
+    last = ctx.last_read
+    if last is not None and last[0] is reading and last[1] is ctx.span:
+        return last[2]
+    value = _read(ctx, reading)
+    if reading.place.featurizer is None:  # a featurizer notes each point that uses it
+        ctx.last_read = reading, ctx.span, value
+    return value
+
+
+def _read(ctx: Context, reading: Reading) -> Tensor:
     source, layers = reading.source, reading.place.layers
     if isinstance(source, This) and layers is not None and not layers.single and layers == source.band[0]:
         return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # layers pair with layers

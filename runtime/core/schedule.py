@@ -55,18 +55,19 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, share: float = 1.0
     """`share` is the part of the rows that the instructions will be given."""
     waves = (group for stretch in _stretches(instructions, share) for group in _waves(stretch))
     groups = list(waves) if fuse else [[each] for each in instructions]
-    steps = [
-        Step(
-            [each for each in group if isinstance(each, Compute)],
-            [each for each in group if isinstance(each, Forward)],
-            [each for each in group if isinstance(each, Differentiate | Train | Windows)],
-            [],
-        )
-        for group in groups
-    ]
-    last_use = {
-        slot: at for at, group in enumerate(groups) for each in group for slot in (*outputs_of(each), *each.args)
-    }
+    steps = [Step([], [], [], []) for _ in groups]
+    last_use: dict[int, int] = {}
+    for at, (step, group) in enumerate(zip(steps, groups)):
+        for each in group:
+            if isinstance(each, Compute):
+                step.computes.append(each)
+                last_use[each.out] = at
+            else:
+                own: list[Any] = step.forwards if isinstance(each, Forward) else step.nested
+                own.append(each)
+                last_use.update(dict.fromkeys(outputs_of(each), at))
+            for slot in each.args:
+                last_use[slot] = at
     for slot, at in last_use.items():
         steps[at].frees.append(slot)
     return steps
@@ -99,10 +100,16 @@ def _waves(stretch: list[Instruction]) -> list[list[Instruction]]:
     ready: dict[int, tuple[int, int]] = {}
     groups: dict[tuple[int, int], list[Instruction]] = {}
     for instruction in stretch:
-        wave, depth = max((ready.get(slot, (0, 0)) for slot in instruction.args), default=(0, 0))
-        when = (wave, depth + 1) if isinstance(instruction, Compute) else (wave + 1, 0)
+        latest = (0, 0)
+        for slot in instruction.args:
+            if slot in ready and ready[slot] > latest:
+                latest = ready[slot]
+        if isinstance(instruction, Compute):
+            when = ready[instruction.out] = (latest[0], latest[1] + 1)
+        else:
+            when = (latest[0] + 1, 0)
+            ready.update(dict.fromkeys(outputs_of(instruction), when))
         groups.setdefault(when, []).append(instruction)
-        ready.update(dict.fromkeys(outputs_of(instruction), when))
     return [groups[when] for when in sorted(groups)]
 
 
