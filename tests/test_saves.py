@@ -225,3 +225,11 @@ def test_a_lens_plot_shows_its_tokens_and_a_geometric_sweep_gets_a_log_axis(lab)
     )
     assert len(drawn.axes[0].texts) == len(got.table()) == 6
     assert figure(lab, 'sweep a in [0.01, 0.1, 1, 10]\nsave a2=a * 2 to "x.png"')[0].axes[0].get_xscale() == "log"
+
+
+@pytest.mark.parametrize(("value", "warned"), [("word", False), ('"a" if i < 2 else "b"', True), ("i", False)])
+def test_a_sweep_of_labels_is_constant_only_if_they_read_the_same(lab, cli, value, warned):
+    document = lab.write(f'sweep (i, word) in [(0, "a"), (1, "b")]\nsave x={value} to "x.json"')
+    done = cli("run", document, "--out", lab.folder / "out")
+    assert done.status == 0
+    assert ("constant_sweep" in done.err) == warned
