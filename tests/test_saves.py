@@ -233,3 +233,13 @@ def test_a_sweep_of_labels_is_constant_only_if_they_read_the_same(lab, cli, valu
     done = cli("run", document, "--out", lab.folder / "out")
     assert done.status == 0
     assert ("constant_sweep" in done.err) == warned
+
+
+def test_a_swept_label_that_is_nan_is_saved_with_a_warning(lab, cli):
+    document = lab.write("""
+        sweep l in [0, 1]
+        sweep w in ["a", "bb"]
+        save v=argmax(entropy(run("the cat")) * l * len(w) / l, over=w) to "v.json"
+    """)
+    assert "non_finite" in cli("run", document, "--out", lab.folder / "out").err
+    assert [row["value"] for row in json.loads((lab.folder / "out/v.json").read_text())] == [None, "bb"]

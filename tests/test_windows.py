@@ -117,6 +117,15 @@ def test_pca_in_windows_is_that_of_all_the_rows(lab, cramped):
     close(got["y"].flatten(0, 1).abs(), expected.abs())
 
 
+def test_pca_past_the_rank_of_its_vectors_does_not_depend_on_rounding(lab, cramped):
+    got = lab.both("""
+        x = run(["the cat", "the dog", "the fish"] * 3).block_output[1] @ -1
+        save x, y=encode(pca(x, 5), x), z=decode(pca(x, 5), encode(pca(x, 5), x - mean(x))) to "x.safetensors"
+    """)
+    close(got["z"], got["x"] - got["x"].mean(0))
+    close(got["y"][:, 2:].std(0), [0, 0, 0])
+
+
 def test_pca_in_windows_refuses_too_few_vectors(lab, cli, cramped):
     document = lab.write(f'{PRELUDE}save v=encode(pca(where(x, entropy(clean) < 0), 2), x) to "v.json"')
     assert "and has 0" in cli("run", document, "--out", lab.folder / "out").err

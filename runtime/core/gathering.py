@@ -193,7 +193,7 @@ class _Principal:
             self.deviations = [torch.linalg.qr(torch.cat(self.deviations), mode="r").R]
 
     def value(self) -> Value:
-        return principal_directions(torch.cat(self.deviations), self.count, self.k, self.device)
+        return principal_directions(torch.cat(self.deviations), self.mean, self.count, self.k, self.device)
 
 
 def _every_row(value: Value, count: int) -> Value:

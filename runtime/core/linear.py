@@ -10,6 +10,7 @@ from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.values import CPU, Value, arrange, eligible, integers, merged_state, refuse, vectors
 
 _MATRIX = ("input feature", "feature")
+_ROUNDING = 1e-6  # a spread below this share of the vectors' own size is what fp32 would add to equal ones
 
 
 def parameter(
@@ -90,14 +91,28 @@ def eligible_vectors(value: Value) -> Tensor:
 
 def pca(engine: Engine, args: list[Value], k: int) -> Value:
     samples = eligible_vectors(args[0])
-    return principal_directions(samples - samples.mean(0), len(samples), k, engine.device)
+    mean = samples.mean(0)
+    return principal_directions(samples - mean, mean, len(samples), k, engine.device)
 
 
-def principal_directions(deviations: Tensor, count: int, k: int, device: torch.device) -> Value:
+def principal_directions(deviations: Tensor, mean: Tensor, count: int, k: int, device: torch.device) -> Value:
     """`deviations` are those of `count` vectors from their mean, or any rows that have the same Gram matrix."""
     if count <= k or not bool(deviations.isfinite().all()):
         message = f"`pca` needs more than {k} vectors, all finite, and has {count}."
         raise refuse("bad_value", message, "Lower `k`, or give it more eligible rows.")
-    directions = torch.linalg.svd(deviations, full_matrices=False).Vh[:k].T
+    _, spreads, directions = torch.linalg.svd(deviations, full_matrices=False)
+    size = (deviations.square().sum() + count * mean.square().sum()).sqrt()
+    directions = _filled_out(directions[:k][spreads[:k] > _ROUNDING * size].T, k)
     signs = directions.take_along_dim(directions.abs().argmax(0, keepdim=True), 0).sign()  # the SVD's are arbitrary
     return eligible(_MATRIX, (directions * signs).float().to(device))
+
+
+def _filled_out(directions: Tensor, k: int) -> Tensor:
+    """Past the data's rank, rounding alone would choose the directions. These are the same in every run."""
+    width, found = directions.shape
+    if found == k:
+        return directions
+    generator = torch.Generator(CPU).manual_seed(0)
+    others = [torch.randn(width, 1, generator=generator, device=CPU, dtype=torch.float64) for _ in range(k - found)]
+    basis: Tensor = torch.linalg.qr(torch.cat([directions, *others], 1)).Q
+    return basis

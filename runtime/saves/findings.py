@@ -43,7 +43,8 @@ def _equal(a: Point, b: Point, finished: Finished) -> bool:
         texts = point.layout.categories  # an index means a text only among its own point's
         for part in finished.results[point.output].parts():
             if point.layout.kind in _INDEXED:
-                yield np.array([texts[int(at)] for at in part.data[part.state == ELIGIBLE]], dtype=object)
+                indices = part.data[part.state == ELIGIBLE]  # the `argmax` of a NaN is NaN
+                yield np.array([texts[int(at)] if np.isfinite(at) else None for at in indices], dtype=object)
             else:
                 yield np.where(part.state == ELIGIBLE, part.data, np.nan)
 

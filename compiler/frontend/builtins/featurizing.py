@@ -57,7 +57,10 @@ def affine(ctx: Context, k: Any, seed: Any = 0) -> Featurizer:
 
 @builtin("Featurizers")
 def pca(ctx: Context, x: Any, k: Any) -> Featurizer:
-    """The `k` principal directions of all the eligible vectors in `x`. Encoding does not subtract their mean."""
+    """The `k` principal directions of all the eligible vectors in `x`. Encoding does not subtract their mean.
+
+    If they vary in fewer than `k` directions, the rest are fixed random ones at right angles, which mean nothing.
+    """
     flat = flattened(ctx, x)
     refuse_across_rows(flat.type, "`pca`")
     most = min(width_of(flat), flat.type.cells // width_of(flat) - 1)
