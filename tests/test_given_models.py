@@ -30,6 +30,7 @@ def run(body, **options):
 
 def adapted(model, config):
     """With every trainable weight moved, since an adapter starts out doing nothing."""
+    torch.manual_seed(0)  # peft draws its starting weights from the global generator
     model, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in model.parameters():
@@ -146,7 +147,8 @@ def test_a_model_runs_in_its_own_dtype(lab, dtype):
     lab = lab.on("llama")
     model, tokenizer = lab.reference(dtype=DTYPES[dtype])
     model = with_lora(model).eval()
-    results = run(f'model "{lab.model_folder}" attn="eager"\n{LOGITS}', model=model, optimize=False)
+    # One row a call, as in the reference: half precision rounds differently in a batch.
+    results = run(f'model "{lab.model_folder}" attn="eager"\n{LOGITS}', model=model, optimize=False, batch_size=1)
     assert results.provenance["model_dtype"] == dtype and model.dtype == DTYPES[dtype]
     close(results["x"].tensor, own_logits(model, tokenizer))
     refused("bad_override", run, LOGITS, model=model, set={"model.dtype": "fp32"})
