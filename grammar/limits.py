@@ -6,8 +6,7 @@ may use the least of the machine's memory, its container's and `ulimit`'s.
 
 A loop or a call that is certain to pass the limit on expressions, bytes or visits is refused before it starts. So is
 the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits. Anything
-else is refused when it reaches the limit. Under a 2 GB cap that takes seconds, except where millions of graph nodes
-must be built first. `benchmarks/limits.py` times each limit.
+else is refused when it reaches the limit. [Performance](performance.md#limits) has the times.
 """
 
 import itertools
