@@ -61,8 +61,8 @@ class Checked:
     @cached_property
     def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options
-        placed: list[Read | Write | Live | Gradient] = of_kind(self.nodes, Read, Write, Live, Gradient)
-        sites = {node.cells.site for node in placed}
+        placed: tuple[type[Read | Write | Live | Gradient], ...] = Read, Write, Live, Gradient
+        sites = {node.cells.site for kind in placed for node in of_kind(self.nodes, kind)}
         eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
         return ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
 

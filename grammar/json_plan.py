@@ -35,6 +35,16 @@ class Part(BaseModel):
         object.__setattr__(self, "_written", (path, moved))
         return self
 
+    def with_fields(self, changed: dict[str, Any]) -> Self:
+        """A copy, written at the same place. `model_copy` takes five times as long, at each point of a sweep."""
+        copy, assign = object.__new__(type(self)), object.__setattr__
+        assign(copy, "__dict__", self.__dict__ | changed)
+        assign(copy, "__pydantic_fields_set__", self.__pydantic_fields_set__)
+        assign(copy, "__pydantic_extra__", None)
+        assign(copy, "__pydantic_private__", None)
+        assign(copy, "_written", getattr(self, "_written", _NOWHERE))
+        return copy
+
 
 def record_paths(value: Any, path: FieldPath = ()) -> None:
     if type(value) not in (dict, list):

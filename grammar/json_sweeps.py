@@ -27,7 +27,8 @@ class Sweeps:
 
     parsed: ParsedJson
     values: dict[FieldPath, Sequence[Any]] = field(default_factory=dict)  # of each swept field
-    axis_names: Sequence[str] = ()
+    axes: Sequence[tuple[str, FieldPath, Sequence[str]]] = ()  # the name, a field that it sweeps, and the labels
+    of_names: Sequence[FieldPath] = ()  # the swept fields that take more than mere numbers
     spans: dict[tuple[Any, ...], Span] = field(default_factory=dict)  # those that have been looked up
     holders: dict[tuple[FieldPath, bool], FieldPath] = field(default_factory=dict)  # the sweep that a field is in
 
@@ -38,12 +39,11 @@ class SweepPoint(NamedTuple):
     sweeps: Sweeps
     chosen: dict[FieldPath, int]
     folder: str = ""
-    axis_labels: Sequence[str] = ()
 
     @property
     def labels(self) -> dict[str, str]:
-        named = dict(zip(self.sweeps.axis_names, self.axis_labels))
-        return named if len(named) == len(self.axis_labels) else {"point": self.folder}
+        named = {name: labels[self.chosen[path]] for name, path, labels in self.sweeps.axes}
+        return named if len(named) == len(self.sweeps.axes) else {"point": self.folder}
 
     @property
     def value(self) -> Any:
@@ -73,10 +73,9 @@ class SweepPoint(NamedTuple):
             shared.spans[key] = shared.parsed.span((*sweep, "sweep", key[2], *path[len(sweep) :]), of_key=of_key)
         return shared.spans[key]
 
-    def names_chosen(self) -> tuple[int | None, ...]:
-        """Which value each sweep took, but None for mere numbers. Points that agree on this use the same names."""
-        values = self.sweeps.values
-        return tuple([None if type(values[path][at]) in (int, float) else at for path, at in self.chosen.items()])
+    def names_chosen(self) -> tuple[int, ...]:
+        """Points that agree on this use the same names."""
+        return tuple(map(self.chosen.__getitem__, self.sweeps.of_names))
 
 
 class _Axis(NamedTuple):
@@ -103,14 +102,16 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     folders = [[f"{name}={label}" for label in own] for name, own in zip((_safe(axis.name) for axis in axes), labels)]
     values = {path: own for axis in axes for path, own in axis.fields.items()}
     axis_of = {path: at for at, axis in enumerate(axes) for path in axis.fields}
-    sweeps = Sweeps(parsed, values, [axis.name for axis in axes])
+    of_names = [path for path, own in values.items() if not {int, float}.issuperset(map(type, own))]
+    sweeps = Sweeps(
+        parsed, values, [(name, next(iter(own)), each) for (name, own), each in zip(axes, labels)], of_names
+    )
     for indices in limits.paced(choose(sizes), math.prod(sizes)):
         folder = ",".join(map(operator.getitem, folders, indices))
         if len(folder.encode()) > _LONGEST_FOLDER:
             remedy = "Give the sweeps short names with `as`."
             raise refusal("bad_sweep", "A point's folder would have too long a name.", remedy, first)
-        chosen = {path: indices[axis] for path, axis in axis_of.items()}
-        yield SweepPoint(sweeps, chosen, folder, tuple(map(operator.getitem, labels, indices)))
+        yield SweepPoint(sweeps, {path: indices[axis] for path, axis in axis_of.items()}, folder)
 
 
 def _field_count(value: Any) -> int:

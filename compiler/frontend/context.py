@@ -76,11 +76,11 @@ class Context:
     _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
         """Work that is per row is done once, not at each sweep point."""
         known = self._memo.get(key, _NOT_YET)
         if known is _NOT_YET:
-            known = self._memo[key] = compute()
+            known = self._memo[key] = compute(*arguments)
         return known  # type: ignore[no-any-return]
 
     def done_once(self, kind: str) -> list[tuple[Any, ...]]:

@@ -144,7 +144,7 @@ def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ())
     # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
     parts = heads and (heads.single or heads), units and (units.single or units)
     alike = ("locate", component, parts, key, position, prompts, excluded)
-    selection, keys, widths, result = ctx.once(alike, lambda: _shape(ctx, place, prompts, excluded))
+    selection, keys, widths, result = ctx.once(alike, _shape, ctx, place, prompts, excluded)
     site = _site(component, layers.indices[0] if layers else NO_LAYER)
     cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
     return cells, result

@@ -1,7 +1,6 @@
 """Builds a run from its prompts and its writes, and checks that each write can be made."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 from tracelang.compiler import components
@@ -117,7 +116,7 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
     for assignment in assignments:
         try:
             key = ("write", run.prompts, run.skips, assignment, missing)  # most are the same at every point
-            write, missing = ctx.once(key, partial(_write, ctx, run, assignment, missing))
+            write, missing = ctx.once(key, _write, ctx, run, assignment, missing)
         except TracelangError as error:
             error.span = error.span or assignment.span
             raise
@@ -154,7 +153,7 @@ def _with_status(
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
     cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
     value = _one_token_squeezed(ctx, assignment.value, target)
-    missing = ctx.once(("fit", target, value.type), partial(_check_fit, target, value.type))
+    missing = ctx.once(("fit", target, value.type), _check_fit, target, value.type)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
     if missing:

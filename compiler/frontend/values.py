@@ -141,7 +141,7 @@ class This:
     band: tuple[Picked | None, Picked | None] = (None, None)  # in a write to a band: all of it, and the current layer
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # a frozen one takes twice as long to make
 class Reading:
     """A place of a run. It can still be refined, and becomes a tensor where one is needed."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
@@ -209,7 +210,7 @@ class Graph:
     def needed_by(self, roots: Roots) -> list[Node]:
         """`walk(roots)`, which each phase asks for again."""
         if roots not in self._walks:
-            self._walks[roots] = walk(roots)
+            self._walks[roots] = Indexed(walk(roots))
         return self._walks[roots]
 
     def rewrite(self, roots: Roots, rules: Mapping[type[Node], Callable[[Any, Any], Node]]) -> Roots:
@@ -246,8 +247,21 @@ def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None 
             ordered.append(node)
 
 
-def of_kind(nodes: Iterable[object], *kinds: type[N]) -> list[N]:
-    """Those of exactly these classes."""
+class Indexed(list[Node]):
+    """Nodes that will not change, and that `of_kind` is asked about many times. Each search would miss the cache."""
+
+    @cached_property
+    def by_kind(self) -> dict[type, list[Any]]:
+        found = defaultdict(list)
+        for node in self:
+            found[type(node)].append(node)
+        return dict(found)
+
+
+def of_kind(nodes: Iterable[object], *kinds: type[N]) -> Sequence[N]:
+    """Those of exactly these classes, in order."""
+    if isinstance(nodes, Indexed) and len(present := nodes.by_kind.keys() & kinds) < 2:
+        return nodes.by_kind[present.pop()] if present else ()
     wanted = frozenset(kinds)
     return [node for node in nodes if type(node) in wanted]  # type: ignore[misc]
 

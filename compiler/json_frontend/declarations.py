@@ -38,42 +38,52 @@ class Declarations:
     shared: dict[tuple[Any, int], tuple[Any, object]]  # between the points
     trained: dict[str, Featurizer] = field(default_factory=dict)
     outputs: dict[str, Any] = field(default_factory=dict)
+    _places: dict[str, Place] = field(default_factory=dict)
 
-    def once(self, key: Any, part: object, compute: Callable[[], T]) -> T:
+    def once(self, key: Any, part: object, compute: Callable[..., T], *arguments: Any) -> T:
         """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
         known = self.shared.get((key, id(part)))
         if known is None:
-            result = compute()
+            result = compute(*arguments)
             if self.problems.errors:  # each point reports its own
                 return result
             known = self.shared[key, id(part)] = result, part
         return known[0]
 
     def site(self, name: str) -> Place:
-        site = self.plan.sites[name]
-        self.problems.skip_if_refused(site)
-        return self.once("site", site, lambda: self._new_site(site))
+        if name not in self._places or self.problems.errors:
+            site = self.plan.sites[name]
+            self.problems.skip_if_refused(site)
+            self._places[name] = self.once("site", site, self._new_site, site)
+        return self._places[name]
 
     def _new_site(self, site: j.Site) -> Place:
-        ctx = self.ctx
-        with self.problems.at(ctx, site.path("component")):
-            place, component = places.component_place(ctx, site.component), COMPONENTS[site.component]
-            if component.stage == "block" and site.layers is None:
+        ctx, layers = self.ctx, _indices(site.layers)
+        place = ctx.once(("site", site.component, layers), self._at_layers, site, layers)
+        if site.heads is not None:
+            place = self._narrowed(
+                site, place, "heads", COMPONENTS[site.component].heads or "head", _indices(site.heads)
+            )
+        return place if site.units is None else self._narrowed(site, place, "units", "unit", _indices(site.units))
+
+    def _at_layers(self, site: j.Site, layers: tuple[int, ...]) -> Place:
+        with self.problems.at(self.ctx, site.path("component")):
+            place = places.component_place(self.ctx, site.component)
+            if COMPONENTS[site.component].stage == "block" and not layers:
                 raise refusal("bad_address", f"`{site.component}` needs a layer.", 'Add `"layers": [0]` to the site.')
-        for key, slice_name in (("layers", "layer"), ("heads", component.heads or "head"), ("units", "unit")):
-            given = getattr(site, key)
-            if given is not None:
-                indices = tuple(given) if isinstance(given, list) else (given,)
-                with self.problems.at(ctx, site.path(key)):
-                    if slice_name not in places.slice_names(ctx, place):
-                        raise refusal("bad_address", f"`{site.component}` has no {key}.", f"Remove `{key}`.")
-                    one_layer = key == "layers" and len(indices) == 1
-                    place = places.narrow(ctx, place, slice_name, indices[0] if one_layer else indices)
-        return place
+        if not layers:
+            return place
+        return self._narrowed(site, place, "layers", "layer", layers[0] if len(layers) == 1 else layers)
+
+    def _narrowed(self, site: j.Site, place: Place, key: str, slice_name: str, index: Any) -> Place:
+        with self.problems.at(self.ctx, site.path(key)):
+            if slice_name not in places.slice_names(self.ctx, place):
+                raise refusal("bad_address", f"`{site.component}` has no {key}.", f"Remove `{key}`.")
+            return places.narrow(self.ctx, place, slice_name, index)
 
     def position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         """Checked against the prompts."""
-        return self.once(("position", prompts), access, lambda: self._new_position(access, prompts))
+        return self.once(("position", prompts), access, self._new_position, access, prompts)
 
     def _new_position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         with self.problems.at(self.ctx, access.path("pos")):
@@ -94,6 +104,10 @@ class Declarations:
         key = ("featurizer", name, own.model_dump_json(), seed, site and site.model_dump_json())
         with self.problems.at(self.ctx, own.path("file_path")):
             return self.ctx.once(key, lambda: _new_featurizer(self.ctx, own, seed))
+
+
+def _indices(given: int | list[int] | None) -> tuple[int, ...]:
+    return () if given is None else tuple(given) if isinstance(given, list) else (given,)
 
 
 def _new_featurizer(ctx: Context, own: j.Featurizer, seed: int) -> Featurizer:

@@ -46,7 +46,7 @@ class JsonCompiler:
     _failing_points: dict[Any, int] = field(default_factory=dict)
     _points_tried: int = 0
     _plans: Plans = field(default_factory=Plans)
-    _sound_names: set[tuple[int | None, ...]] = field(default_factory=set)
+    _sound_names: set[tuple[int, ...]] = field(default_factory=set)
     _sound_plans: dict[tuple[int, ...], j.Plan] = field(default_factory=dict)
     _shared: dict[tuple[Any, int], tuple[Any, object]] = field(default_factory=dict)
     _distinct_results: set[tuple[Any, ...]] = field(default_factory=set)
@@ -123,10 +123,11 @@ class JsonCompiler:
         steps.compile()
         files = self.outputs.take_files(point.folder)
         self.files += files
-        self._distinct_results.add(tuple(map(_contents, files)))
-        declared.once("idle writes", plan.interventions, lambda: _warn_of_idle_writes(ctx, plan, point))
-        read = ctx.notes.files
-        digests = tuple([(ref, read[ref][1]) for ref in sorted(steps.files_read) if ref in read])
+        if len(self._distinct_results) < 2:
+            self._distinct_results.add(tuple(map(_contents, files)))
+        declared.once("idle writes", plan.interventions, _warn_of_idle_writes, ctx, plan, point)
+        tables = frozenset(steps.tables_read)
+        digests = declared.once(tables, plan.featurizers, _digests_of_files, ctx, plan, tables)
         self.outline.points.append(PointOutline(point, document, tuple(plan.steps), digests))
         self.outline.steps += [point.folder] if point.folder else list(plan.steps)
         self.outline.held_out_saves |= steps.held_out_saves
@@ -138,6 +139,11 @@ class JsonCompiler:
         elif self._points_tried > 1 and len(self._distinct_results) == 1:
             message = f"All {self._points_tried} points of the sweep save the same values."
             ctx.warn(warning("constant_sweep", message, "Sweep a field that a saved value depends on.", span))
+
+
+def _digests_of_files(ctx: Context, plan: j.Plan, tables: frozenset[str]) -> tuple[tuple[str, str], ...]:
+    refs = {ref.partition("#")[0] for ref in tables} | {own.file_path for own in plan.featurizers.values()}
+    return tuple(sorted((ref, digest) for ref, (_, digest) in ctx.notes.files.items() if ref in refs))
 
 
 def _contents(file: SavedFile) -> tuple[int, ...]:

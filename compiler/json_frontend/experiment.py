@@ -1,8 +1,7 @@
 """One intervention on one set of rows: its runs, reads and metrics, each made when it is first needed."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from tracelang.compiler.frontend import indexing, reading, runs
 from tracelang.compiler.frontend.answers import target_ids
@@ -15,6 +14,7 @@ from tracelang.compiler.frontend.evaluator import AlreadyReported
 from tracelang.compiler.frontend.spelling import spelled
 from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table
 from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.ir.stencil import Stencil
 from tracelang.compiler.json_frontend.declarations import Declarations, column_at
 from tracelang.compiler.json_frontend.problems import unknown_name
 from tracelang.compiler.json_frontend.rules import is_generated
@@ -23,20 +23,6 @@ from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import json_plan as j
 from tracelang.grammar.json_vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
 
-T = TypeVar("T")
-
-
-def _once(make: Callable[["Experiment", str], T]) -> Callable[["Experiment", str], T]:
-    """A value is checked, used by others and saved, and is made only the first time."""
-
-    def remembered(self: "Experiment", name: str) -> T:
-        key = make.__name__, name
-        if key not in self._made:
-            self._made[key] = make(self, name)
-        return self._made[key]  # type: ignore[no-any-return]
-
-    return remembered
-
 
 class Experiment:
     def __init__(self, declared: Declarations, intervention: j.Intervention, tables: dict[str, Table], title: str):
@@ -44,7 +30,10 @@ class Experiment:
         self._ctx, self._problems, self._tables, self._title = declared.ctx, declared.problems, tables, title
         self._runs: dict[tuple[str, str, bool], RunValue] = {}
         self._building: list[str] = []
-        self._made: dict[tuple[str, str], Any] = {}
+        # A value is checked, used by others and saved, and is made only the first time.
+        self._readings: dict[str, Reading] = {}
+        self._reads: dict[str, Tensor] = {}
+        self._metrics: dict[str, Tensor] = {}
 
     def check_everything(self) -> None:
         """Also what no save needs, so that a slip there is not passed over. It costs nothing when it runs."""
@@ -71,13 +60,16 @@ class Experiment:
         if model is not None:
             self._problems.skip_if_refused(model)
         generating = bool(own.decode) and (generating or self._looks_past_prompt(name, role))
-        if (name, role, generating) not in self._runs:
-            made = self._started(role, generating)
+        made = self._runs.get((name, role, generating))
+        if made is None:
+            table, count = self._table(role), own.decode if generating else None
+            prompt = self.declared.plan.roles[role]
+            made = self.declared.once((table, count), prompt, self._started, prompt, table, count)
             if model is not None:
                 made = self._with_writes(made, name, model)
-            self._ctx.notes.run_names.setdefault(made.node, f"{name} on {role} ({self._table(role).name})")
+            self._ctx.notes.run_names.setdefault(made.node, f"{name} on {role} ({table.name})")
             self._runs[name, role, generating] = made
-        return self._runs[name, role, generating]
+        return made
 
     def _looks_past_prompt(self, name: str, role: str) -> bool:
         own = self.intervention
@@ -86,16 +78,11 @@ class Experiment:
         accesses: list[j.Read | j.Write] = [*reads, *writes]
         return any(is_generated(each.pos) for each in accesses)
 
-    def _started(self, role: str, generating: bool) -> RunValue:
-        ctx, own = self._ctx, self.declared.plan.roles[role]
-        table, count = self._table(role), self.intervention.decode if generating else None
-
-        def start() -> RunValue:
-            with self._problems.at(ctx, own.path("field")):
-                prompts = column_at(ctx, table, own.field)
-                return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
-
-        return ctx.once(("started role", table, own.field, count), start)
+    def _started(self, role: j.Role, table: Table, count: int | None) -> RunValue:
+        ctx = self._ctx
+        with self._problems.at(ctx, role.path("field")):
+            prompts = column_at(ctx, table, role.field)
+            return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
 
     def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel) -> RunValue:
         with self._problems.at(self._ctx, model.path(), of_key=True):
@@ -145,29 +132,35 @@ class Experiment:
 
     # Values
 
-    @_once
     def reading(self, name: str) -> Reading:
-        read = self.intervention.reads[name]
-        self._problems.skip_if_refused(read)
-        source = self._run(read.model, read.input)
-        return Reading(source, self._place(read, source))
+        if name not in self._readings:
+            read = self.intervention.reads[name]
+            self._problems.skip_if_refused(read)
+            source = self._run(read.model, read.input)
+            self._readings[name] = Reading(source, self._place(read, source))
+        return self._readings[name]
 
-    @_once
     def read(self, name: str) -> Tensor:
-        read, place = self.intervention.reads[name], self.reading(name)
-        with self._problems.at(self._ctx, read.path(), of_key=True):
-            return unembed(self._ctx, place) if read.view == "logits" else reading.read(self._ctx, place)
+        if name not in self._reads:
+            read, place = self.intervention.reads[name], self.reading(name)
+            with self._problems.at(self._ctx, read.path(), of_key=True):
+                self._reads[name] = (unembed if read.view == "logits" else reading.read)(self._ctx, place)
+        return self._reads[name]
 
-    @_once
     def metric(self, name: str) -> Tensor:
-        ctx, metric = self._ctx, self.intervention.metrics[name]
-        self._problems.skip_if_refused(metric)
-        with self._problems.at(ctx, metric.path("of")):
-            logits = self._logits(metric.of)
-        alike = ("answers", self._table(BASE), logits.type)
-        answers = self.declared.once(alike, metric, lambda: self._answers(metric, logits))
-        with self._problems.at(ctx, metric.path(), of_key=True):
-            return BUILTINS[metric.kind].function(ctx, logits, *answers)  # type: ignore[no-any-return]
+        if name not in self._metrics:
+            ctx, metric = self._ctx, self.intervention.metrics[name]
+            self._problems.skip_if_refused(metric)
+            with self._problems.at(ctx, metric.path("of")):
+                logits = self._logits(metric.of)
+            scoring = self.declared.once((self._table(BASE), logits.type), metric, self._scoring, metric, logits)
+            self._metrics[name] = scoring.on(ctx.graph, logits)
+        return self._metrics[name]
+
+    def _scoring(self, metric: j.Metric, logits: Tensor) -> Stencil:
+        answers = self._answers(metric, logits)
+        with self._problems.at(self._ctx, metric.path(), of_key=True):
+            return Stencil(logits, BUILTINS[metric.kind].function(self._ctx, logits, *answers))
 
     def _answers(self, metric: j.Metric, logits: Tensor) -> list[Tensor]:
         ctx, answers = self._ctx, []

@@ -12,7 +12,7 @@ from tracelang.grammar.json_sweeps import SweepPoint
 
 class Problems:
     def __init__(self, point: SweepPoint):
-        self.point = point
+        self.point, self.spans = point, point.sweeps.spans
         self.errors: list[TracelangError] = []
         self._refused: set[FieldPath] = set()
 
@@ -50,8 +50,8 @@ class _At:
     __slots__ = ("_ctx", "_outer", "_path", "_problems", "_span")
 
     def __init__(self, problems: Problems, ctx: Context, path: FieldPath, of_key: bool):
-        self._problems, self._ctx, self._path = problems, ctx, path
-        self._outer, self._span = ctx.span, problems.point.span(path, of_key=of_key)
+        self._problems, self._ctx, self._path, self._outer = problems, ctx, path, ctx.span
+        self._span = problems.spans.get((path, of_key)) or problems.point.span(path, of_key=of_key)
 
     def __enter__(self) -> Span:
         self._ctx.span = self._span
@@ -67,9 +67,10 @@ class _Attempt(_At):
     __slots__ = ()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:  # type: ignore[override]
-        _At.__exit__(self, kind, error, traceback)
         if error is None:
+            self._ctx.span = self._outer
             return False
+        _At.__exit__(self, kind, error, traceback)
         problems = self._problems
         if isinstance(error, TracelangError):
             problems.errors.append(error)

@@ -18,7 +18,7 @@ class Plans:
         sites = document.method.sites
         rest = (id(document.data), *[id(part) for part in vars(document.method).values() if part is not sites])
         if rest in self._made:
-            return self._made[rest][1].model_copy(update={"sites": sites})
+            return self._made[rest][1].with_fields({"sites": sites})
         plan = _as_plan(document, problems)
         if not problems.errors:
             self._made[rest] = document, plan

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.manifest import Point, SavedFile, Series
@@ -12,6 +13,10 @@ from tracelang.grammar import syntax as s
 
 class PointOutputs(Outputs):
     """All the points share the program's outputs, and each has a folder of its own."""
+
+    def __init__(self, ctx: Context):
+        super().__init__(ctx)
+        self._own: dict[str, Point] = {}  # by the key of a file that was made for another point: what it holds here
 
     def save_one(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
         if not isinstance(value, Tensor):
@@ -25,8 +30,8 @@ class PointOutputs(Outputs):
         # The checks see only the value's type and the paths so far, which most points have in common.
         alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
         key, file, folders = self.ctx.once(alike, first_time)
-        name, axes, _, span = file.series[0]
-        self.files[key] = _with(file, file.path, (Series(name, axes, (self._point((), value),), span),))
+        self.files[key] = file
+        self._own[key] = self._point((), value)
         self._folders |= folders
 
     def _save_checked(self, save: j.Save, value: Any, site: str | None, value_span: Span, path_span: Span) -> None:
@@ -45,20 +50,16 @@ class PointOutputs(Outputs):
 
     def take_files(self, folder: str) -> list[SavedFile]:
         """Those saved since the last call, moved into this folder."""
-        files = [_moved(file, folder) if folder else file for file in self.files.values()]
+        files = [_moved(file, self._own.pop(key, None), folder) for key, file in self.files.items()]
         self.files.clear()
         self._folders.clear()
         return files
 
 
-def _moved(file: SavedFile, folder: str) -> SavedFile:
-    # The warnings about a sweep's results tell its points apart by `at`. Points that share their work count as one.
-    series = [
-        Series(name, axes, tuple([Point((output,), output, layout) for _, output, layout in points]), span)
-        for name, axes, points, span in file.series
-    ]
-    return _with(file, f"{folder}/{file.path}", tuple(series))
-
-
-def _with(file: SavedFile, path: str, series: tuple[Series, ...]) -> SavedFile:
-    return SavedFile(path, series, *file[2:])
+def _moved(file: SavedFile, own: Point | None, folder: str) -> SavedFile:
+    series = []
+    for name, axes, (point,), span in file.series:
+        _, output, layout = own or point
+        # The warnings about a sweep's results tell its points apart by `at`. Points that share their work count as one.
+        series.append(Series(name, axes, (Point((output,) if folder else (), output, layout),), span))
+    return SavedFile(f"{folder}/{file.path}" if folder else file.path, tuple(series), *file[2:])

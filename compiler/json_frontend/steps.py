@@ -26,11 +26,11 @@ from tracelang.grammar.json_vocabulary import IDENTITY, TRAIN_EVAL, TRAIN_LOSS
 
 class Steps:
     def __init__(self, declared: Declarations, outputs: PointOutputs):
-        self.files_read = {own.file_path for own in declared.plan.featurizers.values() if own.file_path}
+        self.tables_read: set[str] = set()  # as they are written, with any split
         self.held_out_saves: set[Span] = set()
         self._declared, self._outputs = declared, outputs
         self._ctx, self._plan, self._problems = declared.ctx, declared.plan, declared.problems
-        self._sites = dict(declared.once("homes", self._plan.interventions, lambda: featurizer_sites(self._plan)))
+        self._sites = dict(declared.once("homes", self._plan.interventions, featurizer_sites, self._plan))
         self._awaited: dict[str, str] = {}  # by featurizer: the step, still to come, that first fits it
 
     def compile(self) -> None:
@@ -43,7 +43,8 @@ class Steps:
             if type(step) is j.Fit:
                 self._awaited |= dict.fromkeys(step.params, title)
         for title, step in plan.steps.items():
-            self._awaited = {name: fitter for name, fitter in self._awaited.items() if fitter != title}
+            if self._awaited:
+                self._awaited = {name: fitter for name, fitter in self._awaited.items() if fitter != title}
             with attempt(ctx, step.path(), of_key=True):
                 if isinstance(step, j.Observe):
                     self._observe(step, title)
@@ -65,8 +66,8 @@ class Steps:
         intervention = next(iter(known.values())) if step.intervention is None else known[step.intervention]
         if self._awaited:
             self._check_fitted([each.featurizer for each in accesses(intervention)])
-        tables = self._declared.once(("tables", *self._plan.roles), rows, lambda: self._tables(rows))
-        self.files_read.update([ref.partition("#")[0] for ref in rows.rows.values()])
+        tables = self._declared.once(("tables", *self._plan.roles), rows, self._tables, rows)
+        self.tables_read.update(rows.rows.values())
         experiment = Experiment(self._declared, intervention, tables, title)
         experiment.check_everything()
         return experiment

@@ -1,11 +1,11 @@
 """Each point of a sweep as the format's classes. Points share one object for each part that they agree on.
 
-So a part is validated once for each value that it takes, and what is worked out from it can be kept by its identity.
+So a field is validated once for each of its values, and what is worked out from a part can be kept by its identity.
 """
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -26,8 +26,10 @@ class TypedPoints:
 
     def at(self, point: SweepPoint) -> Plan | Protocol | list[TracelangError]:
         if self._document is not None:
-            with suppress(pydantic.ValidationError):  # it is wrong, or of another `kind`: the whole will tell
+            try:
                 return self._document.at(point)  # type: ignore[no-any-return]
+            except pydantic.ValidationError:  # it is wrong, or of another `kind`: the whole will tell
+                pass
         document = typed(point, self._format)
         if self._document is None and point.chosen and not isinstance(document, list):
             self._document = _varying(document, (), list(point.chosen))
@@ -35,32 +37,17 @@ class TypedPoints:
 
 
 class _Varying:
-    """A part, table or list that holds sweeps. Without `children`, it is a part that is validated afresh."""
+    """A value that holds sweeps. It is made once for each choice of theirs."""
 
-    def __init__(self, like: Any, path: FieldPath, sweeps: Sequence[FieldPath], children: dict[Any, "_Varying"]):
-        self._like, self._path, self._children = like, path, children
-        self._choice = itemgetter(*sweeps)
+    def __init__(self, sweeps: Sequence[FieldPath], make: Callable[[SweepPoint], Any]):
+        self._choice, self._make = itemgetter(*sweeps), make
         self._made: dict[Any, Any] = {}
 
     def at(self, point: SweepPoint) -> Any:
         choice = self._choice(point.chosen)
         if choice not in self._made:
-            self._made[choice] = self._assembled(point) if self._children else self._validated(point)
+            self._made[choice] = self._make(point)
         return self._made[choice]
-
-    def _validated(self, point: SweepPoint) -> Part:
-        text = with_integers(json.dumps(point.value_at(self._path)))
-        part: Part = type(self._like).model_validate_json(text, strict=True)
-        record_paths(part, self._path)
-        return part
-
-    def _assembled(self, point: SweepPoint) -> Any:
-        children = {step: child.at(point) for step, child in self._children.items()}
-        if isinstance(self._like, dict):
-            return self._like | children
-        if isinstance(self._like, list):
-            return [children.get(at, item) for at, item in enumerate(self._like)]
-        return self._like.model_copy(update=children).written_at(self._path)
 
 
 def _varying(value: Any, path: FieldPath, sweeps: Sequence[FieldPath]) -> _Varying | None:
@@ -71,7 +58,30 @@ def _varying(value: Any, path: FieldPath, sweeps: Sequence[FieldPath]) -> _Varyi
     by_step: dict[Any, list[FieldPath]] = {}
     for sweep in sweeps:
         by_step.setdefault(sweep[len(path)], []).append(sweep)
-    children = {step: child for step, own in by_step.items() if (child := _varying(inside[step], (*path, step), own))}
-    if len(children) == len(by_step):
-        return _Varying(value, path, sweeps, children)
-    return _Varying(value, path, sweeps, {}) if isinstance(value, Part) else None
+    children = {}
+    for step, own in by_step.items():
+        if child := _varying(inside[step], (*path, step), own):
+            children[step] = child
+        elif isinstance(value, Part):
+            children[step] = _Varying(own, partial(_validated_field, type(value), path, step))
+        else:
+            return None
+    return _Varying(sweeps, partial(_assembled, value, children))
+
+
+def _validated_field(kind: type[Part], path: FieldPath, name: str, point: SweepPoint) -> Any:
+    """No field's value bears on how another is validated, so this holds at each point that makes the same choice."""
+    part = kind.model_validate_json(with_integers(json.dumps(point.value_at(path))), strict=True)
+    record_paths(part, path)
+    return getattr(part, name)
+
+
+def _assembled(like: Any, children: dict[Any, _Varying], point: SweepPoint) -> Any:
+    changed = {}
+    for step, child in children.items():
+        changed[step] = child.at(point)
+    if type(like) is dict:
+        return like | changed
+    if type(like) is list:
+        return [changed.get(at, item) for at, item in enumerate(like)]
+    return like.with_fields(changed)

@@ -78,7 +78,7 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
     """A cone for each causal run, and for each base that had to be added."""
     layers, repeated = model.layers, repeats(nodes)
     wanted: dict[Run, list[Cells]] = {}
-    reads: list[Read | Gradient] = of_kind(nodes, Read, Gradient)
+    reads: Sequence[Read | Gradient] = of_kind(nodes, Read, Gradient)
     for read in reads:
         run = read.run
         if run.causal and (model.declared or not run.generation):

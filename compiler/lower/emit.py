@@ -90,7 +90,7 @@ class _Emitter:
             latest[node] = last
             if node in results or (last and ir.is_small(node)):
                 goals[last].append(node)
-        return walk(itertools.chain.from_iterable(goals), self.needs)
+        return ir.Indexed(walk(itertools.chain.from_iterable(goals), self.needs))
 
     def cells(self, node: Node) -> int:
         """Of a value, or of what a base run keeps."""
