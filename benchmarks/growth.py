@@ -12,6 +12,8 @@ SIZES = [
     ("neuron_sweep", "neurons", 10, 100),
     ("harvest", "rows", 1000, 10000),
     ("across_rows", "rows", 1000, 10000),
+    ("top_examples", "rows", 1000, 10000),
+    ("long_fit", "rows", 100, 1000),
 ]
 
 

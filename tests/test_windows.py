@@ -1,6 +1,7 @@
 """Rows that go through a window at a time, and results that wait on disk."""
 
 import gc
+import json
 from unittest import mock
 
 import numpy as np
@@ -12,8 +13,9 @@ from test_optimizer import documents
 
 from tracelang.compiler.program import Forward, Windows
 from tracelang.runtime.core.forwards import Forwards
-from tracelang.runtime.core.gathering import Joined
+from tracelang.runtime.core.lanes import ShelvedKept
 from tracelang.runtime.core.schedule import Budget, planned_work
+from tracelang.runtime.core.shelves import InMemory, Joined, JoinedTensor
 from tracelang.runtime.saves.spool import Spool
 
 
@@ -106,6 +108,47 @@ def test_an_operation_across_rows_takes_them_window_by_window(lab, cramped, valu
         assert [row.get(name) for row in got.table()] == [row.get(name) for row in plain.table()]
 
 
+@pytest.mark.parametrize("k", [0, 3, 1000])
+@pytest.mark.parametrize("over", [["row"], ["row", "token"], ["layer", "row"], ["layer", "row", "token", "feature"]])
+def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, cramped, k, over):
+    got = lab.run(f"""
+        x = clamp(run(random_tokens(rows=7, n=4, seed=0)).block_output[layers] * 50, -1, 1)
+        save x, marks=top(x, {k}, over={json.dumps(over)}) to "x.safetensors"
+    """)
+    assert [each.op for stage in stages(got) for each in stage.pooled] == ["top"]
+    axes = [["layer", "row", "token", "feature"].index(name) for name in over]
+    x, marks = (got[name].movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)) for name in ("x", "marks"))
+    assert 0.1 < (x == 1).float().mean() < 0.9  # so that there are ties, and cells that lose
+    for cells, own in zip(x.reshape(-1, x.shape[-1]).tolist(), marks.reshape(-1, x.shape[-1])):
+        best = sorted(range(len(cells)), key=lambda at, cells=cells: (-cells[at], at))[:k]
+        assert own.nonzero().flatten().tolist() == sorted(best)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        'where(x, top(x, 2, over=["row", "token"]))',
+        'top(some, 3, over=["token", "row"])',
+        'top(where(lost, lost > 0), 2, over="row")',
+        'top(pattern, 4, over=["row", "key"])',
+        'top(log(x @ -1), 1, over="row")',
+        'top(entropy(run(clean) { mlp_output[l] <- 0 }), 3, over=["row", l])',
+    ],
+)
+def test_top_in_windows_keeps_holes_and_what_a_nan_spoils(lab, cramped, value):
+    got = lab.both(f'{PRELUDE}sweep l in layers\nsave v={value} to "v.json"')
+    assert "top" in {each.op for stage in stages(got) for each in stage.pooled}
+
+
+def test_a_state_that_grows_between_windows_keeps_its_earlier_rows(monkeypatch):
+    monkeypatch.setattr("tracelang.runtime.core.shelves._CELLS_AT_ONCE", 4)
+    joined = JoinedTensor(5, 1, InMemory)
+    joined.add(torch.tensor([[1, 2, 3]]), 3)
+    joined.add(torch.tensor([[4], [5]]), 1)
+    joined.add(torch.tensor([[6]]), 1)
+    assert joined.shelf.whole().tolist() == [[1, 2, 3, 4, 6], [1, 2, 3, 5, 6]]
+
+
 def test_pca_in_windows_is_that_of_all_the_rows(lab, cramped):
     got = lab.run("""
         x = run(random_tokens(rows=12, n=9, seed=0)).block_output[1]
@@ -156,6 +199,28 @@ def test_a_fit_keeps_its_base_whole(lab, cramped):
     assert stages(got)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_large_base_of_a_fit_waits_on_disk_and_trains_the_same(lab, cli, monkeypatch, dtype):
+    document = lab.write(
+        """
+        push = param(d_model)
+        def pushed(by) = run(rows.clean) { block_output[0] @ -1 <- it + by }
+        learned = fit(push, minimize=entropy(pushed(push)), epochs=2, pairs=3, lr=0.01)
+        save learned, after=entropy(pushed(learned)) to "x.safetensors"
+        save text=run(rows.clean, generate=2) { block_output[0] @ prompt[-1] <- it + learned }.text to "x.json"
+        """,
+        options=f'dtype="{dtype}"',
+    )
+    assert cli("run", document, "--out", lab.folder / "memory").status == 0
+    monkeypatch.setattr("tracelang.runtime.core.forwards._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
+    with mock.patch.object(ShelvedKept, "take", autospec=True, side_effect=ShelvedKept.take) as take:
+        assert cli("run", document, "--out", lab.folder / "disk").status == 0
+    assert {call.args[1][0] for call in take.call_args_list} == {"stream", "keys", "values"}
+    for name in ("x.safetensors", "x.json"):
+        assert (lab.folder / "memory" / name).read_bytes() == (lab.folder / "disk" / name).read_bytes()
+
+
 @settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(document=documents())
 def test_random_documents_agree_in_windows(lab, cramped, document):
@@ -183,6 +248,7 @@ def test_results_that_wait_on_disk_give_the_same_files(lab, cli, cramped, monkey
 sweep t in [1, 2]
 save a=stack([x, some], "which"), b=clean.block_output[0] @ prompt[t:], c=top_tokens(clean.logits, 2) to "x.safetensors"
 save d=shuffle(x @ -1, seed=0) + x, e=x * mean(norm(x @ -1), by=rows.kind) to "y.safetensors"
+save f=where(x, top(x, 2, over=["row", "token"])), g=top(where(x, x > 0), 1) to "z.safetensors"
 save lost to "x.csv", "x.parquet"
 """)
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
@@ -196,7 +262,7 @@ save lost to "x.csv", "x.parquet"
 def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
     monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
     spool, whole = Spool(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
-    shelves = [spool.shelf((3, 5, 4), axis) for axis in (0, 1)]
+    shelves = [spool.shelf((3, 5, 4), axis, "float32") for axis in (0, 1)]
     for axis, shelf in enumerate(shelves):
         for first, part in zip((0, 2), whole.tensor_split([2], axis)):
             shelf.put(first, part)

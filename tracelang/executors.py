@@ -16,9 +16,9 @@ from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.program import Program
 from tracelang.engine_names import check_engine
 from tracelang.errors import refusal
-from tracelang.runtime.core.gathering import InMemory, NewShelf
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import planned_work
+from tracelang.runtime.core.shelves import InMemory, NewShelf
 from tracelang.runtime.core.values import Refused, Value
 from tracelang.runtime.engines.hooks import hooks_engine
 from tracelang.runtime.engines.loading import DTYPES, budget_for, load_model, resolve_device_map

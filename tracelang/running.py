@@ -12,8 +12,8 @@ from tracelang.compiler.checked import Checked
 from tracelang.compiler.program import Program
 from tracelang.errors import Diagnostic
 from tracelang.executors import Executor, RunOptions, open_executor
-from tracelang.runtime.core.gathering import InMemory, NewShelf
 from tracelang.runtime.core.interpreter import Outcome
+from tracelang.runtime.core.shelves import InMemory, NewShelf
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.findings import findings

@@ -16,9 +16,9 @@ from tracelang.compiler.lower.pieces import Pieces, with_held
 from tracelang.compiler.program import ELIGIBLE, Program
 from tracelang.errors import Span, refusal
 from tracelang.runtime.core.engine import Engine
-from tracelang.runtime.core.gathering import NewShelf
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import Budget
+from tracelang.runtime.core.shelves import NewShelf
 from tracelang.runtime.core.values import Value
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.results import Piece

@@ -36,6 +36,7 @@ _ROW_BY_ROW = frozenset({
     "norm", "dot", "softmax", "final_norm", "frozen_norm", "head", "head_column", "head_metric", "metric",
     "unembedding", "matmul", "join_heads", "split_heads", "scatter", "keep_top",
 })  # fmt: skip
+_OVER_NAMES = ("reduce", "top")  # their second option names the dimensions that they pool
 
 
 @dataclass
@@ -137,7 +138,7 @@ def _separate_rows(node: Node) -> int:
     if isinstance(node, Op):
         is_separate = (
             node.name in _ROW_BY_ROW
-            or (node.name in ("reduce", "top") and "row" not in node.options[1])
+            or (node.name in _OVER_NAMES and "row" not in node.options[1])
             or (node.name in ("pick", "argmax") and node.options[0] != "row")
         )
         return node.type.row_count if is_separate else 0
@@ -150,7 +151,7 @@ def _pools_rows(node: Node) -> bool:
     """Whether the interpreter can be given the operand a window at a time."""
     if not isinstance(node, Op):
         return False
-    return "row" in node.options[1] if node.name == "reduce" else node.name in ("reduce_groups", "pca", "shuffle")
+    return "row" in node.options[1] if node.name in _OVER_NAMES else node.name in ("reduce_groups", "pca", "shuffle")
 
 
 def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> int:

@@ -9,11 +9,14 @@ from tracelang.compiler.program import FROM_TOKENS, Capture, Forward, ModelSpec,
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended, new_cache
-from tracelang.runtime.core.lanes import Kept, PackedLanes, Sink
+from tracelang.runtime.core.lanes import Kept, PackedLanes, ShelvedKept, Sink
 from tracelang.runtime.core.regions import Buffer, Geometry
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
+from tracelang.runtime.core.shelves import InMemory, NewShelf
 from tracelang.runtime.core.taps import BatchTaps, Buffers, fill_generated
 from tracelang.runtime.core.values import integers
+
+_MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -23,8 +26,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Forwards:
-    def __init__(self, engine: Engine, model: ModelSpec, budget: Budget, progress: Callable[[int], object]):
+    def __init__(
+        self, engine: Engine, model: ModelSpec, budget: Budget, progress: Callable[[int], object], new_shelf: NewShelf
+    ):
         self.engine, self.model, self.budget, self.progress = engine, model, budget, progress
+        self.new_shelf = new_shelf
         self.geometry = Geometry(engine.device)
         self.work = {"model_calls": 0, "block_tokens": 0}
 
@@ -35,14 +41,21 @@ class Forwards:
     def run(self, forwards: Sequence[Forward], frame: Frame) -> None:
         buffers: Buffers = {}
         for forward in forwards:
-            frame.values[forward.out] = None
-            if forward.keep and forward.rectangle:
-                sizes = {row: forward.rectangle.stops[row] for row in rows_of(forward, frame.rows)}
-                frame.values[forward.out] = Kept(sizes, forward.keep)
+            frame.values[forward.out] = self._kept(forward, frame)
             buffers |= self.buffers(forward.captures, forward, frame)
         for batch in pack(forwards, frame.rows, self.budget, self.model.layers):
             self._batch_or_halves(batch, frame, buffers)
         frame.values.update({slot: buffer.value() for slot, buffer in buffers.items()})
+
+    def _kept(self, forward: Forward, frame: Frame) -> Kept | None:
+        if not forward.keep or not forward.rectangle:
+            return None
+        sizes = {row: forward.rectangle.stops[row] for row in rows_of(forward, frame.rows)}
+        # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
+        is_large = frame.rows is None and len(sizes) > 1 and forward.cells > _MOST_IN_MEMORY
+        if is_large and self.new_shelf is not InMemory:
+            return ShelvedKept(sizes, forward.keep, self.new_shelf)
+        return Kept(sizes, forward.keep)
 
     def _batch_or_halves(self, lanes: list[Lane], frame: Frame, buffers: Buffers) -> None:
         try:

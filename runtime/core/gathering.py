@@ -1,4 +1,4 @@
-"""Puts together what each window of rows gives."""
+"""The operations across rows, given a window of rows at a time."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -7,51 +7,21 @@ import torch
 from torch import Tensor
 
 from tracelang.compiler.program import ABSENT, ELIGIBLE, Compute, Missing, PerRow
-from tracelang.runtime.core.groups import group_of_each_row, rows_first, shuffled, spread
+from tracelang.runtime.core.groups import at_least_one, group_of_each_row, rows_first, shuffled, spread, usable_rows
 from tracelang.runtime.core.linear import eligible_vectors, principal_directions
-from tracelang.runtime.core.reductions import Summary, concluded, counted, filled_missing_rows, pooled, summarized
-from tracelang.runtime.core.values import (
-    CPU,
-    Deferred,
-    Value,
-    eligible,
-    integers,
-    select,
-    stretched,
-    transformed,
+from tracelang.runtime.core.pointwise import truth
+from tracelang.runtime.core.reductions import (
+    Summary,
+    concluded,
+    counted,
+    descending,
+    filled_missing_rows,
+    pooled,
+    ranked,
+    summarized,
 )
-
-
-class Shelf(Protocol):
-    """Room for one tensor, which arrives in parts along one axis."""
-
-    def put(self, first: int, part: Tensor) -> None: ...
-
-    def whole(self) -> Any:
-        """A tensor, or an array that is mapped from a file."""
-
-    def take(self, places: Tensor) -> Any:
-        """A copy of these places along the axis."""
-
-
-NewShelf = Callable[[tuple[int, ...], int], Shelf]  # from the shape and that axis
-
-
-class InMemory:
-    def __init__(self, shape: tuple[int, ...], axis: int):
-        self.shape, self.axis = shape, axis
-        self.data: Any = None
-
-    def put(self, first: int, part: Tensor) -> None:
-        if self.data is None:
-            self.data = part.new_empty(self.shape)
-        self.data.narrow(self.axis, first, part.shape[self.axis]).copy_(part)
-
-    def whole(self) -> Any:
-        return self.data
-
-    def take(self, places: Tensor) -> Any:
-        return self.data.index_select(self.axis, places)
+from tracelang.runtime.core.shelves import Joined, JoinedTensor, NewShelf
+from tracelang.runtime.core.values import Deferred, Value, eligible, integers, select, stretched, transformed
 
 
 class Gatherer(Protocol):
@@ -67,56 +37,75 @@ def gatherer_for(across_rows: Compute, rows: int, new_shelf: NewShelf) -> Gather
         "reduce_groups": lambda: _PooledByGroup(*across_rows.options),
         "pca": lambda: _Principal(*across_rows.options),
         "shuffle": lambda: _Shuffled(Joined(rows, new_shelf), *across_rows.options),
+        "top": lambda: _Top(rows, new_shelf, *across_rows.options),
     }
     return makers[across_rows.op]()
-
-
-class Joined:
-    """The windows' rows, end to end. Room is taken once: small tensors kept from each window would pin the heap."""
-
-    def __init__(self, rows: int, new_shelf: NewShelf):
-        self.rows, self.new_shelf, self.filled = rows, new_shelf, 0
-        self.beside: dict[str, Tensor] = {}  # the state, and any extras
-
-    def add(self, value: Value, count: int) -> None:
-        self.dims, self.device, axis = value.dims, value.data.device, value.dims.index("row")
-
-        def for_all_rows(part: Tensor) -> tuple[int, ...]:
-            return *part.shape[:axis], self.rows, *part.shape[axis + 1 :]
-
-        if not self.filled:
-            self.shelf = self.new_shelf(for_all_rows(value.data), axis)
-        self.shelf.put(self.filled, stretched(value.data.to(CPU), axis, count))
-        for name, part in {"state": value.state, **value.extras}.items():
-            whole = self.beside[name] if self.filled else part.new_zeros(for_all_rows(part))
-            # It may broadcast along a dimension in one window, and not in the next.
-            self.beside[name] = whole = whole.expand(list(map(max, whole.shape, for_all_rows(part)))).contiguous()
-            whole.narrow(axis, self.filled, count).copy_(part)
-        self.filled += count
-
-    def shelved(self) -> Value:
-        """With its data still on the shelf."""
-        extras = dict(self.beside)
-        return Value(self.dims, self.shelf.whole(), extras.pop("state"), extras)
-
-    def take(self, rows: Tensor) -> Value:
-        axis, data = self.dims.index("row"), torch.as_tensor(self.shelf.take(rows), device=self.device)
-        extras = {name: each.index_select(axis, rows.to(each.device)) for name, each in self.beside.items()}
-        return Value(self.dims, data, extras.pop("state"), extras)
-
-    def value(self) -> Deferred:
-        return Deferred(self.rows, self.take)
 
 
 class _Shuffled:
     def __init__(self, joined: Joined, seed: int, groups: PerRow, ungrouped: Missing):
         self.joined, self.options = joined, (seed, groups, ungrouped)
+        self.usable: list[bool] = []
 
     def add(self, value: Value, count: int) -> None:
-        self.joined.add(rows_first(value), count)
+        value = _every_row(value, count)
+        self.joined.add(value, count)
+        self.usable += usable_rows(value)
 
     def value(self) -> Deferred:
-        return shuffled(self.joined.take, self.joined.beside["state"], *self.options)
+        return shuffled(self.joined.take, self.usable, *self.options)
+
+
+class _Top:
+    """Keeps the best `k` so far, each with its place among all the cells that it competes with."""
+
+    def __init__(self, rows: int, new_shelf: NewShelf, k: int, names: tuple[str, ...]):
+        self.rows, self.k, self.names = rows, k, names
+        self.states = JoinedTensor(rows, 0, new_shelf)
+        self.best: Any = None
+
+    def add(self, value: Value, count: int) -> None:
+        value = _every_row(value, count)
+        self.dims, self.sizes = value.dims, dict(zip(value.dims, value.data.shape))
+        self.kept, data, state = pooled(value, self.names)
+        scores, spoiled = ranked(data, state == ELIGIBLE)
+        rows = torch.arange(count, device=data.device) + self.states.filled
+        places = self._places(rows).expand(scores.shape)
+        scores, places = self._best_of(scores, places)
+        if self.best is not None:
+            scores, places = torch.cat([self.best[0], scores], -1), torch.cat([self.best[1], places], -1)
+            places, order = places.sort(-1)
+            scores, places = self._best_of(scores.gather(-1, order), places)
+            spoiled = spoiled | self.best[2]
+        self.best = scores, places, spoiled
+        self.states.add(value.state, count)
+
+    def _best_of(self, scores: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        order = descending(scores)[..., : self.k]
+        return scores.gather(-1, order), places.gather(-1, order)
+
+    def _places(self, rows: Tensor) -> Tensor:
+        """Of these rows' cells, were all the rows pooled at once."""
+        places = rows.new_zeros(1)
+        for name in self.names:
+            size = self.rows if name == "row" else self.sizes[name]
+            own = rows if name == "row" else torch.arange(size, device=rows.device)
+            places = (places[:, None] * size + own).flatten()
+        return places
+
+    def value(self) -> Deferred:
+        _, best, spoiled = self.best
+        chosen = torch.nn.functional.pad(best.sort(-1).values, (0, 1), value=torch.iinfo(best.dtype).max // 2)
+        dims = (*self.kept, *self.names)
+
+        def take(rows: Tensor) -> Value:
+            places = self._places(rows.to(best.device)).expand(*best.shape[:-1], -1).contiguous()
+            marks = truth(chosen.gather(-1, torch.searchsorted(chosen, places)) == places, spoiled)
+            shape = [len(rows) if name == "row" else self.sizes[name] for name in dims]
+            state = self.states.take(rows).permute([self.dims.index(name) for name in dims])
+            return Value(dims, marks.reshape(shape), state, {})
+
+        return Deferred(self.rows, take)
 
 
 class Pooled:
@@ -157,7 +146,7 @@ class _PooledByGroup:
     def __init__(self, kind: str, names: tuple[str, ...], groups: PerRow, ungrouped: Missing):
         self.groups, self.ungrouped, self.filled = groups, ungrouped, 0
         self.group_of = group_of_each_row(groups)
-        self.pools = [Pooled(kind, names) for _ in range(max(len(groups), 1))]
+        self.pools = [Pooled(kind, names) for _ in at_least_one(groups)]
 
     def add(self, value: Value, count: int) -> None:
         value = _every_row(value, count)

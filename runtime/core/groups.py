@@ -44,9 +44,13 @@ def _drawn(take: Take, sources: list[int], missing: Missing) -> Deferred:
     return Deferred(len(sources), draw)
 
 
-def group_of_each_row(groups: PerRow) -> dict[int, int]:
+def at_least_one(groups: PerRow) -> PerRow:
     """With no group at all, the first row stands in, to give the result its shape."""
-    return {row: at for at, group in enumerate(groups or ((0,),)) for row in group}
+    return groups or ((0,),)
+
+
+def group_of_each_row(groups: PerRow) -> dict[int, int]:
+    return {row: at for at, group in enumerate(at_least_one(groups)) for row in group}
 
 
 def spread(results: Sequence[Value], groups: PerRow, ungrouped: Missing, rows: int) -> Deferred:
@@ -65,12 +69,15 @@ def reduce_groups(
     engine: Engine, args: list[Value], kind: str, names: tuple[str, ...], groups: PerRow, ungrouped: Missing
 ) -> Value:
     value = rows_first(args[0])
-    results = [reduce(engine, [select(value, "row", integers(group))], kind, names) for group in groups or ((0,),)]
+    results = [reduce(engine, [select(value, "row", integers(group))], kind, names) for group in at_least_one(groups)]
     return made_whole(spread(results, groups, ungrouped, len(value.data)))  # type: ignore[no-any-return]
 
 
-def shuffled(take: Take, state: Tensor, seed: int, groups: PerRow, ungrouped: Missing) -> Deferred:
-    usable = (state == ELIGIBLE).reshape(len(state), -1).any(1).tolist()
+def usable_rows(value: Value) -> list[bool]:
+    return (value.state == ELIGIBLE).reshape(len(value.state), -1).any(1).tolist()
+
+
+def shuffled(take: Take, usable: list[bool], seed: int, groups: PerRow, ungrouped: Missing) -> Deferred:
     sources = list(range(len(usable)))
     alone: list[tuple[int, int]] = []
     for group in groups:
@@ -85,7 +92,7 @@ def shuffled(take: Take, state: Tensor, seed: int, groups: PerRow, ungrouped: Mi
 
 def shuffle(_: Engine, args: list[Value], seed: int, groups: PerRow, ungrouped: Missing) -> Value:
     value = rows_first(args[0])
-    drawn = shuffled(lambda rows: select(value, "row", rows), value.state, seed, groups, ungrouped)
+    drawn = shuffled(lambda rows: select(value, "row", rows), usable_rows(value), seed, groups, ungrouped)
     return made_whole(drawn)  # type: ignore[no-any-return]
 
 

@@ -9,11 +9,12 @@ from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, 
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.forwards import Forwards, is_out_of_memory
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.gathering import InMemory, Joined, NewShelf, gatherer_for
+from tracelang.runtime.core.gathering import gatherer_for
 from tracelang.runtime.core.operations import compute_together
 from tracelang.runtime.core.schedule import Budget, Step, pack, schedule, schedule_window, windows_of
+from tracelang.runtime.core.shelves import InMemory, Joined, NewShelf, few_at_a_time
 from tracelang.runtime.core.training import train
-from tracelang.runtime.core.values import CPU, Refused, Value, arrange, made_whole, refuse, transformed
+from tracelang.runtime.core.values import CPU, Deferred, Refused, Value, arrange, integers, refuse, transformed
 
 _LEAST_SHELVED = 1 << 14  # numbers
 
@@ -52,7 +53,7 @@ def execute(
 class _Interpreter:
     def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress, new_shelf: NewShelf):
         self.program, self.engine, self.budget, self.progress = program, engine, budget, progress
-        self.forwards = Forwards(engine, program.model, budget, progress.update)
+        self.forwards = Forwards(engine, program.model, budget, progress.update, new_shelf)
         self.schedules: dict[int, list[Step]] = {}
         self.new_shelf = new_shelf
         self.wanted = {output.slot: output.dims for output in program.outputs}
@@ -65,7 +66,7 @@ class _Interpreter:
             for slot in step.frees:
                 value = frame.values.pop(slot)
                 if slot in self.wanted:
-                    self.results[slot] = self._shelved(self._as_result(slot, made_whole(value)))
+                    self.results[slot] = self._shelved(slot, value)
         work = self.forwards.work | {"naive_block_tokens": program.naive_block_tokens}
         return Outcome([self.results[output.slot] for output in program.outputs], self.engine.texts, work, None)
 
@@ -73,10 +74,16 @@ class _Interpreter:
         """Copied, since a view would keep its whole fused batch alive."""
         return transformed(arrange(value, self.wanted[slot]), self.wanted[slot], lambda t: t.to(CPU, copy=True))
 
-    def _shelved(self, value: Value) -> Value:
+    def _shelved(self, slot: int, value: Value | Deferred) -> Value:
+        if isinstance(value, Deferred):
+            joined = Joined(value.rows, self.new_shelf)
+            for rows in few_at_a_time(value.rows, value.take(integers([0])).data.numel()):
+                joined.add(self._as_result(slot, value.take(rows)), len(rows))
+            return joined.shelved()
+        value = self._as_result(slot, value)
         if value.data.numel() < _LEAST_SHELVED:
             return value
-        shelf = self.new_shelf(tuple(value.data.shape), 0)
+        shelf = self.new_shelf(tuple(value.data.shape), 0, "float32")
         shelf.put(0, value.data)
         return value._replace(data=shelf.whole())
 

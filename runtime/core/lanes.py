@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tracelang.compiler.program import Keep
 from tracelang.runtime.core.schedule import Lane, shared_cells
+from tracelang.runtime.core.shelves import NewShelf, Shelf
 from tracelang.runtime.core.values import CPU, integers
 
 _BUNDLE_TOKENS = 32
@@ -39,6 +40,27 @@ class Kept:
 
     def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
         return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
+
+
+class ShelvedKept(Kept):
+    """On shelves, in fp32, which holds every narrower dtype exactly. Each of `tensors` is an empty one of its kind."""
+
+    def __init__(self, sizes: dict[Any, int], keep: Keep, new_shelf: NewShelf):
+        Kept.__init__(self, sizes, keep)
+        self.new_shelf = new_shelf
+        self.shelves: dict[tuple[str, int], Shelf] = {}
+
+    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
+        if name not in self.tensors:
+            self.tensors[name] = flat.new_empty(0)
+            self.shelves[name] = self.new_shelf((self.size, *flat.shape[1:]), 0, "float32")
+        gaps = ((cells.diff() != 1).nonzero()[:, 0] + 1).tolist()
+        for stretch, part in zip(cells.tensor_split(gaps), flat.to(CPU, torch.float32).tensor_split(gaps)):
+            self.shelves[name].put(int(stretch[0]), part)
+
+    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
+        like = self.tensors[name]
+        return torch.as_tensor(self.shelves[name].take(cells.to(CPU)), dtype=like.dtype, device=like.device)
 
 
 class Shared(NamedTuple):

@@ -70,25 +70,28 @@ def reduce(_: Engine, args: list[Value], kind: str, names: tuple[str, ...]) -> V
     return _counted(dims, concluded(kind, summarized(kind, data, state == ELIGIBLE)), state)
 
 
-def _descending(data: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Places along the last dimension, eligible ones first and ties to the earliest; and where a NaN spoils them."""
-    lowest = torch.finfo(data.dtype).min
-    order = torch.where(counts, data.clamp(min=lowest), -math.inf).argsort(dim=-1, descending=True, stable=True)
-    return order, (data.isnan() & counts).any(-1, keepdim=True)
+def ranked(data: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Scores that put the eligible cells first along the last dimension, and where a NaN spoils them."""
+    scores = torch.where(counts, data.clamp(min=torch.finfo(data.dtype).min), -math.inf)
+    return scores, (data.isnan() & counts).any(-1, keepdim=True)
+
+
+def descending(scores: Tensor) -> Tensor:
+    """Ties go to the earliest."""
+    return scores.argsort(dim=-1, descending=True, stable=True)
 
 
 def argmax(_: Engine, args: list[Value], name: str) -> Value:
     value, labels = align(args, (name,))
     dims, data, state = pooled(value, (name,))
-    counts = state == ELIGIBLE
-    best = torch.where(counts, data.clamp(min=torch.finfo(data.dtype).min), -math.inf).argmax(-1, keepdim=True)
-    spoiled = (data.isnan() & counts).any(-1)
-    return _counted(dims, labels.data.take_along_dim(best, -1)[..., 0].masked_fill(spoiled, math.nan), state)
+    scores, spoiled = ranked(data, state == ELIGIBLE)
+    best = labels.data.take_along_dim(scores.argmax(-1, keepdim=True), -1)
+    return _counted(dims, best.masked_fill(spoiled, math.nan)[..., 0], state)
 
 
 def top(_: Engine, args: list[Value], k: int, names: tuple[str, ...]) -> Value:
     dims, data, state = pooled(args[0], names)
-    order, spoiled = _descending(data, state == ELIGIBLE)
-    marks = torch.zeros_like(order, dtype=torch.bool).scatter(-1, order[..., :k], True)
+    scores, spoiled = ranked(data, state == ELIGIBLE)
+    marks = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, descending(scores)[..., :k], True)
     value = arrange(args[0], (*dims, *names))
     return Value(value.dims, truth(marks, spoiled).reshape(value.data.shape), value.state, {})

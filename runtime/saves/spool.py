@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from tracelang.errors import refusal
 Array = NDArray[Any]
 
 _CHUNK_CELLS = 1 << 20
-_MOST_IN_MEMORY = 1 << 23  # numbers, in all results together
+_MOST_IN_MEMORY = 1 << 25  # bytes, in all results together
 _SEGMENT_BYTES = 1 << 30
 
 
@@ -26,16 +27,23 @@ class Spool:
         self.folder = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
         self.in_memory = 0
         self.segment: _Segment | None = None
+        self.mappings: WeakSet[_Mapping] = WeakSet()
 
-    def shelf(self, shape: tuple[int, ...], axis: int) -> "_Shelf":
-        cells = math.prod(shape)
-        if self.in_memory + cells <= _MOST_IN_MEMORY:
-            self.in_memory += cells
-            return _Shelf(np.empty(shape, np.float32), axis, None, 0)
-        if self.segment is None or self.segment.used + 4 * cells > len(self.segment.mapping):
-            self.segment = _Segment(self.folder, max(4 * cells, _SEGMENT_BYTES))
-        offset, self.segment.used = self.segment.used, self.segment.used + 4 * cells
-        return _Shelf(np.ndarray(shape, np.float32, self.segment.mapping, offset), axis, self.segment, offset)
+    def shelf(self, shape: tuple[int, ...], axis: int, dtype: str) -> "_Shelf":
+        size = -(-math.prod(shape) * np.dtype(dtype).itemsize // 8) * 8  # so that the next is aligned
+        if self.in_memory + size <= _MOST_IN_MEMORY:
+            self.in_memory += size
+            return _Shelf(np.empty(shape, dtype), axis, None, 0)
+        if self.segment is None or self.segment.used + size > len(self.segment.mapping):
+            self.segment = _Segment(self.folder, max(size, _SEGMENT_BYTES))
+            self.segment.mapping.siblings = self.mappings
+            self.mappings.add(self.segment.mapping)
+        offset, self.segment.used = self.segment.used, self.segment.used + size
+        return _Shelf(np.ndarray(shape, dtype, self.segment.mapping, offset), axis, self.segment, offset)
+
+
+class _Mapping(mmap.mmap):
+    siblings: "WeakSet[_Mapping]"  # all those of its spool: a result's states may be in another than its data
 
 
 class _Segment:
@@ -46,14 +54,14 @@ class _Segment:
         try:
             self.file: IO[bytes] = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             self.file.truncate(size)
-            self.mapping = mmap.mmap(self.file.fileno(), size, access=mmap.ACCESS_READ)
+            self.mapping = _Mapping(self.file.fileno(), size, access=mmap.ACCESS_READ)
         except OSError as error:
             raise self._refusal(error) from error
 
     def write(self, offset: int, part: Array) -> None:
         try:
             self.file.seek(offset)
-            self.file.write(np.ascontiguousarray(part, np.float32).data)
+            self.file.write(np.ascontiguousarray(part).data)
             self.file.flush()
         except OSError as error:
             raise self._refusal(error) from error
@@ -68,7 +76,7 @@ class _Shelf:
         self.array, self.axis, self.segment, self.offset = array, axis, segment, offset
 
     def put(self, first: int, part: Any) -> None:
-        numbers = part.numpy()
+        numbers = part.numpy().astype(self.array.dtype, copy=False)
         for before in np.ndindex(self.array.shape[: self.axis]):
             if self.segment is None:
                 self.array[before][first : first + len(numbers[before])] = numbers[before]
@@ -104,4 +112,5 @@ def _release(array: Any) -> None:
     while isinstance(array, np.ndarray):
         array = array.base
     if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        array.madvise(mmap.MADV_DONTNEED)
+        for mapping in array.siblings if isinstance(array, _Mapping) else (array,):
+            mapping.madvise(mmap.MADV_DONTNEED)
