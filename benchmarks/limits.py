@@ -18,6 +18,7 @@ CAP = 2 << 30
 MODEL = 'model "openai-community/gpt2"\n'
 TWO_MILLION_POINTS = "sweep i in 0..2000\nsweep j in 0..1000\n"
 MANY_ROWS = 'r = run(["the cat sat on the mat"] * 100000)\n'
+PAIR = "clean,corrupt,answer,wrong\nthe cat sat,the dog sat,down,up\n"
 
 
 class Case(NamedTuple):
@@ -30,10 +31,19 @@ def doubled(first: str, step: str, then: str = "") -> str:
     return f"a0 = {first}\n" + "".join(f"a{i + 1} = {step.replace('$', f'a{i}')}\n" for i in range(30)) + then
 
 
-def calling(count: int, body: str) -> str:
+def calling(count: int, body: str, innermost: str = "x", argument: str = "1") -> str:
     """Each function's body calls the one before it as `$`."""
     functions = "".join(f"def f{i + 1}(x) = {body.replace('$', f'f{i}')}\n" for i in range(count))
-    return f"def f0(x) = x\n{functions}y = f{count}(1)"
+    return f"def f0(x) = {innermost}\n{functions}y = f{count}({argument})"
+
+
+def every_neuron_of_a_band() -> str:
+    document = json.loads((Path(__file__).parent / "documents/neuron_sweep.json").read_text())
+    document["sites"]["neuron"] |= {"layers": list(range(12)), "units": {"sweep": {"range": [0, 3072]}}}
+    document["steps"]["score"]["rows"] = {"base": "t", "counterfactual": "t"}
+    patch = document["interventions"]["patch"]
+    patch["writes"]["put"] |= {"mechanism": "add_scaled", "params": {"scale": {"sweep": {"range": [1, 15]}}}}
+    return json.dumps(document)
 
 
 CASES = {
@@ -73,6 +83,21 @@ CASES = {
         limits.GRAPH_NODES,
         'r = run("the cat").logits @ -1\nsweep i in 0..100000\nx = sum([r * (i + k / 64) for k in 0..64 if k])',
     ),
+    "graph nodes: every neuron": Case(
+        limits.GRAPH_NODES,
+        "sweep layer in layers\nsweep unit in 0..3072\nsweep at in 0..40\n"
+        "site = mlp_neuron_output[layer, unit=unit] @ at\n"
+        'x = logit_diff(run("the dog " * 30) { site <- run("the cat " * 30).site }, "a", "b")',
+    ),
+    "graph nodes: runs in a loop": Case(
+        limits.GRAPH_NODES,
+        'sweep i in 0..1000\nx = [entropy(run("the cat") { mlp_output[0] <- it * (i + k / 2000) }) for k in 0..2000]',
+    ),
+    "graph nodes: a JSON sweep": Case(limits.GRAPH_NODES, every_neuron_of_a_band(), ("t.csv", PAIR)),
+    "graph nodes: calls that double": Case(
+        limits.GRAPH_NODES,
+        'sweep i in 0..100\nr = run("the cat").logits @ -1 * i\n' + calling(17, "$($(x))", "exp(x)", "r"),
+    ),
 }
 
 
@@ -83,8 +108,9 @@ def cap_memory() -> None:
 def refusals(case: Case, folder: Path) -> tuple[list[int], float, float]:
     """The limits that are named, the seconds on the clock, and those of CPU time."""
     (folder / case.table[0]).write_text(case.table[1])
-    (folder / "case.tl").write_text(MODEL + case.document)
-    command = [sys.executable, "-m", "tracelang", "validate", "--json", "case.tl"]
+    name, text = ("case.json", case.document) if case.document[0] == "{" else ("case.tl", MODEL + case.document)
+    (folder / name).write_text(text)
+    command = [sys.executable, "-m", "tracelang", "validate", "--json", name]
     start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, preexec_fn=cap_memory, check=False)
     seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,12 +1,14 @@
 """Takes a document of either syntax through its front end."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from tracelang.compiler.checked import Checked
 from tracelang.compiler.collector import collector_paused
+from tracelang.compiler.forecast.rehearsal import forecast_if_large
 from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
 from tracelang.compiler.frontend.model_statement import model_options
@@ -47,13 +49,13 @@ def compile_document(
     optimizing: bool = True,
     observer: Observer | None = None,
 ) -> Compilation:
-    setting, observer = setting or Setting(), observer or Observer()
+    setting = setting or Setting()
     compilation = Compilation(texts={source_name(name): text for name, text in overrides})
     try:
         source = setting.source(path)
         compilation.texts[str(path)] = source.text
         if is_json_document(path, source.text):
-            return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer)
+            return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer or Observer())
         compilation.format = "tl"
         with collector_paused():
             document, unparsed = recover_document(source.text, str(path))
@@ -64,14 +66,16 @@ def compile_document(
     except TracelangError as error:
         return replace(compilation, errors=[error.diagnostic], first_error=error)
     try:
-        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, setting, observer)
+        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, setting, observer or Observer())
     except TracelangError as error:
         # The `model` line may be the one that did not parse.
         in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
         errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
         return _with_unparsed(replace(compilation, errors=errors, first_error=error), unparsed)
     evaluator = DocumentEvaluator(ctx, compilation.texts)
-    evaluator.evaluate(document, source)
+    # An editor's observer has it look at only a sample of a large sweep.
+    with nullcontext() if observer else forecast_if_large(ctx, document, source, compilation.texts):
+        evaluator.evaluate(document, source)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
     if not compilation.errors and not unparsed:
         outputs = evaluator.outputs

@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -21,16 +22,31 @@ _LONGEST_FOLDER = 255
 _POINT_BYTES, _FIELD_BYTES = 2000, 100  # roughly what compiling keeps of each point
 
 
+class LabelledAxis(NamedTuple):
+    name: str
+    fields: tuple[FieldPath, ...]
+    labels: Sequence[str]
+
+
 @dataclass(frozen=True)
 class Sweeps:
     """What the points of a document share."""
 
     parsed: ParsedJson
     values: dict[FieldPath, Sequence[Any]] = field(default_factory=dict)  # of each swept field
-    axes: Sequence[tuple[str, FieldPath, Sequence[str]]] = ()  # the name, a field that it sweeps, and the labels
+    axes: Sequence[LabelledAxis] = ()
     of_names: Sequence[FieldPath] = ()  # the swept fields that take more than mere numbers
     spans: dict[tuple[Any, ...], Span] = field(default_factory=dict)  # those that have been looked up
     holders: dict[tuple[FieldPath, bool], FieldPath] = field(default_factory=dict)  # the sweep that a field is in
+
+    @property
+    def count(self) -> int:
+        return math.prod(len(axis.labels) for axis in self.axes)
+
+    def draw(self, chance: random.Random) -> "SweepPoint":
+        """Any point, without its folder."""
+        indices = [chance.randrange(len(axis.labels)) for axis in self.axes]
+        return SweepPoint(self, {path: at for axis, at in zip(self.axes, indices) for path in axis.fields})
 
 
 class SweepPoint(NamedTuple):
@@ -42,7 +58,7 @@ class SweepPoint(NamedTuple):
 
     @property
     def labels(self) -> dict[str, str]:
-        named = {name: labels[self.chosen[path]] for name, path, labels in self.sweeps.axes}
+        named = {name: labels[self.chosen[fields[0]]] for name, fields, labels in self.sweeps.axes}
         return named if len(named) == len(self.sweeps.axes) else {"point": self.folder}
 
     @property
@@ -104,7 +120,7 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     axis_of = {path: at for at, axis in enumerate(axes) for path in axis.fields}
     of_names = [path for path, own in values.items() if not {int, float}.issuperset(map(type, own))]
     sweeps = Sweeps(
-        parsed, values, [(name, next(iter(own)), each) for (name, own), each in zip(axes, labels)], of_names
+        parsed, values, [LabelledAxis(name, tuple(own), each) for (name, own), each in zip(axes, labels)], of_names
     )
     for indices in limits.paced(choose(sizes), math.prod(sizes)):
         folder = ",".join(map(operator.getitem, folders, indices))

@@ -5,8 +5,9 @@ table, prompt and sweep point is made, so they also bound sizes that multiply, s
 may use the least of the machine's memory, its container's and `ulimit`'s.
 
 A loop or a call that is certain to pass the limit on expressions, bytes or visits is refused before it starts. So is
-the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits. Anything
-else is refused when it reaches the limit. [Performance](performance.md#limits) has the times.
+the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits, and a
+graph that a sample of its points shows to be too large. Anything else is refused when it reaches the limit.
+[Performance](performance.md#limits) has the times.
 """
 
 import itertools
@@ -76,6 +77,26 @@ def budget(memory: int) -> Iterator[None]:
         _BUDGET.reset(token)
 
 
+def bytes_left() -> int:
+    own = _BUDGET.get()
+    return MEMORY.most if own is None else own.memory.most - own.size
+
+
+class Apart:
+    """A small budget of its own, for work that is thrown away."""
+
+    def __init__(self) -> None:
+        self._own = _Budget(Limit(min(bytes_left() // 6, 1 << 28), "bytes for a sample"))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _BUDGET.set(self._own)
+        try:
+            yield
+        finally:
+            _BUDGET.reset(token)
+
+
 def spend(size: int = 0, visits: int = 0) -> None:
     """Called before the work, with roughly the bytes that it keeps and the items that it looks at."""
     own = _BUDGET.get()
@@ -87,7 +108,7 @@ def spend(size: int = 0, visits: int = 0) -> None:
         own.size, own.visits = size, visits
 
 
-def foresee(size: int, visits: int, span: Span) -> None:
+def foresee(size: int, visits: int, span: Span | None) -> None:
     """Refuses now what is certain to spend this much more."""
     own = _BUDGET.get()
     if own is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from tracelang.compiler.frontend.observer import Observer
 from tracelang.compiler.frontend.sweeps import (
@@ -75,6 +75,13 @@ class Context:
     _identities: int = 0
     _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def beside(cls, other: Context, observer: Observer) -> Self:
+        """For the same model and files, with nothing else in common."""
+        return cls(
+            other.options, other.model, other.tokenizer, other.model_identity, other.folder, other.setting, observer
+        )
 
     def once(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
         """Work that is per row is done once, not at each sweep point."""

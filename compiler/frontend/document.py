@@ -22,6 +22,10 @@ from tracelang.grammar.parser import parse_document
 PREDEFINED = frozenset({*BUILTINS, *CONSTANTS, *COMPONENTS})
 
 
+class EndsChecking(Exception):
+    """Holds a refusal of the whole document, whose later statements would only take long to meet it again."""
+
+
 def name_errors(document: s.Document) -> list[Diagnostic]:
     """What can be said of a document whose model is not to be had."""
     checker = NameChecker(PREDEFINED)
@@ -46,7 +50,10 @@ class DocumentEvaluator:
 
     def evaluate(self, document: s.Document, source: Source) -> None:
         checker = NameChecker(PREDEFINED)
-        self.ctx.observer.finished(self._module(document, source.path, checker))
+        try:
+            self.ctx.observer.finished(self._module(document, source.path, checker))
+        except EndsChecking as end:
+            self._report(end.args[0], document[-1])
         if not self.errors and not any(isinstance(statement, s.Unparsed) for statement in document):
             self.ctx.warnings.update({(each.code, each.span): each for each in checker.unused()})
             if not self.outputs.roots:

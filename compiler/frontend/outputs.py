@@ -48,7 +48,7 @@ class Outputs:
         self.files: dict[str, SavedFile] = {}  # by path, in one case: some file systems ignore it
         self.claims: list[Claim] = []
         self._folders: set[str] = set()
-        self._types: list[TensorType] = []
+        self.by_index: list[Tensor] = []  # the roots
 
     def save(self, statement: s.Save, values: list[Any], options: dict[str, Any]) -> None:
         series: list[Series] = []
@@ -114,7 +114,7 @@ class Outputs:
     def _output(self, tensor: Tensor) -> int:
         if tensor not in self.roots:
             self.roots[tensor] = len(self.roots)
-            self._types.append(tensor.type)
+            self.by_index.append(tensor)
         return self.roots[tensor]
 
     def _point(self, at: tuple[int, ...], tensor: Tensor) -> Point:
@@ -147,9 +147,9 @@ class Outputs:
         if folded in self.files or folded in self._folders or not folders.isdisjoint(self.files):
             raise bad_save(f"Two saves name {file.path}, or one uses it as a folder.", "Give each a path of its own.")
         for series in file.series:
-            types = list(dict.fromkeys(self._types[point.output] for point in series.points))
+            types = list(dict.fromkeys(self.by_index[point.output].type for point in series.points))
             if extension in manifest.TABLE_FORMATS:
-                limits.SAVED_LINES.check(sum(self._types[point.output].cells for point in series.points))
+                limits.SAVED_LINES.check(sum(self.by_index[point.output].type.cells for point in series.points))
             elif extension != manifest.PAGE_FORMAT:  # which shows any value, in whatever ways suit it
                 check_one_shape(series, types, extension)
             if extension in manifest.PLOT_FORMATS:

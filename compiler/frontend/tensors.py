@@ -58,7 +58,8 @@ def _how_to_measure(value: Any) -> str | None:
 
 @lru_cache(maxsize=8192)
 def retyped(value: TensorType, kind: str = "number", metric: str | None = None) -> TensorType:
-    return replace(value, kind=kind, metric=metric, categories=())
+    result = replace(value, kind=kind, metric=metric, categories=())
+    return value if result == value else result  # an equal copy would be compared field by field at each look-up
 
 
 def unary(ctx: Context, name: str, operand: Any) -> Tensor:

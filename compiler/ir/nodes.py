@@ -192,7 +192,7 @@ N = TypeVar("N", bound=Node)
 
 Roots = tuple[Tensor, ...]
 
-_NODE_BYTES, _NODES_AT_ONCE = 400, 64
+NODE_BYTES, _NODES_AT_ONCE = 400, 64
 
 
 class Graph:
@@ -200,11 +200,14 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Any] = {}
         self._walks: dict[Roots, list[Node]] = {}
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
     def add(self, node: N) -> N:
         found: N = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
         if found is node and not len(self._nodes) % _NODES_AT_ONCE:
             limits.GRAPH_NODES.check(len(self._nodes) - 1)
-            limits.spend(_NODE_BYTES * _NODES_AT_ONCE)
+            limits.spend(NODE_BYTES * _NODES_AT_ONCE)
         return found
 
     def needed_by(self, roots: Roots) -> list[Node]:
