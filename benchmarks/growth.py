@@ -40,10 +40,14 @@ def start_up():
         shown = f"{ordered[len(ordered) // 2]:.2f} for the median example, {times[slowest]:.2f} for `{slowest}`"
         print(f"| `{verb}` | {shown} |", flush=True)
     sizes = ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]", "--data-root", DOCUMENTS / "data"]
-    taken = seconds("explain", HERE / "documents/neuron_sweep.tl", *sizes, repeats=1)
-    print(f"| `explain` of 100,008 points | {taken:.0f} |", flush=True)
-    taken = seconds("explain", HERE / "documents/neuron_sweep.json", *sizes[-2:], repeats=1)
-    print(f"| the same in JSON | {taken:.0f} |")
+    for suffix, flags in (("tl", sizes), ("json", sizes[-2:])):
+        taken = sorted(
+            seconds("explain", HERE / f"documents/neuron_sweep.{suffix}", *flags, repeats=1) for _ in range(3)
+        )
+        print(
+            f"| `explain` of 100,008 points, in `.{suffix}` | {', '.join(f'{each:.0f}' for each in taken)} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

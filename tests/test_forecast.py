@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest import mock
 
 import json_documents
 import pytest
@@ -11,6 +12,7 @@ from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.forecast.census import Census
 from tracelang.compiler.forecast.rehearsal import Rehearsal
 from tracelang.compiler.frontend.observer import Observer
+from tracelang.compiler.inputs.setting import Setting
 from tracelang.compiler.ir.digests import Digests
 from tracelang.compiler.ir.nodes import Graph, Node
 from tracelang.grammar import limits
@@ -25,6 +27,10 @@ SHARING = {
     "shifted copies": f"{GRID}y = [x * (60 * i + j + k) for k in 0..5]",
     "few rounds pass": "sweep i in 0..300\ny = [x * (i + k / 64) for k in 0..64 if k < 3]",
     "few rounds take a branch": "sweep i in 0..300\ny = [exp(x * (i + k / 64)) if k == 3 else 0 for k in 0..64]",
+    "few rounds pass an `and`": "sweep i in 0..300\ny = [k < 1 and norm(exp(x * (i + k / 32))) > 1 for k in 0..32]",
+    "few rounds reach an `or`": "sweep i in 0..300\ny = [k or norm(exp(x * (i + k / 32))) > 1 for k in 0..32]",
+    "few rounds go on comparing": "sweep i in 0..300\ny = [k < 2 < norm(exp(x * (i + k / 32))) for k in 0..32]",
+    "few rounds call a function": "def f(v) = v\nsweep i in 0..300\ny = [(f if k else exp)(x * i) for k in 0..32]",
     "rounds that some points lack": "sweep i in 0..40\ny = [[exp(x * (i + m / 40)) for k in 0..(40 * (m < 2))] for m in 0..40]",
     "an axis that depends on another": "sweep i in 0..80\nsweep j in 0..i\ny = x * (100 * i + j)",
     "a trainable for each item": f"{GRID}y = norm(x via subspace(2, seed=i)) * (j % 2)",
@@ -102,6 +108,12 @@ def test_a_document_that_just_fits_compiles_as_without_a_forecast(lab, eager, na
     assert len(checked.ctx.graph) == len(plain.ctx.graph)
     eager(10**7)
     assert checked.program == plain.program and checked.warnings == plain.warnings
+
+
+def test_a_sample_reads_no_file_that_the_document_does_not(lab, eager):
+    with mock.patch.object(Setting, "table", autospec=True, side_effect=Setting.table) as read:
+        lab.checked('sweep i in 0..100\nt = i + 1\nx = [data("rows" + "x" * k) for k in 0..32 if k < 1]')
+    assert [call.args[1] for call in read.call_args_list] == ["rows", "rows"]
 
 
 @pytest.fixture

@@ -119,14 +119,16 @@ def _stop() -> None:
 class _DrawnContext(Context):
     census: Census = field(init=False)
     axis: Axis = field(init=False)
-    counted: Any = True  # the draws that take the branch that is being evaluated
+    in_branch: Any = True  # the draws that take the branch that is being evaluated
 
     def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
         """Draws with equal operands get one result, or a table or a trainable would be a new one for each."""
-        values = tuple(map(settle, values))
-        varying = [at for at, value in enumerate(values) if type(value) is Swept]
+        settled = list(map(settle, values))
+        varying = [at for at, value in enumerate(settled) if type(value) is Swept]
         if not varying:
-            return super().lift(span, function, *values)
+            return super().lift(span, function, *settled)
+        # A sweep evaluates a branch at all its points. A loop does not, and its other rounds may name other files.
+        settled[varying[0]] = select(self.in_branch, settled[varying[0]], NO_POINT)
         made: dict[tuple[Any, ...], Any] = {}
         names = _Names()
 
@@ -136,11 +138,11 @@ class _DrawnContext(Context):
                 made[key] = function(ctx, *operands)
             return made[key]
 
-        result = super().lift(span, once, *values)
+        result = super().lift(span, once, *settled)
         origin = (*reversed(self.calls), *filter(None, [span]))
         for draw, cell in enumerate(result.cells):
             node = cell.node if type(cell) is RunValue else cell.value if type(cell) is Assignment else cell
-            if isinstance(node, Node) and (self.counted is True or self.counted.cells[draw] is True):
+            if isinstance(node, Node):
                 self.census.count(draw, origin, [node])
         return result
 
@@ -179,12 +181,12 @@ class _DrawnEvaluator(Evaluator):
         return drawn
 
     def _where(self, condition: Any, evaluate: Callable[[], Any]) -> Any:
-        outer = self.ctx.counted
-        self.ctx.counted = select(condition, outer, False)
+        outer = self.ctx.in_branch
+        self.ctx.in_branch = select(condition, outer, False)
         try:
             return super()._where(condition, evaluate)
         finally:
-            self.ctx.counted = outer
+            self.ctx.in_branch = outer
 
     def _loop(
         self,
