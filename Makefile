@@ -58,7 +58,7 @@ gallery: $(INSTALLED)
 bench: $(INSTALLED) build/peers/.installed
 	$(BIN)/python benchmarks/compare.py build/peers/bin/python $(WORKLOADS)
 
-# Growth with rows and points, and start-up. About ten minutes.
+# Growth with rows and points, and start-up. About a quarter of an hour.
 bench-growth: $(INSTALLED)
 	$(BIN)/python benchmarks/growth.py
 

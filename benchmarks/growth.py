@@ -39,17 +39,18 @@ def start_up():
         ordered, slowest = sorted(times.values()), max(times, key=times.get)
         shown = f"{ordered[len(ordered) // 2]:.2f} for the median example, {times[slowest]:.2f} for `{slowest}`"
         print(f"| `{verb}` | {shown} |", flush=True)
-    sizes = ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]", "--data-root", DOCUMENTS / "data"]
-    for suffix, flags in (("tl", sizes), ("json", sizes[-2:])):
-        taken = sorted(
-            seconds("explain", HERE / f"documents/neuron_sweep.{suffix}", *flags, repeats=1) for _ in range(3)
-        )
-        print(
-            f"| `explain` of 100,008 points, in `.{suffix}` | {', '.join(f'{each:.0f}' for each in taken)} |",
-            flush=True,
-        )
+
+
+def large_sweeps():
+    print("\n| 100,008 points in | compiled | `explain` has answered |\n|---|---|---|")
+    for suffix, flags in (("tl", ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]"]), ("json", [])):
+        arguments = [HERE / f"documents/neuron_sweep.{suffix}", *flags, "--data-root", DOCUMENTS / "data"]
+        runs = [measure(sys.executable, HERE / "compiling.py", *arguments) for _ in range(3)]
+        times = [[run[key] for run in runs] for key in ("compiled", "process")]
+        print(f"| `.{suffix}` |", *(f"{min(each):.0f} to {max(each):.0f} s |" for each in times), flush=True)
 
 
 if __name__ == "__main__":
     growth()
     start_up()
+    large_sweeps()
