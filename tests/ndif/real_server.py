@@ -23,6 +23,9 @@ HERE = Path(__file__).parent
 BIN = HERE.parents[1] / "build/ndif/bin"
 HOST = "http://127.0.0.1:8001"
 HOSTED = ("gpt2", "llama", "gemma2")
+STORE, BUCKET = "http://127.0.0.1:9000", "ndif-results"
+# Left to the server, two of its threads race to make the bucket, and the first job can fail.
+MAKE_BUCKET = f"import boto3; boto3.client('s3', 'us-east-1', endpoint_url='{STORE}').create_bucket(Bucket='{BUCKET}')"
 
 
 def settings(home):
@@ -48,7 +51,8 @@ def settings(home):
         "NDIF_RAY_TEMP_DIR": str(home / "ray"),
         "NDIF_RAY_ADDRESS": "ray://127.0.0.1:10001",
         "NDIF_REDIS_URL": "redis://127.0.0.1:6379",
-        "NDIF_OBJECT_STORE_URL": "http://127.0.0.1:9000",
+        "NDIF_OBJECT_STORE_URL": STORE,
+        "NDIF_OBJECT_STORE_BUCKET": BUCKET,
         "NDIF_OBJECT_STORE_ACCESS_KEY": user,
         "NDIF_OBJECT_STORE_SECRET_KEY": password,
         "NDIF_DEFAULT_MODEL_ACTOR_CLASS": "cpu_actor.CpuActor",
@@ -84,7 +88,8 @@ def server(models):
         commands = [["redis-server", "--bind", "127.0.0.1", "--save", ""], store, ["bash", services / "ray/start.sh"]]
         started = [subprocess.Popen(command, **options) for command in commands]
         try:
-            wait_for("http://127.0.0.1:9000", started, log)
+            wait_for(STORE, started, log)
+            subprocess.run(["python", "-c", MAKE_BUCKET], check=True, timeout=300, **options)
             started.append(subprocess.Popen(["bash", services / "api/start.sh"], **options))
             wait_for(f"{HOST}/status", started, log)
             entries = [
