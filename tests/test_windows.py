@@ -127,8 +127,9 @@ def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, crampe
 @pytest.mark.parametrize(
     "value",
     [
-        'where(x, top(x, 2, over=["row", "token"]))',
-        'top(some, 3, over=["token", "row"])',
+        # The rows begin alike, and rounding would decide between their first tokens.
+        'where(x @ prompt[1:], top(x @ prompt[1:], 2, over=["row", "token"]))',
+        'top(some @ prompt[1:], 3, over=["token", "row"])',
         'top(where(lost, lost > 0), 2, over="row")',
         'top(pattern, 4, over=["row", "key"])',
         'top(log(x @ -1), 1, over="row")',
