@@ -204,8 +204,8 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
 def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
     """1 at the `k` largest cells and 0 elsewhere. Ties go to the earliest.
 
-    Cells that are equal only in theory, such as the tokens that two prompts begin with, may differ by rounding. Which of
-    them is marked, here or by `argmax`, can then change with the machine, the batch size or `--no-optimize`.
+    Cells that are equal only in theory, such as the tokens that two prompts begin with, may differ by rounding. Which
+    of them is marked, here or by `argmax`, can then change with the machine, the batch size or `--no-optimize`.
     """
     value, wanted, span = settle(x), _over(over), ctx.span
     known_axes = _axis_names(value)
