@@ -251,8 +251,15 @@ def test_sae_layouts_and_rules(lab, cli, name):
 
 def test_writing_an_saes_own_features_back_changes_nothing(family):
     line = with_sae(family, SAES["jumprelu"][0])
-    got = measure(family, line, same="written(site via f, x via f)", decoded="decode(f, x via f)")
+    got = measure(family, line, same="written(site via f, x via f)")
     close(got["same"], got["x"])
+
+
+@pytest.mark.parametrize("optimizing", [True, False])
+def test_decoding_an_saes_features(family, optimizing):
+    # These weights multiply the rounding in `x` tenfold, so each path is held to PyTorch on its own `x`.
+    line = with_sae(family, SAES["jumprelu"][0])
+    got = family.run(f'{SETUP}\n{line}\nsave x, decoded=decode(f, x via f) to "x.safetensors"', optimizing=optimizing)
     close(got["decoded"], SAES["jumprelu"][1](got["x"]) @ W["W_dec"] + W["b_dec"])
 
 

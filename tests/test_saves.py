@@ -235,6 +235,22 @@ def test_a_sweep_of_labels_is_constant_only_if_they_read_the_same(lab, cli, valu
     assert ("constant_sweep" in done.err) == warned
 
 
+@pytest.mark.parametrize(
+    ("values", "warned"),
+    [
+        ("6.022769, 6.02277", True),
+        ("6.0227, 6.0229", False),
+        ("1e-9, 2e-9", False),
+        ("0.0, 1e-30", False),
+        ("1000000, 1000001", False),
+    ],
+)
+def test_rounding_does_not_hide_a_constant_sweep(lab, cli, values, warned):
+    done = cli("run", lab.write(f'sweep a in [{values}]\nsave x=a to "x.json"'), "--out", lab.folder / "out")
+    assert done.status == 0
+    assert ("constant_sweep" in done.err) == warned
+
+
 def test_a_swept_label_that_is_nan_is_saved_with_a_warning(lab, cli):
     document = lab.write("""
         sweep l in [0, 1]

@@ -251,7 +251,10 @@ WARNINGS: dict[str, tuple[str, str]] = {
     "answer_boundary": ("A prompt's end makes the answer's leading space doubtful.", "Trim it, or use `exact`."),
     "different_rows": ("Reductions over different rows are combined.", "Reduce both over the same rows."),
     "write_changes_nothing": ("A write changes no result, at any point.", "Check its source and position."),
-    "constant_sweep": ("Every point of a sweep came out equal.", "Check that the variable reaches the value."),
+    "constant_sweep": (
+        "Every point of a sweep came out equal: whole numbers exactly, others to 1 part in 100,000.",
+        "Check that the variable reaches the value.",
+    ),
     "watched_rows": ("A saved value is measured on the rows that chose the best epoch.", "Report on other rows."),
     "served_differently": ("The NDIF server's dtype or commit is not the document's.", "Name the server's."),
     "non_finite": ("A saved value is infinite or NaN.", "Look for a division by zero, or an fp16 overflow."),

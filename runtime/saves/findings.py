@@ -11,6 +11,7 @@ from tracelang.runtime.saves.results import Array, Cell, Finished, axis_labels, 
 
 _MOST_SHOWN = 5
 _INDEXED = ("text", "label")
+_ROUNDING = 1e-5  # of a cell's size: the same work rounds differently at another place in a batch
 
 
 def findings(finished: Finished) -> list[Diagnostic]:
@@ -48,10 +49,13 @@ def _equal(a: Point, b: Point, finished: Finished) -> bool:
             else:
                 yield np.where(part.state == ELIGIBLE, part.data, np.nan)
 
+    def same(one: Array, other: Array) -> bool:
+        if "number" in (a.layout.kind, b.layout.kind):
+            return np.allclose(one, other, rtol=_ROUNDING, atol=0, equal_nan=True)
+        return np.array_equal(one, other, equal_nan=one.dtype != object)
+
     first, second = ((point.layout.kind in _INDEXED, finished.results[point.output].data.shape) for point in (a, b))
-    return first == second and all(
-        np.array_equal(one, other, equal_nan=one.dtype != object) for one, other in zip(shown(a), shown(b))
-    )
+    return first == second and all(map(same, shown(a), shown(b)))
 
 
 def _failure(claim: Claim, finished: Finished) -> Diagnostic | None:
