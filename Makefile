@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-browser test-vscode test-neovim test-wheel test-ndif lint docs gallery bench bench-growth bench-limits clean
+.PHONY: run test test-browser test-vscode test-neovim test-wheel test-ndif lint docs gallery bench bench-gpu bench-growth bench-limits clean
 
 run: $(INSTALLED)
 	$(BIN)/tracelang run documents/ioi_heads.tl --out out/ioi_heads
@@ -57,6 +57,11 @@ gallery: $(INSTALLED)
 # About half an hour on two cores. WORKLOADS="das steering" runs only those.
 bench: $(INSTALLED) build/peers/.installed
 	$(BIN)/python benchmarks/compare.py build/peers/bin/python $(WORKLOADS)
+
+# Random models, so it needs no network. It includes TransformerLens if `make bench` has installed it.
+# Without a GPU, it only checks on small models that the tools agree.
+bench-gpu: $(INSTALLED)
+	cd benchmarks && ../$(BIN)/python -m gpu.compare $(addprefix --peers-python ../,$(wildcard build/peers/bin/python))
 
 # Growth with rows and points, and start-up. About a quarter of an hour.
 bench-growth: $(INSTALLED)

@@ -1,4 +1,4 @@
-"""The peers, each behind the same three calls.
+"""The peers, each behind the same three calls. Each loads the checkpoint `key`, unless it is given a `model`.
 
 A site is (kind, layer). An edit maps a site's activation, as (row, token, feature), to a new one. Rows are padded on
 the right, which a causal model ignores, except for generation.
@@ -18,7 +18,7 @@ def module_of(model, kind, layer):
         block = model.transformer.h[layer]
         return (block.attn.c_proj, True) if kind == "z" else (block, kind == "resid_pre")
     block = model.model.layers[layer]
-    return (block.self_attn.o_proj if kind == "attn_out" else block), False
+    return (block.self_attn.o_proj if kind in ("z", "attn_out") else block), kind in ("z", "resid_pre")
 
 
 def at_last(tensor, last):
@@ -29,8 +29,8 @@ class PlainLoop:
     points_at_once = 1
     sorts_rows = False
 
-    def __init__(self, key):
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(key, dtype=torch.float32)
+    def __init__(self, key, model=None):
+        self.model = model or transformers.AutoModelForCausalLM.from_pretrained(key, dtype=torch.float32)
         self.model.to(DEVICE).requires_grad_(False)
 
     def hooked(self, edits):
@@ -73,10 +73,11 @@ class TransformerLens:
     points_at_once = 1
     sorts_rows = False
 
-    def __init__(self, key):
+    def __init__(self, key, model=None):
         from transformer_lens.model_bridge import TransformerBridge
 
-        self.model = TransformerBridge.boot_transformers(key, device=DEVICE, dtype=torch.float32)
+        dtype = model.dtype if model else torch.float32
+        self.model = TransformerBridge.boot_transformers(key, device=DEVICE, dtype=dtype, hf_model=model)
         self.model.eval().requires_grad_(False)
 
     def name(self, site):
@@ -109,11 +110,12 @@ class NNsight:
     points_at_once = 1
     sorts_rows = False
 
-    def __init__(self, key):
+    def __init__(self, key, model=None):
         import nnsight
 
+        options = {"tokenizer": transformers.AutoTokenizer.from_pretrained(key)} if model else {"dtype": torch.float32}
         self.model = nnsight.TransformersModel(
-            key, task="text-generation", device=DEVICE, dtype=torch.float32, dispatch=True
+            model or key, task="text-generation", device=DEVICE, dispatch=True, **options
         )
         self.model.requires_grad_(False)
 

@@ -1,0 +1,58 @@
+"""Runs the workloads in Tracelang, on a model that is treated as one that `tracelang run` has loaded."""
+
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from gpu.clock import report, timed
+from gpu.shapes import DTYPES
+from torch.utils.flop_counter import FlopCounterMode
+
+from tracelang.cli.process import own_process
+from tracelang.cli.render import render_all
+from tracelang.compiler.compilation import compile_document
+from tracelang.executors import RunOptions
+from tracelang.running import run_document
+
+
+def compiled(workload, model, folder):
+    path = Path(shutil.copy(Path(__file__).with_name(f"{workload}.tl"), folder))
+    dtype = next(name for name, each in DTYPES.items() if each == model.dtype)
+    compilation = compile_document(path, overrides=[("model.dtype", f'"{dtype}"')])
+    if not compilation.checked or not compilation.checked.program:
+        raise SystemExit(render_all(compilation.errors, compilation.texts))
+    return compilation.checked
+
+
+def values_of(checked, model):
+    finished = run_document(checked, None, RunOptions(), model).finished
+    points = finished.manifest.files[0].series[0].points
+    return np.concatenate([finished.results[point.output].data.ravel() for point in points]).tolist()
+
+
+def arithmetic(checked, model):
+    """The operations in matrix products. They are counted as they are issued, so no graph may replay them."""
+    model.loaded_by_tracelang = False
+    with FlopCounterMode(display=False) as counter:
+        values_of(checked, model)
+    counts = counter.get_flop_counts()["Global"]
+    return sum(counts.get(each, 0) for each in (torch.ops.aten.mm, torch.ops.aten.addmm))
+
+
+def measure(model, folder, workloads, repeats):
+    found = {}
+    for workload in workloads:
+        start = time.perf_counter()
+        checked = compiled(workload, model, folder)
+        found[workload] = {"compiling": time.perf_counter() - start}
+        model.loaded_by_tracelang = True
+        found[workload] |= timed(lambda checked=checked: values_of(checked, model), repeats)
+        found[workload]["flops"] = arithmetic(checked, model) if repeats else 0
+    return found
+
+
+if __name__ == "__main__":
+    with own_process():
+        report(measure)
