@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tracelang.compiler.collector import collector_paused
-from tracelang.compiler.components import SITES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.ir.nodes import Gradient, Graph, Live, Node, Read, Run, Tensor, Write, of_kind, walk
+from tracelang.compiler.ir.nodes import Graph, Node, Run, Tensor, of_kind, walk
 from tracelang.compiler.ir.types import Ragged
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
@@ -61,10 +60,11 @@ class Checked:
     @cached_property
     def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options
-        placed: tuple[type[Read | Write | Live | Gradient], ...] = Read, Write, Live, Gradient
-        sites = {node.cells.site for kind in placed for node in of_kind(self.nodes, kind)}
-        eager = options.attn == "eager" or model.caps_scores or any(SITES[s.component].width == "key" for s in sites)
-        return ModelSpec(options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows)
+        eager = options.attn == "eager" or model.caps_scores
+        widths = model.d_model, model.d_mlp, model.kv_heads * model.d_head
+        return ModelSpec(
+            options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows, *widths
+        )
 
     @cached_property
     def naive_block_tokens(self) -> int:
@@ -80,14 +80,16 @@ class Checked:
     @collector_paused()
     def program(self) -> Program:
         emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
-        return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing)
+        causal = {(run.ids, later_steps(run.generation)) for run in of_kind(self.nodes, Run) if run.causal}
+        longest = max((len(ids) + more for rows, more in causal for ids in rows), default=0)
+        return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing, longest)
 
     def program_for(self, roots: tuple[Tensor, ...]) -> Program:
-        """A part of the work, with the attention that the whole document needs."""
+        """A part of the work."""
         graph = Graph()  # its own, so that what the passes add goes when the part is done
         for node in walk(roots):
             graph.add(node)
-        return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program._replace(model=self.spec)
+        return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program
 
     @cached_property
     @collector_paused()

@@ -54,6 +54,7 @@ class Compute(NamedTuple):
     args: tuple[int, ...]
     options: tuple[Any, ...]
     cells: int
+    span: SourceSpan | None = None  # only for a result that is large enough not to fit in memory
 
 
 class Capture(NamedTuple):
@@ -190,8 +191,11 @@ class ModelSpec(NamedTuple):
     dtype: str
     family: str
     layers: int
-    eager: bool
+    eager: bool  # whether every layer forms its scores, as the model's own eager attention does
     windows: tuple[int | None, ...]  # each layer's sliding window
+    d_model: int
+    d_mlp: int
+    d_keys: int  # of all the key heads together
 
 
 class Output(NamedTuple):
@@ -205,3 +209,4 @@ class Program(NamedTuple):
     outputs: tuple[Output, ...]
     naive_block_tokens: int
     fuse: bool  # whether like operations may share a call, and the engine may choose its kernels
+    longest_causal_row: int  # in tokens, among the runs in which the compiler takes no token to see a later one

@@ -243,7 +243,7 @@ def test_memory_does_not_grow_with_the_sweep(family):
     def peak(points):
         held = []
 
-        def measuring(engine, instructions, frame):
+        def measuring(engine, instructions, frame, most_copied):
             storages = {
                 v.data.untyped_storage().data_ptr(): v.data.untyped_storage().nbytes()
                 for v in frame.values.values()
@@ -251,7 +251,7 @@ def test_memory_does_not_grow_with_the_sweep(family):
             }
             assert not any(value.data.requires_grad for value in frame.values.values() if hasattr(value, "data"))
             held.append(sum(storages.values()))
-            return real(engine, instructions, frame)
+            return real(engine, instructions, frame, most_copied)
 
         real = interpreter.compute_together
         with (

@@ -13,7 +13,7 @@ from test_optimizer import documents
 
 from tracelang.compiler.program import Forward, Windows
 from tracelang.runtime.core.forwards import Forwards
-from tracelang.runtime.core.lanes import ShelvedKept
+from tracelang.runtime.core.kept import ShelvedKept
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.core.shelves import InMemory, Joined, JoinedTensor
 from tracelang.runtime.saves.spool import Spool

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from tracelang.compiler.checked import Checked
+from tracelang.compiler.families import FAMILIES, UNDECLARED
 from tracelang.compiler.inputs.checkpoints import Checkpoint
 from tracelang.compiler.program import Program
 from tracelang.engine_names import check_engine
@@ -20,9 +21,12 @@ from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import planned_work
 from tracelang.runtime.core.shelves import InMemory, NewShelf
 from tracelang.runtime.core.values import Refused, Value
+from tracelang.runtime.engines.budgets import budget_for, device_names
 from tracelang.runtime.engines.hooks import hooks_engine
-from tracelang.runtime.engines.loading import DTYPES, budget_for, load_model, resolve_device_map
+from tracelang.runtime.engines.loading import DTYPES, load_model, resolve_device_map
 from tracelang.runtime.engines.nnterp import nnterp_engine
+from tracelang.runtime.engines.trials import check_logits, check_masks
+from tracelang.verdicts import Verdicts
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ def open_executor(checked: Checked, options: RunOptions, model: Any = None) -> E
         return _Remote(checked, options)
     if model is None:
         model = _kept_or_loaded(checked, options)
+        return LocalExecutor(checked.ctx.tokenizer.decode, options, model, Verdicts(checked.ctx.model_identity()))
     return LocalExecutor(checked.ctx.tokenizer.decode, options, model)
 
 
@@ -94,24 +99,42 @@ def _prompt_collection() -> Iterator[None]:
 
 
 class LocalExecutor:
-    def __init__(self, decode: Callable[[Sequence[int]], str], options: RunOptions, model: Any):
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], options: RunOptions, model: Any, verdicts: Verdicts | None = None
+    ):
+        """`verdicts` are those of a model that was loaded from a checkpoint. A caller's own has a trial of its own."""
+        self.verdicts = verdicts
         self.model, self.decode, self.batch_size = model, decode, options.batch_size
         self.traced = options.engine == "nnterp"
         versions = {name: metadata.version(name) for name in ("nnsight", "nnterp") if self.traced}
         self.served: dict[str, Any] = {"dtype": str(model.dtype), "versions": versions, "differences": []}
+        self.served["devices"] = device_names(model)
 
     def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
         model, decode = self.model, self.decode
         lent = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
         try:
+            self._try_model(program)
             with _prompt_collection(), lent as engine:
-                budget = budget_for(engine.device, self.batch_size)
+                budget = budget_for(model, program.model, self.batch_size)
                 total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
                 shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
                 with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
                     return execute(program, engine, budget, bar, new_shelf)
         except Refused as refused:  # by an engine that tried the model first
             return Outcome([], [], {}, refused.args[0])
+
+    def _try_model(self, program: Program) -> None:
+        """A family that is not declared is tried by its own engine."""
+        spec = program.model
+        if not program.longest_causal_row or FAMILIES[spec.family] is UNDECLARED:
+            return
+        if program.fuse:
+            check_masks(self.model, spec, program.longest_causal_row)
+        trial = (spec.dtype, spec.eager, program.fuse, self.served["devices"])
+        if self.verdicts is not None and not self.verdicts.has_passed(trial):
+            check_logits(self.model, spec, program.fuse)
+            self.verdicts.note_passed(trial)
 
 
 class _Remote:

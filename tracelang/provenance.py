@@ -1,16 +1,20 @@
 """What a run records of itself. None of it names a host, a time or an absolute path."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tracelang
 from tracelang import compiler, grammar, runtime, stdlib
 from tracelang.compiler.checked import Checked
 from tracelang.errors import Diagnostic, warning
-from tracelang.executors import RunOptions
+
+if TYPE_CHECKING:
+    from tracelang.executors import RunOptions
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "nnsight", "nnterp")
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
@@ -36,8 +40,11 @@ def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
 def cache_context(checked: Checked, options: RunOptions) -> tuple[Any, ...]:
     """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
     model = (checked.ctx.model_identity(), checked.ctx.options.dtype, checked.ctx.options.attn)
-    libraries = tuple(metadata.version(name).partition("+")[0] for name in _LIBRARIES)
-    return *model, options.engine, checked.optimizing, code_digest(), libraries
+    return *model, options.engine, checked.optimizing, code_digest(), library_versions()
+
+
+def library_versions() -> tuple[str, ...]:
+    return tuple(metadata.version(name).partition("+")[0] for name in _LIBRARIES)
 
 
 def _portable(path: str) -> str:
@@ -57,6 +64,7 @@ def record(checked: Checked, options: RunOptions, served: Sequence[dict[str, Any
         | {name: version for each in served for name, version in each["versions"].items()},
         "tracelang": code_digest(),
         "served_dtype": ", ".join(sorted({each["dtype"] for each in served})) or None,
+        "devices": sorted({name for each in served for name in each.get("devices", ())}),
         "model": {
             "key": _portable(checked.checkpoint.key),
             "revision": checked.ctx.options.revision,

@@ -15,6 +15,7 @@ from tracelang.compiler.lower.cone import Cone, kept_cells, writes_within
 from tracelang.compiler.lower.stages import Stage, staged
 
 _CALL_THE_MODEL = frozenset({Run, Fit, Backward})
+_LARGE = 1 << 26  # numbers
 
 
 def emit(
@@ -147,7 +148,8 @@ class _Emitter:
         options = op.options
         if Ragged in map(type, options):
             options = tuple(self.plain(each) if type(each) is Ragged else each for each in options)
-        return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.cells)
+        span = _span(op) if op.type.cells >= _LARGE else None
+        return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.cells, span)
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
         cone = self.cones.get(run)

@@ -5,17 +5,29 @@ Only attention has to know which tokens belong together, and what came before th
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from tracelang.compiler.program import Site
-from tracelang.runtime.core.engine import Taps
+from tracelang.runtime.core.engine import Layout, Taps
+
+_MASK_ALIGNMENT = 16  # torch's fused kernels copy a mask, at every call, unless each row of it starts on a multiple
+
+
+class Scoring(NamedTuple):
+    """How a layer turns queries and keys into scores."""
+
+    scaling: float
+    softcap: float | None
+    eager: bool  # whether to form the scores even if nothing reads or writes them
+    in_fp32: bool
 
 
 class EqualRows:
-    """A batch of whole rows of one length, under the model's own mask."""
+    """The layout of whole rows of one length, under the model's own mask."""
 
     def __init__(self, count: int, length: int):
         self.shape = (count, length)
@@ -37,67 +49,91 @@ class EqualRows:
         seen = torch.ones((), dtype=torch.bool, device=device) if mask is None else mask[:, 0] == 0
         return seen.expand(count, length, length)
 
+    def sdpa_mask(self, layer: int, mask: Tensor | None, groups: int, like: Tensor) -> Tensor:
+        return additive_mask(self.visible(layer, mask, like.device), groups, like)
+
+
+def gathered(flat: Tensor, index: Tensor) -> Tensor:
+    return flat.index_select(0, index.flatten().to(flat.device)).reshape(*index.shape, *flat.shape[1:])
+
+
+def causal_mask(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """From the positions of both, says which keys each query sees, by (sequence, query, key)."""
+    earlier = queries[:, :, None] >= keys
+    return earlier if window is None else earlier & (queries[:, :, None] - window < keys)
+
+
+def additive_mask(visible: Tensor, groups: int, like: Tensor) -> Tensor:
+    """What is added to the scores, by (sequence, 1, query, key), with the queries repeated for each group."""
+    count, queries, keys = visible.shape
+    mask = like.new_full((count, groups, queries, keys + -keys % _MASK_ALIGNMENT), -math.inf)
+    mask[..., :keys].masked_fill_(visible[:, None].to(like.device), 0.0)
+    return mask.flatten(1, 2)[:, None, :, :keys]
+
 
 def attend(
-    lanes: Any,
+    lanes: Layout,
     taps: Taps,
     layer: int,
     projected: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
-    scaling: float,
-    softcap: float | None,
-    eager: bool,
-    fp32_scores: bool,
+    scoring: Scoring,
 ) -> Tensor:
     """From queries, keys and values as transformers passes them, to z as (token, head, feature)."""
     names = ("attention_query", "attention_key", "attention_value")
     query, key, value = (
         taps.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
-    settings = (taps, layer, mask, scaling, softcap, eager, fp32_scores)
-    bundled = None if eager or torch.is_grad_enabled() else lanes.bundled()
-    z = None if bundled is None else _mixed(bundled, query, key, value, *settings)
-    if z is None or not bool(z.sum(dtype=torch.float32).isfinite()):  # one lane's NaN may have spoiled its bundle
-        z = _mixed(lanes, query, key, value, *settings)
+    if not scoring.eager and any(taps.wants(Site(name, layer)) for name in ("attention_scores", "attention_probs")):
+        # SDPA keeps its scores in fp32. In half precision they could overflow, so that a read would change the run.
+        scoring = scoring._replace(eager=True, in_fp32=True)
+    bundles = None if scoring.eager or torch.is_grad_enabled() else lanes.bundled()
+    layout = bundles or lanes
+    key, value = (each.transpose(1, 2) for each in layout.keys_and_values(layer, key, value))
+    query = layout.padded(query).transpose(1, 2)  # all three are now (sequence, head, token, feature)
+    if scoring.eager:
+        mixed = _eager(layout, taps, layer, (query, key, value), layout.visible(layer, mask, query.device), scoring)
+    else:
+        added = layout.sdpa_mask(layer, mask, query.shape[1] // key.shape[1], query)
+        mixed = _fused(query, key, value, added, scoring.scaling)
+    z = layout.flat(mixed.transpose(1, 2))
+    if bundles is not None:
+        bundles.sums.append(z.sum(dtype=torch.float32))
     return taps.visit(Site("attention_z", layer), z)
 
 
-def _mixed(
-    lanes: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    taps: Taps,
-    layer: int,
-    mask: Tensor | None,
-    scaling: float,
-    softcap: float | None,
-    eager: bool,
-    fp32_scores: bool,
+def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    """The heads that share a key head become more queries of it, so that keys are never repeated."""
+    return tensor.reshape(*key.shape[:2], -1, tensor.shape[-1])
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+    if mask is not None:
+        mixed = scaled_dot_product_attention(_by_key_head(query, key), key, value, mask, scale=scaling)
+        return mixed.reshape(*query.shape[:3], -1)
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.dtype == torch.float32 and not query.is_cpu:
+        # Of the GPU's kernels that do not form all the scores, only flash attention takes groups, and it has no fp32.
+        key, value, groups = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1), 1
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=groups > 1)
+
+
+def _eager(
+    lanes: Layout, taps: Taps, layer: int, padded: tuple[Tensor, Tensor, Tensor], visible: Tensor, scoring: Scoring
 ) -> Tensor:
-    heads, groups = query.shape[1], query.shape[1] // key.shape[1]
-    key, value = (each.transpose(1, 2) for each in lanes.keys_and_values(layer, key, value))
-    visible = lanes.visible(layer, mask, query.device)  # (lane, query, key)
-    count, queries, keys = visible.shape
-    # The heads that share a key head become more queries of it, so that keys are never repeated.
-    query = lanes.padded(query).transpose(1, 2).reshape(count, heads // groups, groups * queries, -1)
-    if eager:
-        scores = (query.float() @ key.float().mT if fp32_scores else query @ key.mT) * scaling
-        if softcap is not None:
-            scores = torch.tanh(scores / softcap) * softcap
-        scores = scores.reshape(count, heads, queries, keys).masked_fill(~visible[:, None], -math.inf)
-        scores = _visit_pattern(lanes, taps, Site("attention_scores", layer), scores, visible)
-        probs = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-        probs = _visit_pattern(lanes, taps, Site("attention_probs", layer), probs, visible)
-        mixed = probs.reshape(count, heads // groups, groups * queries, keys) @ value
-    else:
-        repeated = (visible.repeat(1, groups, 1) if groups > 1 else visible)[:, None]
-        mixed = torch.nn.functional.scaled_dot_product_attention(query, key, value, repeated, scale=scaling)
-    z: Tensor = lanes.flat(mixed.reshape(count, heads, queries, -1).transpose(1, 2))
-    return z
+    query, key, value = padded
+    grouped = _by_key_head(query, key)
+    scores = (grouped.float() @ key.float().mT if scoring.in_fp32 else grouped @ key.mT) * scoring.scaling
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores.reshape(*query.shape[:3], -1).masked_fill(~visible[:, None], -math.inf)
+    scores = _visit_pattern(lanes, taps, Site("attention_scores", layer), scores, visible)
+    probs = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
+    probs = _visit_pattern(lanes, taps, Site("attention_probs", layer), probs, visible)
+    return (_by_key_head(probs, key) @ value).reshape(*query.shape[:3], -1)
 
 
-def _visit_pattern(lanes: Any, taps: Taps, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:
+def _visit_pattern(lanes: Layout, taps: Taps, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:
     if not taps.wants(site):
         return pattern
     flat = lanes.flat(pattern.transpose(1, 2))

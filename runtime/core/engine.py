@@ -15,8 +15,40 @@ class Taps(Protocol):
 
     def wants(self, site: Site) -> bool: ...
 
+    def wants_inside(self, layer: int) -> bool:
+        """Whether it wants any site between this block's input and its output."""
+
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
         """The activation after any writes; the same object if there were none. It is never changed in place."""
+
+    def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
+        """The tokens and heads (None for all) that a wanted site needs. `visit` must then be given only those."""
+
+
+class Layout(Protocol):
+    """How a batch's flat tokens form the sequences that attention takes. `mask` is the model's own."""
+
+    shape: tuple[int, int]  # how many sequences there are, and how many queries each is padded to
+
+    def bundled(self) -> "BundledLayout | None":
+        """A layout of the same tokens with fewer sequences, if there is one."""
+
+    def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """By (sequence, key, head, feature), with those of earlier tokens. It is the first call at each layer."""
+
+    def padded(self, flat: Tensor) -> Tensor: ...
+
+    def flat(self, padded: Tensor) -> Tensor: ...
+
+    def visible(self, layer: int, mask: Tensor | None, device: torch.device) -> Tensor:
+        """Which keys each query sees, by (sequence, query, key)."""
+
+    def sdpa_mask(self, layer: int, mask: Tensor | None, groups: int, like: Tensor) -> Tensor | None:
+        """The same as an additive mask, or None if it is the plain causal one, which flash attention can apply."""
+
+
+class BundledLayout(Layout, Protocol):
+    sums: list[Tensor]  # of attention's output at each layer
 
 
 class Engine(Protocol):
@@ -34,7 +66,9 @@ class Engine(Protocol):
     def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
         """The stream before the first block, and whatever the blocks need to know about these positions."""
 
-    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
+    def block(
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+    ) -> Tensor:
         """One block, on the first `len(stream)` of the embedded tokens. Its output matters only at `needed`."""
 
     def finish(self, stream: Tensor, taps: Taps) -> None:

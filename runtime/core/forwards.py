@@ -1,28 +1,32 @@
-"""Runs forwards: packs their rows into batches, and takes each batch through the blocks that it needs."""
+"""Runs forwards: packs their rows into batches, and takes each batch through the blocks that it needs.
+
+Nothing here waits for the device while a batch runs. What might be wrong with a batch is noted on the device, as its
+*doubts*, and those of many batches are fetched together. A batch in doubt is run again *carefully*: without bundles,
+and with each write checked as it is made. That gives either the right values or the refusal.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import FROM_TOKENS, Capture, Forward, ModelSpec, Site
+from tracelang.compiler.program import FROM_TOKENS, Forward, ModelSpec, Site
+from tracelang.runtime.core.decoding import Cache, Decoding
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.generation import choose, has_ended, new_cache
-from tracelang.runtime.core.lanes import Kept, PackedLanes, ShelvedKept, Sink
-from tracelang.runtime.core.regions import Buffer, Geometry
+from tracelang.runtime.core.generation import choose, has_ended
+from tracelang.runtime.core.halving import Halving
+from tracelang.runtime.core.kept import Kept, ShelvedKept, Sink
+from tracelang.runtime.core.lanes import PackedLanes
+from tracelang.runtime.core.regions import Buffers, Geometry
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
 from tracelang.runtime.core.shelves import InMemory, NewShelf
-from tracelang.runtime.core.taps import BatchTaps, Buffers, fill_generated
-from tracelang.runtime.core.values import integers
+from tracelang.runtime.core.taps import BatchTaps, fill_generated
+from tracelang.runtime.core.values import integers, uploaded
+from tracelang.runtime.core.writes import This, Writer
 
-_MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    text = str(error).lower()
-    said = "out of memory" in text or "can't allocate memory" in text
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and said)
+_MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps, on a CPU
 
 
 class Forwards:
@@ -31,91 +35,106 @@ class Forwards:
     ):
         self.engine, self.model, self.budget, self.progress = engine, model, budget, progress
         self.new_shelf = new_shelf
-        self.geometry = Geometry(engine.device)
+        self.geometry, self.halving = Geometry(engine.device), Halving()
         self.work = {"model_calls": 0, "block_tokens": 0}
 
-    def buffers(self, captures: Sequence[Capture], forward: Forward, frame: Frame) -> Buffers:
-        rows = rows_of(forward, frame.rows)
-        return {capture.out: Buffer(capture.region, self.geometry.state(capture.region, rows)) for capture in captures}
-
     def run(self, forwards: Sequence[Forward], frame: Frame) -> None:
-        buffers: Buffers = {}
+        buffers, unchecked = Buffers(self.geometry), list[tuple[list[Lane], Tensor]]()
         for forward in forwards:
             frame.values[forward.out] = self._kept(forward, frame)
-            buffers |= self.buffers(forward.captures, forward, frame)
+            buffers.add(forward.captures, rows_of(forward, frame.rows))
+
+        def new_taps(lanes: list[Lane], careful: bool, this: This | None = None) -> BatchTaps:
+            writer = Writer(self.engine, self.geometry, frame, {} if this is None else this, self.budget, careful)
+            return BatchTaps(writer, lanes, buffers)
+
+        def run_batch(lanes: list[Lane]) -> None:
+            if lanes[0].forward.generation:
+                return self._generate(lanes, frame, buffers, partial(new_taps, this={}))
+            doubt = self._call(new_taps(lanes, False))
+            self._count(lanes)
+            unchecked.extend([] if doubt is None else [(lanes, doubt)])
+
+        def run_carefully(lanes: list[Lane]) -> None:
+            self._call(new_taps(lanes, True))
+
         for batch in pack(forwards, frame.rows, self.budget, self.model.layers):
-            self._batch_or_halves(batch, frame, buffers)
-        frame.values.update({slot: buffer.value() for slot, buffer in buffers.items()})
+            if batch[0].forward.probes:  # the caller halves it together with its backward pass
+                run_batch(batch)
+            else:
+                self.halving.run(batch, run_batch)
+        doubts = torch.stack([doubt for _, doubt in unchecked]).tolist() if unchecked else []
+        for (lanes, _), is_in_doubt in zip(unchecked, doubts):
+            if is_in_doubt:
+                self.halving.run(lanes, run_carefully)
+        frame.values.update(buffers.values())
 
     def _kept(self, forward: Forward, frame: Frame) -> Kept | None:
         if not forward.keep or not forward.rectangle:
             return None
         sizes = {row: forward.rectangle.stops[row] for row in rows_of(forward, frame.rows)}
         # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
-        is_large = frame.rows is None and len(sizes) > 1 and forward.cells > _MOST_IN_MEMORY
+        is_large = frame.rows is None and len(sizes) > 1 and forward.cells > self.budget.scale * _MOST_IN_MEMORY
         if is_large and self.new_shelf is not InMemory:
             return ShelvedKept(sizes, forward.keep, self.new_shelf)
         return Kept(sizes, forward.keep)
 
-    def _batch_or_halves(self, lanes: list[Lane], frame: Frame, buffers: Buffers) -> None:
-        try:
-            if lanes[0].forward.generation:
-                self._generate(lanes, frame, buffers)
-            else:
-                self._call(BatchTaps(self.engine, self.geometry, frame, lanes, buffers, {}), None)
-            return
-        except (MemoryError, RuntimeError) as error:
-            if len(lanes) == 1 or not is_out_of_memory(error):
-                raise
-        # Outside the handler, whose traceback would keep the failed batch's tensors alive.
-        self._batch_or_halves(lanes[: len(lanes) // 2], frame, buffers)
-        self._batch_or_halves(lanes[len(lanes) // 2 :], frame, buffers)
-
-    def _generate(self, lanes: list[Lane], frame: Frame, buffers: Buffers) -> None:
+    def _generate(
+        self, lanes: list[Lane], frame: Frame, buffers: Buffers, new_taps: Callable[[list[Lane], bool], BatchTaps]
+    ) -> None:
         """With a cache, each step computes one token a row. Without, it runs the whole sequence again."""
         leader = lanes[0].forward
         base = None if leader.base is None else frame.get(leader.base)
-        cache = new_cache(lanes, base, self.model.layers) if leader.rectangle else None
-        this: dict[tuple[int, int, int], Buffer] = {}
+        cache = Cache(lanes, base, self.model.layers, self.engine.device) if leader.rectangle else None
+        decoding: Decoding | None = None
         ended: list[Lane] = []
-        while lanes:
-            taps = BatchTaps(self.engine, self.geometry, frame, lanes, buffers, this)
-            self._call(taps, cache)
-            grown = [
-                lane._replace(ids=(*lane.ids, token)) for lane, token in zip(lanes, choose(taps.next_logits(), lanes))
-            ]
-            ended += filter(has_ended, grown)
-            lanes = [
-                lane._replace(start=lane.stop if cache else 0, stop=lane.stop + 1, first=FROM_TOKENS)
-                for lane in grown
-                if not has_ended(lane)
-            ]
-        fill_generated(self.geometry, ended, buffers)
+        while True:
+            taps = new_taps(lanes, False)
+            doubt = self._call(taps, cache, decoding)
+            if doubt is not None and bool(doubt):
+                taps = new_taps(lanes, True)
+                self._call(taps, cache, decoding)
+            self._count(lanes)
+            chosen, lanes = zip(lanes, choose(taps.next_logits(), lanes, self.budget.scale)), []
+            for lane, token in chosen:
+                ids, start = (*lane.ids, token), lane.stop if cache else 0
+                if has_ended(lane, token):
+                    ended.append(lane._replace(ids=ids))
+                else:
+                    lanes.append(Lane(*lane[:3], ids, start, lane.stop + 1, FROM_TOKENS, lane.last))
+            if not lanes:
+                return fill_generated(self.geometry, ended, buffers)
+            if cache is not None:
+                if decoding is None or not decoding.suits(lanes):
+                    decoding = Decoding(cache, lanes, self.model.windows)
+                decoding.advance(lanes)
 
-    def _call(self, taps: BatchTaps, cache: Kept | None) -> None:
-        lanes = taps.lanes
+    def _call(self, taps: BatchTaps, cache: Cache | None = None, decoding: Decoding | None = None) -> Tensor | None:
+        """Gives a flag on the device that says whether the batch is in doubt, or None if it cannot be."""
+        lanes, device, doubts = taps.lanes, self.engine.device, taps.writer.doubts
         if lanes[0].forward.rectangle is None:
-            self.engine.whole(integers([lane.ids for lane in lanes], self.engine.device), taps)
+            self.engine.whole(integers([lane.ids for lane in lanes], device), taps)
         else:
-            self._rectangles(taps, cache)
+            self._rectangles(taps, cache, decoding)
         taps.check_fired()
         if lanes[0].forward.probes:
-            taps.frame.probed.append(taps)
+            taps.writer.frame.probed.append(taps)
+        return torch.stack([each.to(device) for each in doubts]).any() if doubts else None
+
+    def _count(self, lanes: list[Lane]) -> None:
         done = block_tokens(lanes)
         self.work["model_calls"] += 1
         self.work["block_tokens"] += done
         self.progress(done)
 
-    def _rectangles(self, taps: BatchTaps, cache: Kept | None) -> None:
+    def _rectangles(self, taps: BatchTaps, cache: Cache | None, decoding: Decoding | None) -> None:
         """Each lane joins the batch at its own boundary. All leave at the same one."""
-        engine, lanes, frame = self.engine, taps.lanes, taps.frame
-        leader, last, shared = lanes[0].forward, lanes[0].last, taps.shared
+        engine, lanes, frame, shared = self.engine, taps.lanes, taps.writer.frame, taps.shared
+        leader, last, device = lanes[0].forward, lanes[0].last, engine.device
         base = None if leader.base is None else frame.get(leader.base)
-        sinks = [
-            Sink(frame.get(piece.forward.out), piece.lanes, piece.first, shared)
-            for piece in taps.pieces
-            if piece.forward.keep
-        ]
+        keeping = [(frame.get(each.forward.out), each.lanes, each.first) for each in taps.pieces if each.forward.keep]
+        keeping += [(cache, lanes, 0)] if cache and not decoding else []
+        sinks = [Sink(kept, own, first, shared, device) for kept, own, first in keeping]
         joining: dict[int, list[Lane]] = {}
         for lane in lanes:
             joining.setdefault(lane.first, []).append(lane)
@@ -123,31 +142,34 @@ class Forwards:
         positions = integers([token for lane in lanes for token in range(lane.start, lane.stop)])
         if shared is not None:
             ids, positions = ids[shared.tokens], positions[shared.tokens]
-        embedded, passed = engine.embed(ids.to(engine.device), positions.to(engine.device), taps)
-        active = joining.get(FROM_TOKENS, [])
-        stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in active)]
-        packed = None
+        embedded, passed = engine.embed(uploaded(ids, device), uploaded(positions, device), taps)
+        joined = len(joining.get(FROM_TOKENS, []))
+        stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in lanes[:joined])]
+        # The base's cells for each flat token, of which only those of the lanes that resume are used.
+        resumed_from = None if base is None or joined == len(lanes) else base.as_index(base.cells(lanes), device)
+        layout: PackedLanes | Decoding | None = decoding
         for boundary in range(max(min(joining), 0), last + 1):
-            if boundary in joining and base is not None:
-                resumed = base.take(("stream", boundary), base.cells(joining[boundary]))
-                stream = torch.cat([stream.to(resumed.device), resumed]) if active else resumed
-                active, packed = active + joining[boundary], None
+            if boundary in joining and base is not None and resumed_from is not None:
+                tokens = sum(lane.stop - lane.start for lane in joining[boundary])
+                resumed = base.take(("stream", boundary), resumed_from[len(stream) : len(stream) + tokens])
+                stream = torch.cat([stream.to(resumed.device), resumed]) if joined else resumed
+                joined += len(joining[boundary])
             for sink in sinks:
                 sink.offer("stream", boundary, stream)
             if boundary > 0:
                 stream = taps.visit(Site("block_output", boundary - 1), stream)
             stream = taps.visit(Site("block_input", boundary), stream)
             if boundary < last:
-                packed = packed or PackedLanes(
-                    active,
-                    cache or base,
-                    [Sink(cache, active, 0, shared)] if cache else sinks,
-                    self.model.windows,
-                    engine.device,
-                    shared,
-                )
+                if layout is None:
+                    entering = [lane for lane in lanes if lane.first < last]
+                    layout = PackedLanes(entering, base, sinks, self.model.windows, device, shared)
+                    layout.may_bundle = not taps.writer.careful
+                if isinstance(layout, PackedLanes):
+                    layout.admit(joined, len(stream))
                 at_end = boundary == last - 1 and not any(last in sink.kept.keep.boundaries for sink in sinks)
-                needed = taps.needed_after_mlp(boundary, len(stream)) if at_end else None
-                stream = engine.block(boundary, stream, passed, packed, taps, needed)
+                needed = taps.needed_after_mlp(boundary, len(stream)) if at_end and not decoding else None
+                stream = engine.block(boundary, stream, passed, layout, taps, needed)
         if last == self.model.layers:
             engine.finish(stream, taps)
+        if isinstance(layout, PackedLanes) and layout.bundles is not None:
+            taps.writer.doubts.append(~torch.stack([each.to(device) for each in layout.bundles.sums]).isfinite().all())

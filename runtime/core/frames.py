@@ -15,13 +15,14 @@ from tracelang.runtime.core.values import (
     size_of,
     stretched,
     transformed,
+    uploaded,
 )
 
 
 class Frame:
     """A frame inside another sees the outer values cut to its own rows, which are at `places` in the outer.
 
-    With `tokens`, it sees only that one token of each row.
+    With `tokens`, which is on the CPU, it sees only that one token of each row.
     """
 
     def __init__(self, outer: "Frame | None" = None, places: list[int] | None = None, tokens: Tensor | None = None):
@@ -34,12 +35,13 @@ class Frame:
         )
 
     def get(self, slot: int) -> Any:
-        return made_whole(self._find(slot))
+        return made_whole(self.find(slot))
 
-    def _find(self, slot: int) -> Any:
+    def find(self, slot: int) -> Any:
+        """Like `get`, but a deferred value stays deferred."""
         if slot in self.values or self.outer is None:
             return self.values[slot]
-        value = self.outer._find(slot)
+        value = self.outer.find(slot)
         if self.places is None or not isinstance(value, Value | Deferred):
             return value
         if isinstance(value, Deferred):
@@ -55,6 +57,6 @@ class Frame:
 def _one_token(value: Value, tokens: Tensor) -> Value:
     size = max(size_of(value, "token"), int(tokens.max()) + 1)
     dims = ("row", "token", *(name for name in value.dims if name not in ("row", "token")))
-    index = tokens.reshape(-1, *(1,) * (len(dims) - 1))
+    index = uploaded(tokens, value.data.device).reshape(-1, *(1,) * (len(dims) - 1))
     value = arrange(resized(value, "token", size), dims)
     return transformed(value, dims, lambda tensor: stretched(tensor, 1, size).take_along_dim(index, 1))

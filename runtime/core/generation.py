@@ -1,28 +1,18 @@
-"""Choosing tokens, and the keys and values that a batch keeps while it generates."""
+"""Chooses each lane's next token, and says when the lane has ended."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import Generation, Keep
-from tracelang.runtime.core.lanes import Kept
+from tracelang.compiler.program import Generation
 from tracelang.runtime.core.pointwise import seeded
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, refuse
+from tracelang.runtime.core.values import CPU, in_float64, integers, refuse, uploaded
 
-
-def new_cache(lanes: Sequence[Lane], base: Kept | None, layers: int) -> Kept:
-    """Our own store, filled after any writes: the model's cache would be updated before them."""
-    sizes = {(lane.forward.out, lane.row): lane.stop + settings_of(lane).tokens for lane in lanes}
-    cache = Kept(sizes, Keep((), tuple(range(layers))))
-    if base is not None:  # the prompt's rectangle then overwrites its own part
-        prompts = [lane._replace(start=0) for lane in lanes]
-        ours, theirs = cache.cells(prompts), base.cells(prompts)
-        for name in base.tensors:
-            if name[0] != "stream":
-                cache.put(name, ours, base.take(name, theirs))
-    return cache
+_SAMPLED_AT_ONCE = 1 << 18  # logits, on a CPU
+_Draw = tuple[int, int, int]  # a seed, a row, and how many tokens that row has generated
 
 
 def settings_of(lane: Lane) -> Generation:
@@ -31,32 +21,53 @@ def settings_of(lane: Lane) -> Generation:
     return lane.forward.generation
 
 
-def choose(logits: Tensor, lanes: Sequence[Lane]) -> list[int]:
-    if bool(logits.isnan().any()):
-        raise refuse(
-            "diverged", "The logits became NaN while generating.", "Write smaller values, or use fp32 or bf16."
-        )
-    chosen: list[int] = logits.argmax(-1).tolist()
+def choose(logits: Tensor, lanes: Sequence[Lane], scale: int) -> list[int]:
+    """`scale` is the budget's."""
+    best, chosen = logits.max(-1)
+    sampled: dict[tuple[float, float], list[tuple[_Draw, int]]] = {}
     for at, lane in enumerate(lanes):
         settings = settings_of(lane)
         if settings.temperature:
-            generator = seeded(
-                "text", settings.seed, settings.rows[lane.row], lane.stop - len(lane.forward.ids[lane.row])
-            )
-            chosen[at] = _sample(logits[at].to(CPU).double(), settings, generator)
-    return chosen
+            draw = (settings.seed, settings.rows[lane.row], lane.stop - len(lane.forward.ids[lane.row]))
+            sampled.setdefault((settings.temperature, settings.top_p), []).append((draw, at))
+    count = max(1, scale * _SAMPLED_AT_ONCE // logits.shape[-1])
+    for (temperature, top_p), members in sampled.items():
+        members.sort()  # the points of a sweep share their draws
+        for first in range(0, len(members), count):
+            draws, places = zip(*members[first : first + count])
+            index = integers(places, logits.device)
+            chosen[index] = _sample(in_float64(logits[index]), temperature, top_p, draws).to(chosen.device)
+    tokens: list[int] = chosen.masked_fill(best.isnan(), -1).tolist()
+    if -1 in tokens:
+        raise refuse(
+            "diverged", "The logits became NaN while generating.", "Write smaller values, or use fp32 or bf16."
+        )
+    return tokens
 
 
-def _sample(logits: Tensor, settings: Generation, generator: torch.Generator) -> int:
-    probabilities = ((logits - logits.max()) / settings.temperature).softmax(-1)
-    if settings.top_p < 1:
+def _sample(logits: Tensor, temperature: float, top_p: float, draws: Sequence[_Draw]) -> Tensor:
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / temperature).softmax(-1)
+    if top_p < 1:
         ranked, order = probabilities.sort(descending=True, stable=True)
-        probabilities[order[ranked.cumsum(0) - ranked >= settings.top_p]] = 0
+        probabilities.scatter_(-1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p, 0))
     # A race between tokens, which rounding in the logits almost never changes, unlike a cumulative sum.
-    return int((probabilities / torch.empty_like(probabilities).exponential_(generator=generator)).argmax())
+    return (probabilities / _noise(draws, logits)).argmax(-1)
 
 
-def has_ended(lane: Lane) -> bool:
-    """The lane's ids include the token that was just chosen."""
+def _noise(draws: Sequence[_Draw], like: Tensor) -> Tensor:
+    """It is drawn on the CPU, so that a seed gives the same text on every device."""
+    places = {draw: at for at, draw in enumerate(dict.fromkeys(draws))}
+    noise = torch.empty(len(places), like.shape[-1], dtype=like.dtype, device=CPU, pin_memory=like.is_cuda)
+
+    def fill(draw: _Draw) -> None:
+        noise[places[draw]].exponential_(generator=seeded("text", *draw))
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        list(threads.map(fill, places))
+    return uploaded(noise, like.device)[integers([places[draw] for draw in draws], like.device)]
+
+
+def has_ended(lane: Lane, token: int) -> bool:
+    """Whether the token that was just chosen is the lane's last."""
     settings = settings_of(lane)
-    return lane.ids[-1] in settings.stops or len(lane.ids) - len(lane.forward.ids[lane.row]) == settings.tokens
+    return token in settings.stops or lane.stop + 1 - len(lane.forward.ids[lane.row]) == settings.tokens

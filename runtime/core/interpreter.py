@@ -7,14 +7,36 @@ import torch
 
 from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
 from tracelang.runtime.core.engine import Engine
-from tracelang.runtime.core.forwards import Forwards, is_out_of_memory
+from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.gathering import gatherer_for
+from tracelang.runtime.core.halving import Halving, is_out_of_memory
 from tracelang.runtime.core.operations import compute_together
-from tracelang.runtime.core.schedule import Budget, Step, pack, schedule, schedule_window, windows_of
+from tracelang.runtime.core.regions import Buffers
+from tracelang.runtime.core.schedule import (
+    Budget,
+    Lane,
+    Step,
+    fits_whole,
+    pack,
+    rows_of,
+    schedule,
+    schedule_stage,
+    windows_of,
+)
 from tracelang.runtime.core.shelves import InMemory, Joined, NewShelf, few_at_a_time
 from tracelang.runtime.core.training import train
-from tracelang.runtime.core.values import CPU, Deferred, Refused, Value, arrange, integers, refuse, transformed
+from tracelang.runtime.core.values import (
+    CPU,
+    Deferred,
+    Refused,
+    Value,
+    arrange,
+    copied_to_cpu,
+    integers,
+    refuse,
+    transformed,
+)
 
 _LEAST_SHELVED = 1 << 14  # numbers
 
@@ -55,20 +77,28 @@ class _Interpreter:
         self.program, self.engine, self.budget, self.progress = program, engine, budget, progress
         self.forwards = Forwards(engine, program.model, budget, progress.update, new_shelf)
         self.schedules: dict[int, list[Step]] = {}
-        self.new_shelf = new_shelf
+        self.new_shelf, self.backward_halving = new_shelf, Halving()
         self.wanted = {output.slot: output.dims for output in program.outputs}
         self.results: dict[int, Value] = {}
 
     def run(self) -> Outcome:
         program, frame = self.program, Frame()
-        for step in schedule(program.instructions, program.fuse):
+        for step in schedule(program.instructions, program.fuse, self.budget.scale):
             self._step(step, frame)
-            for slot in step.frees:
-                value = frame.values.pop(slot)
-                if slot in self.wanted:
-                    self.results[slot] = self._shelved(slot, value)
+            self._keep_results({slot: frame.values.pop(slot) for slot in step.frees})
         work = self.forwards.work | {"naive_block_tokens": program.naive_block_tokens}
         return Outcome([self.results[output.slot] for output in program.outputs], self.engine.texts, work, None)
+
+    def _keep_results(self, finished: dict[int, Any]) -> None:
+        """Takes those of the finished values that are results off the device."""
+        small: dict[int, Value] = {}
+        for slot in filter(self.wanted.__contains__, finished):
+            value = finished[slot]
+            if isinstance(value, Value) and value.data.numel() < _LEAST_SHELVED:
+                small[slot] = arrange(value, self.wanted[slot])
+            else:
+                self.results[slot] = self._shelved(slot, value)
+        self.results.update(zip(small, copied_to_cpu(list(small.values()))))
 
     def _as_result(self, slot: int, value: Value) -> Value:
         """Copied, since a view would keep its whole fused batch alive."""
@@ -81,19 +111,27 @@ class _Interpreter:
                 joined.add(self._as_result(slot, value.take(rows)), len(rows))
             return joined.shelved()
         value = self._as_result(slot, value)
-        if value.data.numel() < _LEAST_SHELVED:
-            return value
         shelf = self.new_shelf(tuple(value.data.shape), 0, "float32")
         shelf.put(0, value.data)
         return value._replace(data=shelf.whole())
+
+    def _whole_stage(self, stage: Windows, outer: Frame) -> None:
+        frame, saved = Frame(outer), set(stage.saved)
+        carried = {*stage.joined, *(each.out for each in stage.pooled)}
+        for step in schedule_stage(stage, self.budget):
+            self._step(step, frame)
+            outer.values.update({slot: frame.values[slot] for slot in step.frees if slot in carried})
+            self._keep_results({slot: frame.values[slot] for slot in step.frees if slot in saved})
+            for slot in step.frees:
+                frame.values.pop(slot, None)
+        outer.values[stage.out] = None
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
         gathered = {each.out: gatherer_for(each, stage.rows, self.new_shelf) for each in stage.pooled}
         gathered |= {slot: Joined(stage.rows, self.new_shelf) for slot in stage.joined}
         saved = {slot: Joined(stage.rows, self.new_shelf) for slot in stage.saved}
-        windows = windows_of(stage, self.budget)
-        steps = schedule_window(stage, windows)
-        for rows in windows:
+        steps = schedule_stage(stage, self.budget)
+        for rows in windows_of(stage, self.budget):
             frame = Frame(outer, rows)
             self.forwards.geometry.recent.clear()
             for step in steps:
@@ -108,13 +146,14 @@ class _Interpreter:
         outer.values.update({stage.out: None, **{slot: each.value() for slot, each in gathered.items()}})
 
     def _step(self, step: Step, frame: Frame) -> None:
-        compute_together(self.engine, step.computes, frame)
-        self.forwards.run(step.forwards, frame)
+        compute_together(self.engine, step.computes, frame, self.budget.most_copied())
+        if step.forwards:
+            self.forwards.run(step.forwards, frame)
         for each in step.nested:
             if isinstance(each, Train):
                 frame.values[each.out] = train(each, frame, self._evaluate, self._report)
             elif isinstance(each, Windows):
-                self._windows(each, frame)
+                (self._whole_stage if fits_whole(each, self.budget) else self._windows)(each, frame)
             else:
                 self._differentiate(each, frame)
 
@@ -123,22 +162,29 @@ class _Interpreter:
 
     def _evaluate(self, block: Block, frame: Frame) -> Value:
         if id(block) not in self.schedules:
-            self.schedules[id(block)] = schedule(block.instructions, self.program.fuse)
+            self.schedules[id(block)] = schedule(block.instructions, self.program.fuse, self.budget.scale)
         for step in self.schedules[id(block)]:
             self._step(step, frame)
         return frame.get(block.result)  # type: ignore[no-any-return]
 
     def _differentiate(self, backward: Differentiate, outer: Frame) -> None:
         """Rows do not meet in the metric, so the gradient of their sum holds each row's own."""
-        forward = backward.forward
-        buffers = self.forwards.buffers(forward.probes, forward, outer)
-        for batch in pack([forward], outer.rows, self.budget, self.program.model.layers):
-            frame = Frame(outer, [lane.place for lane in batch])
-            with torch.enable_grad():
-                metric = self._evaluate(backward.metric, frame)
-                total = torch.where(metric.state == ELIGIBLE, metric.data, 0.0).sum()
-                if total.requires_grad:
-                    total.backward()
-            while frame.probed:  # each holds the frame, and the cycle would keep the batch's tensors
-                frame.probed.pop().collect_gradients(buffers)
-        outer.values.update({backward.out: None, **{slot: buffer.value() for slot, buffer in buffers.items()}})
+        forward, buffers = backward.forward, Buffers(self.forwards.geometry)
+        buffers.add(forward.probes, rows_of(forward, outer.rows))
+
+        def run_batch(lanes: list[Lane]) -> None:
+            frame = Frame(outer, [lane.place for lane in lanes])
+            try:
+                with torch.enable_grad():
+                    metric = self._evaluate(backward.metric, frame)
+                    total = torch.where(metric.state == ELIGIBLE, metric.data, 0.0).sum()
+                    if total.requires_grad:
+                        total.backward()
+                for taps in frame.probed:
+                    taps.collect_gradients(buffers)
+            finally:
+                frame.probed.clear()  # each holds the frame, and the cycle would keep the batch's tensors
+
+        for batch in pack([forward], outer.rows, self.budget.for_backward(), self.program.model.layers):
+            self.backward_halving.run(batch, run_batch)
+        outer.values.update({backward.out: None, **buffers.values()})

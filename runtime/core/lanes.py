@@ -1,99 +1,24 @@
-"""Where each lane of a batch is among its flat tokens, and what a base run keeps for later ones."""
+"""Arranges a batch's flat tokens as the sequences that attention takes.
 
-import itertools
+The arrangement is worked out on the CPU and uploaded once for a batch. Lanes join the batch in their order, so each
+layer uses the first so many sequences of it.
+"""
+
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import Keep
-from tracelang.runtime.core.schedule import Lane, shared_cells
-from tracelang.runtime.core.shelves import NewShelf, Shelf
-from tracelang.runtime.core.values import CPU, integers
+from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
+from tracelang.runtime.core.kept import Kept, Shared, Sink
+from tracelang.runtime.core.schedule import Lane
+from tracelang.runtime.core.values import CPU, integers, ranges, uploaded
 
 _BUNDLE_TOKENS = 32
 
 
-class Kept:
-    """Streams, keys and values, after any writes: each row's tokens, end to end.
-
-    `sizes` is by row for a base run, and by forward and row for the cache of a batch that generates.
-    """
-
-    def __init__(self, sizes: dict[Any, int], keep: Keep):
-        self.keep, self.size = keep, sum(sizes.values())
-        self.offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
-        self.tensors: dict[tuple[str, int], Tensor] = {}
-
-    def offset(self, lane: Lane) -> int:
-        return self.offsets[lane.row if lane.row in self.offsets else (lane.forward.out, lane.row)]
-
-    def cells(self, lanes: Sequence[Lane]) -> Tensor:
-        firsts = map(self.offset, lanes)
-        return integers([first + token for lane, first in zip(lanes, firsts) for token in range(lane.start, lane.stop)])
-
-    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
-        if name not in self.tensors:
-            self.tensors[name] = flat.new_zeros(self.size, *flat.shape[1:])
-        self.tensors[name][cells.to(flat.device)] = flat
-
-    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
-        return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
-
-
-class ShelvedKept(Kept):
-    """On shelves, in fp32, which holds every narrower dtype exactly. Each of `tensors` is an empty one of its kind."""
-
-    def __init__(self, sizes: dict[Any, int], keep: Keep, new_shelf: NewShelf):
-        Kept.__init__(self, sizes, keep)
-        self.new_shelf = new_shelf
-        self.shelves: dict[tuple[str, int], Shelf] = {}
-
-    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
-        if name not in self.tensors:
-            self.tensors[name] = flat.new_empty(0)
-            self.shelves[name] = self.new_shelf((self.size, *flat.shape[1:]), 0, "float32")
-        gaps = ((cells.diff() != 1).nonzero()[:, 0] + 1).tolist()
-        for stretch, part in zip(cells.tensor_split(gaps), flat.to(CPU, torch.float32).tensor_split(gaps)):
-            self.shelves[name].put(int(stretch[0]), part)
-
-    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
-        like = self.tensors[name]
-        return torch.as_tensor(self.shelves[name].take(cells.to(CPU)), dtype=like.dtype, device=like.device)
-
-
-class Shared(NamedTuple):
-    """Where lanes begin alike, the model computes each distinct cell once."""
-
-    cells: Tensor  # for each flat token, its distinct cell
-    tokens: Tensor  # for each distinct cell, the first flat token that is it
-
-
-def sharing(lanes: Sequence[Lane]) -> Shared | None:
-    cells = shared_cells(lanes)
-    if cells is None:
-        return None
-    firsts = {cell: token for token, cell in reversed(list(enumerate(cells)))}
-    return Shared(integers(cells), integers([firsts[cell] for cell in range(len(firsts))]))
-
-
-class Sink:
-    """The stretch of a batch's flat tokens that one forward keeps."""
-
-    def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int, shared: Shared | None):
-        self.kept = kept
-        self.cells = kept.cells(lanes)
-        stretch = slice(first, first + len(self.cells))
-        self.stretch = stretch if shared is None else shared.cells[stretch]
-
-    def offer(self, kind: str, index: int, flat: Tensor) -> None:
-        if index in (self.kept.keep.boundaries if kind == "stream" else self.kept.keep.layers):
-            self.kept.put((kind, index), self.cells, flat[self.stretch])
-
-
 class PackedLanes:
-    """Lanes of any lengths, each attending to its base's keys before its own.
+    """Lanes of any lengths, each attending to its base's keys before its own. Call `admit` before the first layer.
 
     Masks come from each token's own position, so a sliding window cannot be shifted by padding.
     """
@@ -107,50 +32,50 @@ class PackedLanes:
         device: torch.device,
         shared: Shared | None,
     ):
-        self.base, self.sinks, self.windows = base, sinks, windows
-        starts, stops = integers([lane.start for lane in lanes]), integers([lane.stop for lane in lanes])
-        lengths = stops - starts
-        firsts = lengths.cumsum(0) - lengths
-        self.even = bool((lengths == lengths[0]).all())
-        steps = torch.arange(int(lengths.max()), device=CPU)
-        keys = torch.arange(int(stops.max()), device=CPU)
+        self.lanes, self.base, self.sinks, self.windows, self.device = lanes, base, sinks, windows, device
+        self.starts = starts = integers([lane.start for lane in lanes])
+        self.lengths = lengths = integers([lane.stop for lane in lanes]) - starts
+        self.first_with_prefix = next((at for at, lane in enumerate(lanes) if lane.start), len(lanes))
+        self.width, firsts = int(lengths.max()), lengths.cumsum(0) - lengths
+        self.even = shared is None and bool((lengths == self.width).all())
         # Padding repeats a token of the same lane, so that nothing, not even a NaN, can cross between lanes.
-        own = torch.minimum(steps, lengths[:, None] - 1)
-        sources = firsts[:, None] + torch.minimum(keys - starts[:, None], lengths[:, None] - 1)
-        self.prefix: Tensor | None = None
-        self.cached = base is not None and any(sink.kept is base for sink in sinks)
-        if base is not None and self.cached:  # each new key is stored before it is read, so one gather will do
-            sources = integers([base.offset(lane) for lane in lanes])[:, None] + torch.minimum(keys, stops[:, None] - 1)
-        elif base is not None and bool(starts.any()):
-            before = keys < starts[:, None]
-            cells = integers([base.offset(lane) for lane in lanes])[:, None] + keys
-            self.prefix, places = cells[before].unique(return_inverse=True)
-            sources[before] = int(lengths.sum()) + places
-        self.shape = (len(lanes), len(steps))
-        queries, real = firsts[:, None] + own, (steps < lengths[:, None]).flatten().nonzero()[:, 0]
+        own = torch.minimum(torch.arange(self.width, device=CPU), lengths[:, None] - 1)
+        self.positions = uploaded(starts[:, None] + own, device)
+        queries, real = firsts[:, None] + own, ranges(torch.arange(len(lanes), device=CPU) * self.width, lengths)
         if shared is not None:
-            queries, real, self.even = shared.cells[queries], real[shared.tokens], False
-        self.queries, self.real = queries.to(device), real.to(device)
-        self.sources = sources.to(device)
-        self.distance = ((starts[:, None] + own)[:, :, None] - keys).to(device)
-        self.masks: dict[int | None, Tensor] = {}
-        self.device, self.to_bundle = device, lanes
+            queries, real = shared.cells[queries], real[shared.tokens]
+        if not self.even:
+            self.queries, self.real = uploaded(queries, device), uploaded(real, device)
+        self.reach = int((starts + lengths).max())
+        self.prefix: tuple[Tensor, Tensor] | None = None
+        self.masks: dict[tuple[int | None, torch.device, bool], Tensor] = {}
         self.bundles: Bundles | None = None
+        self.may_bundle = True
+
+    def admit(self, lanes: int, tokens: int) -> None:
+        """From now on, the stream holds this many of the lanes, in this many tokens."""
+        self.shape, self.tokens = (lanes, self.width), tokens
+        self.has_prefix = lanes > self.first_with_prefix
 
     def bundled(self) -> "Bundles | None":
         """Made on first use, where that would at least halve the number of sequences."""
-        lanes, self.to_bundle = self.to_bundle, ()
-        if lanes and self.base is not None and self.prefix is not None:
-            bundles = _bundles(lanes)
-            if 2 * len(bundles) <= len(lanes):
-                self.bundles = Bundles(self, lanes, bundles, self.base, self.device)
+        if not self.has_prefix:
+            return None
+        if self.may_bundle:
+            self.may_bundle, bundles = False, _bundles(self.lanes)
+            if 2 * len(bundles) <= len(self.lanes):
+                self.bundles = Bundles(self, bundles)
+        if self.bundles is not None:
+            self.bundles.admit(self.bundles.count_by_lanes[self.shape[0]], self.tokens)
         return self.bundles
 
     def padded(self, flat: Tensor) -> Tensor:
-        return flat.reshape(*self.shape, *flat.shape[1:]) if self.even else _gather(flat, self.queries)
+        if self.even:
+            return flat.reshape(*self.shape, *flat.shape[1:])
+        return gathered(flat, self.queries[: self.shape[0]])
 
     def flat(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1) if self.even else _gather(padded.flatten(0, 1), self.real)
+        return padded.flatten(0, 1) if self.even else gathered(padded.flatten(0, 1), self.real[: self.tokens])
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self._sequences("keys", layer, key), self._sequences("values", layer, value)
@@ -158,66 +83,93 @@ class PackedLanes:
     def _sequences(self, kind: str, layer: int, own: Tensor) -> Tensor:
         for sink in self.sinks:
             sink.offer(kind, layer, own)
-        if self.base is not None and self.cached:
-            return _gather(self.base.tensors[kind, layer], self.sources)
-        if self.base is None or self.prefix is None:
+        if self.base is None or not self.has_prefix:
             return self.padded(own)
-        return _gather(torch.cat([own, self.base.take((kind, layer), self.prefix)]), self.sources)
+        if self.prefix is None:
+            cells, sources = self._sources(integers([self.base.offset(lane) for lane in self.lanes]))
+            self.prefix = self.base.as_index(cells, self.device), uploaded(sources, self.device)
+        cells, sources = self.prefix
+        return gathered(torch.cat([self.base.take((kind, layer), cells), own]), sources[: self.shape[0]])
+
+    def _sources(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The base's cells that any lane needs; and by (sequence, key), an index into those and then our own tokens."""
+        keys, starts, lengths = torch.arange(self.reach, device=CPU), self.starts[:, None], self.lengths[:, None]
+        cells, places = (offsets[:, None] + keys)[keys < starts].unique(return_inverse=True)
+        sources = len(cells) + lengths.cumsum(0) - lengths + torch.minimum(keys - starts, lengths - 1)
+        return cells, sources.masked_scatter(keys < starts, places)
+
+    def _visible(self, window: int | None) -> Tensor:
+        return causal_mask(self.positions, torch.arange(self.reach, device=self.device), window)
+
+    def _admitted(self, mask: Tensor) -> Tensor:
+        return mask[: self.shape[0]] if self.has_prefix else mask[: self.shape[0], ..., : self.width]
 
     def visible(self, layer: int, mask: Tensor | None, device: torch.device) -> Tensor:
+        key = (self.windows[layer], device, False)
+        if key not in self.masks:
+            self.masks[key] = self._visible(self.windows[layer]).to(device)
+        return self._admitted(self.masks[key])
+
+    def sdpa_mask(self, layer: int, mask: Tensor | None, groups: int, like: Tensor) -> Tensor | None:
         window = self.windows[layer]
-        if window not in self.masks:
-            causal = self.distance >= 0
-            self.masks[window] = causal if window is None else causal & (self.distance < window)
-        return self.masks[window].to(device)
+        if not self.has_prefix and (window is None or window >= self.width):
+            return None
+        key = (window, like.device, True)
+        if key not in self.masks:
+            self.masks[key] = additive_mask(self._visible(window), groups, like)
+        return self._admitted(self.masks[key])
 
 
 def _bundles(lanes: Sequence[Lane]) -> list[list[int]]:
-    """Short lanes of one row, by their places in the batch."""
+    """Short lanes of one row that join at one layer, by their places in the batch."""
     bundles: list[list[int]] = []
-    newest: dict[int, tuple[list[int], int]] = {}
+    newest: dict[tuple[int, int], tuple[list[int], int]] = {}
     for at, lane in enumerate(lanes):
-        bundle, tokens = newest.get(lane.row, ([], _BUNDLE_TOKENS))
+        bundle, tokens = newest.get((lane.row, lane.first), ([], _BUNDLE_TOKENS))
         if tokens + lane.stop - lane.start > _BUNDLE_TOKENS:
             bundle, tokens = [], 0
             bundles.append(bundle)
         bundle.append(at)
-        newest[lane.row] = (bundle, tokens + lane.stop - lane.start)
+        newest[lane.row, lane.first] = (bundle, tokens + lane.stop - lane.start)
     return bundles
 
 
 class Bundles(PackedLanes):
     """The same lanes, with several of a row in one sequence, so that the row's prefix is copied once for them all.
 
-    Only the mask keeps those lanes apart, which a NaN would cross, and a key's place is not its position.
+    Only the mask keeps those lanes apart, and a NaN would cross it. So attention leaves the sum of each output in
+    `sums`, and a batch with one that is not finite is run again without bundles.
     """
 
-    def __init__(
-        self, apart: PackedLanes, lanes: Sequence[Lane], bundles: list[list[int]], base: Kept, device: torch.device
-    ):
-        self.base, self.sinks, self.windows = base, apart.sinks, apart.windows
-        self.even, self.cached, self.masks = False, False, {}
-        starts, lengths = integers([(lane.start, lane.stop - lane.start) for lane in lanes]).T
-        firsts, total = lengths.cumsum(0) - lengths, int(lengths.sum())
-        ends = (firsts + lengths).tolist()
-        rows = [[token for at in own for token in range(ends[at - 1] if at else 0, ends[at])] for own in bundles]
-        width = max(map(len, rows))
-        queries = integers([row + row[:1] * (width - len(row)) for row in rows])
-        real = torch.arange(width, device=CPU) < integers(list(map(len, rows)))[:, None]
-        lane = torch.repeat_interleave(lengths)[queries]
-        start = starts[lane]
-        position, keys = start + queries - firsts[lane], torch.arange(int(starts.max()), device=CPU)
-        offsets = integers([base.offset(lanes[own[0]]) for own in bundles])[:, None]
-        self.prefix, places = (offsets + torch.minimum(keys, (start.amax(1, True) - 1).clamp(min=0))).unique(
-            return_inverse=True
-        )
-        to_prefix = torch.where(keys < start[:, :, None], position[:, :, None] - keys, -1)
-        together = (lane[:, :, None] == lane[:, None]) & real[:, None]
-        to_own = torch.where(together, position[:, :, None] - position[:, None], -1)
-        self.queries, self.sources = queries.to(device), torch.cat([total + places, queries], 1).to(device)
-        self.real = real.flatten().nonzero()[:, 0][queries[real].argsort()].to(device)
-        self.distance = torch.cat([to_prefix, to_own], 2).to(device)
+    def __init__(self, apart: PackedLanes, bundles: list[list[int]]):
+        self.lanes, self.base, self.sinks = [apart.lanes[own[0]] for own in bundles], apart.base, apart.sinks
+        self.windows, self.device = apart.windows, apart.device
+        self.even, self.first_with_prefix, self.prefix, self.masks = False, 0, None, {}
+        self.sums: list[Tensor] = []
+        # For the number of lanes that have joined by any layer, this is the number of bundles that hold them.
+        self.count_by_lanes = {own[0]: at for at, own in enumerate(bundles)} | {len(apart.lanes): len(bundles)}
+        members, firsts = integers([at for own in bundles for at in own]), apart.lengths.cumsum(0) - apart.lengths
+        tokens = ranges(firsts[members], apart.lengths[members])  # bundle by bundle
+        ends = apart.lengths[members].cumsum(0)[integers(list(map(len, bundles))).cumsum(0) - 1]
+        sizes = ends.diff(prepend=ends.new_zeros(1))[:, None]
+        self.width = int(sizes.max())
+        steps = torch.arange(self.width, device=CPU)
+        self.own_keys = queries = tokens[ends[:, None] - sizes + torch.minimum(steps, sizes - 1)]
+        lane = torch.repeat_interleave(apart.lengths)[queries]
+        self.starts = apart.starts[lane]
+        self.reach = int(self.starts.max())
+        places = (steps < sizes).flatten().nonzero()[:, 0]
+        self.real = uploaded(torch.empty_like(tokens).index_copy(0, tokens, places), self.device)
+        by_query = [queries, self.starts + queries - firsts[lane], self.starts, lane, lane.where(steps < sizes, -1)]
+        self.queries, self.positions, *self.owners = uploaded(torch.stack(by_query), self.device)
 
+    def _sources(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        keys = torch.minimum(torch.arange(self.reach, device=CPU), (self.starts.amax(1, True) - 1).clamp(min=0))
+        cells, places = (offsets[:, None] + keys).unique(return_inverse=True)
+        return cells, torch.cat([places, len(cells) + self.own_keys], 1)
 
-def _gather(flat: Tensor, index: Tensor) -> Tensor:
-    return flat.index_select(0, index.flatten().to(flat.device)).reshape(*index.shape, *flat.shape[1:])
+    def _visible(self, window: int | None) -> Tensor:
+        (starts, query_lanes, key_lanes), keys = self.owners, torch.arange(self.reach, device=self.device)
+        to_prefix = causal_mask(self.positions, keys, window) & (keys < starts[:, :, None])
+        together = query_lanes[:, :, None] == key_lanes[:, None]
+        return torch.cat([to_prefix, together & causal_mask(self.positions, self.positions[:, None], window)], 2)

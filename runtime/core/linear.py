@@ -7,7 +7,17 @@ from torch import Tensor
 
 from tracelang.compiler.program import ELIGIBLE
 from tracelang.runtime.core.engine import Engine
-from tracelang.runtime.core.values import CPU, Value, arrange, eligible, integers, merged_state, refuse, vectors
+from tracelang.runtime.core.values import (
+    CPU,
+    Value,
+    arrange,
+    eligible,
+    in_float64,
+    integers,
+    merged_state,
+    refuse,
+    vectors,
+)
 
 _MATRIX = ("input feature", "feature")
 _ROUNDING = 1e-6  # a spread below this share of the vectors' own size is what fp32 would add to equal ones
@@ -66,7 +76,8 @@ def cayley(_: Engine, args: list[Value]) -> Value:
     weight = weight * (1 - first)  # its diagonal cancels in A, and AdamW would magnify the rounding that it got
     left, right = torch.cat([weight, first], 1), torch.cat([first, -weight], 1)
     small = torch.eye(left.shape[1], device=weight.device) - right.T @ left
-    return eligible(_MATRIX, first + 2 * left @ torch.linalg.solve(small, right.T @ first))
+    solved = torch.linalg.solve_ex(small, right.T @ first).result  # I - A is never singular, so no check is awaited
+    return eligible(_MATRIX, first + 2 * left @ solved)
 
 
 def gate(_: Engine, args: list[Value], dims: tuple[str, ...], shape: Any) -> Value:
@@ -86,7 +97,7 @@ def keep_top(_: Engine, args: list[Value], k: int, rule: str) -> Value:
 
 def eligible_vectors(value: Value) -> Tensor:
     (value,) = vectors([value])
-    return value.data[(value.state[..., 0] == ELIGIBLE).expand(value.data.shape[:-1])].to(CPU).double()
+    return in_float64(value.data[(value.state[..., 0] == ELIGIBLE).expand(value.data.shape[:-1])])
 
 
 def pca(engine: Engine, args: list[Value], k: int) -> Value:
@@ -114,5 +125,5 @@ def _filled_out(directions: Tensor, k: int) -> Tensor:
         return directions
     generator = torch.Generator(CPU).manual_seed(0)
     others = [torch.randn(width, 1, generator=generator, device=CPU, dtype=torch.float64) for _ in range(k - found)]
-    basis: Tensor = torch.linalg.qr(torch.cat([directions, *others], 1)).Q
+    basis: Tensor = torch.linalg.qr(torch.cat([directions.to(CPU), *others], 1)).Q
     return basis

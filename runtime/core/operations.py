@@ -9,10 +9,11 @@ from tracelang.compiler.program import ELIGIBLE, Compute
 from tracelang.runtime.core import groups, linear, metrics, pointwise, reductions, text
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.values import Value, arrange, stacked, stretched
+from tracelang.runtime.core.halving import is_out_of_memory
+from tracelang.runtime.core.values import POINT, Value, arrange, refuse, stacked, stretched
 
 # These work by dimension names alone, so one more dimension passes through them.
-_FUSIBLE: dict[str, Callable[..., Value]] = {
+FUSIBLE: dict[str, Callable[..., Value]] = {
     "unary": pointwise.unary,
     "binary": pointwise.binary,
     "mask": pointwise.mask,
@@ -27,7 +28,7 @@ _FUSIBLE: dict[str, Callable[..., Value]] = {
     "head_column": metrics.head_column,
     "metric": metrics.metric,
 }
-_OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
+_OPERATIONS: dict[str, Callable[..., Value]] = FUSIBLE | {
     "constant": pointwise.constant,
     "stored": pointwise.stored,
     "held": pointwise.held,
@@ -62,8 +63,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = _FUSIBLE | {
     "same_lengths": text.same_lengths,
 }
 _OPTIONS_BY_ROW = {"noise": (3, 4), "locate": (0, 1, 2)}  # a frame cuts these as it does operands
-_POINT = "fused points"
-_MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
+_MOST_STACKED = 32  # operands of the largest size that is worth stacking, or as many more small ones
+_CHEAP_TO_COPY = 1 << 20  # numbers, on an accelerator
 
 
 def compute(engine: Engine, instruction: Compute, frame: Frame) -> None:
@@ -88,26 +89,42 @@ def _apply(engine: Engine, instruction: Compute, args: list[Any]) -> Value:
 
 def _harmless(value: Value) -> Value:
     """Ineligible cells hold anything. A NaN made from them would be skipped going forward, but not going back."""
-    return (
-        value._replace(data=torch.where(value.state == ELIGIBLE, value.data, 1.0)) if bool(value.state.any()) else value
-    )
+    is_worth_asking = value.data.is_cpu or value.data.numel() > _CHEAP_TO_COPY  # asking waits for the device
+    if is_worth_asking and not bool(value.state.any()):
+        return value
+    return value._replace(data=torch.where(value.state == ELIGIBLE, value.data, 1.0))
 
 
-def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame) -> None:
-    """The instructions do not depend on one another."""
+def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame, most_copied: int) -> None:
+    """The instructions do not depend on one another. Operands of up to `most_copied` numbers are stacked."""
     alike: dict[Any, list[tuple[Compute, list[Value]]]] = {}
     for instruction in instructions:
-        args = [frame.get(slot) for slot in instruction.args] if instruction.op in _FUSIBLE else []
-        if not args or any(each.data.numel() > _MOST_COPIED for each in args):
-            compute(engine, instruction, frame)
+        args = [frame.get(slot) for slot in instruction.args] if instruction.op in FUSIBLE else []
+        if not args or any(each.data.numel() > most_copied for each in args):
+            _compute_alone(engine, instruction, frame)
             continue
         shapes = tuple((each.dims, each.data.shape, tuple(each.extras)) for each in args)
         alike.setdefault((instruction.op, instruction.options, shapes), []).append((instruction, args))
     for members in alike.values():
-        if len(members) == 1:
-            compute(engine, members[0][0], frame)
-        else:
-            _fused(engine, members, frame)
+        count = _MOST_STACKED * most_copied // max(1, *(each.data.numel() for each in members[0][1]))
+        for some in (members[at : at + count] for at in range(0, len(members), count)):
+            if len(some) == 1:
+                _compute_alone(engine, some[0][0], frame)
+            else:
+                _fused(engine, some, frame)
+
+
+def _compute_alone(engine: Engine, instruction: Compute, frame: Frame) -> None:
+    """A smaller batch of the model cannot shrink this value, unless a backward pass is taking it batch by batch."""
+    try:
+        compute(engine, instruction, frame)
+    except (MemoryError, RuntimeError) as error:
+        if instruction.span is None or torch.is_grad_enabled() or not is_out_of_memory(error):
+            raise
+        size = f"{instruction.cells:,} numbers ({4 * instruction.cells / 1e9:,.1f} GB)"
+        remedy = "Reduce or pick from its operands first, or take one of its dimensions as a sweep."
+        message = f"{engine.device} ran out of memory for this value, which has {size}."
+        raise refuse("out_of_memory", message, remedy, instruction.span, numbers=instruction.cells) from error
 
 
 def _fused(engine: Engine, members: list[tuple[Compute, list[Value]]], frame: Frame) -> None:
@@ -115,12 +132,12 @@ def _fused(engine: Engine, members: list[tuple[Compute, list[Value]]], frame: Fr
     args = [
         members[0][1][at]
         if all(each.args[at] == slot for each, _ in members)
-        else stacked([own[at] for _, own in members], _POINT)
+        else stacked([own[at] for _, own in members], POINT)
         for at, slot in enumerate(first.args)
     ]
     result = _apply(engine, first, args)
-    dims = tuple(name for name in result.dims if name != _POINT)
-    result = arrange(result, (_POINT, *dims))
+    dims = tuple(name for name in result.dims if name != POINT)
+    result = arrange(result, (POINT, *dims))
     parts = [stretched(each, 0, len(members)).unbind() for each in (result.data, result.state, *result.extras.values())]
     for (instruction, _), data, state, *extras in zip(members, *parts):
         frame.values[instruction.out] = Value(dims, data, state, dict(zip(result.extras, extras)))

@@ -24,6 +24,7 @@ from tracelang.runtime.core.values import (
     squeezed,
     stacked,
     transformed,
+    uploaded,
     whole,
 )
 
@@ -68,10 +69,11 @@ def truth(holds: Tensor, unknown: Tensor) -> Tensor:
 
 
 def constant(engine: Engine, _: list[Value], dims: tuple[str, ...], shape: Any, values: Any, states: Any) -> Value:
-    value = eligible(dims, torch.tensor(values, dtype=torch.float32, device=engine.device).reshape(shape))
-    if not states:
-        return value
-    return value._replace(state=torch.tensor(states, dtype=torch.int8, device=engine.device).reshape(shape))
+    def on_device(numbers: Any, dtype: torch.dtype) -> Tensor:
+        return uploaded(torch.tensor(numbers, dtype=dtype, device=CPU), engine.device).reshape(shape)
+
+    value = eligible(dims, on_device(values, torch.float32))
+    return value._replace(state=on_device(states, torch.int8)) if states else value
 
 
 def stored(

@@ -1,25 +1,82 @@
-"""Moves a region's cells between a site's flat activation and a value with named dimensions."""
+"""Moves the cells of regions between a site's flat activation and values with named dimensions.
 
+Like regions of many sweep points move together, by one index. That index is worked out on the CPU.
+"""
+
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED, NO_KEY, OUT_OF_RANGE, Region, Site
+from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED, NO_KEY, OUT_OF_RANGE, Capture, Forward, Region, Site
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, Value, arrange, integers, resized, size_of, squeezed
+from tracelang.runtime.core.values import CPU, POINT, Value, arrange, integers, resized, size_of, uploaded
+
+_Made = TypeVar("_Made")
+_MOST_REMEMBERED = 1024
+
+
+class Piece:
+    """One forward's adjacent lanes in a batch, from the flat token `first`."""
+
+    def __init__(self, lanes: Sequence[Lane], first: int):
+        self.lanes, self.first = lanes, first
+        self.forward: Forward = lanes[0].forward
+        self.key = tuple((lane.row, lane.place, lane.start, lane.stop) for lane in lanes)
+
+
+def pieces_of(lanes: Sequence[Lane]) -> list[Piece]:
+    pieces, first = [], 0
+    for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
+        pieces.append(Piece(list(group), first))
+        first += sum(stop - start for _, _, start, stop in pieces[-1].key)
+    return pieces
+
+
+class Target(NamedTuple):
+    """A region, in the lanes of one piece."""
+
+    region: Region
+    piece: Piece
+    point: int = 0  # its place in the stack of values that the cells come from or go to
+    floor: tuple[int, ...] | None = None  # per row, the tokens below this are left out
 
 
 class Hits(NamedTuple):
-    """The tokens of a region that a stretch of lanes computes. Each tensor has one item for each."""
+    """The tokens of a region that a piece computes. Both tensors are on the CPU."""
 
-    lane: Tensor
+    table: Tensor  # by (hit, column): the first four fields of `Located`, with `flat` counted from the piece's start
+    keys: Tensor | None  # by (hit, key)
+
+
+class Shown(NamedTuple):
+    """A site's activation, as (token, head, feature or key)."""
+
+    cells: Tensor
+    seen: Tensor | None = None  # of an attention pattern: which of its cells are not masked
+    # If it is not the whole activation: for each flat token, its row here (on the CPU); and the heads that are here.
+    tokens: Tensor | None = None
+    heads: tuple[int, ...] | None = None
+
+
+class Located(NamedTuple):
+    """The hits of several targets, end to end and on the device. Each tensor has one item for each hit."""
+
+    lane: Tensor  # counted within its piece
     place: Tensor  # its row in the frame
     nth: Tensor  # its place along the region's "token"
-    flat: Tensor  # counted from the stretch's first token
-    keys: Tensor | None  # (hit, key)
+    flat: Tensor
+    point: Tensor
+    cells: tuple[Tensor, ...]  # an index into the shown cells, giving (hit, head, feature or key)
+    length: int  # how long "token" must be to hold them all
+
+
+def kind_of(region: Region) -> Hashable:
+    """Regions of one kind can be located together."""
+    return region.site, region.dims, region.widths, region.heads is None, region.units is None, region.keys is None
 
 
 class Geometry:
@@ -27,8 +84,16 @@ class Geometry:
 
     def __init__(self, device: torch.device):
         self.device = device
-        self.tables: dict[Any, Any] = {}
-        self.recent: dict[Any, Hits] = {}
+        self.tables: dict[Hashable, tuple[Tensor, Tensor | None, Tensor]] = {}
+        self.recent: dict[Hashable, Any] = {}
+
+    def remembered(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        made: _Made | None = self.recent.get(key)
+        if made is None:
+            if len(self.recent) > _MOST_REMEMBERED:
+                self.recent.clear()
+            made = self.recent[key] = make()
+        return made
 
     def _table(self, region: Region) -> tuple[Tensor, Tensor | None, Tensor]:
         """Positions by (row, token), keys by (row, token, key), and states by (row, token, 1, key)."""
@@ -43,59 +108,86 @@ class Geometry:
                 )
             for row, reason in region.missing:
                 state[row, 0, 0] = reason
-            self.tables[key] = (positions, keys, state[:, :, None].to(self.device, torch.int8))
-        return self.tables[key]  # type: ignore[no-any-return]
+            self.tables[key] = (positions, keys, uploaded(state[:, :, None].to(torch.int8), self.device))
+        return self.tables[key]
 
     def state(self, region: Region, rows: Sequence[int]) -> Tensor:
         state = self._table(region)[2]
-        return state if isinstance(rows, range) else state[integers(rows, self.device)]
+        if isinstance(rows, range):
+            return state
+        return self.remembered(("state", id(state), *rows), lambda: state[integers(rows, self.device)])
 
-    def hits(self, region: Region, lanes: tuple[tuple[int, int, int, int], ...], floor: Any = None) -> Hits:
-        """`lanes` holds each one's row, place, start and stop."""
-        key = (id(region.tokens), id(region.keys), lanes, floor and tuple(floor[lane[0]] for lane in lanes))
-        if key not in self.recent:
-            if len(self.recent) > 512:
-                self.recent.clear()
+    def hits(self, target: Target) -> Hits:
+        region, lanes = target.region, target.piece.key
+        floor = target.floor and tuple(target.floor[lane[0]] for lane in lanes)
+
+        def find() -> Hits:
             table, keys, _ = self._table(region)
             rows, places, starts, stops = integers(lanes).T
-            lows = starts if floor is None else torch.maximum(starts, integers(key[3]))
+            lows = starts if floor is None else torch.maximum(starts, integers(floor))
             positions = table[rows]
             lane, nth = ((positions >= lows[:, None]) & (positions < stops[:, None])).nonzero().T
             flat = ((stops - starts).cumsum(0) - stops)[lane] + positions[lane, nth]
-            found = (each.to(self.device) for each in (lane, places[lane], nth, flat))
-            self.recent[key] = Hits(*found, None if keys is None else keys[rows[lane], nth].to(self.device))  # type: ignore[call-arg]
-        return self.recent[key]
+            return Hits(
+                torch.stack([lane, places[lane], nth, flat], 1), None if keys is None else keys[rows[lane], nth]
+            )
 
-    def past_the_end(self, region: Region, lanes: Sequence[Lane]) -> Tensor:
+        return self.remembered((id(region.tokens), id(region.keys), lanes, floor), find)
+
+    def flat_tokens(self, targets: Sequence[Target]) -> Tensor:
+        """Of all the targets' hits, on the CPU."""
+        return self._joined(targets, [self.hits(each) for each in targets])[3] if targets else integers([])
+
+    def _joined(self, targets: Sequence[Target], hits: Sequence[Hits]) -> Tensor:
+        """By (column, hit): the first five fields of `Located`, then the place of the hit's target among these."""
+        table = torch.nn.functional.pad(torch.cat([each.table for each in hits]), (0, 2))
+        added = integers([(0, 0, 0, each.piece.first, each.point, at) for at, each in enumerate(targets)])
+        if len(targets) > 1:
+            added = added.repeat_interleave(integers([each.table.shape[0] for each in hits]), 0)
+        return (table + added).T
+
+    def locate(self, targets: Sequence[Target], shown: Shown) -> Located | None:
+        """The regions are of one kind. The result is None if the batch computes none of their tokens."""
+        hits = [self.hits(each) for each in targets]
+        if not any(each.table.shape[0] for each in hits):
+            return None
+        table, region, cells = self._joined(targets, hits), targets[0].region, shown.cells
+        if shown.tokens is not None:
+            table[3] = shown.tokens[table[3]]
+        lane, place, nth, flat, point = uploaded(table[:5], self.device)
+
+        def by_hit(chosen: list[tuple[int, ...]]) -> Tensor:
+            """Each hit takes its own target's heads or units."""
+            if any(each != chosen[0] for each in chosen):
+                return uploaded(integers(chosen)[table[5]], self.device)
+            return self.remembered(("indices", chosen[0]), lambda: integers(chosen[:1], self.device))
+
+        def heads_of(region: Region) -> tuple[int, ...]:
+            if region.heads is None:
+                return tuple(range(cells.shape[1]))
+            return region.heads if shown.heads is None else tuple(map(shown.heads.index, region.heads))
+
+        index: tuple[Tensor, ...] = (flat,)
+        if region.heads is not None or region.units is not None or region.keys is not None:
+            index = (flat[:, None], by_hit([heads_of(each.region) for each in targets]))
+        if region.keys is not None:
+            keys, spare = torch.cat([each.keys for each in hits if each.keys is not None]), cells.shape[2] - 1
+            columns = uploaded(keys.masked_fill((keys < 0) | (keys > spare), spare), self.device)
+            index = (*(each[:, :, None] for each in index), columns[:, None])
+        elif region.units is not None:
+            columns = by_hit([each.region.units or () for each in targets])
+            index = (*(each[:, :, None] for each in index), columns[:, None])
+        index = tuple(each.to(cells.device) for each in index)
+        return Located(lane, place, nth, flat, point, index, int(table[2].max()) + 1)
+
+    def past_the_end(self, region: Region, piece: Piece) -> Tensor:
         """By (lane, token, 1, key): the cells that would have come after the lane's last token."""
         positions, keys, _ = self._table(region)
-        rows, stops = integers([lane.row for lane in lanes]), integers([lane.stop for lane in lanes])[:, None, None]
-        past = positions[rows][:, :, None] >= stops
+        rows, _, _, stops = integers(piece.key).T
+        past = positions[rows][:, :, None] >= stops[:, None, None]
         if keys is not None and "key" in region.dims:
-            past = past | (keys[rows] >= stops)
-        return past[:, :, None].to(self.device)
-
-    def indices(self, chosen: tuple[int, ...]) -> Tensor:
-        if chosen not in self.tables:
-            self.tables[chosen] = integers(chosen, self.device)
-        return self.tables[chosen]  # type: ignore[no-any-return]
-
-    def index(self, region: Region, hits: Hits, first: int, activation: Tensor) -> tuple[Tensor, ...]:
-        """Into an activation of (token, head, feature or key), giving the same three dimensions."""
-        flat = hits.flat + first
-        heads = region.heads
-        index: tuple[Tensor, ...]
-        if hits.keys is None and region.units is None:
-            index = (flat,) if heads is None else (flat[:, None], self.indices(heads))
-        else:
-            last = activation.shape[2] - 1  # a pattern's spare column, for keys that are not there
-            columns = (
-                self.indices(region.units or ())
-                if hits.keys is None
-                else hits.keys.masked_fill((hits.keys < 0) | (hits.keys > last), last)[:, None]
-            )
-            index = (flat[:, None, None], self.indices(heads or tuple(range(activation.shape[1])))[:, None], columns)
-        return tuple(each.to(activation.device) for each in index)
+            past = past | (keys[rows] >= stops[:, None, None])
+        return uploaded(past[:, :, None], self.device)
 
 
 def _padded(rows: Sequence[Sequence[int]], width: int) -> Tensor:
@@ -108,10 +200,6 @@ def _keys(rows: Sequence[Sequence[Sequence[int]]], tokens: int, width: int) -> T
         if row:
             table[at, : len(row) if len(row) > 1 else tokens] = _padded(row[:tokens], width)
     return table
-
-
-def describe_lanes(lanes: Sequence[Lane]) -> tuple[tuple[int, int, int, int], ...]:
-    return tuple((lane.row, lane.place, lane.start, lane.stop) for lane in lanes)
 
 
 def full_dims(region: Region) -> tuple[str, ...]:
@@ -127,49 +215,98 @@ def masked_fill_of(site: Site) -> float:
     return -math.inf if site.component == "attention_scores" else 0.0
 
 
+def has_own_states(region: Region) -> bool:
+    """A masked score has a state that says so. It is known only as the model runs, so the region is read alone."""
+    return region.site.component == "attention_scores"
+
+
 class Buffer:
-    """A region's value, filled in as batches pass its site."""
+    """The values of some regions of one kind and shape, filled in as batches pass their site."""
 
-    def __init__(self, region: Region, state: Tensor):
-        self.region, self.state = region, state
-        self.data: Tensor | None = None
+    def __init__(self, region: Region, states: list[Tensor]):
+        self.region, self.states = region, states
+        self.data: Tensor | None = None  # by (point, row, token, head, feature or key)
 
-    def fill(self, rows: Tensor, nth: Tensor, cells: Tensor, seen: Tensor | None) -> None:
+    def fill(self, at: Located, rows: Tensor, nth: Tensor, shown: Shown) -> None:
+        data, cells = self._allocated(), shown.cells[at.cells]
+        data[at.point, rows, nth] = cells.to(data.device, torch.float32)
+        if shown.seen is not None and has_own_states(self.region):
+            state, seen = self.states[0][rows, nth], shown.seen[at.cells][:, :1].to(data.device)
+            state = state.masked_fill(~seen & (state == ELIGIBLE), MASKED)
+            self.states[0] = self.states[0].index_put((rows, nth), state)
+
+    def _allocated(self) -> Tensor:
         if self.data is None:
-            self.data = torch.zeros(*self.state.shape[:2], *cells.shape[1:], device=self.state.device)
-            self.state = self.state if seen is None else self.state.clone()
-        self.data[rows, nth] = cells.to(self.data.device, torch.float32)
-        if seen is not None and self.region.site.component == "attention_scores":
-            state = self.state[rows, nth]
-            self.state[rows, nth] = state.masked_fill(~seen[:, :1].to(state.device) & (state == ELIGIBLE), MASKED)
+            first = self.states[0]
+            self.data = torch.zeros(len(self.states), *first.shape[:2], *self.region.widths, device=first.device)
+        return self.data
 
-    def end_rows(self, places: list[int], past: Tensor) -> None:
-        rows = integers(places, self.state.device)
-        state = self.state[rows].masked_fill(past, ABSENT)
+    def end_rows(self, point: int, places: list[int], past: Tensor) -> None:
+        rows = integers(places, past.device)
+        state = self.states[point][rows].masked_fill(past, ABSENT)
         state[:, 0, 0, 0] = state[:, 0, 0, 0].masked_fill((state == ABSENT).flatten(1).all(1), OUT_OF_RANGE)
-        self.state = self.state.index_copy(0, rows, state)
+        self.states[point] = self.states[point].index_copy(0, rows, state)
 
-    def value(self) -> Value:
-        data = self.data
-        if data is None:  # no row has these cells
-            data = torch.zeros(*self.state.shape[:2], *self.region.widths, device=self.state.device)
-        value = Value(full_dims(self.region), data, self.state, {})
-        for name in value.dims:
-            if name not in self.region.dims:
-                value = squeezed(value, name)
-        return value
+    def _own_dims(self) -> tuple[tuple[str, ...], tuple[slice | int, ...]]:
+        """The region's dimensions in our order, and the index that drops the others."""
+        dims, own = full_dims(self.region), self.region.dims
+        return tuple(name for name in dims if name in own), tuple(slice(None) if name in own else 0 for name in dims)
+
+    def values(self) -> list[Value]:
+        dims, index = self._own_dims()
+        states = {id(each): each for each in self.states}  # the points mostly share one
+        states = {key: each[index] for key, each in states.items()}
+        points = self._allocated()[(slice(None), *index)].unbind()
+        return [Value(dims, data, states[id(state)], {}) for data, state in zip(points, self.states)]
+
+    def stacked(self) -> Value:
+        """All the values as one, for points that have the same states."""
+        dims, index = self._own_dims()
+        return Value((POINT, *dims), self._allocated()[(slice(None), *index)], self.states[0][index][None], {})
 
 
-def operand_cells(region: Region, operand: Value, rows: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
-    """The data and the states of a write's value at its hits, as (hit, head, feature or key)."""
+class Buffers:
+    """Where the reads of some forwards go. `places` gives each read's slot its buffer, and its point there."""
+
+    def __init__(self, geometry: Geometry):
+        self.geometry = geometry
+        self.places: dict[int, tuple[Buffer, int]] = {}
+        self.alike: dict[Hashable, Buffer] = {}
+
+    def add(self, captures: Sequence[Capture], rows: Sequence[int]) -> None:
+        for slot, region in captures:
+            state = self.geometry.state(region, rows)
+            key = slot if has_own_states(region) else (kind_of(region), state.shape)
+            if key not in self.alike:
+                self.alike[key] = Buffer(region, [])
+            self.places[slot] = (self.alike[key], len(self.alike[key].states))
+            self.alike[key].states.append(state)
+
+    def fill(self, reads: Sequence[tuple[Piece, Capture]], shown: Shown, rows: Tensor | None = None) -> None:
+        """`rows` maps the rows of the batch's frame to those of the buffers, if they differ."""
+        targets: dict[Buffer, list[Target]] = {}
+        for piece, (slot, region) in reads:
+            buffer, point = self.places[slot]
+            targets.setdefault(buffer, []).append(Target(region, piece, point))
+        for buffer, own in targets.items():
+            if at := self.geometry.locate(own, shown):
+                buffer.fill(at, at.place if rows is None else rows[at.place], at.nth, shown)
+
+    def values(self) -> dict[int, Value]:
+        values = {buffer: buffer.values() for buffer in self.alike.values()}
+        return {slot: values[buffer][point] for slot, (buffer, point) in self.places.items()}
+
+
+def operand_cells(region: Region, operand: Value, at: Located, rows: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
+    """The data and the states of a write's value at its hits. Both broadcast to (hit, head, feature or key)."""
     operand = resized(operand, "key", region.widths[1])
-    if "token" in operand.dims and size_of(operand, "token") <= int(nth.max()):  # it stopped generating sooner
-        operand = resized(operand, "token", int(nth.max()) + 1)
-    _, data, state, _ = arrange(operand, full_dims(region))
+    if "token" in operand.dims and size_of(operand, "token") < at.length:  # it stopped generating sooner
+        operand = resized(operand, "token", at.length)
+    _, data, state, _ = arrange(operand, (POINT, *full_dims(region)))
 
     def at_hits(tensor: Tensor) -> Tensor:
-        if tensor.shape[0] == 1:
-            return tensor[0] if tensor.shape[1] == 1 else tensor[0, nth]
-        return tensor[rows, nth if tensor.shape[1] > 1 else 0]
+        if tensor.shape[:3] == (1, 1, 1):
+            return tensor[0, 0]
+        return tensor[tuple(each if size > 1 else 0 for each, size in zip((at.point, rows, nth), tensor.shape))]
 
     return at_hits(data), at_hits(state)

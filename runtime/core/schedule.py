@@ -17,16 +17,27 @@ from tracelang.compiler.program import (
 )
 
 CPU_TOKENS = 1024
+# How many numbers may be held, on a CPU. A budget's `scale` multiplies them.
 _WINDOW_CELLS = 1 << 23
 _STRETCH_CELLS = 1 << 23
+_MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
 _STRETCH_INSTRUCTIONS = 8192
 
 
 class Budget(NamedTuple):
-    """The most in one model call."""
+    """How much work a device is given at once. The defaults are for a CPU."""
 
-    tokens: int = CPU_TOKENS
-    rows: int | None = None
+    tokens: int = CPU_TOKENS  # in one model call
+    rows: int | None = None  # in one model call
+    backward_tokens: int = CPU_TOKENS  # in a call that keeps its activations for a backward pass
+    cached_tokens: int = 8 * CPU_TOKENS  # whose keys and values a batch holds while it generates
+    scale: int = 1  # the device has room for this many times the values that a CPU holds
+
+    def for_backward(self) -> "Budget":
+        return self._replace(tokens=min(self.tokens, self.backward_tokens))
+
+    def most_copied(self) -> int:
+        return _MOST_COPIED * self.scale
 
 
 class Step(NamedTuple):
@@ -51,9 +62,9 @@ class Lane(NamedTuple):
     last: int
 
 
-def schedule(instructions: Sequence[Instruction], fuse: bool, share: float = 1.0) -> list[Step]:
-    """`share` is the part of the rows that the instructions will be given."""
-    waves = (group for stretch in _stretches(instructions, share) for group in _waves(stretch))
+def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> list[Step]:
+    """The results that are held together take up to `scale` times the room that they would on a CPU."""
+    waves = (group for stretch in _stretches(instructions, scale * _STRETCH_CELLS) for group in _waves(stretch))
     groups = list(waves) if fuse else [[each] for each in instructions]
     steps = [Step([], [], [], []) for _ in groups]
     last_use: dict[int, int] = {}
@@ -82,16 +93,16 @@ def outputs_of(instruction: Instruction) -> list[int]:
     return [instruction.out, *(capture.out for capture in captures)]
 
 
-def _stretches(instructions: Sequence[Instruction], share: float) -> Iterator[list[Instruction]]:
+def _stretches(instructions: Sequence[Instruction], most_cells: int) -> Iterator[list[Instruction]]:
     """Instructions whose results fit in memory together, however long the sweep is."""
     stretch: list[Instruction] = []
-    cells = 0.0
+    cells = 0
     for instruction in instructions:
-        if stretch and (cells + instruction.cells * share > _STRETCH_CELLS or len(stretch) == _STRETCH_INSTRUCTIONS):
+        if stretch and (cells + instruction.cells > most_cells or len(stretch) == _STRETCH_INSTRUCTIONS):
             yield stretch
             stretch, cells = [], 0
         stretch.append(instruction)
-        cells += instruction.cells * share
+        cells += instruction.cells
     yield stretch
 
 
@@ -114,16 +125,25 @@ def _waves(stretch: list[Instruction]) -> list[list[Instruction]]:
 
 
 def windows_of(stage: Windows, budget: Budget) -> list[list[int]]:
-    """As many rows in each as fit in memory, but enough to fill a model call."""
+    """As many rows in each as fit in memory, but enough to fill a model call on a CPU."""
     forwards = (each.forward if isinstance(each, Differentiate) else each for each in stage.instructions)
     tokens = next((sum(map(len, each.ids)) for each in forwards if isinstance(each, Forward)), 0)
-    count = min(-(-stage.held // _WINDOW_CELLS), -(-tokens // budget.tokens) or stage.rows)
+    full_calls = -(-tokens // min(budget.tokens, CPU_TOKENS))
+    count = min(-(-stage.held // (budget.scale * _WINDOW_CELLS)), full_calls or stage.rows)
     count = max(1, min(count, stage.rows))
     return [list(range(stage.rows * at // count, stage.rows * (at + 1) // count)) for at in range(count)]
 
 
-def schedule_window(stage: Windows, windows: list[list[int]]) -> list[Step]:
-    return schedule(stage.instructions, True, 1 / len(windows))
+def fits_whole(stage: Windows, budget: Budget) -> bool:
+    """The compiler cuts a large table's work into stages without knowing the device, which may have room for it all."""
+    return stage.held + stage.cells <= budget.scale * _WINDOW_CELLS
+
+
+def schedule_stage(stage: Windows, budget: Budget) -> list[Step]:
+    """For each window. In a stage that fits whole, the operations across rows are ordinary ones."""
+    pooled = {each.out: each for each in stage.pooled} if fits_whole(stage, budget) else {}
+    instructions = [pooled.get(each.out, each) for each in stage.instructions]
+    return schedule(instructions, True, budget.scale * len(windows_of(stage, budget)))
 
 
 def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
@@ -164,24 +184,26 @@ def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[tupl
 
 def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
     batch: list[Lane] = []
-    tokens, queries, keys, padded = 0, 0, 0, 0.0
+    tokens, queries, keys, room = 0, 0, 0, 0.0
     for lane in lanes:
         generation = lane.forward.generation
         length, reach = lane.stop - lane.start, lane.stop + (generation.tokens if generation else 0)
         tokens += length
         if length > queries or reach > keys:
             queries, keys = max(queries, length), max(keys, reach)
-            padded = _padded_size(queries, keys)
-        if batch and (tokens > budget.tokens or (len(batch) + 1) * padded > budget.tokens or len(batch) == budget.rows):
+            room = _most_lanes(queries, keys, generation is not None, budget)
+        if batch and (tokens > budget.tokens or len(batch) + 1 > room or len(batch) == budget.rows):
             yield batch
-            batch, tokens, queries, keys, padded = [], length, length, reach, _padded_size(length, reach)
+            batch, tokens, queries, keys = [], length, length, reach
+            room = _most_lanes(queries, keys, generation is not None, budget)
         batch.append(lane)
     yield batch
 
 
-def _padded_size(queries: int, keys: int) -> float:
+def _most_lanes(queries: int, keys: int, generating: bool, budget: Budget) -> float:
     """Attention pads each lane to the longest, so its own sizes count against the budget too."""
-    return max(queries / 4, keys / 8, queries * keys / 1024)
+    most = budget.tokens / max(queries / 4, keys / 8, queries * keys / 1024)
+    return min(most, budget.cached_tokens / keys) if generating else most
 
 
 def _is_plain(forward: Forward) -> bool:
@@ -211,15 +233,15 @@ def block_tokens(batch: Sequence[Lane]) -> int:
 
 def planned_work(program: Program, budget: Budget) -> dict[str, int]:
     """Exact, unless a row stops generating or a fit stops early; then it is the most."""
-    calls, tokens = _planned(schedule(program.instructions, program.fuse), None, program, budget)
+    calls, tokens = _planned(schedule(program.instructions, program.fuse, budget.scale), None, program, budget)
     return {"model_calls": calls, "block_tokens": tokens, "naive_block_tokens": program.naive_block_tokens}
 
 
 def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget: Budget) -> tuple[int, int]:
     layers, parts = program.model.layers, []
 
-    def planned(block: Block, own: list[int] | None) -> tuple[int, int]:
-        return _planned(schedule(block.instructions, program.fuse), own, program, budget)
+    def planned(block: Block, own: list[int] | None, allowed: Budget = budget) -> tuple[int, int]:
+        return _planned(schedule(block.instructions, program.fuse, budget.scale), own, program, allowed)
 
     for step in steps:
         for batch in pack(step.forwards, rows, budget, layers):
@@ -228,11 +250,10 @@ def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget
             parts.append((1 + max(more), block_tokens(batch) + layers * sum(later)))
         for each in step.nested:
             if isinstance(each, Windows):
-                windows = windows_of(each, budget)
-                inner = schedule_window(each, windows)
-                parts += [_planned(inner, window, program, budget) for window in windows]
+                inner = schedule_stage(each, budget)
+                parts += [_planned(inner, window, program, budget) for window in windows_of(each, budget)]
             elif isinstance(each, Differentiate):
-                parts.append(planned(each.metric, rows))
+                parts.append(planned(each.metric, rows, budget.for_backward()))
             else:
                 pool, size = each.training.rows, each.training.pairs
                 batches = [None] if pool is None else [list(pool[at : at + size]) for at in range(0, len(pool), size)]

@@ -10,6 +10,7 @@ from tracelang.compiler.program import ABSENT, ELIGIBLE
 
 RAGGED = ("token", "key")
 CPU = torch.device("cpu")
+POINT = "fused points"  # the dimension along which like values of several sweep points are stacked
 
 
 class Value(NamedTuple):
@@ -45,7 +46,25 @@ def eligible(dims: tuple[str, ...], data: Tensor) -> Value:
 
 
 def integers(values: Any, device: torch.device = CPU) -> Tensor:
-    return torch.tensor(values, dtype=torch.long, device=device)
+    return uploaded(torch.tensor(values, dtype=torch.long, device=CPU), device)
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves a small tensor. A plain copy to a GPU would first wait for all the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """The tensor stays on a CUDA device. Others, such as Apple's, may lack the dtype, so it moves to the CPU."""
+    return (tensor if tensor.is_cuda else tensor.to(CPU)).double()
+
+
+def ranges(firsts: Tensor, lengths: Tensor) -> Tensor:
+    """Joins `range(first, first + length)` for each pair. All three are on the CPU."""
+    shifts = (firsts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts), device=CPU)
 
 
 def transformed(value: Value, dims: tuple[str, ...], function: Any) -> Value:
@@ -108,7 +127,7 @@ def counts_of(values: Sequence[Value]) -> dict[str, Tensor]:
 
 
 def select(value: Value, name: str, indices: Tensor) -> Value:
-    axis, indices = value.dims.index(name), indices.to(value.data.device)
+    axis, indices = value.dims.index(name), uploaded(indices, value.data.device)
     size = value.data.shape[axis]
     return transformed(value, value.dims, lambda t: t if t.shape[axis] < size else t.index_select(axis, indices))
 
@@ -126,13 +145,28 @@ def stacked(values: Sequence[Value], name: str) -> Value:
         shape = torch.broadcast_shapes(*shapes)
         return torch.stack(tensors if len(shapes) == 1 else [tensor.expand(shape) for tensor in tensors])
 
-    shared = [key for key in values[0].extras if all(key in value.extras for value in values)]
+    first = values[0]
+    is_one_state = name == POINT and all(value.state is first.state for value in values)
+    shared = [key for key in first.extras if all(key in value.extras for value in values)]
     return Value(
-        (name, *values[0].dims),
+        (name, *first.dims),
         join([value.data for value in values]),
-        join([value.state for value in values]),
+        first.state[None] if is_one_state else join([value.state for value in values]),
         {key: join([value.extras[key] for value in values]) for key in shared},
     )
+
+
+def copied_to_cpu(values: Sequence[Value]) -> list[Value]:
+    """Tensors of one shape and dtype travel together, since each transfer waits for the device."""
+    parts = [{"data": value.data, "state": value.state, **value.extras} for value in values]
+    alike: dict[tuple[torch.dtype, torch.Size], list[tuple[dict[str, Tensor], str]]] = {}
+    for own in parts:
+        for name, tensor in own.items():
+            alike.setdefault((tensor.dtype, tensor.shape), []).append((own, name))
+    for members in alike.values():
+        for (own, name), copy in zip(members, torch.stack([own[name] for own, name in members]).to(CPU)):
+            own[name] = copy.clone()  # a view would be pickled with the whole stack
+    return [Value(value.dims, own.pop("data"), own.pop("state"), own) for value, own in zip(values, parts)]
 
 
 def whole(dims: tuple[str, ...], data: Tensor, state: Tensor, extras: dict[str, Tensor]) -> Value:

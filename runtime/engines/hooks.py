@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import transformers
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.program import ModelSpec
+from tracelang.runtime.core.decoding import Decoding
+from tracelang.runtime.core.engine import Layout, Taps
 from tracelang.runtime.engines.kernels import faster_kernels
+from tracelang.runtime.engines.replay import Arguments, Replay, can_replay
 from tracelang.runtime.engines.sites import Decode, SiteEngine, Stop, borrowed, edited_output
 
 _IMPLEMENTATION = "tracelang"
@@ -52,6 +56,22 @@ class HooksEngine(SiteEngine):
 
     def faster_kernels(self) -> AbstractContextManager[None]:
         return kernels_for(self.model)
+
+    @cached_property
+    def replays(self) -> bool:
+        return can_replay(self.model)
+
+    def block(
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+    ) -> Tensor:
+        def run(stream: Tensor, arguments: Arguments) -> Tensor:
+            return SiteEngine.block(self, layer, stream, arguments, lanes, taps, needed)
+
+        if not isinstance(lanes, Decoding) or not self.replays:
+            return run(stream, embedded)
+        if not isinstance(lanes.recording, Replay):
+            lanes.recording = Replay(stream, embedded)
+        return run(stream, embedded) if taps.wants_inside(layer) else lanes.recording.run(layer, stream, embedded, run)
 
     def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
         """Hooks on one module fire in the order that they are added."""

@@ -80,8 +80,15 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return multiply(x.contiguous(), weight, bias)  # type: ignore[no-any-return]
 
 
-def _kernel_for(module: Any) -> Any:
+def _half_precision_rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    """Like the model's own, it normalizes in fp32, and rounds before it applies the gain."""
+    return weight * torch.rms_norm(x, weight.shape, None, epsilon)
+
+
+def _kernel_for(module: Any, dtype: torch.dtype) -> Any:
     name = type(module).__name__
+    if dtype != torch.float32:  # a kernel that rounds less would no longer give the model's own numbers
+        return partial(_half_precision_rms_norm, module.weight, module.variance_epsilon) if name in _RMS_NORMS else None
     if name in _TANH_GELUS:
         return _tanh_gelu
     if name in _RMS_NORMS:
@@ -98,9 +105,9 @@ def _kernel_for(module: Any) -> Any:
 @contextmanager
 def faster_kernels(model: Any) -> Iterator[None]:
     with ExitStack() as restore:
-        # In half precision, a kernel that rounds less would no longer give the model's own numbers.
-        for module in model.modules() if model.dtype == torch.float32 else ():
-            kernel = None if "forward" in vars(module) else _kernel_for(module)
+        dtype = model.dtype
+        for module in model.modules():
+            kernel = None if "forward" in vars(module) else _kernel_for(module, dtype)
             if kernel is not None:
                 module.forward = kernel
                 restore.callback(delattr, module, "forward")

@@ -8,12 +8,10 @@ import torch
 import transformers
 
 from tracelang.errors import TracelangError, listing, refusal
-from tracelang.runtime.core.forwards import is_out_of_memory
-from tracelang.runtime.core.schedule import CPU_TOKENS, Budget
+from tracelang.runtime.core.halving import is_out_of_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_BYTES_FOR_EACH_TOKEN = 4 << 20
 
 
 def resolve_device_map(name: str | None) -> Any:
@@ -62,12 +60,3 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
 def _damaged(key: str, cause: str) -> TracelangError:
     remedy = "Download it again, or save the whole language model with `save_pretrained`."
     return refusal("bad_checkpoint", f"Cannot load the weights of `{key}`: {cause}", remedy)
-
-
-def budget_for(device: torch.device, batch_size: int | None) -> Budget:
-    """From the device's total memory, never from what is free, so that rounding is the same each time."""
-    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
-    if device.type == "cpu":
-        return Budget(CPU_TOKENS, batch_size)
-    total = properties(device).total_memory if properties else 16 << 30
-    return Budget(max(CPU_TOKENS, min(32768, total // _BYTES_FOR_EACH_TOKEN)), batch_size)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from tracelang.compiler.families import Family
+from tracelang.runtime.core.values import uploaded
+
+_COLUMNS_AT_ONCE = 1 << 14  # of the head, where it is copied to fp32
 
 
 class Modules:
@@ -58,7 +61,8 @@ class Modules:
 
     def head(self, normed: Tensor, part: str, columns: Tensor | None = None) -> Tensor:
         if part == "linear":  # in fp32, so that small contributions still sum
-            return normed @ self.unembedding(columns).T
+            every = torch.arange(self.vocabulary, device=self.device) if columns is None else columns
+            return torch.cat([normed @ self.unembedding(some).T for some in every.split(_COLUMNS_AT_ONCE)], -1)
         if columns is not None:
             return self.head_column(normed[..., None, :], columns, part)
         logits = self.uncapped_logits(normed)
@@ -74,20 +78,22 @@ class Modules:
         logits = logits.to(self.dtype)  # rounded as the model's own head would
         return self._result(self.capped(logits) if part == "logits" else logits)
 
-    def unembedding(self, tokens: Tensor | None) -> Tensor:
+    def unembedding(self, tokens: Tensor) -> Tensor:
         rows = self._rows("weight", tokens)
         return rows if self.project_out is None else rows @ self._result(self.parameter(self.project_out, "weight"))
 
-    def _rows(self, name: str, tokens: Tensor | None) -> Tensor:
+    def _rows(self, name: str, tokens: Tensor) -> Tensor:
         table = self.parameter(self.lm_head, name)
-        return self._result(table if tokens is None else table[tokens.to(table.device)])
+        return self._result(table[uploaded(tokens, table.device)])
 
-    def head_results(self, layer: int, premix: Tensor, projected: Tensor) -> Tensor:
-        """Each head's share of what attention adds to the stream, through any norm that follows it."""
+    def head_results(self, layer: int, premix: Tensor, projected: Tensor, heads: Tensor | slice) -> Tensor:
+        """For these heads, each one's share of what attention adds to the stream, through any norm that follows it."""
         projection = self.in_block(layer, self.family.attention_projection)
-        weight = self.parameter(projection, "weight").to(premix.device, torch.float32)
+        weight = self.parameter(projection, "weight").to(premix.device)
         weight = weight.T if isinstance(projection, torch.nn.Linear) else weight  # GPT-2's is stored transposed
-        results = torch.einsum("thf,hfd->thd", premix.float(), weight.reshape(*premix.shape[1:], -1))
+        results = torch.einsum(
+            "thf,hfd->thd", premix[:, heads].float(), weight.unflatten(0, premix.shape[1:])[heads].float()
+        )
         if self.family.attention_post_norm is None:
             return results
         return self.linear_part(

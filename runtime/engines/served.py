@@ -49,7 +49,8 @@ def _run(
         if len(engine.blocks) != program.model.layers:
             message = f"The server's `{program.model.key}` has {len(engine.blocks)} layers, not {program.model.layers}."
             raise refuse("version_mismatch", message, "Name the `revision=` that the server hosts.")
-        budget = Budget(CPU_TOKENS if engine.device.type == "cpu" else _ACCELERATOR_TOKENS, batch_size)
+        tokens = CPU_TOKENS if engine.device.type == "cpu" else _ACCELERATOR_TOKENS
+        budget = Budget(tokens, batch_size, cached_tokens=8 * tokens)
         with torch.autocast("cuda", enabled=False):  # the server's own would round our fp32 metrics
             return execute(program, engine, budget, _Unwatched()), engine.dtype
 

@@ -15,7 +15,7 @@ from tracelang.compiler.program import Program
 from tracelang.runtime import core
 from tracelang.runtime.engines.bridge import import_nnsight
 
-_ENGINES = ("served", "sandboxed", "traced", "hooks", "kernels", "sites", "modules")
+_ENGINES = ("served", "sandboxed", "traced", "hooks", "kernels", "replay", "sites", "modules")
 _PLAIN_DATA = ("program", "families", "locating")
 
 

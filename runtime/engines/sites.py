@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tracelang.compiler.families import Family
 from tracelang.compiler.program import NO_LAYER, Site
-from tracelang.runtime.core.attention import EqualRows, attend
-from tracelang.runtime.core.engine import Taps
-from tracelang.runtime.core.values import refuse
+from tracelang.runtime.core.attention import EqualRows, Scoring, attend
+from tracelang.runtime.core.engine import Layout, Taps
+from tracelang.runtime.core.values import integers, refuse
 from tracelang.runtime.engines.modules import Modules
 
 Decode = Callable[[Sequence[int]], str]
@@ -42,6 +42,9 @@ def borrowed(model: Any, attention: str | None) -> Iterator[None]:
             restore.callback(setattr, module, "training", module.training)
         for parameter in model.parameters():
             restore.callback(parameter.requires_grad_, parameter.requires_grad)
+        # cuDNN's attention plans anew for each shape, and ours change at almost every layer.
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
         config._attn_implementation = attention or config._attn_implementation
         model.eval().requires_grad_(False)
         yield
@@ -98,7 +101,14 @@ class SiteEngine(Modules):
         return shown[0][0][0][0], shown
 
     def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Stop]) -> list[Any]:
-        """The trunk's own code embeds the tokens; stand-ins note each block's arguments, and compute nothing."""
+        """The trunk's own code embeds the tokens, and works out what each block needs to know of their positions."""
+        # A 4-D mask is passed through as it is, which spares building one. Our attention has its own.
+        unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": unused_mask}
+        return self.block_arguments(lambda: self.call(self.trunk, (), inputs | {"use_cache": False}, stops))
+
+    def block_arguments(self, call_trunk: Callable[[], object]) -> list[Any]:
+        """While the trunk is called, stand-ins note each block's arguments, and compute nothing."""
         shown: list[Any] = []
 
         class StandIn(torch.nn.Module):
@@ -109,20 +119,19 @@ class SiteEngine(Modules):
                 return args[0]
 
         blocks = getattr(self.trunk, self.family.blocks)
-        # A 4-D mask is passed through as it is, which spares building one. Our attention has its own.
-        unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
-        inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": unused_mask}
         try:
             setattr(self.trunk, self.family.blocks, torch.nn.ModuleList([StandIn()] * len(self.blocks)))
             with suppress(Finished):
-                self.call(self.trunk, (), inputs | {"use_cache": False}, stops)
+                call_trunk()
         finally:
             setattr(self.trunk, self.family.blocks, blocks)
         found = shown.copy()
         shown.clear()  # the class above is a reference cycle, which would hold these tensors until a collection
         return found
 
-    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
+    def block(
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+    ) -> Tensor:
         args, options = embedded[layer]
         stops = self.block_stops(layer, lanes, taps, needed, len(stream))
         options = {name: _first_tokens(each, len(stream)) for name, each in options.items()}
@@ -136,7 +145,7 @@ class SiteEngine(Modules):
             if any(map(taps.wants, sites[1:])):
                 taps.visit(sites[2], self.capped(taps.visit(sites[1], self.uncapped_logits(normed))))
 
-    def block_stops(self, layer: int, lanes: Any, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
+    def block_stops(self, layer: int, lanes: Layout, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
         family = self.family
 
         def at(path: str | None, side: str, component: str, heads: int | None = None) -> list[Stop]:
@@ -168,11 +177,11 @@ class SiteEngine(Modules):
         module = self.in_block(layer, self.family.mlp_norm or self.family.mlp)
         return [_in_place(stop) for stop in visiting(module, "input", taps, Site("block_mid", layer))], []
 
-    def _attention(self, layer: int, lanes: Any, taps: Taps) -> Stop:
+    def _attention(self, layer: int, lanes: Layout, taps: Taps) -> Stop:
         def edit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> tuple[Tensor, None]:
             self.attended += 1
-            scaling, softcap, fp32_scores = options["scaling"], options.get("softcap"), self.family.fp32_scores
-            z = attend(lanes, taps, layer, (query, key, value), mask, scaling, softcap, self.eager, fp32_scores)
+            scoring = Scoring(options["scaling"], options.get("softcap"), self.eager, self.family.fp32_scores)
+            z = attend(lanes, taps, layer, (query, key, value), mask, scoring)
             return z.reshape(query.shape[0], query.shape[2], *z.shape[1:]), None
 
         return Stop(self.in_block(layer, self.family.attention_projection.partition(".")[0]), "attention", edit)
@@ -193,19 +202,25 @@ class SiteEngine(Modules):
         ]
 
     def _results(self, layer: int, taps: Taps) -> list[Stop]:
-        """The model never forms each head's result, so a write adds its difference to their sum."""
-        seen: list[Tensor] = []
+        """The model never forms each head's result, so we form those that are wanted.
+
+        A write adds its difference to the sum of the heads.
+        """
+        site, seen = Site("attention_result", layer), list[Tensor]()
 
         def note(tensor: Tensor) -> Tensor:
             seen.append(tensor)
             return tensor
 
         def visit(output: Tensor) -> Tensor:
-            results = self.head_results(layer, _flat(seen[0], self.heads), _flat(seen[1]))
-            written = taps.visit(Site("attention_result", layer), results)
+            tokens, heads = taps.narrow(site)
+            tokens, chosen = tokens.to(output.device), slice(None) if heads is None else integers(heads, output.device)
+            results = self.head_results(layer, _flat(seen[0], self.heads)[tokens], _flat(seen[1])[tokens], chosen)
+            written = taps.visit(site, results)
             if written is results:
                 return output
-            return (output + (written - results).sum(1).reshape(output.shape)).to(output.dtype)
+            changed = (_flat(output)[tokens] + (written - results).sum(1)).to(output.dtype)
+            return _flat(output).index_copy(0, tokens, changed).reshape(output.shape)
 
         projection = self.in_block(layer, self.family.attention_projection)
         last = self.in_block(layer, self.family.attention_post_norm or self.family.attention_projection)

@@ -15,8 +15,8 @@ from torch import Tensor
 from tracelang.compiler.families import UNDECLARED
 from tracelang.compiler.program import NO_LAYER, Site
 from tracelang.runtime.core.attention import EqualRows
-from tracelang.runtime.core.engine import Taps
-from tracelang.runtime.core.forwards import is_out_of_memory
+from tracelang.runtime.core.engine import Layout, Taps
+from tracelang.runtime.core.halving import is_out_of_memory
 from tracelang.runtime.core.values import Refused, integers, refuse
 from tracelang.runtime.engines.sites import Decode, Finished, Stop, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
@@ -48,6 +48,12 @@ class _Recorder:
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
         self.seen[site] = activation.clone()
         return activation
+
+    def wants_inside(self, layer: int) -> bool:
+        return True
+
+    def narrow(self, site: Site) -> tuple[Tensor, None]:
+        raise LookupError("a family that is not declared has no site that is computed in part")
 
     def at(self, component: str, layer: int = NO_LAYER) -> Tensor:
         return self.seen[Site(component, layer)]
@@ -148,7 +154,7 @@ class UndeclaredEngine(TracedEngine):
         self._require_a_plain_head()
         return super().uncapped_logits(normed)
 
-    def _rows(self, name: str, tokens: Tensor | None) -> Tensor:
+    def _rows(self, name: str, tokens: Tensor) -> Tensor:
         self._require_a_plain_head()
         return super()._rows(name, tokens)
 
@@ -166,7 +172,7 @@ class UndeclaredEngine(TracedEngine):
                 return True
         return False
 
-    def block_stops(self, layer: int, lanes: Any, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
+    def block_stops(self, layer: int, lanes: Layout, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
         wanted = [each for each in _SUBLAYERS if taps.wants(Site(each[0], layer))]
         if wanted:
             cause = "the outputs of attention and the MLP are not what a block adds to the stream"
@@ -215,12 +221,14 @@ class UndeclaredEngine(TracedEngine):
             stream = shown[-1][0][0]
             self.envoys[block].skip((stream, None, None) if self.tuples else stream)
 
-    def block(self, layer: int, stream: Tensor, embedded: Any, lanes: Any, taps: Taps, needed: Tensor | None) -> Tensor:
+    def block(
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+    ) -> Tensor:
         if bool(lanes.visible(layer, None, self.device)[:, 0, 1:].any()):
             raise LookupError("this model's runs must start at their first token")
         return self._resumed(layer, stream, embedded, lanes, taps)
 
-    def _resumed(self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Any, taps: Taps) -> Tensor:
+    def _resumed(self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Layout, taps: Taps) -> Tensor:
         """Rows are padded on the right, where no real token looks."""
         rows = lanes.padded(stream)
         shape = tuple(rows.shape[:2])
@@ -229,10 +237,10 @@ class UndeclaredEngine(TracedEngine):
         args, options = shown[shape][layer]
         stops = self.block_stops(layer, lanes, taps, None, 0)
         # Cloned, since a block may add to its input in place.
-        return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, stops)))  # type: ignore[no-any-return]
+        return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, stops)))
 
 
-def _on_rows(stop: Stop, lanes: Any) -> Stop:
+def _on_rows(stop: Stop, lanes: Layout) -> Stop:
     def edit(tensor: Tensor) -> Tensor:
         flat = lanes.flat(tensor.reshape(*lanes.shape, -1))
         visited = stop.edit(flat)

@@ -17,7 +17,7 @@ from tracelang.compiler.compilation import compile_document
 from tracelang.errors import TracelangError
 from tracelang.executors import RunOptions
 from tracelang.running import Report, run_document
-from tracelang.runtime.core.forwards import is_out_of_memory
+from tracelang.runtime.core.halving import is_out_of_memory
 
 
 def execute(checked: Checked, setting: GivenSetting, out: Path | None, options: RunOptions) -> Report:

@@ -1,0 +1,109 @@
+"""The keys and values of a batch that generates, and how each new token attends to them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.program import Keep
+from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
+from tracelang.runtime.core.generation import settings_of
+from tracelang.runtime.core.kept import Kept
+from tracelang.runtime.core.schedule import Lane
+from tracelang.runtime.core.values import integers, uploaded
+
+_KEYS_AT_ONCE = 256  # attention takes a multiple of this many, so that its shapes seldom change
+
+
+class Cache(Kept):
+    """Our own store, filled after any writes: the model's cache would be updated before them.
+
+    Every lane has a slot of the same capacity, so attention reads the store where it is.
+    """
+
+    def __init__(self, lanes: Sequence[Lane], base: Kept | None, layers: int, device: torch.device):
+        self.capacity, self.device = max(lane.stop + settings_of(lane).tokens - 1 for lane in lanes), device
+        self._assign(lanes, Keep((), tuple(range(layers))))
+        if base is not None:  # the prompt's rectangle then overwrites its own part
+            prompts = [lane._replace(start=0) for lane in lanes]
+            ours, theirs = self.as_index(self.cells(prompts), device), base.as_index(base.cells(prompts), device)
+            for name in base.tensors:
+                if name[0] != "stream":
+                    self.put(name, ours, base.take(name, theirs))
+
+    def _assign(self, lanes: Sequence[Lane], keep: Keep) -> None:
+        Kept.__init__(self, {(lane.forward.out, lane.row): self.capacity for lane in lanes}, keep)
+
+    def slots(self, lanes: Sequence[Lane]) -> list[int]:
+        return [self.offsets[lane.forward.out, lane.row] // self.capacity for lane in lanes]
+
+    def by_slot(self, flat: Tensor) -> Tensor:
+        return flat.view(-1, self.capacity, *flat.shape[1:])
+
+    def keep_only(self, lanes: Sequence[Lane]) -> None:
+        if len(lanes) < len(self.offsets):
+            slots, tensors = integers(self.slots(lanes), self.device), self.tensors
+            self._assign(lanes, self.keep)
+            for name in list(tensors):  # one at a time, so that there are never two whole caches
+                self.tensors[name] = gathered(self.by_slot(tensors.pop(name)), slots).flatten(0, 1)
+
+
+class Decoding:
+    """The layout of the steps that compute one token a lane. Call `advance` before each.
+
+    A lane that has ended keeps its slot, and what is computed for that slot is dropped. Every tensor here keeps its
+    shape and its address from step to step, so an engine may record a block's kernels once and replay them. It then
+    passes a token for every slot, with those of the lanes that have ended last.
+    """
+
+    def __init__(self, cache: Cache, lanes: Sequence[Lane], windows: Sequence[int | None]):
+        cache.keep_only(lanes)
+        self.cache, self.windows, self.shape = cache, windows, (len(lanes), 1)
+        longest = max(lane.stop for lane in lanes)
+        self.keys = torch.arange(min(cache.capacity, longest + -longest % _KEYS_AT_ONCE), device=cache.device)
+        self.indices = torch.zeros(4, len(lanes), dtype=torch.long, device=cache.device)
+        self.slot_of_token, self.cell_of_token, self.token_of_slot, self.position_of_slot = self.indices
+        self.masks: dict[tuple[int | None, int, torch.device], Tensor] = {}
+        self.recording: object = None  # the engine's, kept here so that it lives no longer than these tensors
+
+    def suits(self, lanes: Sequence[Lane]) -> bool:
+        return 2 * len(lanes) > self.shape[0] and max(lane.stop for lane in lanes) <= len(self.keys)
+
+    def advance(self, lanes: Sequence[Lane]) -> None:
+        used = self.cache.slots(lanes)
+        ended = sorted(set(range(self.shape[0])) - set(used))
+        slots, positions = integers([used + ended, [lane.start for lane in lanes] + [0] * len(ended)])
+        tokens = slots.argsort()
+        indices = [slots, slots * self.cache.capacity + positions, tokens.where(tokens < len(lanes), 0)]
+        self.indices.copy_(uploaded(torch.stack([*indices, positions[tokens]]), self.cache.device))
+        for (window, groups, _), mask in self.masks.items():
+            mask.copy_(additive_mask(self._visible(window), groups, mask))
+
+    def bundled(self) -> None:
+        return None
+
+    def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        self.tokens = len(key)
+        return self._sequences(("keys", layer), key), self._sequences(("values", layer), value)
+
+    def _sequences(self, name: tuple[str, int], own: Tensor) -> Tensor:
+        self.cache.put(name, self.cell_of_token[: len(own)], own)
+        return self.cache.by_slot(self.cache.tensors[name])[:, : len(self.keys)]
+
+    def padded(self, flat: Tensor) -> Tensor:
+        return gathered(flat, self.token_of_slot[:, None])
+
+    def flat(self, padded: Tensor) -> Tensor:
+        return gathered(padded[:, 0], self.slot_of_token[: self.tokens])
+
+    def _visible(self, window: int | None) -> Tensor:
+        return causal_mask(self.position_of_slot[:, None], self.keys, window)
+
+    def visible(self, layer: int, mask: Tensor | None, device: torch.device) -> Tensor:
+        return self._visible(self.windows[layer]).to(device)
+
+    def sdpa_mask(self, layer: int, mask: Tensor | None, groups: int, like: Tensor) -> Tensor:
+        key = (self.windows[layer], groups, like.device)
+        if key not in self.masks:
+            self.masks[key] = additive_mask(self._visible(self.windows[layer]), groups, like)
+        return self.masks[key]

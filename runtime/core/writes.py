@@ -1,0 +1,174 @@
+"""Makes the writes at a site. Like writes of many sweep points are computed and stored together."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelang.compiler.program import ELIGIBLE, REASONS, Capture, Patch
+from tracelang.runtime.core.engine import Engine
+from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.operations import FUSIBLE, compute
+from tracelang.runtime.core.regions import (
+    Buffer,
+    Geometry,
+    Located,
+    Piece,
+    Shown,
+    Target,
+    has_own_states,
+    kind_of,
+    operand_cells,
+)
+from tracelang.runtime.core.schedule import Budget, rows_of
+from tracelang.runtime.core.values import CPU, POINT, Value, refuse, stacked, stretched, uploaded
+
+This = dict[tuple[int, int, int], Buffer]  # what writes read of their own run, by forward, patch and slot
+
+
+class Write(NamedTuple):
+    piece: Piece
+    number: int  # its place among the forward's patches
+    patch: Patch
+
+
+class _Recipe(NamedTuple):
+    """How a write's value is made. Writes with equal `steps` differ only in what their `inputs` hold."""
+
+    steps: Hashable  # None if the steps cannot take a stack of points
+    inputs: tuple[int, ...]  # the slots that are computed before the model runs
+
+
+def _recipe(patch: Patch) -> _Recipe:
+    if not patch.it and not patch.this:
+        return _Recipe((), (patch.value,))
+    own = [*(each.out for each in (*patch.it, *patch.this)), *(step.out for step in patch.steps)]
+    inputs = tuple(dict.fromkeys(slot for step in patch.steps for slot in step.args if slot not in own))
+    if patch.this or has_own_states(patch.region) or any(step.op not in FUSIBLE for step in patch.steps):
+        return _Recipe(None, inputs)
+    numbers = {slot: at for at, slot in enumerate((*own, *inputs))}
+    steps = [(step.op, step.options, tuple(numbers[slot] for slot in step.args)) for step in patch.steps]
+    positions = id(patch.region.tokens), id(patch.region.keys), patch.region.missing
+    return _Recipe((positions, len(patch.it), *steps, numbers[patch.value]), inputs)
+
+
+class Writer:
+    """Makes one batch's writes. Unless it is `careful`, an ineligible value only raises a flag in `doubts`."""
+
+    def __init__(self, engine: Engine, geometry: Geometry, frame: Frame, this: This, budget: Budget, careful: bool):
+        self.engine, self.geometry, self.frame, self.this = engine, geometry, frame, this
+        self.most_copied, self.careful = budget.most_copied(), careful
+        self.doubts: list[Tensor] = []
+
+    def note_this(self, write: Write, capture: Capture, shown: Shown) -> None:
+        """Under generation a later step may need it, so it is then held for all of the frame's rows."""
+        piece, region, generating = write.piece, capture.region, write.piece.forward.generation
+        key = (piece.forward.out, write.number, capture.out)
+        if key not in self.this:
+            rows = rows_of(piece.forward, self.frame.rows) if generating else [lane.row for lane in piece.lanes]
+            self.this[key] = Buffer(region, [self.geometry.state(region, rows)])
+        if at := self.geometry.locate([Target(region, piece)], shown):
+            self.this[key].fill(at, at.place if generating else at.lane, at.nth, shown)
+
+    def write(self, writes: Sequence[Write], shown: Shown) -> None:
+        """Changes the shown cells in place. Pieces share no token, so only the order within a piece matters."""
+        turns: dict[int, dict[Hashable, list[Write]]] = {}  # the first write of each piece, then the second, and so on
+        made: dict[Piece, int] = {}
+        for write in writes:
+            turn = made[write.piece] = made.get(write.piece, -1) + 1
+            likeness = self._likeness(write) if len(writes) > 1 else None
+            turns.setdefault(turn, {}).setdefault(likeness, []).append(write)
+        for groups in turns.values():
+            for group in groups.values():
+                self._write_together(group, shown)
+
+    def _recipe(self, write: Write) -> _Recipe:
+        return self.geometry.remembered(("recipe", id(write.patch)), lambda: _recipe(write.patch))
+
+    def _likeness(self, write: Write) -> Hashable:
+        """Writes for which this is equal can be made together."""
+        steps, inputs = self._recipe(write)
+        if steps is None or self.careful:
+            return write.piece
+        operands = [
+            (value.dims, value.data.shape)
+            if isinstance(value, Value) and value.data.numel() <= self.most_copied
+            else slot
+            for slot, value in zip(inputs, map(self.frame.find, inputs))
+        ]
+        lanes = write.piece.key if write.patch.it else None
+        return kind_of(write.patch.region), write.piece.forward.included, steps, lanes, *operands
+
+    def _inputs(self, writes: list[Write]) -> Frame:
+        """A frame in which each input of the first write holds those of all the writes."""
+        frame = Frame(self.frame)
+        for slots in zip(*(self._recipe(write).inputs for write in writes)):
+            if len(set(slots)) > 1:
+                frame.values[slots[0]] = stacked([self.frame.get(slot)._replace(extras={}) for slot in slots], POINT)
+        return frame
+
+    def _write_together(self, writes: list[Write], shown: Shown) -> None:
+        targets = [Target(patch.region, piece, point, patch.floor) for point, (piece, _, patch) in enumerate(writes)]
+        at, (piece, _, patch), cells = self.geometry.locate(targets, shown), writes[0], shown.cells
+        if at is None:
+            return
+        if patch.it or patch.this:
+            found = self._computed(writes, targets, at, shown)
+        else:
+            found = operand_cells(patch.region, self._inputs(writes).get(patch.value), at, at.place, at.nth)
+        data, state = found[0].to(cells.device, cells.dtype), found[1].to(cells.device)
+        # An ineligible value is no fault at a key that is masked, or on a row that a `where` left out.
+        if shown.seen is not None or piece.forward.included is not None:
+            writable = state == ELIGIBLE
+            if shown.seen is not None:
+                seen = shown.seen[at.cells]
+                writable, state = writable & seen, torch.where(seen, state, ELIGIBLE)
+            if piece.forward.included is not None:
+                included = self.frame.get(piece.forward.included).state
+                included = included[at.place] if len(included) > 1 else included
+                state = torch.where(included.to(cells.device)[:, None, None] == ELIGIBLE, state, ELIGIBLE)
+            data = torch.where(writable, data, cells[at.cells])
+        if not self.careful:
+            self.doubts.append(state.any())
+        elif bool(state.any()):
+            raise _unresolved(writes[0], at, state)
+        cells[at.cells] = data
+
+    def _computed(self, writes: list[Write], targets: list[Target], at: Located, shown: Shown) -> tuple[Tensor, Tensor]:
+        """Runs the first write's steps on the `it` of all the writes, and gives the result at their hits."""
+        piece, number, patch = writes[0]
+        forward, outer = piece.forward, self._inputs(writes)
+        state, one_token = self.geometry.state(patch.region, [lane.row for lane in piece.lanes]), None
+        if forward.generation and all(stop == start + 1 for _, _, start, stop in piece.key):
+            # A step of generation computes its own token, not the whole row again.
+            lane, _, nth, _ = self.geometry.hits(Target(patch.region, piece)).table.T
+            one_token = torch.zeros(len(state), dtype=torch.long, device=CPU).index_copy(0, lane, nth)
+            state = state.take_along_dim(uploaded(one_token, state.device)[:, None, None, None], 1)
+            at = at._replace(nth=torch.zeros_like(at.nth), length=1)
+        inner = Frame(outer, [lane.place for lane in piece.lanes], one_token)
+        this = {each.out: self.this[forward.out, number, each.out].values()[0] for each in patch.this}
+        (outer if forward.generation else inner).values.update(this)
+        if patch.it:
+            buffer, whole = Buffer(patch.region, [state] * len(writes)), at
+            if any(each.floor for each in targets):  # `it` also has the tokens that the write leaves alone
+                whole = self.geometry.locate([each._replace(floor=None) for each in targets], shown) or at
+            buffer.fill(whole, whole.lane, whole.nth if one_token is None else torch.zeros_like(whole.nth), shown)
+            it = buffer.stacked() if len(writes) > 1 else buffer.values()[0]
+            inner.values.update({capture.out: it for capture in patch.it})
+        last_use = {slot: step for step in patch.steps for slot in step.args}
+        for step in patch.steps:
+            compute(self.engine, step, inner)
+            for slot in step.args:
+                if last_use[slot] is step:
+                    inner.values.pop(slot, None)
+        return operand_cells(patch.region, inner.get(patch.value), at, at.lane, at.nth)
+
+
+def _unresolved(write: Write, at: Located, state: Tensor) -> Exception:
+    worst = stretched(state.flatten(1).amax(1), 0, len(at.lane)).tolist()
+    rows = sorted({write.piece.lanes[lane].row for lane, own in zip(at.lane.tolist(), worst) if own != ELIGIBLE})
+    reasons = {REASONS[each] if each < len(REASONS) else "out_of_range" for each in worst} - {""}
+    message = f"This write's value is ineligible ({', '.join(sorted(reasons))}) on rows {rows}, and perhaps others."
+    remedy = "Run on `where(rows, …)` with the same condition, or weight by the condition instead of filtering."
+    return refuse("unresolved_write", message, remedy, write.patch.span, rows=rows)

@@ -1,0 +1,109 @@
+"""Compares what the engine computes with what the model computes by itself, before a program is trusted to it.
+
+The compiler knows a list of config fields, and transformers will always know more. A field that we miss must end in a
+refusal, not in a wrong number.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from tracelang.compiler.families import FAMILIES
+from tracelang.compiler.program import FROM_TOKENS, NO_LAYER, Capture, Forward, Keep, ModelSpec, Rectangle, Region, Site
+from tracelang.runtime.core.attention import causal_mask
+from tracelang.runtime.core.forwards import Forwards
+from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.schedule import Budget
+from tracelang.runtime.core.shelves import InMemory
+from tracelang.runtime.core.values import CPU, Refused, integers, refuse
+from tracelang.runtime.engines.hooks import hooks_engine
+from tracelang.runtime.engines.sites import SiteEngine, borrowed
+
+_MASKS = "tracelang_masks"
+_LENGTH, _RESUMED_AT = 5, (2, 3)  # two rows, and the token at which each is resumed
+# How far rounding can move the logits, as a share of their size. In bf16, batching alone moves Pythia-70m's by 0.04.
+_ROUNDING = {"fp32": 2e-3, "fp16": 0.05, "bf16": 0.2}
+_PLAIN_PATH = "Pass `--no-optimize`, which runs the model's own forward pass under its own masks."
+
+
+def _differs(spec: ModelSpec, how: str, remedy: str) -> Refused:
+    return refuse("unsupported_model", f"`{spec.key}` has a setting that Tracelang does not know: {how}.", remedy)
+
+
+def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
+    """Refuses unless, in a row of this length, each layer's own mask is the one that an optimized run builds.
+
+    No block is run. The trunk is given one token, and the masks that it asks for are made for a few places in the
+    long row instead. So a window of any size is checked at almost no cost.
+    """
+    queries = sorted({0, length // 2, length - 1})
+
+    def masks_of_long_row(**options: Any) -> Tensor:
+        options |= {"q_length": 1, "kv_length": length, "attention_mask": None}
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return torch.cat([transformers.masking_utils.sdpa_mask(**options | {"q_offset": at}) for at in queries], 2)
+
+    transformers.AttentionMaskInterface.register(_MASKS, masks_of_long_row)
+    engine = SiteEngine(model, FAMILIES[spec.family], False, str)
+    inputs = {"input_ids": integers([[0]], engine.device), "use_cache": False}
+    with borrowed(model, _MASKS), torch.no_grad():
+        shown = engine.block_arguments(lambda: engine.trunk(**inputs))
+    checked = set()
+    for layer, ((args, options), window) in enumerate(zip(shown, spec.windows)):
+        theirs = [each for each in (*args, *options.values()) if isinstance(each, Tensor) and each.dtype == torch.bool]
+        if (window, *map(id, theirs)) in checked:  # layers of one kind share a mask
+            continue
+        checked.add((window, *map(id, theirs)))
+        ours = causal_mask(integers([queries]), torch.arange(length, device=CPU), window)
+        if len(theirs) != 1 or not theirs[0][0].to(CPU).equal(ours):
+            raise _differs(spec, f"in a row of {length:,} tokens, layer {layer} attends to other tokens", _PLAIN_PATH)
+
+
+def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
+    """Refuses unless two short rows, run as a program would run them, give the logits of the model's own pass."""
+    vocabulary = model.get_output_embeddings().weight.shape[0]
+    ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % vocabulary for at in range(_LENGTH)) for row in range(2))
+    with borrowed(model, "eager" if spec.eager else None), torch.no_grad():
+        device = SiteEngine(model, FAMILIES[spec.family], False, str).device
+        theirs = model(input_ids=integers(ids, device), use_cache=False).logits[:, -1]
+    ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
+    # Where both overflow, they agree: a run warns of that by itself.
+    ours, theirs = (each.to(CPU, torch.float32).nan_to_num(0, 0, 0) for each in (ours, theirs))
+    if (ours - theirs).norm() > _ROUNDING[spec.dtype] * theirs.norm():
+        remedy = _PLAIN_PATH if optimized else "Use another checkpoint, and report this one's config.json."
+        raise _differs(spec, "on a short input, our logits are not those of its own forward pass", remedy)
+
+
+def _forward(ids: tuple[tuple[int, ...], ...], component: str, width: int) -> Forward:
+    """A whole forward pass in slot 0, which reads the last token into slot 1."""
+    last = ((_LENGTH - 1,),) * len(ids)
+    region = Region(Site(component, NO_LAYER), last, (), None, None, None, ("row", "feature"), (1, width))
+    return Forward(0, ids, (), (Capture(1, region),), None, None, None, None, (), 0)
+
+
+def _read(engine: SiteEngine, spec: ModelSpec, forwards: list[Forward]) -> Tensor:
+    runner, frame = Forwards(engine, spec, Budget(), int, InMemory), Frame()
+    for forward in forwards:
+        runner.run([forward], frame)
+    data: Tensor = frame.get(1).data
+    return data
+
+
+def _whole_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
+    with hooks_engine(model, spec, str) as engine, torch.no_grad():
+        return _read(engine, spec, [_forward(ids, "logits", engine.vocabulary)])
+
+
+def _resumed_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
+    """A base run keeps its stream, keys and values, and a second run goes on from them halfway through the model."""
+    middle, stops = spec.layers // 2, (_LENGTH,) * len(ids)
+    with hooks_engine(model, spec, str) as engine, torch.no_grad(), engine.faster_kernels():
+        whole = _forward(ids, "ln_final", spec.d_model)
+        keep = Keep((middle,), tuple(range(middle, spec.layers)))
+        base = whole._replace(
+            out=2, captures=(), rectangle=Rectangle(FROM_TOKENS, spec.layers, (0, 0), stops), keep=keep
+        )
+        resumed = whole._replace(rectangle=Rectangle(middle, spec.layers, _RESUMED_AT, stops), base=base.out)
+        return engine.head(_read(engine, spec, [base, resumed]), "logits")

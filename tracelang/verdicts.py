@@ -1,0 +1,31 @@
+"""Remembers which trials a checkpoint has passed, as empty files in the model download cache."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from tracelang.compiler.inputs.checkpoints import cache_home
+from tracelang.provenance import code_digest, library_versions
+
+
+class Verdicts:
+    """A verdict holds for one checkpoint, under one version of our code and of the libraries."""
+
+    def __init__(self, model_identity: str):
+        self.context = (model_identity, code_digest(), library_versions())
+        self.passed: set[Path] = set()
+
+    def _path(self, trial: object) -> Path:
+        name = hashlib.sha256(ascii((self.context, trial)).encode()).hexdigest()
+        return cache_home() / "assets" / "tracelang" / "trials" / name
+
+    def has_passed(self, trial: object) -> bool:
+        return self._path(trial) in self.passed or os.path.isfile(self._path(trial))
+
+    def note_passed(self, trial: object) -> None:
+        path = self._path(trial)
+        self.passed.add(path)
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
