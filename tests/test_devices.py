@@ -19,7 +19,8 @@ from tqdm import tqdm
 
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.program import ModelSpec
-from tracelang.runtime.core import attention, writes
+from tracelang.errors import EngineError
+from tracelang.runtime.core import attention, pointwise, writes
 from tracelang.runtime.core.halving import is_out_of_memory
 from tracelang.runtime.core.interpreter import execute
 from tracelang.runtime.core.pointwise import seeded
@@ -301,3 +302,39 @@ def test_the_record_names_the_device(lab, cli):
     assert cli("run", lab.write('save x=entropy(run("the cat")) to "x.json"'), "--out", lab.folder / "out").status == 0
     expected = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     assert json.loads((lab.folder / "out/run.json").read_text())["devices"] == [expected]
+
+
+def test_a_value_that_does_not_fit_is_refused_with_its_line_and_size(lab, cli, monkeypatch):
+    monkeypatch.setattr("tracelang.compiler.lower.emit._LARGE", 1000)
+    monkeypatch.setitem(pointwise._ARITHMETIC, "*", mock.Mock(side_effect=RuntimeError("CUDA out of memory")))
+    document = lab.write(
+        'r = run("the cat saw")\nsquare = r.logits * r.logits\nsave x=sum(square, over=["token", "feature"]) to "x.json"'
+    )
+    [refusal] = cli("run", document, "--out", lab.folder / "out", "--json").json["diagnostics"]
+    assert (refusal["code"], refusal["span"]["line"]) == ("out_of_memory", 3)
+    assert "1,536 numbers" in refusal["message"] and "--batch-size" not in refusal["remedy"]
+
+
+def test_a_write_frees_its_temporaries(lab):
+    def most_held(terms):
+        held, real = [], writes.compute
+
+        def compute(engine, step, frame):
+            held.append(sum(value.data.numel() for value in frame.values.values()))
+            real(engine, step, frame)
+
+        value = f'it + sum([sum(at * this.attention_result[0], over="head") for at in 1..{terms}])'
+        with mock.patch.object(writes, "compute", compute):
+            lab.run(f'save x=entropy(run(rows.clean) {{ block_output[1] <- {value} }}) to "x.json"')
+        return max(held)
+
+    assert most_held(40) < 1.1 * most_held(4)
+
+
+def test_a_fit_that_does_not_fit_is_told_to_take_fewer_rows(lab, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "backward", mock.Mock(side_effect=RuntimeError("CUDA out of memory")))
+    with pytest.raises(EngineError, match="Lower `pairs`"):
+        lab.run("""
+            push = param(d_model)
+            save x=fit(push, minimize=entropy(run(rows.clean) { ln_final <- it + push }), epochs=1, lr=0.1) to "x.safetensors"
+        """)

@@ -197,6 +197,7 @@ _POSITIONS = [
     "@ [0, 2]",
     "@ prompt[1:]",
     "@ prompt[:-1]",
+    "@ layer",  # the swept variable also picks tokens, heads and factors, so that like writes meet at one site
 ]
 _LAYERS = ["0", "1", "2", "layer"]
 
@@ -205,7 +206,7 @@ _LAYERS = ["0", "1", "2", "layer"]
 def places(draw):
     component = draw(st.sampled_from([*_STREAM, *_INSIDE, "embeddings"]))
     by_head = component in ("attention_query", "attention_scores", "attention_probs", "attention_z", "attention_result")
-    head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]"])) if by_head else ""
+    head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]", ", head=layer"])) if by_head else ""
     site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(_LAYERS))}{head}]"
     return f"{site} {draw(st.sampled_from(_POSITIONS))}"
 
@@ -221,7 +222,7 @@ def documents(draw):
         for place in draw(st.lists(places(), min_size=1, max_size=3)):
             other = f"{draw(st.sampled_from(runs))}.{place}"
             values = [other, other, "0", "it * 0.5", f"lerp(it, {other}, 0.3)", "it + norm(this.embeddings @ -1) / 8"]
-            values.append('it + mean(it, over=["token"]) / 2')
+            values += ['it + mean(it, over=["token"]) / 2', "layer / 4", "it * (layer - 1)"]
             writes.append(f"{place} <- {draw(st.sampled_from(values))}")
         lines.append(f'r{index} = run({draw(st.sampled_from(runs))}, unresolved="skip") {{ {"; ".join(writes)} }}')
         runs.append(f"r{index}")

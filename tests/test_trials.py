@@ -119,6 +119,6 @@ def test_reading_a_pattern_does_not_put_the_scores_in_half_precision(lab, dtype,
     for layer in (0, 1):
         read = f'save a=r.attention_probs[{layer}] @ -1 to "a.safetensors"'
         got = lab.run(plain + read, f'dtype="{dtype}"', optimizing, model=model)
-        close(got["p"], expected, 1e-3)
+        assert got["p"].equal(expected)
         close(got["a"].sum(-1), torch.ones(1, 4), 1e-2)
     assert oracle.logits(model, tokenizer(PROMPT).input_ids).isnan().any() == (dtype == "fp16")

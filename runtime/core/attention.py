@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tracelang.compiler.program import Site
 from tracelang.runtime.core.engine import Layout, Taps
 
+_PATTERNS = ("attention_scores", "attention_probs")
 _MASK_ALIGNMENT = 16  # torch's fused kernels copy a mask, at every call, unless each row of it starts on a multiple
 
 
@@ -23,7 +24,7 @@ class Scoring(NamedTuple):
     scaling: float
     softcap: float | None
     eager: bool  # whether to form the scores even if nothing reads or writes them
-    in_fp32: bool
+    in_fp32: bool  # whether the model's own eager attention widens them
 
 
 class EqualRows:
@@ -84,16 +85,15 @@ def attend(
     query, key, value = (
         taps.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
-    if not scoring.eager and any(taps.wants(Site(name, layer)) for name in ("attention_scores", "attention_probs")):
-        # SDPA keeps its scores in fp32. In half precision they could overflow, so that a read would change the run.
-        scoring = scoring._replace(eager=True, in_fp32=True)
-    bundles = None if scoring.eager or torch.is_grad_enabled() else lanes.bundled()
+    shows_pattern = scoring.eager or any(taps.wants(Site(name, layer)) for name in _PATTERNS)
+    bundles = None if shows_pattern or torch.is_grad_enabled() else lanes.bundled()
     layout = bundles or lanes
     key, value = (each.transpose(1, 2) for each in layout.keys_and_values(layer, key, value))
     query = layout.padded(query).transpose(1, 2)  # all three are now (sequence, head, token, feature)
-    if scoring.eager:
-        mixed = _eager(layout, taps, layer, (query, key, value), layout.visible(layer, mask, query.device), scoring)
-    else:
+    probs, is_written = _pattern(layout, taps, layer, query, key, mask, scoring) if shows_pattern else (None, False)
+    if probs is not None and (scoring.eager or is_written):
+        mixed = (_by_key_head(probs.to(value.dtype), key) @ value).reshape(*query.shape[:3], -1)
+    else:  # also where the pattern was only read, so that the read does not change how the run rounds
         added = layout.sdpa_mask(layer, mask, query.shape[1] // key.shape[1], query)
         mixed = _fused(query, key, value, added, scoring.scaling)
     z = layout.flat(mixed.transpose(1, 2))
@@ -118,19 +118,20 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scali
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling, enable_gqa=groups > 1)
 
 
-def _eager(
-    lanes: Layout, taps: Taps, layer: int, padded: tuple[Tensor, Tensor, Tensor], visible: Tensor, scoring: Scoring
-) -> Tensor:
-    query, key, value = padded
-    grouped = _by_key_head(query, key)
-    scores = (grouped.float() @ key.float().mT if scoring.in_fp32 else grouped @ key.mT) * scoring.scaling
+def _pattern(
+    lanes: Layout, taps: Taps, layer: int, query: Tensor, key: Tensor, mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, bool]:
+    """The attention pattern, and whether the taps changed it or its scores."""
+    visible, grouped = lanes.visible(layer, mask, query.device), _by_key_head(query, key)
+    in_fp32 = scoring.in_fp32 or not scoring.eager  # as SDPA's scores are, which would overflow in fp16
+    scores = (grouped.float() @ key.float().mT if in_fp32 else grouped @ key.mT) * scoring.scaling
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     scores = scores.reshape(*query.shape[:3], -1).masked_fill(~visible[:, None], -math.inf)
-    scores = _visit_pattern(lanes, taps, Site("attention_scores", layer), scores, visible)
-    probs = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
-    probs = _visit_pattern(lanes, taps, Site("attention_probs", layer), probs, visible)
-    return (_by_key_head(probs, key) @ value).reshape(*query.shape[:3], -1)
+    new_scores = _visit_pattern(lanes, taps, Site("attention_scores", layer), scores, visible)
+    probs = new_scores.softmax(-1, dtype=torch.float32).to(query.dtype)
+    new_probs = _visit_pattern(lanes, taps, Site("attention_probs", layer), probs, visible)
+    return new_probs, new_scores is not scores or new_probs is not probs
 
 
 def _visit_pattern(lanes: Layout, taps: Taps, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:

@@ -151,11 +151,21 @@ class _Interpreter:
             self.forwards.run(step.forwards, frame)
         for each in step.nested:
             if isinstance(each, Train):
-                frame.values[each.out] = train(each, frame, self._evaluate, self._report)
+                self._train(each, frame)
             elif isinstance(each, Windows):
                 (self._whole_stage if fits_whole(each, self.budget) else self._windows)(each, frame)
             else:
                 self._differentiate(each, frame)
+
+    def _train(self, fit: Train, frame: Frame) -> None:
+        """An update keeps the activations of all its rows for the backward pass, however they were batched."""
+        try:
+            frame.values[fit.out] = train(fit, frame, self._evaluate, self._report)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            message = f"{self.engine.device} ran out of memory in a `fit` that takes {fit.training.pairs} rows at once."
+            raise refuse("out_of_memory", message, 'Lower `pairs`, or use `dtype="bf16"`.', fit.span) from error
 
     def _report(self, note: str) -> None:
         self.progress.set_postfix_str(note, False)

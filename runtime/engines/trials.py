@@ -23,8 +23,9 @@ from tracelang.runtime.engines.sites import SiteEngine, borrowed
 
 _MASKS = "tracelang_masks"
 _LENGTH, _RESUMED_AT = 5, (2, 3)  # two rows, and the token at which each is resumed
-# How far rounding can move the logits, as a share of their size. In bf16, batching alone moves Pythia-70m's by 0.04.
-_ROUNDING = {"fp32": 2e-3, "fp16": 0.05, "bf16": 0.2}
+# How far rounding can move the logits, as a share of their spread. Batching alone moves Pythia-70m's by 5e-4 in fp32,
+# and by 0.04 in bf16.
+_ROUNDING = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.2}
 _PLAIN_PATH = "Pass `--no-optimize`, which runs the model's own forward pass under its own masks."
 
 
@@ -70,8 +71,10 @@ def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
         theirs = model(input_ids=integers(ids, device), use_cache=False).logits[:, -1]
     ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
     # Where both overflow, they agree: a run warns of that by itself.
+    last_bits = 4 * torch.finfo(theirs.dtype).eps  # GPT-2's logits lie far from 0, where these outweigh their spread
     ours, theirs = (each.to(CPU, torch.float32).nan_to_num(0, 0, 0) for each in (ours, theirs))
-    if (ours - theirs).norm() > _ROUNDING[spec.dtype] * theirs.norm():
+    spread = (theirs - theirs.mean(-1, keepdim=True)).norm()
+    if (ours - theirs).norm() > _ROUNDING[spec.dtype] * spread + last_bits * theirs.norm():
         remedy = _PLAIN_PATH if optimized else "Use another checkpoint, and report this one's config.json."
         raise _differs(spec, "on a short input, our logits are not those of its own forward pass", remedy)
 
