@@ -8,6 +8,7 @@ What only the first question needs is imported then, since every start passes th
 import contextlib
 import hashlib
 import json
+import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,14 +16,16 @@ from typing import Any
 
 import tokenizers
 
-from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, cache_home
-from tracelang.errors import refusal
+from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, assets_folder
+from tracelang.errors import TracelangError, refusal
 
 _ANSWER_FORMAT = "3"
+# A tokenizer.model is in the format of SentencePiece or of tiktoken. Each package, and the module that it installs.
+_CONVERTERS = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf", "tiktoken": "tiktoken"}
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = cache_home() / "assets" / "tracelang" / f"{_question(checkpoint.folder)}.jsonl"
+    path = assets_folder() / f"{_question(checkpoint.folder)}.jsonl"
     with contextlib.suppress(OSError, ValueError):
         tokenizer, _, rest = path.read_bytes().rpartition(b"\n")
         if tokenizer:
@@ -30,12 +33,35 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_elsewhere(checkpoint.folder)
     answer: dict[str, Any] = json.loads(text)
     if "fault" in answer:
-        message = f"Cannot load the config and tokenizer of `{checkpoint.key}`: {answer['fault']}"
-        remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."
-        raise refusal("bad_checkpoint", message, remedy)
+        raise _unreadable(checkpoint, answer["fault"])
     with contextlib.suppress(OSError):  # a read-only cache only costs time
         _keep(answer, path)
     return answer
+
+
+def _unreadable(checkpoint: Checkpoint, fault: str) -> TracelangError:
+    folder = checkpoint.folder
+    needs_converting = (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file()
+    lacking = [package for package, module in _CONVERTERS.items() if not _is_installed(module)]
+    if needs_converting and lacking and re.search("tokenizer|tiktoken|sentencepiece|protobuf", fault, re.IGNORECASE):
+        message = (
+            f"`{checkpoint.key}` has a tokenizer.model and no tokenizer.json, "
+            "and the libraries that convert it are not all installed."
+        )
+        remedy = f"Run `pip install {' '.join(lacking)}`, or name a checkpoint that has a tokenizer.json."
+        return refusal("bad_checkpoint", message, remedy)
+    message = f"Cannot load the config and tokenizer of `{checkpoint.key}`: {fault}"
+    remedy = "Download it again, or save both the model and its tokenizer with `save_pretrained`."
+    return refusal("bad_checkpoint", message, remedy)
+
+
+def _is_installed(module: str) -> bool:
+    from importlib.util import find_spec
+
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # nor is the package that would hold it
+        return False
 
 
 def _keep(answer: dict[str, Any], path: Path) -> None:

@@ -10,12 +10,16 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelang.errors import TracelangError, refusal
+from tracelang.compiler.inputs import snapshots
+from tracelang.compiler.inputs.file_digests import file_digest
+from tracelang.compiler.inputs.hub_refusals import hub_refusal, not_cached
+from tracelang.errors import Span, TracelangError, TracelangWarning, listing, refusal, warning
 
+GENERATION_CONFIG = "generation_config.json"
 # What describes a model without its weights.
 DESCRIPTION_FILES = (
     "config.json",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -26,6 +30,9 @@ DESCRIPTION_FILES = (
     "merges.txt",
 )
 _WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+# transformers reads these only if there is no tokenizer.json.
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_LISTING_TIMEOUT_SECONDS = 5
 _HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _may_download = ContextVar("may_download", default=True)
 
@@ -46,12 +53,12 @@ class Checkpoint:
         """The hub's commit, or for a local folder, a digest of its files."""
         if self.commit is not None:
             return self.commit
-        digest = hashlib.sha256()
-        for path in self.files():
-            with path.open("rb") as file:
-                digest.update(
-                    path.relative_to(self.folder).as_posix().encode() + hashlib.file_digest(file, "sha256").digest()
-                )
+        from concurrent.futures import ThreadPoolExecutor
+
+        digest, paths, store = hashlib.sha256(), self.files(), assets_folder() / "digests"
+        with ThreadPoolExecutor(4) as pool:
+            for path, own in zip(paths, pool.map(lambda path: file_digest(path, store), paths)):
+                digest.update(path.relative_to(self.folder).as_posix().encode() + own)
         return digest.hexdigest()
 
     def files(self) -> list[Path]:
@@ -59,10 +66,30 @@ class Checkpoint:
         paths = (self.folder / name for name in (*DESCRIPTION_FILES, *self._weight_files()))
         return [path for path in paths if path.is_file()]
 
+    def unused_revision(self, revision: str, span: Span | None = None) -> TracelangWarning | None:
+        if self.commit is not None or revision == "main":
+            return None
+        message = f"`{self.key}` is a folder, so revision `{revision}` is not used: its files are taken as they are."
+        remedy = "Leave `revision` out, name the folder that holds that revision, or name the model on the hub."
+        return warning("unused_binding", message, remedy, span, revision=revision)
+
+    def not_fetched(self) -> list[str]:
+        """The files that describe the model which the hub may have, and the download cache does not."""
+        if self.commit is None:
+            return []
+        needless = _VOCABULARY_FILES if os.path.isfile(self.folder / "tokenizer.json") else ()
+        return snapshots.not_fetched(self.folder, (name for name in DESCRIPTION_FILES if name not in needless))
+
     def fetch_weights(self) -> None:
         if self.commit is not None and not self._has_weights():
-            download(self.key, self.commit, [_WEIGHTS, WEIGHTS_INDEX])
-            download(self.key, self.commit, self._weight_files())
+            download(self.key, self.commit, [_WEIGHTS, WEIGHTS_INDEX], "the weights")
+            download(self.key, self.commit, self._weight_files(), "the weights")
+            # When the hub fails, its client gives whatever the cache has, so this asks again for the reason.
+            _complete(self.key, self.folder, snapshots.not_fetched(self.folder, self._weight_files()))
+        if not self._has_weights() and self._weight_files() != [_WEIGHTS]:
+            lacking = [name for name in self._weight_files() if not (self.folder / name).is_file()]
+            message = f"`{self.key}` lacks {listing(lacking, 3)}, which its {WEIGHTS_INDEX} lists."
+            raise refusal("bad_checkpoint", message, "Copy or download the whole checkpoint again.")
         if not self._has_weights():
             raise refusal(
                 "bad_checkpoint",
@@ -83,8 +110,17 @@ class Checkpoint:
 
 
 def cache_home() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"
-    return Path(os.environ.get("HF_HOME", default)).expanduser()
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return _expanded(os.environ.get("HF_HOME", default))
+
+
+def assets_folder() -> Path:
+    """Where Tracelang keeps what it has learnt about checkpoints."""
+    return cache_home() / "assets" / "tracelang"
+
+
+def _expanded(setting: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(setting)))
 
 
 def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
@@ -96,22 +132,52 @@ def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
         remedy = 'Name a hub model, such as "openai-community/gpt2", or a folder written by `save_pretrained`.'
         raise refusal("model_not_found", f"`{key}` is not a hub key, or a folder with a config.json.", remedy)
     folder = cached_snapshot(key, revision)
-    if not _describes_a_model(folder):
+    if not _describes_a_model(folder) or snapshots.not_fetched(folder, ["tokenizer_config.json"]):
         folder = download(key, revision, list(DESCRIPTION_FILES))
-    return Checkpoint(key, folder, folder.name)
+    checkpoint = Checkpoint(key, folder, folder.name)
+    if not _describes_a_model(folder):
+        _complete(key, folder, checkpoint.not_fetched())
+    elif not _is_offline():
+        with contextlib.suppress(TracelangError):  # it can run, and the compiler warns of what the rest may change
+            _complete(key, folder, checkpoint.not_fetched())
+    return checkpoint
+
+
+def _is_offline() -> bool:
+    """As the hub's client has it, which takes half a second to import."""
+    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def cached_snapshot(key: str, revision: str) -> Path:
     """Where the cache would hold it. Reading the documented layout spares the hub client's import time."""
-    cache = Path(os.environ.get("HF_HUB_CACHE", cache_home() / "hub")).expanduser()
+    setting = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE"))
+    cache = cache_home() / "hub" if setting is None else _expanded(setting)
     repository = cache / f"models--{key.replace('/', '--')}"
     reference = repository / "refs" / revision
     return repository / "snapshots" / (reference.read_text().strip() if os.path.isfile(reference) else revision)
 
 
 def _describes_a_model(folder: Path) -> bool:
-    whole = all(os.path.isfile(folder / name) for name in ("config.json", "tokenizer_config.json"))
-    return whole and any(os.path.isfile(folder / name) for name in ("tokenizer.json", "tokenizer.model", "merges.txt"))
+    has_tokenizer = any(os.path.isfile(folder / name) for name in ("tokenizer.json", "tokenizer.model", "merges.txt"))
+    return has_tokenizer and os.path.isfile(folder / "config.json")
+
+
+def _complete(key: str, snapshot: Path, names: list[str]) -> None:
+    """Fetches those of the files that this very commit has, and marks the others, so that nobody asks again."""
+    if not names:
+        return
+    commit, lacking = snapshot.name, listing(names, 3)
+    listed = snapshots.listed_files(snapshot)
+    if listed is None:
+        with _asking_the_hub(key, commit, lacking):
+            import huggingface_hub
+
+            found = huggingface_hub.HfApi().model_info(key, revision=commit, timeout=_LISTING_TIMEOUT_SECONDS)
+            listed = frozenset(each.rfilename for each in found.siblings)
+        snapshots.mark_as_absent(snapshot, (name for name in names if name not in listed))
+    if wanted := [name for name in names if name in listed]:
+        download(key, commit, wanted, lacking)
 
 
 @contextlib.contextmanager
@@ -124,45 +190,32 @@ def without_downloads() -> Iterator[None]:
         _may_download.reset(before)
 
 
-def download(key: str, revision: str, names: list[str]) -> Path:
-    if not _may_download.get():
-        remedy = "Run `tracelang validate` on the document once, to download it."
-        message = f"`{key}` is not in the download cache, so what needs it is not checked."
-        raise refusal("model_unavailable", message, remedy, key=key)
+def download(key: str, revision: str, names: list[str], lacking: str | None = None) -> Path:
+    """`lacking` is what a refusal calls the files, if the cache has others of the same commit."""
+    with _asking_the_hub(key, revision, lacking):
+        import huggingface_hub
+        from huggingface_hub.utils import tqdm
 
-    import huggingface_hub
-    from huggingface_hub.utils import logging, tqdm
+        class OnTerminalOnly(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: object, **options: object):
+                super().__init__(*args, **(options | {"disable": not os.isatty(2)}))
 
-    class OnTerminalOnly(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: object, **options: object):
-            super().__init__(*args, **(options | {"disable": not os.isatty(2)}))
-
-    logging.set_verbosity_error()
-    try:
         return Path(
             huggingface_hub.snapshot_download(key, revision=revision, allow_patterns=names, tqdm_class=OnTerminalOnly)
         )
+
+
+@contextlib.contextmanager
+def _asking_the_hub(key: str, revision: str, lacking: str | None) -> Iterator[None]:
+    if not _may_download.get():
+        remedy = "Run `tracelang validate` on the document once, to download it."
+        message = f"{not_cached(key, revision, lacking)}, so what needs it is not checked."
+        raise refusal("model_unavailable", message, remedy, key=key)
+
+    from huggingface_hub.utils import logging
+
+    logging.set_verbosity_error()
+    try:
+        yield
     except Exception as error:  # the client raises its own errors, httpx's and the system's
-        raise _hub_refusal(error, key, revision) from error
-
-
-def _hub_refusal(error: Exception, key: str, revision: str) -> TracelangError:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        remedy = f"Accept its terms at https://huggingface.co/{key}, then run `hf auth login`."
-        return refusal("model_unavailable", f"`{key}` is gated.", remedy)
-    if isinstance(error, errors.RevisionNotFoundError):
-        remedy = "Name one of its branches, tags or commits, or leave `revision` out."
-        return refusal("model_not_found", f"`{key}` has no revision `{revision}`.", remedy)
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        remedy = "Check the spelling. For a private model, run `hf auth login`."
-        return refusal("model_not_found", f"There is no folder `{key}`, and the hub has no such model.", remedy)
-    if isinstance(error, OSError) and error.errno is not None and error.filename:
-        remedy = "Free some space, or point HF_HOME at another folder."
-        return refusal("model_unavailable", f"Cannot store `{key}`: {error.strerror}.", remedy)
-    return refusal(
-        "model_unavailable",
-        f"`{key}` is not in the download cache, and the hub did not give it.",
-        "Check the key and the connection, unset HF_HUB_OFFLINE if it is set, or name a local folder.",
-    )
+        raise hub_refusal(error, key, revision, lacking) from error
