@@ -10,6 +10,7 @@ import transformers
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.runtime.core.forwards import is_out_of_memory
 from tracelang.runtime.core.schedule import CPU_TOKENS, Budget
+from tracelang.runtime.engines.unused_weights import needed_but_unused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -52,9 +53,20 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
         if is_out_of_memory(error):
             remedy = 'Use `dtype="bf16"`, `--device-map auto`, or a smaller model.'
             raise refusal("out_of_memory", f"`{key}` does not fit in memory.", remedy) from error
-        raise _damaged(key, (str(error).strip().splitlines() or [type(error).__name__])[0]) from error
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if isinstance(error, ImportError):  # as for most kinds of quantization
+            remedy = "Install what it needs, or use a checkpoint that is not quantized."
+            raise refusal("bad_checkpoint", f"Cannot load the weights of `{key}`: {cause}", remedy) from error
+        raise _damaged(key, cause) from error
     if report["missing_keys"]:  # transformers would fill these with random numbers
         raise _damaged(key, f"it lacks {listing(sorted(report['missing_keys']), 3)}.")
+    if unused := needed_but_unused(model, report["unexpected_keys"], folder):
+        message = f"The model that the config of `{key}` describes would ignore its {listing(unused, 3)}."
+        remedy = (
+            "Use the config.json that was saved with these weights, with its `quantization_config` if they are "
+            "quantized. If you do mean to run without these tensors, remove them from the files."
+        )
+        raise refusal("bad_checkpoint", message, remedy, unused=unused)
     model.loaded_by_tracelang = True  # nobody else holds it, so its kernels are ours to choose
     return model
 
