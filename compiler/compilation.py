@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tracelang.compiler.checked import Checked
+from tracelang.compiler.checkpoint_checks import lost_gradient, missing_files
 from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.forecast.rehearsal import forecast_if_large
 from tracelang.compiler.frontend.context import Context, ModelOptions
@@ -66,7 +67,8 @@ def compile_document(
     except TracelangError as error:
         return replace(compilation, errors=[error.diagnostic], first_error=error)
     try:
-        checkpoint, ctx = _open_model(*model_options(document, str(path)), path, setting, observer or Observer())
+        options, span = model_options(document, str(path))
+        checkpoint, ctx = _open_model(options, span, path, overrides, setting, observer or Observer())
     except TracelangError as error:
         # The `model` line may be the one that did not parse.
         in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
@@ -84,7 +86,18 @@ def compile_document(
         compilation.checked = Checked(
             source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
         )
-    return _with_unparsed(compilation, unparsed)
+    return _with_unparsed(_held_to_checkpoint(compilation, span), unparsed)
+
+
+def _held_to_checkpoint(compilation: Compilation, model_span: Span) -> Compilation:
+    checked = compilation.checked
+    if checked is None:
+        return compilation
+    if error := lost_gradient(checked):
+        return replace(compilation, checked=None, errors=[error.diagnostic], first_error=error)
+    for each in missing_files(checked, model_span):
+        checked.ctx.warn(each)
+    return compilation
 
 
 def _with_unparsed(compilation: Compilation, unparsed: list[TracelangError]) -> Compilation:
@@ -104,11 +117,11 @@ def _compile_json(
 ) -> Compilation:
     from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic is slow to import
 
-    opened: list[Checkpoint] = []
+    opened: list[tuple[Checkpoint, Span]] = []
 
     def open_model(options: ModelOptions, span: Span) -> Context:
-        checkpoint, ctx = _open_model(options, span, source.path, setting, observer)
-        opened.append(checkpoint)
+        checkpoint, ctx = _open_model(options, span, source.path, overrides, setting, observer)
+        opened.append((checkpoint, span))
         return ctx
 
     compiler = JsonCompiler(open_model, observer.json_points)
@@ -121,14 +134,20 @@ def _compile_json(
     if errors or outputs is None:
         return Compilation(None, [error.diagnostic for error in errors], texts, errors[0], compiler.format)
     roots, manifest = tuple(outputs.roots), Manifest(tuple(compiler.files), ())
+    checkpoint, span = opened[0]
     checked = Checked(
-        source, dict(overrides), (), opened[0], outputs.ctx, roots, manifest, optimizing, compiler.outline
+        source, dict(overrides), (), checkpoint, outputs.ctx, roots, manifest, optimizing, compiler.outline
     )
-    return Compilation(checked, [], texts, None, compiler.format)
+    return _held_to_checkpoint(Compilation(checked, [], texts, None, compiler.format), span)
 
 
 def _open_model(
-    options: ModelOptions, span: Span, path: Path, setting: Setting, observer: Observer
+    options: ModelOptions,
+    span: Span,
+    path: Path,
+    overrides: Sequence[tuple[str, str]],
+    setting: Setting,
+    observer: Observer,
 ) -> tuple[Checkpoint, Context]:
     try:
         checkpoint = setting.checkpoint(options.key, options.revision, path.parent)
@@ -139,7 +158,16 @@ def _open_model(
             )
     except TracelangError as error:
         error.span = span
+        is_kept = options.revision != "main" and {"model.key", "model.revision"} & dict(overrides).keys() == {
+            "model.key"
+        }
+        if is_kept and f"`{options.revision}`" in error.message:
+            kept = "`--set model.key` keeps the document's revision, so you may need `--set model.revision` too."
+            error.fields["remedy"] = f"{kept} {error.fields['remedy']}"
         raise
     ctx = Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, setting, observer)
+    # A model that the caller has loaded has a key of its own, and takes the place of the whole statement.
+    if checkpoint.key == options.key and (unused := checkpoint.unused_revision(options.revision, span)):
+        ctx.warn(unused)
     observer.started(ctx)
     return checkpoint, ctx

@@ -31,6 +31,7 @@ CONFIGS = {
     "opt": ("opt", _SHAPE | {"ffn_dim": D_MLP}),
     "gptj": ("gptj", _SHAPE | {"n_inner": D_MLP, "rotary_dim": 4}),
     # Configs that change what a family's sites mean, or whether the cone holds.
+    "ministral": ("mistral", _LLAMA | _MIXED | {"head_dim": 8}),
     "neox_sequential": ("gpt_neox", _SHAPE | {"intermediate_size": D_MLP, "use_parallel_residual": False}),
     "opt_post_norm": ("opt", _SHAPE | {"ffn_dim": D_MLP, "do_layer_norm_before": False, "word_embed_proj_dim": 16}),
     "gemma3_vision": ("gemma3", _GEMMA),

@@ -112,6 +112,7 @@ FAMILIES = {
     "gpt_neox:sequential": _NEOX._replace(parallel=False),
     "llama": _LLAMA,
     "mistral": _LLAMA._replace(title="Mistral"),
+    "ministral": _LLAMA._replace(title="Mistral"),  # transformers' name for one whose config has `layer_types`
     "qwen2": _LLAMA._replace(title="Qwen2"),
     "qwen3": _LLAMA._replace(title="Qwen3"),
     "gemma2": _GEMMA,

@@ -21,7 +21,10 @@ SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves wit
 
 
 def component_place(ctx: Context, name: str) -> Place:
-    absent = ctx.model.why_missing(name)
+    absent, quantization = ctx.model.why_missing(name), ctx.model.quantization
+    if name == "attention_result" and ctx.model.declared and quantization and quantization.projections:
+        instead = "`attention_z` and `attention_output` need no weights."
+        raise quantization.refuse("`attention_result` needs the out-projection's weights", instead)
     if absent:
         raise refusal("missing_component", f"This model has no `{name}`: {absent[0]}.", f"Use `{absent[1]}`.")
     if SITES[name].width == "key" and ctx.options.attn == "sdpa":

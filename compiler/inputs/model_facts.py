@@ -1,6 +1,7 @@
 """What the compiler knows about a model, from its config alone."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ from tracelang.compiler.components import SITES
 from tracelang.compiler.families import FAMILIES, UNDECLARED, UNDECLARED_COMPONENTS, VARIANTS
 from tracelang.compiler.inputs.ask_transformers import describe
 from tracelang.compiler.inputs.checkpoints import Checkpoint
+from tracelang.compiler.inputs.quantization import Quantization, quantization_of
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.errors import refusal
 
+# A family's code decides which fields count: Phi-3 and Llama ignore `layer_types`, even if the config has it.
 _WINDOW_ON_EVERY_LAYER = ("mistral", "phi3")
-_WINDOW_BY_LAYER_TYPE = ("qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
+_WINDOW_BY_LAYER_TYPE = ("ministral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma3_text")
 _SHAPE = ("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
 _NO_CONTEXT_LIMIT = 1 << 20  # for a model whose positions are only biases in attention
 
@@ -34,6 +37,7 @@ class ModelFacts:
     has_final_norm: bool
     # In a row no longer than this, a token's cells depend only on the tokens up to it.
     causal_up_to: int
+    quantization: Quantization | None = None
 
     @property
     def declared(self) -> bool:
@@ -54,14 +58,18 @@ class ModelFacts:
             return "its MLP has no norm of its own before it", "mlp_input"
         if component == "ln_final" and not self.has_final_norm:
             return "it has no final norm", "block_output[-1]"
+        if component == "attention_result" and self.quantization and self.quantization.projections:
+            return f"its out-projections are quantized ({self.quantization.method})", "attention_z"
         return None
 
 
 def read_model(checkpoint: Checkpoint, engine: str = "hooks") -> tuple[ModelFacts, Tokenizer]:
-    model_type = _model_type(checkpoint, engine)
+    model_type, stored = _stored_config(checkpoint, engine)
     answer = describe(checkpoint)
+    if model_type == "mistral":  # transformers may load it as another class
+        model_type = answer["config"]["model_type"]
     config = answer["config"] if model_type in FAMILIES else _undeclared_config(checkpoint, answer["config"])
-    return facts_of(model_type if model_type in FAMILIES else ":undeclared", config), Tokenizer(answer)
+    return facts_of(model_type if model_type in FAMILIES else ":undeclared", config, stored), Tokenizer(answer)
 
 
 def _undeclared_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
@@ -72,9 +80,11 @@ def _undeclared_config(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[s
     return config | {"max_position_embeddings": context}
 
 
-def _model_type(checkpoint: Checkpoint, engine: str) -> str:
+def _stored_config(checkpoint: Checkpoint, engine: str) -> tuple[str, dict[str, object]]:
+    """Its `model_type`, and all of it."""
     try:
-        model_type = json.loads((checkpoint.folder / "config.json").read_bytes())["model_type"]
+        stored = json.loads((checkpoint.folder / "config.json").read_bytes())
+        model_type = stored["model_type"]
     except (OSError, ValueError, KeyError, TypeError):
         message = f"`{checkpoint.key}` has no readable config.json with a `model_type`."
         raise refusal("bad_checkpoint", message, "Name a checkpoint that transformers saved.") from None
@@ -83,20 +93,22 @@ def _model_type(checkpoint: Checkpoint, engine: str) -> str:
         message = f"`{checkpoint.key}` is a `{model_type}` model, and Tracelang does not know its components."
         remedy = f"Try `--engine nnterp`, or use one of: {', '.join(titles)}."
         raise refusal("unsupported_model", message, remedy, known=titles)
-    return model_type
+    return model_type, stored
 
 
-def facts_of(model_type: str, config: dict[str, Any]) -> ModelFacts:
+def facts_of(model_type: str, config: dict[str, Any], whole: Mapping[str, object]) -> ModelFacts:
+    """`config` is that of the language model, and `whole` that of the checkpoint, which may have a vision tower too."""
     field, selecting, variant = VARIANTS.get(model_type, ("model_type", None, ""))
     d_model, heads, layers = config["hidden_size"], config["num_attention_heads"], config["num_hidden_layers"]
     context, causal_up_to = _lengths(config)
+    d_embed = config.get("word_embed_proj_dim") or d_model
     return ModelFacts(
         family=variant if config.get(field) == selecting else model_type,
         layers=layers,
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
         d_model=d_model,
-        d_embed=config.get("word_embed_proj_dim") or d_model,
+        d_embed=d_embed,
         d_head=config.get("head_dim") or d_model // heads,
         d_mlp=config.get("intermediate_size") or config.get("n_inner") or config.get("ffn_dim") or 4 * d_model,
         vocab=config["vocab_size"],
@@ -105,6 +117,7 @@ def facts_of(model_type: str, config: dict[str, Any]) -> ModelFacts:
         caps_scores=model_type in ("gemma2", ":undeclared") and config.get("attn_logit_softcapping") is not None,
         has_final_norm=config.get("do_layer_norm_before", True) and not config.get("_remove_final_layer_norm"),
         causal_up_to=causal_up_to,
+        quantization=quantization_of(whole, config, projects_out=d_embed != d_model),
     )
 
 
@@ -125,4 +138,5 @@ def _lengths(config: dict[str, Any]) -> tuple[int, int]:
         elif scheme.get("rope_type") == "yarn":
             context = max(declared, int(scheme["original_max_position_embeddings"] * (scheme["factor"] or 1)))
             causal_up_to = context
-    return context, 0 if config.get("use_bidirectional_attention") else causal_up_to
+    is_bidirectional = config.get("use_bidirectional_attention") or not config.get("is_causal", True)
+    return context, 0 if is_bidirectional else causal_up_to

@@ -1,7 +1,7 @@
 """Unembeds only the tokens that are read, and only the vocabulary columns that a metric needs.
 
 Sound because the head treats each token, and each column, alone. A run that writes to the head's own
-output keeps its head.
+output keeps its head. Single columns are taken from the head's weights, so a quantized head is always applied whole.
 """
 
 from dataclasses import replace
@@ -23,7 +23,7 @@ def narrow_head(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
 
     def on_op(op: Op, _: Node) -> Node:
         if op.name == "metric":
-            return _narrow_metric(op)
+            return _narrow_metric(op, model)
         if (
             op.name in ("pick_tokens", "mask")
             and _whole_head(head := op.operands[0])
@@ -42,6 +42,8 @@ def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
     probed = run.traced is not None and run.traced[1]
     if probed or "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
         return read
+    if cells.units is not None and not _has_columns(model):
+        return read
     stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), _normed(cells, model.d_model)))
     return Op((stream,), read.span, read.type, "head", (cells.site.component, cells.units))
 
@@ -58,9 +60,13 @@ def _stream_type(logits: TensorType, d_model: int) -> TensorType:
     )
 
 
-def _narrow_metric(metric: Op) -> Op:
+def _has_columns(model: ModelFacts) -> bool:
+    return model.quantization is None or not model.quantization.head
+
+
+def _narrow_metric(metric: Op, model: ModelFacts) -> Op:
     logits = metric.operands[0]
-    if metric.options[0] == "token_logit" and (head := _whole_head(logits)):
+    if metric.options[0] == "token_logit" and _has_columns(model) and (head := _whole_head(logits)):
         return Op((*logits.inputs, *metric.inputs[1:]), metric.span, metric.type, "head_column", (head,))
     parts = [_whole_head(each) for each in metric.operands]
     if any(part and each.type.cells > _MOST_HELD for each, part in zip(metric.operands, parts)):

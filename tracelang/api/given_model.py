@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,7 +52,9 @@ class GivenModel:
             "config": config_fields(config.get_text_config()),
             "generation": {"eos_token_id": getattr(generation, "eos_token_id", None)},
         }
-        self.facts = facts_of(config.model_type, self.description["config"])
+        self.facts = facts_of(config.model_type, self.description["config"], config.to_dict())
+        if quantization := self.facts.quantization:  # `borrowing` finds the matrices that its layers apply
+            self.facts = replace(self.facts, quantization=quantization._replace(projections=False, head=False))
         self.family: Family = FAMILIES[self.facts.family]
         self.key = f"{type(self.whole).__name__} in memory"
         self.origin: tuple[str, str] = (str(config.name_or_path), getattr(config, "_commit_hash", None) or "main")

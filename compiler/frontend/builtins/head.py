@@ -32,10 +32,18 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
     if frozen is None:
         normed = ctx.op("final_norm", (hidden,), retyped(hidden.type))
     else:
+        _need_weights(ctx, "`unembed` with `frozen`")
         stream = _final_stream(ctx, hidden.type, require(frozen, RunValue, "`frozen`"))
         normed = ctx.op("frozen_norm", (hidden, stream), broadcast(hidden.type, stream.type))
     part = "logits" if frozen is None else "linear"
     return ctx.op("head", (normed,), with_width(normed.type, ctx.model.vocab), part, None)
+
+
+def _need_weights(ctx: Context, what: str) -> None:
+    quantization = ctx.model.quantization
+    if quantization and quantization.head:
+        instead = "A config shows that its head is not quantized by listing `lm_head` among the modules left alone."
+        raise quantization.refuse(f"{what} needs the head's weights", instead)
 
 
 def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
@@ -91,6 +99,7 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
 @builtin("The head")
 def unembedding(ctx: Context, token: Any) -> Tensor:
     """A token's row of the head's matrix: its direction after the final norm."""
+    _need_weights(ctx, "`unembedding`")
     ids = answers.target_ids(ctx, token, None, "The token of `unembedding`")
     typed = not isinstance(token, str) or not token.startswith(" ")
     if (
