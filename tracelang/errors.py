@@ -262,6 +262,8 @@ WARNINGS: dict[str, tuple[str, str]] = {
     "assumed_encoding": ("A file is not Unicode, and was read as Windows-1252.", "Name its `encoding`."),
     "no_rows_match": ("A condition that the compiler evaluates keeps no row.", "Check its spelling and case."),
     "large_table": ("Most of a large table is its `positions` and `tokens`.", "Leave them out."),
+    "incomplete_checkpoint": ("The download cache lacks a file of the model, and the hub cannot be reached.",
+                              "Validate the document once while it can."),
     "doubtful_artifact": ("A tensor file or an SAE may not be meant for this use.", "Follow the message."),
 }
 # fmt: on

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tracelang.compiler.families import Family
-from tracelang.runtime.core.values import uploaded
+from tracelang.runtime.core.values import refuse, uploaded
 
 _COLUMNS_AT_ONCE = 1 << 14  # of the head, where it is copied to fp32
 
@@ -23,7 +23,7 @@ class Modules:
         self.project_out = getattr(self.trunk, family.project_out) if family.project_out else None
         self.lm_head = model.get_output_embeddings()
         self.softcap: float | None = getattr(model.config, "final_logit_softcapping", None)
-        self.vocabulary: int = self.lm_head.weight.shape[0]
+        self.vocabulary: int = getattr(self.lm_head, "out_features", None) or self.lm_head.weight.shape[0]
         self.dtype: torch.dtype = self.embedding.weight.dtype
         self.device = _device_of(self.embedding)
 
@@ -102,12 +102,26 @@ class Modules:
 
     def parameter(self, module: Any, name: str) -> Any:
         """Every direct read of a weight is made here."""
+        if name == "weight" and _is_quantized(module):  # by a server, or in a way that the config does not show
+            message = f"This needs the weights of a `{type(module).__name__}`, which are quantized."
+            remedy = "Do without `attention_result`, `unembedding` and `frozen=`, and pass `--no-optimize`."
+            raise refuse("unsupported", message, remedy)
         with contextlib.ExitStack() as stack:
             if getattr(getattr(module, name), "is_meta", False):
                 from accelerate.utils import align_module_device
 
                 stack.enter_context(align_module_device(module))
             return getattr(module, name)
+
+
+def _is_quantized(module: torch.nn.Module) -> bool:
+    """Its weight is packed, or of few bits, or has a scale beside it."""
+    if any(hasattr(module, name) for name in ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")):
+        return True
+    weight = module.weight
+    return isinstance(weight, Tensor) and (
+        type(weight) not in (Tensor, torch.nn.Parameter) or not weight.is_floating_point() or weight.element_size() < 2
+    )
 
 
 def _device_of(module: Any) -> torch.device:

@@ -1,5 +1,6 @@
 """What runs on an NDIF server: one program, on the model that the server holds."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,9 +38,19 @@ def serve(program: Program, batch_size: int | None, model: Any, tokenizer: Any, 
     return {
         "outcome": ([tuple(value) for value in outcome.results], *outcome[1:]),
         "dtype": str(dtype),
-        "commit": getattr(model.config, "_commit_hash", None),
+        "commit": _commit(model.config, program.model.revision),
         "versions": {each.__name__: str(each.__version__) for each in (torch, transformers, nnsight)},
     }
+
+
+def _commit(config: transformers.PreTrainedConfig, revision: str) -> str | None:
+    """Newer transformers does not keep it, so it is the one that the server's download cache has for the revision."""
+    commit: str | None = getattr(config, "_commit_hash", None)
+    with contextlib.suppress(Exception):  # a folder is no hub key, and a sandbox may hide the cache
+        hub = transformers.utils.hub
+        path = hub.try_to_load_from_cache(config.name_or_path, "config.json", revision=revision)
+        commit = commit or hub.extract_commit_hash(path, None)
+    return commit
 
 
 def _run(

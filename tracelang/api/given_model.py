@@ -57,7 +57,7 @@ class GivenModel:
             self.facts = replace(self.facts, quantization=quantization._replace(projections=False, head=False))
         self.family: Family = FAMILIES[self.facts.family]
         self.key = f"{type(self.whole).__name__} in memory"
-        self.origin: tuple[str, str] = (str(config.name_or_path), getattr(config, "_commit_hash", None) or "main")
+        self.origin = str(config.name_or_path)
         _check_adapters(self.whole)
         _check_hooks(self.core)
         self._check_structure()

@@ -121,22 +121,27 @@ def _essence(description: dict[str, Any]) -> str:
 
 def _tokenizer_for(given: GivenModel, key: str, revision: str, beside: Path) -> dict[str, Any]:
     """That of the checkpoint which the model was loaded from, or else of the one that the document names."""
+    from tracelang.api.origin import possible_revisions  # it imports torch
+
     cause = "it was not loaded from a checkpoint that has one"
-    for place in ((*given.origin, Path()), (key, revision, beside)):
+    places = (given.origin, possible_revisions(given, key, revision), Path()), (key, [revision], beside)
+    for name, revisions, folder in (place for place in places if place[0] not in ("", UNNAMED_MODEL)):
         try:
-            stored = describe(find_checkpoint(*place)) if place[0] not in ("", UNNAMED_MODEL) else None
+            stored, *others = (describe(find_checkpoint(name, each, folder)) for each in revisions)
         except TracelangError as error:
             if error.fields["code"] == "model_unavailable":  # it may well have one, and another would be a guess
-                cause = f"the files of `{place[0]}` are not to be had"
+                cause = f"the files of `{name}` are not to be had"
                 break
             continue
-        if stored is not None:
-            theirs, ours = (
-                f"{config['model_type']} with {config['vocab_size']:,} tokens"
-                for config in (stored["config"], given.description["config"])
-            )
-            if theirs == ours:
-                return {name: stored[name] for name in _TOKENIZER_KEYS}
-            cause = f"it is a {ours}, and `{place[0]}` is a {theirs}"
-            break
+        theirs, ours = (
+            f"{config['model_type']} with {config['vocab_size']:,} tokens"
+            for config in (stored["config"], given.description["config"])
+        )
+        if any(_essence(each) != _essence(stored) for each in others):
+            cause = f"the download cache has revisions of `{name}` with different tokenizers, and it may be any of them"
+        elif theirs != ours:
+            cause = f"it is a {ours}, and `{name}` is a {theirs}"
+        else:
+            return {field: stored[field] for field in _TOKENIZER_KEYS}
+        break
     raise refusal("bad_tokenizer", f"Cannot tell which tokenizer `model` needs: {cause}.", "Pass `tokenizer=` too.")

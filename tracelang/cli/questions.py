@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tracelang.cli.render import harmless
+from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, Reply
-from tracelang.errors import counted, refusal, suggest
+from tracelang.errors import TracelangWarning, counted, refusal, suggest
 from tracelang.grammar import json_vocabulary as words
 
 VOCAB_FILE = Path(__file__).with_name("vocab.json")
@@ -18,6 +18,12 @@ _WIDEST_SAMPLE = 600
 
 def _reply(lines: list[str], **keys: Any) -> Reply:
     return Reply(DONE, harmless("\n".join(line.rstrip() for line in lines)), keys=keys)
+
+
+def _warned(reply: Reply, warning: TracelangWarning | None) -> Reply:
+    if warning is not None:
+        reply.diagnostics, reply.remarks = [warning.diagnostic], render_all([warning.diagnostic], {})
+    return reply
 
 
 def schema(args: Namespace) -> Reply:
@@ -59,7 +65,8 @@ def model(args: Namespace) -> Reply:
         lines.append(f"  {name:<22}ok   {size}{parts}")
     shape = {name: getattr(facts, name) for name in ("layers", "heads", "kv_heads", "context")}
     about = {"key": args.key, "commit": checkpoint.commit, "family": family, "engine": args.engine, "dtype": args.dtype}
-    return _reply(lines, **about, **shape, padding_side=side, components=components)
+    reply = _reply(lines, **about, **shape, padding_side=side, components=components)
+    return _warned(reply, checkpoint.unused_revision(args.revision))
 
 
 def tokens(args: Namespace) -> Reply:
@@ -67,7 +74,8 @@ def tokens(args: Namespace) -> Reply:
     from tracelang.compiler.inputs.checkpoints import find_checkpoint
     from tracelang.compiler.inputs.tokenizer import Tokenizer
 
-    tokenizer = Tokenizer(describe(find_checkpoint(args.key, args.revision, Path())))
+    checkpoint = find_checkpoint(args.key, args.revision, Path())
+    tokenizer = Tokenizer(describe(checkpoint))
 
     def cut(text: str) -> dict[str, Any]:
         """As an answer is: after other text."""
@@ -87,7 +95,7 @@ def tokens(args: Namespace) -> Reply:
         if text and not text.startswith(" "):  # what a metric scores, unless it is told to be exact
             own["space_prefixed"] = cut(f" {text}")
             lines.append(f"{'  after a space':<23} {shown(own['space_prefixed'])}")
-    return _reply(lines, texts=texts)
+    return _warned(_reply(lines, texts=texts), checkpoint.unused_revision(args.revision))
 
 
 def data(args: Namespace) -> Reply:
