@@ -10,6 +10,24 @@ from tracelang.errors import Diagnostic, Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
 
 _PYTHON_WORDS = {"True": "Write `true`.", "False": "Write `false`.", "None": "Leave the argument out."}
+_NO_SORTING = (
+    'Nothing sorts values here. `top(x, k, over="…")` marks the k largest, and `argmax` names the largest. '
+    "For their order, save them as a table and sort that."
+)
+# Functions of other languages. The built-in whose name is nearest, as `sqrt` is to `sort`, does something else.
+_FOREIGN_FUNCTIONS = dict.fromkeys(("sort", "sorted", "argsort", "topk", "top_k"), _NO_SORTING) | {
+    "argmin": "Write `argmax(-x)`.",
+    "avg": "Write `mean(x)`.",
+    "average": "Write `mean(x)`.",
+    "median": "There is no median here. Save the values as a table, and take it there.",
+    "count": "Write `sum(condition)`, or `len(items)`.",
+    "filter": "Write `where(x, condition)`, or for a list, `[item for item in items if condition]`.",
+    "map": "Write `[f(item) for item in items]`.",
+    "pow": "Write `x ** y`.",
+    "log2": "Write `log(x) / log(2)`.",
+    "log10": "Write `log(x) / log(10)`.",
+    "print": 'Write `save x to "x.json"`.',
+}
 # Each suggestion compares a name with all those that are bound. Past this many comparisons, no more are offered.
 _MOST_COMPARED = 100_000
 
@@ -75,7 +93,7 @@ class NameChecker:
             if must_use and not name.name.startswith("_"):
                 scope.unused[name.name] = name.span
 
-    def _use(self, name: s.Name, scope: _Scope) -> None:
+    def _use(self, name: s.Name, scope: _Scope, called: bool = False) -> None:
         owner = next((each for each in scope.chain() if name.name in each.bound), None)
         self.mentions.append(Mention(name, (owner.bound[name.name],) if owner else ()))
         if owner is not None:
@@ -91,7 +109,7 @@ class NameChecker:
         elif name.name in self._defining:
             error = refusal("recursion", f"`{name.name}` calls itself.", "There is no recursion: use a `for`.")
         else:
-            remedy = _PYTHON_WORDS.get(name.name) or self._nearest(name.name, scope)
+            remedy = (_FOREIGN_FUNCTIONS if called else _PYTHON_WORDS).get(name.name) or self._nearest(name.name, scope)
             error = refusal("unknown_name", f"`{name.name}` is not bound here.", remedy, name=name.name)
         error.span = name.span
         self.errors.append(error.diagnostic)
@@ -144,7 +162,11 @@ class NameChecker:
                     self._bind(s.names_in(clause.pattern) if clause.pattern else (), scope, must_use=False)
                 self._visit(item, scope)
             case s.Call(function=function, arguments=arguments, block=block):
-                self._visit((function, arguments), scope)
+                if isinstance(function, s.Name):
+                    self._use(function, scope, called=True)
+                else:
+                    self._visit(function, scope)
+                self._visit(arguments, scope)
                 self._visit(block, self._inside(scope, "this") if block else scope)
             case s.Write(place=place, value=value):
                 self._visit(place, scope)
