@@ -7,6 +7,7 @@ from tracelang.compiler import components
 from tracelang.compiler.frontend import indexing, places, positions, reading
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.prompts import repeated
+from tracelang.compiler.frontend.saved_rows import check_pairing
 from tracelang.compiler.frontend.shapes import broadcast, check_order, masked, missing_in
 from tracelang.compiler.frontend.stamps import check_place
 from tracelang.compiler.frontend.tensors import as_numbers
@@ -154,6 +155,7 @@ def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing
     cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
     value = _one_token_squeezed(ctx, assignment.value, target)
     missing = ctx.once(("fit", target, value.type), _check_fit, target, value.type)
+    check_pairing(ctx, (target.rows, value.type.rows), assignment.span)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
     if missing:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.saved_rows import SavedRows
 from tracelang.compiler.frontend.values import require
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_tensor_file
 from tracelang.compiler.ir.nodes import Tensor
@@ -40,7 +41,7 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
     try:
         stamp = json.loads(file.metadata.get(STAMP_PREFIX + name, "{}")) if given is None else {}
         names = tuple(stamp.get("dims", given if given is not None else ("feature",)[: len(raw.shape)]))
-        result = _type_of(raw, names, stamp)
+        result = _type_of(raw, names, stamp | {"ineligible": states is not None}, file.path.name)
         if states is not None and (states.shape != raw.shape or states.dtype != "int8"):
             raise ValueError(name)
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -49,7 +50,8 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
     return ctx.op("stored", (), result, names, *raw, states and states.data)
 
 
-def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any]) -> TensorType:
+def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any], file: str) -> TensorType:
+    has_own_rows = "example_ids" in stamp
     labels, sizes = dict(stamp.get("labels", {})), dict(zip(names, raw.shape))
     # Labels that differ from point to point cannot be those of one dimension, so its items are only counted.
     for key in stamp.get("by_point", [{}])[0]:
@@ -65,7 +67,10 @@ def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any]) -> T
         raise ValueError(names)
     rows = Rows.numbered(range(sizes["row"]), stamp.get("serves_every_row", False)) if "row" in sizes else None
     if rows is not None and "example_ids" in stamp:
-        rows = Rows(tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.universal)
+        fields = (tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.universal)
+        if len(fields[0]) != len(rows):
+            raise ValueError(names)
+        rows = SavedRows(*fields, file, stamp.get("rows_digest")) if has_own_rows else Rows(*fields)
     tokens, keys = (
         Anchor(Ragged(map(tuple, stamp.get(f"{name}_positions", [range(sizes[name])]))), None)
         if name in sizes
