@@ -18,7 +18,7 @@ from conftest import ROWS, close
 
 import tracelang
 from tracelang import cluster
-from tracelang.executors import LocalExecutor
+from tracelang.executors import LocalExecutor, RunOptions
 from tracelang.runtime.saves.cache import Cache, read_entry
 
 SWEEP = """
@@ -335,6 +335,41 @@ def test_a_cluster_needs_none_of_the_clients_files(lab, run, cache):
         )
     assert (done.returncode, done.stderr, len(done.stdout.splitlines())) == (0, "", 3)
     same_files(lab.folder / "out", lab.folder / "plain")
+
+
+def test_ray_local_stays_here_under_uv_and_after_an_earlier_import(lab, monkeypatch):
+    from ray._private import ray_constants, worker
+
+    def init(*_, **__):
+        seen.append((worker._maybe_modify_runtime_env(None, False), ray_constants.ENABLE_RAY_CLUSTER))
+
+    seen = []
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    with (
+        mock.patch("ray._private.runtime_env.uv_runtime_env_hook._get_uv_run_cmdline", return_value=["uv", "run"]),
+        mock.patch("ray._private.runtime_env.uv_runtime_env_hook.hook", return_value={"working_dir": "."}),
+        mock.patch("ray.init", init),
+        mock.patch.object(cluster, "_Actors"),
+        cluster.cluster(lab.checked(PLAIN), RunOptions(ray="local")),
+    ):
+        assert seen == [(None, False)]
+    assert ray_constants.ENABLE_RAY_CLUSTER and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+
+
+def test_a_machine_that_is_no_node_is_told_to_use_the_client(lab, cli):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as head,
+        mock.patch("ray.init", side_effect=RuntimeError("No node info found matching attributes: ''")),
+    ):
+        done = cli("run", lab.write(PLAIN), "--out", lab.folder / "out", "--ray", f"127.0.0.1:{head.getsockname()[1]}")
+    assert "not one of its nodes" in done.err and "ray://HOST:10001" in done.err
+
+
+def test_a_client_address_without_the_client_names_what_to_install(lab, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    done = cli("run", lab.write(PLAIN), "--out", lab.folder / "out", "--ray", "ray://127.0.0.1:9")
+    assert "cluster_failed" in done.err and "ray[client]" in done.err
 
 
 def test_an_address_with_no_cluster_is_refused(lab, cli):

@@ -1,5 +1,6 @@
 """`--ray`: actors that each hold the model, and take shares from a queue."""
 
+import importlib.util
 import io
 import logging
 import os
@@ -28,6 +29,15 @@ from tracelang.runtime.core.interpreter import Outcome
 _PART_BYTES = 1 << 28
 _MOST_LOSSES = 3
 _CORES_FOR_EACH_WORKER = 8
+# Ray reads these once, as it is imported, which a notebook may have done already. Each is off for `local`.
+_SWITCHES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "ENABLE_RAY_CLUSTER",  # it would listen beyond loopback
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "RAY_ENABLE_UV_RUN_RUNTIME_ENV",  # it would copy the folder, and install anew
+}
+_WHERE_TO_RUN = (
+    "On a node of the cluster, give the head's HOST:PORT or `auto`. "
+    "From another machine, give ray://HOST:10001. `local` starts a cluster here."
+)
 
 
 class Worker:
@@ -74,7 +84,8 @@ def cluster(checked: Checked, options: RunOptions) -> Iterator["_Actors"]:
     with ExitStack() as stack:
         local = options.ray == "local"
         stack.enter_context(redirect_stdout(io.StringIO()))  # Ray reports a lost worker there, among our results
-        with _environment(_kept_to_this_machine(stack) if local else {}):
+        _require_ray(str(options.ray))
+        with _environment(_kept_to_this_machine(stack) if local else {}), _switched_off(_SWITCHES if local else {}):
             ray = _connect(str(options.ray))
         stack.callback(ray.shutdown)
         if local:  # once, rather than in each worker
@@ -89,9 +100,21 @@ def _kept_to_this_machine(stack: ExitStack) -> dict[str, str]:
     return {
         "HOME": home,
         "HF_HOME": str(cache_home()),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
-    }
+    } | dict.fromkeys(_SWITCHES, "0")
+
+
+@contextmanager
+def _switched_off(switches: dict[str, str]) -> Iterator[None]:
+    """In a Ray that was imported before its environment was set."""
+    from ray._private import ray_constants
+
+    with ExitStack() as restore:
+        for name in switches.values():
+            if hasattr(ray_constants, name):
+                restore.callback(setattr, ray_constants, name, getattr(ray_constants, name))
+                setattr(ray_constants, name, False)
+        yield
 
 
 @contextmanager
@@ -106,12 +129,18 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _connect(address: str) -> Any:
-    try:
-        import ray
-    except ImportError:
+def _require_ray(address: str) -> None:
+    if importlib.util.find_spec("ray") is None:
         remedy = "Install Tracelang with its `ray` extra."
-        raise refusal("cluster_failed", "`--ray` needs Ray, which is not installed.", remedy) from None
+        raise refusal("cluster_failed", "`--ray` needs Ray, which is not installed.", remedy)
+    if address.startswith("ray://") and importlib.util.find_spec("grpc") is None:
+        message = "A ray:// address needs Ray's client, which is not installed."
+        raise refusal("cluster_failed", message, 'Run `pip install "ray[client]"`, here and on the head node.')
+
+
+def _connect(address: str) -> Any:
+    import ray
+
     try:
         if address not in ("local", "auto"):  # Ray itself would go on trying for minutes
             parts = urlsplit(address if "://" in address else f"//{address}")
@@ -119,8 +148,9 @@ def _connect(address: str) -> Any:
         own = {"include_dashboard": False} if address == "local" else {}
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **own)
     except Exception as error:  # Ray has no one class for these
-        remedy = "Give the head node's HOST:PORT, `auto` on a node of the cluster, or `local`."
-        raise refusal("cluster_failed", f"Cannot use Ray at `{address}`: {_gist(error)}", remedy) from error
+        outside = "No node info found" in str(error)
+        cause = "the cluster answers, but this machine is not one of its nodes." if outside else _gist(error)
+        raise refusal("cluster_failed", f"Cannot use Ray at `{address}`: {cause}", _WHERE_TO_RUN) from error
     return ray
 
 
