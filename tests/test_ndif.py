@@ -143,6 +143,19 @@ def test_a_failure_is_a_refusal_that_leaves_nothing_and_hides_the_key(lab, serve
     assert not any((lab.folder / "out").glob("*"))
 
 
+@pytest.mark.parametrize("stage", ["provisioning", "starting"])
+def test_the_servers_own_fault_is_not_taken_for_a_model_that_it_lacks(server, run, stage):
+    server.run, server.script = lambda *_: b"", error(f"Error {stage} model. Please try again later.")
+    (found,) = run("--json").json["diagnostics"]
+    assert (found["code"], "again later" in found["remedy"]) == ("remote_failed", True)
+
+
+def test_the_whole_reason_for_not_deploying_is_shown(server, run):
+    said = "Could not deploy this model. Transformers does not recognize this architecture.\n\nYou can update it."
+    server.run, server.script = lambda *_: b"", error(said)
+    assert "does not recognize this architecture" in run("--json").json["diagnostics"][0]["message"]
+
+
 def test_a_key_that_is_no_header_is_not_sent_or_shown(server, run, monkeypatch):
     monkeypatch.setenv("NDIF_API_KEY", f"{KEY}\né")
     done = run()

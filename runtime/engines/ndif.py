@@ -30,7 +30,8 @@ _ENVELOPE = {"compress": True, "env": {"attn_implementation": "eager"}}
 _TURNED_AWAY = (429, 503)
 _BUSY = (*_TURNED_AWAY, 502, 504)  # those two come from a gateway, which may have passed the request on
 _NOT_DELIVERED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.WriteTimeout)
-_UNHOSTED = re.compile(r"Could not deploy this model|Error provisioning model")
+_UNHOSTED = re.compile(r"Could not deploy this model")
+_OWN_FAULT = re.compile(r"Error (provisioning|starting) model")
 _MISMATCHED = re.compile(r"Your request payload could not be read|The model architecture on this server|ImportError")
 
 
@@ -139,8 +140,13 @@ class Job:
             self.show(f"{self.status}: {said}")
             return self.status == "completed"
         last = (said.splitlines() or ["it gave no reason."])[-1]
+        if _OWN_FAULT.match(said):
+            message = f"The server could not start the model, through a fault of its own. It says: {last}"
+            remedy = "Run it again later. If it goes on failing, tell the server's operator."
+            raise refusal("remote_failed", message, remedy, server_said=said)
         if _UNHOSTED.match(said):
-            message = f"The server does not host this model, at revision `{self.revision}`. It says: {last}"
+            reason = " ".join(said.split())  # its first line is the cause, such as a family that it does not know
+            message = f"The server does not host this model, at revision `{self.revision}`. It says: {reason}"
             remedy = "Give the full name of a model that it hosts, which `nnsight.status()` lists."
             raise refusal("model_unavailable", message, remedy, model=self.key)
         if _MISMATCHED.match(said) or _MISMATCHED.match(last):
