@@ -205,6 +205,8 @@ SAES = {
     "jumprelu": (saelens("threshold", architecture="jumprelu"), lambda x: before(x) * (before(x) > 0.4), lambda x: 1),
     "topk": (saelens(architecture="topk", k=9), lambda x: best(before(x), 9).relu(), lambda x: 1),
     "rescaled topk": (saelens(architecture="topk", k=9, rescale_acts_by_decoder_norm=True), lambda x: best(before(x) * NORMS, 9).relu(), lambda x: 1 / NORMS),
+    "abstopk": (saelens(architecture="abstopk", k=9), lambda x: best(before(x), 9, torch.abs), lambda x: 1),
+    "rescaled abstopk": (saelens(architecture="abstopk", k=9, rescale_acts_by_decoder_norm=True), lambda x: best(before(x) * NORMS, 9, torch.abs), lambda x: 1 / NORMS),
     "old topk": (saelens(architecture="standard", activation_fn_str="topk", activation_fn_kwargs={"k": 5}), lambda x: best(before(x), 5).relu(), lambda x: 1),
     "tanh": (saelens("scaling_factor", activation_fn="tanh-relu", normalize_activations=None), lambda x: before(x).relu().tanh(), lambda x: W["scaling_factor"]),
     "gated": (

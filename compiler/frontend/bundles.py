@@ -5,7 +5,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.families import FAMILIES
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.dictionaries import Dictionary, dictionary_of
 from tracelang.compiler.frontend.featurizers import (
@@ -22,7 +21,7 @@ from tracelang.compiler.frontend.featurizers import (
 from tracelang.compiler.frontend.stamps import PLACE_KEYS, Header, mismatch, origin_at
 from tracelang.compiler.frontend.sweeps import Labelled, labelled
 from tracelang.compiler.frontend.values import Cut, Featurizer, Origin, Picked, is_list
-from tracelang.compiler.inputs.sae_files import Home, Rule, SaeFile, checked_sae
+from tracelang.compiler.inputs.sae_files import Rule, SaeFile, checked_sae
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, TensorType
@@ -35,25 +34,6 @@ _WEIGHTS = {
     "span": ("weight",),
     "affine": ("weight", "bias"),
 }
-
-
-def origin_of_sae(ctx: Context, path: str, home: Home | None) -> Origin | None:
-    if home is None:
-        return None
-    normed = FAMILIES[ctx.model.family].mlp_post_norm and home.component in ("attention_output", "mlp_output")
-    if home.raw_output and normed:
-        message = f"{path} was trained on a sublayer's output before its norm, and `{home.component}` is after it."
-        raise refusal("artifact_mismatch", message, "Use an SAE of the stream, or one trained after the norm.")
-    same = {
-        "block_output": ("block_input", 1),
-        "block_input": ("block_output", -1),
-        "attention_z": ("attention_premix", 0),
-    }.get(home.component)
-    sites = [(home.component, home.layer), *([(same[0], home.layer + same[1])] if same else [])]
-    heads = "" if home.head is None else f"[{home.head}]"
-    return Origin(
-        path, tuple({"component": name, "layer": str(layer), "heads": heads, "units": ""} for name, layer in sites)
-    )
 
 
 def is_bundle(value: Any) -> bool:
@@ -98,6 +78,7 @@ def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
     if isinstance(value, Dictionary):
         tensors = value.tensors
         header |= {"rule": json.dumps(value.rule._asdict()), "kept": json.dumps(value.kept)}
+        header |= {} if value.context is None else {"context_size": str(value.context)}
     else:
         tensors = dict(
             zip(_WEIGHTS[value.kind], value.known_weights(ctx) if isinstance(value, Trainable) else value.weights)
@@ -194,8 +175,9 @@ def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: di
     if kind in ("sae", "linear"):
         rule = Rule(**json.loads(header["rule"])) if "rule" in header else Rule("relu" if kind == "sae" else "identity")
         kept = json.loads(header.get("kept", "null"))
-        made = dictionary_of(ctx, checked_sae(SaeFile(file.path, file.digest, rule, tensors, None)))
-        return replace(made, origin=origin, kept=kept and Picked(tuple(kept[0]), kept[1]))
+        made = dictionary_of(ctx, checked_sae(SaeFile(file.path, file.digest, rule, tensors)))
+        context = int(header["context_size"]) if "context_size" in header else None
+        return replace(made, origin=origin, kept=kept and Picked(tuple(kept[0]), kept[1]), context=context)
     return replace(_plain(ctx, header, tensors), origin=origin)
 
 

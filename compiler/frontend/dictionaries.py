@@ -21,7 +21,8 @@ from tracelang.compiler.frontend.tensors import binary, featureless, unary, with
 from tracelang.compiler.frontend.values import Featurizer, Picked
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Dim, TensorType
+from tracelang.compiler.ir.types import Dim, Ragged, TensorType
+from tracelang.errors import warning
 
 _ONLY = Picked((0,), True)
 
@@ -33,6 +34,7 @@ class Dictionary(Featurizer):
     rule: Rule
     tensors: dict[str, Tensor]
     kept: Picked | None = None
+    context: int | None = None  # the length of the prompts that it was trained on
 
     @property
     def kind(self) -> str:  # type: ignore[override]
@@ -116,7 +118,17 @@ class Dictionary(Featurizer):
     def _as_asked(self, ctx: Context, latents: Tensor) -> Tensor:
         return indexing.take(ctx, latents, "feature", _ONLY) if self.kept and self.kept.single else latents
 
+    def _warn_past_context(self, ctx: Context, x: Tensor) -> None:
+        if self.context is None or x.type.tokens is None:
+            return
+        last = ctx.once(("last position", x.type.tokens.positions), _last_position, x.type.tokens.positions)
+        if last >= self.context:
+            message = f"This SAE was trained on prompts of {self.context} tokens, and is used at position {last}."
+            remedy = "Use earlier tokens, or see that it reconstructs these."
+            ctx.warn(warning("doubtful_artifact", message, remedy))
+
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        self._warn_past_context(ctx, x)
         return self._as_asked(ctx, self._latents(ctx, x))
 
     def decode(self, ctx: Context, features: Tensor) -> Tensor:
@@ -135,6 +147,10 @@ class Dictionary(Featurizer):
         latents = times(ctx, gradient, self._cut(ctx, self.tensors["W_dec"], INPUT), transposed=True)
         latents = self._weighted(ctx, self._labelled(ctx, latents) if self.kept else latents)
         return self._as_asked(ctx, latents if scale is None else binary(ctx, "*", latents, scale))
+
+
+def _last_position(positions: Ragged) -> int:
+    return max((max(row) for row in positions if row), default=0)
 
 
 def dictionary_of(ctx: Context, file: SaeFile) -> Dictionary:

@@ -2,6 +2,7 @@
 
 import json
 
+from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.values import Featurizer, Origin, Picked, Place
 from tracelang.errors import TracelangError, refusal
 
@@ -27,8 +28,16 @@ def check_place(featurizer: Featurizer, place: Place) -> None:
     for part in featurizer.parts():
         origin = part.origin
         if origin is not None and origin.path and origin.places and here not in origin.places:
-            stamp = origin.places[0]
-            raise mismatch(origin.path, {key: (stamp[key], here[key]) for key in PLACE_KEYS if stamp[key] != here[key]})
+            raise _misplaced(origin, here)
+
+
+def _misplaced(origin: Origin, here: Header) -> TracelangError:
+    stamp = origin.places[0]
+    if stamp["component"] not in COMPONENTS:
+        message = f"{origin.path} was made for `{stamp['component']}`, which is none of this model's components."
+        remedy = "If a place does hold the same values, apply it there with `encode`, which does not check."
+        return refusal("artifact_mismatch", message, remedy, keys=["component"])
+    return mismatch(origin.path, {key: (stamp[key], here[key]) for key in PLACE_KEYS if stamp[key] != here[key]})
 
 
 def mismatch(path: str, differing: dict[str, tuple[str, str]]) -> TracelangError:

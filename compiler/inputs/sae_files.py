@@ -6,24 +6,17 @@ import json
 import os
 import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tracelang.compiler.inputs import sae_training
 from tracelang.compiler.inputs.checkpoints import cached_snapshot, download
+from tracelang.compiler.inputs.sae_training import Training
 from tracelang.compiler.inputs.tensor_files import RawTensor, read_tensor_file
 from tracelang.errors import TracelangError, listing, refusal
 
 _LAYOUTS = (("cfg.json", "sae_weights.safetensors"), ("cfg.json", "sae.safetensors"), ("params.npz",))
-_HOOKS = {
-    "hook_resid_pre": "block_input",
-    "hook_resid_post": "block_output",
-    "hook_resid_mid": "block_mid",
-    "hook_attn_out": "attention_output",
-    "hook_mlp_out": "mlp_output",
-    "attn.hook_z": "attention_z",
-    "mlp.hook_post": "mlp_neuron_output",
-}
 _NEEDS = {"jumprelu": {"b_enc", "threshold"}, "gated": {"b_gate", "b_mag", "r_mag"}}
 
 
@@ -38,22 +31,13 @@ class Rule(NamedTuple):
     transposed: bool = False  # W_enc is stored as (latents, features)
 
 
-class Home(NamedTuple):
-    """Where an SAE was trained. `raw_output` is a sublayer's own output, before any norm that follows it."""
-
-    component: str
-    layer: int
-    head: int | None = None
-    raw_output: bool = False
-
-
 @dataclass(frozen=True, eq=False)
 class SaeFile:
     path: Path
     digest: str
     rule: Rule
     tensors: dict[str, RawTensor]
-    home: Home | None
+    training: Training = field(default_factory=Training)
 
 
 class _NotUnderstood(ValueError):
@@ -67,7 +51,8 @@ def find_sae(name: str, beside: Path) -> Path:
     parts = name.strip("/").removesuffix("/params.npz").split("/")
     if (
         len(parts) < 2
-        or not all(re.fullmatch(r"\w[\w.=-]*", part) for part in parts)
+        or not all(re.fullmatch(r"\w[\w.=-]*", part) for part in parts[:2])
+        or not all(re.fullmatch(r"\w[\w.=:-]*", part) for part in parts[2:])
         or os.path.exists(beside / parts[0])
     ):
         raise _missing(name)
@@ -75,6 +60,9 @@ def find_sae(name: str, beside: Path) -> Path:
     snapshot = cached_snapshot(repository, "main")
     if _layout_in(snapshot / inner) is None:
         snapshot = download(repository, "main", [inner + file for layout in _LAYOUTS for file in layout])
+        module = sae_training.without_seed(Path(inner))
+        if module.name and _layout_in(snapshot / inner) == _LAYOUTS[1]:
+            download(repository, "main", [(module.parent / sae_training.SPARSIFY_RUN).as_posix()])
     return snapshot / inner
 
 
@@ -97,9 +85,9 @@ def read_sae(path: Path) -> SaeFile:
             return _gemma_scope(folder / layout[0])
         settings, file = (folder / layout[0]).read_bytes(), read_tensor_file(folder / layout[1])
         read = _saelens if layout == _LAYOUTS[0] else _sparsify
-        rule, tensors, home = read(json.loads(settings), dict(file.tensors), folder.absolute().name)
+        rule, tensors, training = read(json.loads(settings), dict(file.tensors), folder)
         digest = hashlib.sha256(settings + file.digest.encode()).hexdigest()
-        return checked_sae(SaeFile(file.path, digest, rule, tensors, home))
+        return checked_sae(SaeFile(file.path, digest, rule, tensors, training))
     except TracelangError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
@@ -131,29 +119,33 @@ def checked_sae(file: SaeFile) -> SaeFile:
     return file
 
 
-def _one_of(field: str, value: Any, known: tuple[Any, ...]) -> Any:
+def _one_of(name: str, value: Any, known: tuple[Any, ...]) -> Any:
     if value not in known:
-        raise _NotUnderstood(f"`{field}` is {json.dumps(value)}, and Tracelang knows {listing(map(json.dumps, known))}")
+        raise _NotUnderstood(f"`{name}` is {json.dumps(value)}, and Tracelang knows {listing(map(json.dumps, known))}")
     return value
 
 
-Parts = tuple[Rule, dict[str, RawTensor], Home | None]
+Parts = tuple[Rule, dict[str, RawTensor], Training]
 
 
-def _saelens(config: dict[str, Any], tensors: dict[str, RawTensor], _: str) -> Parts:
-    config = (config.get("metadata") or {}) | config
+def _saelens(config: dict[str, Any], tensors: dict[str, RawTensor], folder: Path) -> Parts:
+    config = {**(config.get("metadata") or {}), **config, **sae_training.corrections(folder)}
     architecture = _one_of(
-        "architecture", config.get("architecture", "standard"), ("standard", "jumprelu", "topk", "gated")
+        "architecture", config.get("architecture", "standard"), ("standard", "jumprelu", "topk", "abstopk", "gated")
     )
     function = _one_of(
         "activation_fn",
         config.get("activation_fn_str", config.get("activation_fn", "relu")),
         ("relu", "topk", "tanh-relu"),
     )
-    if function != "relu" and architecture in ("jumprelu", "gated") and function != "topk":
+    if (architecture in ("jumprelu", "gated") and function == "tanh-relu") or (
+        architecture == "abstopk" and function != "relu"
+    ):
         raise _NotUnderstood(f"it joins `{architecture}` with `{function}`")
     activation = function if function != "relu" or architecture == "standard" else architecture
-    k = int((config.get("activation_fn_kwargs") or {}).get("k") or config["k"]) if activation == "topk" else 0
+    activation = "signed_topk" if activation == "abstopk" else activation
+    ranks = activation.endswith("topk")
+    k = int((config.get("activation_fn_kwargs") or {}).get("k") or config["k"]) if ranks else 0
     normalize = config.get("normalize_activations") or "none"
     if normalize in (True, "expected_average_only_in"):
         raise _NotUnderstood(
@@ -165,36 +157,19 @@ def _saelens(config: dict[str, Any], tensors: dict[str, RawTensor], _: str) -> P
         tensors["scaling_factor"] = tensors.pop("finetuning_scaling_factor")
     if "b_dec" not in tensors or (activation != "gated" and "b_enc" not in tensors):
         raise _NotUnderstood("it lacks a bias")
-    centred = bool((config.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights"))
-    name = config.get("hook_name") or config.get("hook_point")
-    hook = re.fullmatch(r"blocks\.(\d+)\.(.+)", name or "")
-    head = config.get("hook_head_index", config.get("hook_point_head_index"))
-    home = Home(name, -1) if name else None  # a hook that is none of our components matches no place
-    if hook and hook[2] in _HOOKS:
-        home = Home(_HOOKS[hook[2]], int(hook[1]), head, "olmo" in str(config.get("model_name")).lower())
-    # Centring reaches only the stream and what is added to it.
-    centred &= home is None or home.component not in ("attention_z", "mlp_neuron_output")
     subtracts, rescales = config.get("apply_b_dec_to_input", True), config.get("rescale_acts_by_decoder_norm", False)
-    return (
-        Rule(activation, k, bool(subtracts), normalize, bool(rescales) and activation == "topk", centred),
-        tensors,
-        home,
-    )
+    rule = Rule(activation, k, bool(subtracts), normalize, bool(rescales) and ranks)
+    return rule, tensors, sae_training.of_saelens(config, folder)
 
 
-def _sparsify(config: dict[str, Any], tensors: dict[str, RawTensor], folder: str) -> Parts:
+def _sparsify(config: dict[str, Any], tensors: dict[str, RawTensor], folder: Path) -> Parts:
     if config.get("transcode"):
         raise _NotUnderstood("it is a transcoder, which maps one site to another")
     activation = _one_of("activation", config.get("activation", "topk"), ("topk", "groupmax"))
     tensors["W_enc"], tensors["b_enc"] = tensors.pop("encoder.weight"), tensors.pop("encoder.bias")
     skips = tensors.pop("W_skip", None) is not None  # a write leaves that term as it was
-    site = re.search(r"(?:^|\.)(?:layers|h)\.(\d+)(\.mlp)?$", folder)
-    home = Home("mlp_output" if site[2] else "block_output", int(site[1]), raw_output=True) if site else None
-    return (
-        Rule("signed_topk" if config.get("signed") else activation, int(config["k"]), skips=skips, transposed=True),
-        tensors,
-        home,
-    )
+    rule = Rule("signed_topk" if config.get("signed") else activation, int(config["k"]), skips=skips, transposed=True)
+    return rule, tensors, sae_training.of_sparsify(folder)
 
 
 def _gemma_scope(path: Path) -> SaeFile:
@@ -210,9 +185,5 @@ def _gemma_scope(path: Path) -> SaeFile:
             )
             for name, array in arrays.items()
         }
-    kind, layer = re.search(r"gemma-scope[\w-]*-(res|mlp|att)\b", where), re.search(r"/layer_(\d+)/", where)
-    components = {"res": "block_output", "mlp": "mlp_output", "att": "attention_z"}
-    home = Home(components[kind[1]], int(layer[1])) if kind and layer else None
-    return checked_sae(
-        SaeFile(path, hashlib.sha256(content).hexdigest(), Rule("jumprelu", subtracts_b_dec=False), tensors, home)
-    )
+    rule, training = Rule("jumprelu", subtracts_b_dec=False), sae_training.of_gemma_scope(path.parent)
+    return checked_sae(SaeFile(path, hashlib.sha256(content).hexdigest(), rule, tensors, training))

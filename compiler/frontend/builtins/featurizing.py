@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import bundles
+from tracelang.compiler.frontend import bundles, sae_origins
 from tracelang.compiler.frontend.builtins.files import open_tensor_file, tensor
 from tracelang.compiler.frontend.builtins.pointwise import normalize
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.dictionaries import dictionary_of
+from tracelang.compiler.frontend.dictionaries import Dictionary, dictionary_of
 from tracelang.compiler.frontend.featurizers import (
     Affine,
     Gate,
@@ -28,6 +28,7 @@ from tracelang.compiler.frontend.stamps import origin_at
 from tracelang.compiler.frontend.tensors import as_numbers, with_features
 from tracelang.compiler.frontend.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
 from tracelang.compiler.inputs.sae_files import find_sae, read_sae
+from tracelang.compiler.inputs.sae_training import Training
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
 from tracelang.errors import refusal
@@ -86,15 +87,16 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
     """
     found = ctx.once(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
 
-    def read() -> Any:
+    def read() -> tuple[Dictionary, Training]:
         if found.suffix.lower() == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
-            return bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "sae")
+            return bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "sae"), Training()
         file = read_sae(found)
         ctx.notes.files[path] = (file.path, file.digest)
-        return replace(dictionary_of(ctx, file), origin=bundles.origin_of_sae(ctx, path, file.home))
+        return sae_origins.as_trained(ctx, path, dictionary_of(ctx, file), file.training), file.training
 
-    made = ctx.once(("sae", path), read)
-    return made if center is None else replace(made, rule=made.rule._replace(center=require(center, bool, "`center`")))  # type: ignore[no-any-return]
+    made, training = ctx.once(("sae", path), read)
+    sae_origins.warn_of_doubts(ctx, path, training, center is None and made.rule.normalize != "layer_norm")
+    return made if center is None else replace(made, rule=made.rule._replace(center=require(center, bool, "`center`")))
 
 
 @builtin("Featurizers")
