@@ -358,10 +358,9 @@ def test_ray_local_stays_here_under_uv_and_after_an_earlier_import(lab, monkeypa
 
 
 def test_a_machine_that_is_no_node_is_told_to_use_the_client(lab, cli):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as head,
-        mock.patch("ray.init", side_effect=RuntimeError("No node info found matching attributes: ''")),
-    ):
+    error = ConnectionError("Failed to connect to Ray cluster")
+    error.__cause__ = RuntimeError("No node info found matching attributes: ''")
+    with socket.create_server(("127.0.0.1", 0)) as head, mock.patch("ray.init", side_effect=error):
         done = cli("run", lab.write(PLAIN), "--out", lab.folder / "out", "--ray", f"127.0.0.1:{head.getsockname()[1]}")
     assert "not one of its nodes" in done.err and "ray://HOST:10001" in done.err
 

@@ -148,7 +148,7 @@ def _connect(address: str) -> Any:
         own = {"include_dashboard": False} if address == "local" else {}
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **own)
     except Exception as error:  # Ray has no one class for these
-        outside = "No node info found" in str(error)
+        outside = "No node info found" in str(error.__cause__ or error.__context__ or error)
         cause = "the cluster answers, but this machine is not one of its nodes." if outside else _gist(error)
         raise refusal("cluster_failed", f"Cannot use Ray at `{address}`: {cause}", _WHERE_TO_RUN) from error
     return ray
