@@ -13,6 +13,8 @@ from fake_ndif import FakeServer, Worker, packed
 from tracelang.errors import TracelangError
 from tracelang.executors import RunOptions, open_executor
 from tracelang.provenance import differences
+from tracelang.runtime.core.interpreter import Outcome
+from tracelang.runtime.engines.bridge import import_nnsight
 
 KEY = "made-up-key-0123"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
@@ -154,6 +156,18 @@ def test_the_whole_reason_for_not_deploying_is_shown(server, run):
     said = "Could not deploy this model. Transformers does not recognize this architecture.\n\nYou can update it."
     server.run, server.script = lambda *_: b"", error(said)
     assert "does not recognize this architecture" in run("--json").json["diagnostics"][0]["message"]
+
+
+def test_a_family_that_the_servers_transformers_cannot_run_is_refused(lab, monkeypatch):
+    import_nnsight()
+    from tracelang.runtime.engines.served import serve
+
+    lab = lab.on("gptj")
+    model, tokenizer = lab.reference()
+    monkeypatch.delattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS")  # as in transformers 5.15
+    refused = Outcome(*serve(lab.checked(GOOD).program, None, model, tokenizer, None)["outcome"]).refusal
+    assert refused["code"] == "version_mismatch"
+    assert "GPT-J" in refused["message"] and "attention interface" in refused["message"]
 
 
 def test_a_key_that_is_no_header_is_not_sent_or_shown(server, run, monkeypatch):

@@ -5,7 +5,6 @@ import torch
 import transformers
 from conftest import close
 from test_checkpoints import PROMPT, copied, own_logits, run, store, stored
-from test_python import refused
 
 from tracelang.compiler.inputs.quantization import quantization_of
 from tracelang.errors import TracelangError
@@ -68,11 +67,11 @@ def test_the_head_counts_as_quantized_unless_the_config_shows_otherwise(settings
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_vision"])
 def test_checking_refuses_what_needs_a_quantized_weight(lab, name):
-    folder = copied(lab, name, quantization_config=HEAD_TOO)
+    folder = copied(lab, name, quantization_config=HEAD_TOO | {"quant_method": "fbgemm_fp8"})
     written = f'save x=(run("{PROMPT}") {{ attention_result[1, head=0] <- 0 }}).logits to "x.safetensors"'
     for body in (*map(saving, (RESULT, DIRECTION, FROZEN)), written):
         (error,) = compiled(lab, folder, body).errors
-        assert (error.code, error.fields) == ("unsupported", {"quantization": "fp8"})
+        assert (error.code, error.fields) == ("unsupported", {"quantization": "fbgemm_fp8"})
     assert compiled(lab, folder, saving("unembed(r.block_output[1])")).checked
 
 
@@ -114,12 +113,13 @@ def test_an_fp8_checkpoint_gives_its_own_numbers(lab):
         tensors[f"{name}_scale_inv"] = torch.full([size // 16 for size in tensors[name].shape], scale)
         tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
     store(folder, tensors)
-    assert "dequantize" in refused("unsupported", run, folder, saving(RESULT)).fields["remedy"]
+    assert compiled(lab, folder, saving(RESULT)).checked  # whether it can run depends on the device
     assert compiled(lab, folder, saving(DIRECTION)).checked
 
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.quantization_config["dequantize"] = True
-    config.save_pretrained(folder)
+    if torch.accelerator.is_available():  # a CPU needs no asking
+        config = transformers.AutoConfig.from_pretrained(folder)
+        config.quantization_config["dequantize"] = True
+        config.save_pretrained(folder)
     reference = lab.on("llama").reference()[0]
     for name, weight in reference.named_parameters():
         weight.copy_(tensors[name].float() * (scale if name.endswith("proj.weight") else 1))

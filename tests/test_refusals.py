@@ -88,6 +88,8 @@ DOCUMENTS = {
     "write_changes_nothing": R + 'save x=run(r) { mlp_output[2] <- 0 }.mlp_output[1] @ 0 to "x.safetensors"',
     "constant_sweep": 'sweep i in 0..3\nsave x=i * 0 to "x.json"',
     "non_finite": 'save x=log(number([1, 0])) to "x.json"',
+    "doubtful_artifact": 'save x=entropy(run(["the cat", "the dog"]) { ln_final <- tensor("saved.safetensors") }) to "x.json"',
+    "incomplete_checkpoint": 'save x=run("the cat", generate=2).text to "x.json"',
     "expect_failed": "sweep i in 0..3\nexpect number([1, 2]) * i < 3",
 }
 GOOD = 'save x=entropy(run("the cat")) to "x.json"'
@@ -158,6 +160,14 @@ SURROUNDINGS = {
     "missing_component": lambda lab, _: ["--set", f"model.key={lab.on('gptj').model_folder}"],
     "artifact_mismatch": lambda lab, _: safetensors.torch.save_file(
         {"weight": torch.ones(32)}, lab.folder / "other.safetensors", {"kind": "gate", "model_key": "another"}
+    ),
+    "doubtful_artifact": lambda lab, _: safetensors.torch.save_file(
+        {"x": torch.ones(2)},
+        lab.folder / "saved.safetensors",
+        {"value.x": '{"dims": ["row"], "example_ids": ["a", "b"]}'},
+    ),
+    "incomplete_checkpoint": lambda _, patch: patch.setattr(
+        "tracelang.compiler.inputs.checkpoints.Checkpoint.not_fetched", lambda _: ["generation_config.json"]
     ),
     "needs_eager": lambda *_: ["--set", "model.attn=sdpa"],
     "model_not_found": hub_says(hub_error(huggingface_hub.errors.RepositoryNotFoundError)),

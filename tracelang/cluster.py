@@ -25,6 +25,7 @@ from tracelang.errors import TracelangError, refusal
 from tracelang.executors import LocalExecutor, RunOptions, load_for
 from tracelang.provenance import code_digest
 from tracelang.runtime.core.interpreter import Outcome
+from tracelang.verdicts import Verdicts
 
 _PART_BYTES = 1 << 28
 _MOST_LOSSES = 3
@@ -53,6 +54,7 @@ class Worker:
         dtype: str,
         decode: Callable[[Sequence[int]], str],
         options: RunOptions,
+        verdicts: Verdicts,
     ) -> TracelangError | None:
         """`files` holds a local folder's contents, in Ray's object store."""
         import ray
@@ -68,7 +70,7 @@ class Worker:
                 checkpoint = replace(checkpoint, folder=Path(self.scratch.name))
             elif checkpoint.commit is not None:
                 checkpoint = find_checkpoint(checkpoint.key, checkpoint.commit, Path(self.scratch.name))
-            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options))
+            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options), verdicts)
         except TracelangError as error:
             return error
         finally:
@@ -176,6 +178,7 @@ class _Actors:
             checked.ctx.options.dtype,
             checked.ctx.tokenizer.decode,
             options,
+            Verdicts(checked.ctx.model_identity()),
         )
         self.idle: list[Any] = []
         self.busy: dict[Any, tuple[Any, tuple[int, Program] | None]] = {}  # an actor, and its share unless it loads

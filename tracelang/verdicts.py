@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
+from functools import cached_property
 from pathlib import Path
 
-from tracelang.compiler.inputs.checkpoints import cache_home
+from tracelang.compiler.inputs.checkpoints import assets_folder
 from tracelang.provenance import code_digest, library_versions
 
 
@@ -13,12 +14,17 @@ class Verdicts:
     """A verdict holds for one checkpoint, under one version of our code and of the libraries."""
 
     def __init__(self, model_identity: str):
-        self.context = (model_identity, code_digest(), library_versions())
+        self.model_identity = model_identity
         self.passed: set[Path] = set()
+
+    @cached_property
+    def context(self) -> object:
+        """It is found where the model runs, which may be another machine."""
+        return self.model_identity, code_digest(), library_versions()
 
     def _path(self, trial: object) -> Path:
         name = hashlib.sha256(ascii((self.context, trial)).encode()).hexdigest()
-        return cache_home() / "assets" / "tracelang" / "trials" / name
+        return assets_folder() / "trials" / name
 
     def has_passed(self, trial: object) -> bool:
         return self._path(trial) in self.passed or os.path.isfile(self._path(trial))

@@ -34,6 +34,11 @@ class Quantization(NamedTuple):
     def differentiable(self) -> bool:
         return self.method in _DIFFERENTIABLE
 
+    @property
+    def on_every_device(self) -> bool:
+        """transformers loads FP8 as ordinary weights on a device that lacks it. Only the engine can then refuse."""
+        return self.method != "fp8"
+
     def refuse(self, need: str, instead: str = "") -> TracelangError:
         """`need` says what was asked for, and what that needs of the model."""
         way_out = "Use a checkpoint that is not quantized"
@@ -53,7 +58,8 @@ def quantization_of(*configs: Mapping[str, object], projects_out: bool = False) 
     method = "bitsandbytes" if is_bitsandbytes else str(getattr(named, "value", named))
     if settings.get("dequantize") and method in _CAN_DEQUANTIZE:
         return None
-    return Quantization(method, projections=True, head=projects_out or not _spares_the_head(method, settings))
+    found = Quantization(method, projections=True, head=projects_out or not _spares_the_head(method, settings))
+    return found._replace(projections=found.on_every_device)
 
 
 def _spares_the_head(method: str, settings: Mapping[str, object]) -> bool:

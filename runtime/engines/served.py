@@ -1,6 +1,8 @@
 """What runs on an NDIF server: one program, on the model that the server holds."""
 
 import contextlib
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 import transformers
 
 from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.program import Differentiate, Program, Train
+from tracelang.compiler.program import Differentiate, ModelSpec, Program, Train
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import CPU_TOKENS, Budget
 from tracelang.runtime.core.values import Refused, refuse
@@ -65,6 +67,7 @@ def _run(
         with torch.autocast("cuda", enabled=False):  # the server's own would round our fp32 metrics
             return execute(program, engine, budget, _Unwatched()), engine.dtype
 
+    _check_family(model, program.model)
     if getattr(interleaver.fragments, "enabled", False):
         message = "The server splits this model's tensors between devices, so a job would see only parts of them."
         raise refuse("unsupported", message, "Use a deployment without tensor parallelism, or `--engine hooks`.")
@@ -75,6 +78,24 @@ def _run(
         raise outside_the_sandbox("the gradients that `grad` and `fit` need")
     root = nnsight.Envoy(model, interleaver=interleaver)
     return on(SandboxedEngine(root, FAMILIES[program.model.family], program.model.eager, decode))
+
+
+def _check_family(model: Any, spec: ModelSpec) -> None:
+    """The server's transformers may be older than Tracelang's, and define the family in another way."""
+    family = FAMILIES[spec.family]
+    try:
+        block = operator.attrgetter(f"{family.trunk}.{family.blocks}")(model)[0]
+        attention = getattr(block, family.attention_projection.partition(".")[0])
+    except AttributeError as error:
+        cause = f"its modules are not where Tracelang expects them ({error})"
+    else:
+        if any(
+            hasattr(sys.modules.get(kind.__module__), "ALL_ATTENTION_FUNCTIONS") for kind in type(attention).__mro__
+        ):
+            return
+        cause = "its attention does not go through transformers' attention interface"
+    message = f"{family.title} cannot run on the server's transformers {transformers.__version__}: {cause}."
+    raise refuse("version_mismatch", message, "Ask its operator for a newer transformers, or use `--engine hooks`.")
 
 
 def _decoder(backend: Any) -> Decode:

@@ -19,6 +19,7 @@ from tracelang.runtime.core.schedule import Budget
 from tracelang.runtime.core.shelves import InMemory
 from tracelang.runtime.core.values import CPU, Refused, integers, refuse
 from tracelang.runtime.engines.hooks import hooks_engine
+from tracelang.runtime.engines.modules import Modules
 from tracelang.runtime.engines.sites import SiteEngine, borrowed
 
 _MASKS = "tracelang_masks"
@@ -64,11 +65,10 @@ def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
 
 def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
     """Refuses unless two short rows, run as a program would run them, give the logits of the model's own pass."""
-    vocabulary = model.get_output_embeddings().weight.shape[0]
-    ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % vocabulary for at in range(_LENGTH)) for row in range(2))
+    parts = Modules(model, FAMILIES[spec.family])
+    ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % parts.vocabulary for at in range(_LENGTH)) for row in range(2))
     with borrowed(model, "eager" if spec.eager else None), torch.no_grad():
-        device = SiteEngine(model, FAMILIES[spec.family], False, str).device
-        theirs = model(input_ids=integers(ids, device), use_cache=False).logits[:, -1]
+        theirs = model(input_ids=integers(ids, parts.device), use_cache=False).logits[:, -1]
     ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
     # Where both overflow, they agree: a run warns of that by itself.
     last_bits = 4 * torch.finfo(theirs.dtype).eps  # GPT-2's logits lie far from 0, where these outweigh their spread

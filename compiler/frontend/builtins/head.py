@@ -41,7 +41,7 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
 
 def _need_weights(ctx: Context, what: str) -> None:
     quantization = ctx.model.quantization
-    if quantization and quantization.head:
+    if quantization and quantization.head and quantization.on_every_device:
         instead = "A config shows that its head is not quantized by listing `lm_head` among the modules left alone."
         raise quantization.refuse(f"{what} needs the head's weights", instead)
 
