@@ -74,6 +74,7 @@ class Series(NamedTuple):
     axes: tuple[SweepAxis, ...]
     points: tuple[Point, ...]
     span: SourceSpan
+    gaps: frozenset[tuple[int, ...]] = frozenset()  # where an axis that depends on another has no point
 
 
 class Bundle(NamedTuple):

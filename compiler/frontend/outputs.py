@@ -138,7 +138,8 @@ class Outputs:
     def _series(self, name: str, value: Any, span: Span) -> Series:
         axes, cells = axes_and_cells(value)
         made = [self._point(at, cell) for at, cell in zip(points(axes), cells) if not isinstance(cell, Failed)]
-        return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
+        gaps = frozenset(at for at, cell in zip(points(axes), cells) if isinstance(cell, Failed))
+        return Series(name, tuple(axis.shown for axis in axes), tuple(made), span, gaps)
 
     def _add(self, file: SavedFile) -> None:
         extension = check_path(file.path)

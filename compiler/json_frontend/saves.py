@@ -57,9 +57,5 @@ class PointOutputs(Outputs):
 
 
 def _moved(file: SavedFile, own: Point | None, folder: str) -> SavedFile:
-    series = []
-    for name, axes, (point,), span in file.series:
-        _, output, layout = own or point
-        # The warnings about a sweep's results tell its points apart by `at`. Points that share their work count as one.
-        series.append(Series(name, axes, (Point((output,) if folder else (), output, layout),), span))
-    return SavedFile(f"{folder}/{file.path}" if folder else file.path, tuple(series), *file[2:])
+    series = file.series if own is None else tuple(Series(each.name, (), (own,), each.span) for each in file.series)
+    return SavedFile(f"{folder}/{file.path}" if folder else file.path, series, *file[2:])

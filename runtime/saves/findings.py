@@ -27,7 +27,8 @@ def findings(finished: Finished) -> list[Diagnostic]:
 
 
 def _warnings(series: Series, finished: Finished) -> Iterator[Diagnostic]:
-    points = list({point.at: point for point in series.points}.values())
+    # A JSON sweep has no axes, so its points differ only in their outputs. Those that share their work count as one.
+    points = list({(point.at, point.output): point for point in series.points}.values())
     results, span = [finished.results[point.output] for point in points], Span(*series.span)
     count = sum(int((part.reported_state == NON_FINITE).sum()) for result in results for part in result.parts())
     if count:

@@ -7,9 +7,7 @@ import numpy as np
 from tracelang.compiler.manifest import MOST_PANELS, Layout, Point, Positions, Series
 from tracelang.compiler.program import ELIGIBLE, Label
 from tracelang.errors import listing
-from tracelang.runtime.saves.results import Array, Finished, Result, assembled
-
-RAGGED = ("token", "key")
+from tracelang.runtime.saves.results import RAGGED, Array, Finished, Result, assembled, shared_unit
 
 
 class Scale(NamedTuple):
@@ -58,7 +56,7 @@ def grid_of(series: Series, finished: Finished) -> Grid:
     kept = [scale for scale in scales if len(scale.ticks) > 1]
     return Grid(
         series.name,
-        layout.unit,
+        shared_unit(series),
         kept,
         means.squeeze(tuple(flat)),
         errors.squeeze(tuple(flat)),

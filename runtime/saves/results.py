@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from tracelang.compiler.manifest import Claim, Layout, Manifest, Point, Positions, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, Label
+from tracelang.errors import TracelangError, refusal
 from tracelang.runtime.saves.spool import chunks
 
 Array = NDArray[Any]
+RAGGED = ("token", "key")
 
 
 class Result(NamedTuple):
@@ -53,7 +55,7 @@ def to_results(pieces: Sequence[Piece]) -> tuple[list[Result], list[str]]:
 
 
 def settled(manifest: Manifest, results: Sequence[Result], texts: Sequence[str]) -> Manifest:
-    """With the texts, positions and token ids that only generation decided."""
+    """With the texts, positions and token ids that only generation decided. It refuses if a result is missing."""
     categories = tuple(texts)
 
     def rows(output: int) -> list[tuple[int, ...]]:
@@ -70,12 +72,39 @@ def settled(manifest: Manifest, results: Sequence[Result], texts: Sequence[str])
         return old._replace(layout=layout._replace(categories=categories) if layout.kind == "text" else layout)
 
     def series(old: Series) -> Series:
+        _check_results(old, results)
         return old._replace(points=tuple(map(point, old.points)))
 
     return Manifest(
         tuple(file._replace(series=tuple(map(series, file.series))) for file in manifest.files),
         tuple(Claim(series(claim.condition), tuple(map(series, claim.sides))) for claim in manifest.claims),
     )
+
+
+def _check_results(series: Series, results: Sequence[Result]) -> None:
+    """Each point but a declared gap has a result, with the cells that its layout names.
+
+    So all that a writer ever pads is those gaps, and rows that have fewer tokens than others.
+    """
+    for point in series.points:
+        if len(point.at) != len(series.axes) or point.output >= len(results):
+            raise _lost(series, point.at)
+        layout, shape = point.layout, results[point.output].data.shape
+        if len(shape) != len(layout.dims) or any(
+            size != len(labels) and dim not in RAGGED for dim, labels, size in zip(layout.dims, layout.labels, shape)
+        ):
+            raise _lost(series, point.at)
+    used, found = items_used(series), {point.at for point in series.points}
+    for at in itertools.product(*used):
+        if at not in found and at not in series.gaps:
+            raise _lost(series, at)
+
+
+def _lost(series: Series, at: tuple[int, ...]) -> TracelangError:
+    where = f" at the point {list(at)} of its sweep" if at else ""
+    message = f"The result of `{series.name}`{where} is missing or incomplete."
+    remedy = "This is a fault in Tracelang. Please report it, with the output of `--traceback`."
+    return refusal("internal_error", message, remedy)
 
 
 @dataclass(frozen=True)
@@ -148,13 +177,19 @@ def items_used(series: Series) -> list[list[int]]:
     return [sorted({point.at[axis] for point in series.points}) for axis in range(len(series.axes))]
 
 
+def shared_unit(series: Series) -> str | None:
+    """None if the points measure different things."""
+    units = {point.layout.unit for point in series.points}
+    return units.pop() if len(units) == 1 else None
+
+
 def assembled(series: Series, arrays: Sequence[Array], fill: float) -> tuple[Array, list[list[int]]]:
     """One array over the axes, then the dimensions; and the items that it holds of each axis."""
     used = items_used(series)
     places = [{item: at for at, item in enumerate(items)} for items in used]
     shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays))]
     whole = np.full([*map(len, used), *shape], fill, dtype=arrays[0].dtype)
-    for point, array in zip(series.points, arrays):
+    for point, array in zip(series.points, arrays, strict=True):
         index: tuple[Any, ...] = (*(place[at] for place, at in zip(places, point.at)), *map(slice, array.shape))
         whole[index] = array
     return whole, used

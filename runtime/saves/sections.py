@@ -25,7 +25,7 @@ from tracelang.runtime.saves.heatmaps import (
 )
 from tracelang.runtime.saves.passages import Passage, passages
 from tracelang.runtime.saves.plots import write_plot
-from tracelang.runtime.saves.results import Finished, Result, axis_labels, of_row
+from tracelang.runtime.saves.results import Finished, Result, axis_labels, of_row, shared_unit
 from tracelang.runtime.saves.tables import columns_of, records
 
 
@@ -65,7 +65,7 @@ def section_of(file: SavedFile, finished: Finished, room: Room) -> Section:
     one_shape = grids.has_one_shape(series)
     extent = grids.extent_of(series, finished) if one_shape else []
     shown = " × ".join(f"{name} ({size:,})" for name, size in extent if size != 1)
-    section = Section(series.name, series.points[0].layout.unit if series.points else None, shown)
+    section = Section(series.name, shared_unit(series), shown)
     if not series.points:
         return section
     _add_table(section, file, finished, room)
@@ -94,7 +94,7 @@ def _draw(section: Section, file: SavedFile, finished: Finished, extent: dict[st
         _add_mean(section, file, finished, rows, room)
         return
     results = (finished.results[point.output] for point in series.points)
-    colours = colour_scale(np.concatenate([each.data[each.state == ELIGIBLE] for each in results]), layout.unit)
+    colours = colour_scale(np.concatenate([each.data[each.state == ELIGIBLE] for each in results]), section.unit)
     if len(ragged) == 1 and others <= _MOST_PASSAGES_A_ROW:
         total = rows * len(series.points) * math.prod(extent[dim] for dim in layout.dims if dim not in ("row", *ragged))
         _add_passages(section, passages(series, finished, ragged[0], colours), total, room)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED
-from tracelang.runtime.saves.results import Array, Finished, Result, items_used
+from tracelang.runtime.saves.results import Array, Finished, Result, items_used, shared_unit
 from tracelang.runtime.saves.spool import chunks
 from tracelang.runtime.saves.tensor_file import Streamed, streamed, write_safetensors
 
@@ -45,7 +45,7 @@ def _states(result: Result, index: tuple[Any, ...]) -> Array:
 
 
 class _Grid:
-    """A series as one tensor over its axes, then its dimensions. What a point lacks is filled in."""
+    """A series as one tensor over its axes, then its dimensions. Short rows and gaps in the sweep are padded."""
 
     def __init__(self, series: Series, finished: Finished):
         self.used = items_used(series)
@@ -75,11 +75,12 @@ def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
         ]
         for axis, items in zip(series.axes, used)
     }
+    kinds = {point.layout.kind for point in series.points}
     stamp: dict[str, Any] = {
         "dims": [*labels, *layout.dims],
         "labels": labels,
-        "kind": layout.kind.replace("text", "label"),
-        "unit": layout.unit,
+        "kind": layout.kind.replace("text", "label") if len(kinds) == 1 else "number",
+        "unit": shared_unit(series),
     }
     own = [_labels_of(point.layout) for point in series.points]
     shared = {key: value for key, value in own[0].items() if all(each[key] == value for each in own)}

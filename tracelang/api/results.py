@@ -1,5 +1,6 @@
 """A run's saved values, by name. The manifest has them by file, where one value can be in many."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -109,7 +110,10 @@ def _over_folders(files: list[SavedFile], digests: dict[str, str]) -> tuple[Seri
     axes = tuple(SweepAxis((name,), tuple((each,) for each in _labels(own)), None) for name, own in zip(names, items))
     places = [tuple(own.index(label) for own, label in zip(items, labels)) for labels in zip(*columns)]
     points = tuple(file.series[0].points[0]._replace(at=at) for file, at in zip(files, places))
-    return first._replace(axes=axes, points=points), {at: digests[folder] for at, folder in zip(places, folders)}
+    # Where the saves themselves are swept, some folders do not declare this one.
+    gaps = frozenset(itertools.product(*(range(len(own)) for own in items))).difference(places)
+    series = first._replace(axes=axes, points=points, gaps=gaps)
+    return series, {at: digests[folder] for at, folder in zip(places, folders)}
 
 
 def _labels(texts: list[str]) -> list[Label]:
