@@ -5,14 +5,16 @@ import json
 import re
 import zipfile
 
+import json_documents
 import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+import tracelang
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
-from tracelang.errors import DataError
+from tracelang.errors import DataError, TracelangError
 
 RECORDS = [{"prompt": " café, “x”; y", "answer": "007"}, {"prompt": 'a "b"\nc', "answer": ""}]
 CSV = 'prompt,answer\n" café, “x”; y",007\n"a ""b""\nc",\n'
@@ -25,6 +27,9 @@ LINES = "\n".join(json.dumps(record) for record in RECORDS)
         ("t.csv", CSV.encode()),
         ("t.csv", CSV.encode("utf-8-sig")),
         ("t.csv", CSV.encode("utf-16")),
+        ("t.csv", CSV.encode("utf-16-le")),
+        ("t.csv", CSV.encode("utf-16-be")),
+        ("t.csv", CSV.encode("utf-32")),
         ("t.csv", CSV.encode("cp1252")),
         ("t.csv", b"Final results\n\n" + CSV.encode() + b",\n\n"),
         ("t.csv", 'prompt;answer\r\n" café, “x”; y";007\r\n"a ""b""\nc";\r\n'.encode()),
@@ -121,6 +126,12 @@ def test_what_surrounds_the_data_is_not_data(tmp_path, text):
     [
         ("word,label\nred,1\nbig,1\ntotal,0\n", {"word": "total", "label": "0"}),
         (HEADER + BODY + "Total,Eve,3.5\n", {"prompt": "Total", "answer": "Eve", "n": "3.5"}),
+        ("word,,n\nred,,1\nbig,,2\n", {"word": "big", "n": "2"}),
+        (",,word,n\na,0,red,1\na,1,big,2\n", {"word": "big", "n": "2"}),
+        ('p,a\n"b, c\nd",e\n', {"p": "b, c\nd", "a": "e"}),
+        ('p\ta\n"if b:\n\tc"\td\n', {"p": "if b:\n\tc", "a": "d"}),
+        ('p\ta\n"I am\tAnn\nshe said "no"\tyes\n', {"p": 'she said "no"', "a": "yes"}),
+        ('p\ta\n"""I am"\tAnn\n"she said """\tyes\n', {"p": 'she said "', "a": "yes"}),
         (",word\n0,red\n1,big\n", {"word": "big"}),
         ("My words\r\r\nred\r\r\nbig\r\r\n", {"My words": "big"}),
         ("word\nred\nsum\n", {"word": "sum"}),
@@ -146,6 +157,12 @@ def test_data_that_only_looks_like_that_is_kept(tmp_path, text, last):
         ("t.csv", "word,label\nred,1\nbig,1\ntotal,2\n", "line 4 looks like a row of totals"),
         ("t.csv", HEADER + ",,kg\n" + BODY, "line 2 looks like a row of units"),
         ("t.csv", "Text,Scores,\n" + HEADER + BODY, "only groups the columns"),
+        ("t.csv", "Details,,Values\n" + HEADER + BODY, "line 2 has a cell in a column that line 1 does not name"),
+        ("t.csv", ",Text,,Values\n,prompt,answer,n\n0,the cat,Ann,1\n", "line 2 has a cell in a column that line 1"),
+        ("t.tsv", 'p\ta\n"I am\tAnn\nthe sky\tblue\nshe said "\tyes\nthe cat\tsat\n', "lines 2 to 4 could be rows"),
+        ("t.tsv", 'Title\t\r\n\r\np\ta\r\nb\t"c\r\nd\te"\r\n', "lines 4 to 5 could be rows"),
+        ("t.csv", 'p\ta\t\nb\t"c\nd\te"\n', "lines 2 to 3 could be rows"),
+        ("t.tsv", 'prompt\n"I am\nthe sky\nshe said "\n', "lines 2 to 4 could be rows"),
         ("t.csv", "```csv\n" + HEADER + BODY + "```\n", "code fence"),
         ("t.csv", HEADER + "a\0,b,1\n", "line 2 has a NUL"),
         ("t.csv", "PK\3\4", "spreadsheet program"),
@@ -199,6 +216,12 @@ def test_a_workbook(tmp_path, sheets):
     assert list(read_table(tmp_path / "t.xlsx").records) == SHEET
 
 
+def test_merged_group_names_above_a_sheets_header_are_refused(tmp_path):
+    workbook(tmp_path / "t.xlsx", only=[["Text", None, "Values"], *GRID])
+    with pytest.raises(DataError, match="only groups the columns"):
+        read_table(tmp_path / "t.xlsx")
+
+
 def test_two_sheets_are_ambiguous(tmp_path):
     workbook(tmp_path / "t.xlsx", train=GRID, test=GRID)
     with pytest.raises(DataError, match="`train`, `test` each hold a table"):
@@ -242,3 +265,97 @@ def test_names_as_they_are_retyped(lab):
     got = lab.run('save x=number(data("mes données (2)/café#a")["réponse"]) to "x.json"')
     assert [(row["example_id"], row["value"]) for row in got.table()] == [("q7", 3)]
     assert "both the splits" in lab.refusal('x = data("mes données (2)/café#b")').message
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "Столица Франции"), ("mac_roman", "Un café à"), ("shift_jis", "東京は"), ("utf-8", "é")],
+)
+def test_a_named_encoding(lab, cli, encoding, text):
+    (lab.folder / "t.csv").write_bytes(f"prompt,split\n{text},a\n".encode(encoding))
+    body = f'save x=data("t#a", encoding="{encoding}").prompt to "x.json"'
+    assert (lab.run(body).column("value"), lab.warnings(body)) == ([text], [])
+    done = cli("data", lab.folder / "t", "--encoding", encoding, "--json").json
+    assert (done["sample"]["prompt"], done["diagnostics"]) == (text, [])
+    for given in (lab.folder / "t.csv", [{"prompt": text, "split": "a"}]):
+        assert tracelang.run(lab.write(body.replace("t#a", "u#a")), tables={"u": given})["x"].item() == text
+
+
+def test_a_file_that_is_not_unicode_gets_a_warning_that_names_the_encoding_used(lab, cli):
+    (lab.folder / "t.csv").write_bytes("prompt\nПариж\n".encode("cp1251"))
+    got = lab.run('save a=data("t").prompt, b=data("t", encoding="cp1251").prompt to "x.json"')
+    assert got.column("value") == ["Ïàðèæ", "Париж"]
+    (doubt,) = got.checked.warnings
+    assert doubt.code == "assumed_encoding" and "read as Windows-1252" in doubt.message
+    done = cli("data", lab.folder / "t")
+    assert done.status == 0 and "warning[assumed_encoding]" in done.err
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        (lab.folder / "t.csv").write_bytes("prompt\nПариж\n".encode(encoding))
+        assert lab.warnings('save a=data("t").prompt to "x.json"') == []
+
+
+def test_a_json_document_warns_of_its_own_encoding_and_of_its_tables(lab):
+    rows = lab.folder / "rows.json"
+    rows.write_bytes(rows.read_text().replace('"kind"', '"é"').encode("cp1252"))
+    path = json_documents.write(lab, {"header": {"description": "?"}})
+    path.write_bytes(path.read_text().replace("?", "é").encode("cp1252"))
+    found = [(each.code, each.message.split()[0], each.remedy) for each in compile_document(path).diagnostics]
+    assert found == [
+        ("assumed_encoding", "rows.json", "Save the file as UTF-8."),
+        ("assumed_encoding", "doc.json", "Save it as UTF-8."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "cause"),
+    [
+        ("t.csv", b"a\nb\n", "klingon", "no text encoding"),
+        ("t.csv", b"a\nb\n", "hex", "no text encoding"),
+        ("t.csv", b"a\nb\n", "", "no text encoding"),
+        ("t.csv", b"a\n\xe9\n", "utf-8", "line 2 is not valid utf-8"),
+        ("t.csv", "a\né\n".encode("utf-8-sig"), "cp1251", "byte-order mark"),
+        ("t.csv", "a\né\n".encode() + b"\xe9\n", None, "line 3 is not valid utf-8"),
+        ("t.csv", b"a\n\x81\n", None, "line 2 is not valid Windows-1252"),
+        ("t.parquet", b"", "cp1251", "not a text file"),
+    ],
+)
+def test_an_encoding_that_does_not_fit_is_refused(tmp_path, name, content, encoding, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TracelangError, match=cause):
+        read_table(tmp_path / name, encoding)
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [
+        ('entropy(run(where(rows, rows.kind == "X").clean))', 1),
+        ('entropy(run(where(rows.clean, "X" in rows.kind)))', 1),
+        ('where(entropy(run(rows.clean)), rows.kind in ["X", "Y"])', 1),
+        ('where(where(rows, rows.kind == "x"), rows.kind == "y").who', 1),
+        ('where(where(rows, rows.kind == "X"), rows.kind == "y").who', 1),
+        ("where(rows, rows.kind == kind).who", 1),
+        ('where(rows, rows.kind == "X").who if kind == "x" else rows.who', 1),
+        ('rows.who if kind == "all" else where(rows, rows.kind == kind).who', 0),
+        ('where(rows, rows.kind == "x").who', 0),
+        ("where(rows, entropy(run(rows.clean)) < 0).who", 0),
+    ],
+)
+def test_a_filter_that_keeps_no_row_gets_one_warning(lab, value, count):
+    assert lab.warnings(f'sweep kind in ["x", "all"]\nsave x={value} to "x.json"').count("no_rows_match") == count
+
+
+def test_that_warning_shows_the_point_and_what_the_column_holds(lab):
+    (doubt,) = lab.checked('sweep k in ["x", "Y"]\nsave x=where(rows, rows.kind == k).who to "x.json"').warnings
+    assert doubt.message == "This condition keeps none of the 4 rows, at k=Y."
+    assert doubt.remedy.endswith("`kind` holds: 'x', 'y'.")
+
+
+def test_take_from_a_list(lab):
+    prompts = '["the cat", "a dog", "the big fish"]'
+    got = lab.both(f"""
+        save a=entropy(run(take({prompts}, 2))), b=entropy(run(["the cat", "a dog"])) to "x.json"
+        save c=take({prompts}, 2, seed=1), d=take(table(p={prompts}), 2, seed=1).p to "y.json"
+    """)
+    assert got.column("value", "a") == pytest.approx(got.column("value", "b")) and len(got["a"]) == 2
+    assert got.column("value", "c") == got.column("value", "d") == ["the cat", "the big fish"]
+    assert lab.refusal(f"x = take({prompts}, 4)").code == "bad_value"

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tracelang.compiler.inputs.grid import TITLE_LINES, Line, below_title, records_of
+from tracelang.compiler.inputs.grid import TITLE_LINES, Line, below_title, reach, records_of
 from tracelang.grammar import limits
 
 _DELIMITERS = (",", "\t", ";", "|")
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_BREAK = re.compile(r"\r\n?|\n")
 _ADVICE = "put quotes around text that holds the delimiter, and leave no cell out"
 
 
@@ -67,7 +68,24 @@ def _lines(text: str, delimiter: str) -> list[Line]:
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
         reader = _reader(text, delimiter, quoting=quoting, strict=True)
         try:
-            return below_title(list(_filled(reader)))
+            lines = below_title(list(_filled(reader)))
         except csv.Error:
             continue
+        if delimiter == "\t" and lines and '"' in text:
+            _check_no_merged_rows(text, lines)
+        return lines
     raise ValueError(f'line {reader.line_num} has a quote that is not closed, or not doubled ("")')
+
+
+def _check_no_merged_rows(text: str, lines: list[Line]) -> None:
+    """Two quotes that are only text would join the rows from one to the other into a cell, with no sign of a fault."""
+    breaks = ((last, sum(len(_BREAK.findall(cell)) for cell in cells)) for last, cells in lines)
+    spans = [(last - count, last) for last, count in breaks if count]
+    widths = [line[0].count("\t") + 1 for line in _LINE.finditer(text)] if spans else []
+    named = reach(lines[0][1])
+    for first, last in spans:
+        if min(widths[first - 1], widths[last - 1]) >= named:
+            raise ValueError(
+                f"lines {first} to {last} could be rows of their own, or one row with a quoted cell. If the quotes are "
+                'text, double them ("") and put their cells in quotes; if not, save it as comma-separated CSV or JSON'
+            )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelang.compiler.inputs.text import decode, with_plain_line_ends
-from tracelang.errors import refusal
+from tracelang.compiler.inputs.text import ASSUMED, assumed_encoding, decode, encoding_of, with_plain_line_ends
+from tracelang.errors import Span, TracelangWarning, refusal
 from tracelang.grammar import limits
 
 
@@ -28,6 +28,15 @@ def read_source(path: Path) -> Source:
     except ValueError as error:
         raise refusal("syntax_error", f"Cannot read {path}: {error}.", "Save it as UTF-8 text.") from None
     return Source(path, content, with_plain_line_ends(text))
+
+
+def encoding_warnings(source: Source, shown: str) -> list[TracelangWarning]:
+    """It points at the first character that another encoding would read differently."""
+    if encoding_of(source.content) != ASSUMED:
+        return []
+    lines = enumerate(source.text.split("\n"), 1)
+    line, column = next((number, at) for number, own in lines for at, each in enumerate(own, 1) if not each.isascii())
+    return [assumed_encoding(source.path.name, "Save it as UTF-8.", Span(shown, line, column, line, column + 1))]
 
 
 def is_json_document(path: Path, text: str) -> bool:

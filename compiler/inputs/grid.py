@@ -47,7 +47,7 @@ def _is_set_apart(above: list[Line], line: Line) -> bool:
     after_gap = number > above[-1][0] + 1 + sum(cell.count("\n") for cell in cells)
     if len(above) == 1 and len(first) == 1 and _is_lone_header(cells):
         return after_gap and " " in first[0].strip()
-    if _is_lone_header(first) or any(_reach(own) >= _reach(cells) for _, own in above):
+    if _is_lone_header(first) or any(reach(own) >= reach(cells) for _, own in above):
         return False
     is_padded = len(last) == len(cells) and all(sum(map(is_filled, own)) == 1 for _, own in above)
     is_phrase = " " in "".join(first).strip()
@@ -55,7 +55,7 @@ def _is_set_apart(above: list[Line], line: Line) -> bool:
     return is_title and len(names) > 1 and all(re.fullmatch(r"[^\W\d][\w .()\[\]-]*", name) for name in names)
 
 
-def _reach(cells: Sequence[Any]) -> int:
+def reach(cells: Sequence[Any]) -> int:
     """How many cells there are, up to the last that is filled."""
     return next((at for at in range(len(cells), 0, -1) if is_filled(cells[at - 1])), 0)
 
@@ -65,20 +65,29 @@ def records_of(lines: list[Line], advice: str) -> list[dict[str, Any]]:
     if not lines:
         return []
     (header_line, written), body = lines[0], lines[1:]
-    header, named = [str(name).strip() for name in written], _reach(written)
+    header, named = [str(name).strip() for name in written], reach(written)
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise ValueError(f"the header has `{name}` twice")
     for number, cells in body:
-        if len(cells) < named or _reach(cells) > named:
+        if len(cells) < named or reach(cells) > named:
             if len(cells) == len(header):
-                advice = f"name every column on line {header_line}, or remove that line if it only groups the columns"
+                advice = _group_advice(header_line)
             raise ValueError(f"line {number} has {len(cells)} cells and the header has {named}; {advice}")
         if named > 1 and cells == written:
             raise ValueError(f"line {number} repeats the header")
+    # Only the index that pandas writes, which comes first, has cells and no name.
+    unnamed = [at for at in range(1, named) if not header[at] and any(header[:at])]
+    if body and any(is_filled(body[0][1][at]) for at in unnamed):
+        cause = f"line {body[0][0]} has a cell in a column that line {header_line} does not name"
+        raise ValueError(f"{cause}; {_group_advice(header_line)}")
     body = _without_totals(body, named)
     _check_no_units(body, named)
     return [{name: cell for name, cell in zip(header, cells) if name} for _, cells in body]
+
+
+def _group_advice(header_line: int) -> str:
+    return f"name every column on line {header_line}, or remove that line if it only groups the columns"
 
 
 def _number(cell: Any) -> float | None:

@@ -18,8 +18,8 @@ class Setting:
     def source(self, path: Path) -> Source:
         return read_source(path)
 
-    def table(self, name: str, beside: Path) -> TableFile:
-        return read_table(find_table(name, search_folders(beside, self.data_root)))
+    def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
+        return read_table(find_table(name, search_folders(beside, self.data_root)), encoding)
 
     def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
         return find_checkpoint(key, revision, beside)

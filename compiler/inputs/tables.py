@@ -13,13 +13,17 @@ from tracelang.compiler.inputs.delimited import read_delimited
 from tracelang.compiler.inputs.json_rows import read_json_rows
 from tracelang.compiler.inputs.memory import memory_budget
 from tracelang.compiler.inputs.sheets import read_sheet
-from tracelang.compiler.inputs.text import decode
+from tracelang.compiler.inputs.text import ASSUMED, EncodingError, check_encoding, decode, encoding_of
 from tracelang.errors import TracelangError, listing, refusal, suggest
 from tracelang.grammar import limits
 
 _FIRST_CHOICE = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 EXTENSIONS = (*_FIRST_CHOICE, ".xlsx")
 _OTHER_SPREADSHEETS = (".xls", ".xlsm", ".xlsb", ".ods", ".numbers")
+_NOT_TEXT = (".parquet", ".xlsx")
+NAME_THE_ENCODING = (
+    'Save it as UTF-8, or name its encoding: `data(…, encoding="cp1251")`, or `tracelang data --encoding`.'
+)
 Record = dict[str, Any]
 
 
@@ -28,6 +32,7 @@ class TableFile:
     path: Path
     digest: str
     records: tuple[Record, ...]
+    is_encoding_assumed: bool = False
 
 
 def search_folders(document_folder: Path, data_root: Path | None) -> list[Path]:
@@ -75,12 +80,18 @@ def _only(name: str, found: list[Path]) -> Path:
     return found[0]
 
 
-def read_table(path: Path) -> TableFile:
+def read_table(path: Path, encoding: str | None = None) -> TableFile:
+    extension = path.suffix.lower()
+    if encoding is not None:
+        check_encoding(encoding)
+        if extension in _NOT_TEXT:
+            raise refusal("bad_table", f"{path.name} is not a text file, so it takes no encoding.", "Name none.")
     try:
         with memory_budget():
             limits.spend(4 * path.stat().st_size)  # as bytes, as text and as cells
             content = path.read_bytes()
-            records = _records(content, path.suffix.lower())
+            records = _records(content, extension, encoding)
+            is_assumed = encoding is None and extension not in _NOT_TEXT and encoding_of(content) == ASSUMED
     except TracelangError:
         raise
     except MemoryError:  # the budget is only an estimate
@@ -89,23 +100,25 @@ def read_table(path: Path) -> TableFile:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         remedy = "Mend the file. A table is a JSON array of objects, JSON Lines, CSV or TSV with a header, or Parquet."
-        if path.suffix.lower() == ".xlsx":
+        if isinstance(error, EncodingError):
+            remedy = NAME_THE_ENCODING
+        elif extension == ".xlsx":
             remedy = "Mend the workbook, or save the table's sheet as CSV."
         raise refusal("bad_table", f"Cannot read {path.name}: {cause}.", remedy) from None
     if not records:
         raise refusal("bad_table", f"{path.name} has no rows.", "Add at least one.")
     limits.TABLE_ROWS.check(len(records))
-    return TableFile(path, hashlib.sha256(content).hexdigest(), tuple(records))
+    return TableFile(path, hashlib.sha256(content).hexdigest(), tuple(records), is_assumed)
 
 
-def _records(content: bytes, extension: str) -> list[Record]:
+def _records(content: bytes, extension: str, encoding: str | None) -> list[Record]:
     if extension == ".parquet":
         return _parquet(content)
     if extension == ".xlsx":
         return read_sheet(content)
     if extension in _OTHER_SPREADSHEETS or content.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise ValueError("it is a spreadsheet program's own file; save it from there as .xlsx or CSV")
-    text = decode(content)
+    text = decode(content, encoding)
     if text.startswith("```"):
         raise ValueError("line 1 is a Markdown code fence; keep only what is between the fences")
     if extension in (".csv", ".tsv"):

@@ -1,35 +1,52 @@
 """Bytes to text, as editors and spreadsheets save it."""
 
 import codecs
+import json
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from tracelang.errors import Span, TracelangWarning, refusal, warning
+
+ASSUMED = "Windows-1252"  # for a file that is not Unicode, and whose encoding nobody named
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
-def decode(content: bytes) -> str:
-    """Raises ValueError, with the cause in a user's words, where the encoding cannot be told."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
-    if encoding is None and len(content) > 1 and 0 in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+class EncodingError(ValueError):
+    """Its message is the cause, in a user's words."""
+
+
+def encoding_of(content: bytes) -> str:
+    """The form of Unicode that the first bytes show, or `ASSUMED` if the bytes hold no Unicode."""
+    encoding = json.detect_encoding(content)
+    # Multi-byte UTF-8 beside a bad byte means damage or a mix, which `decode` refuses.
+    is_legacy = encoding == "utf-8" and not content.isascii() and content.decode(encoding, "ignore").isascii()
+    return ASSUMED if is_legacy else encoding
+
+
+def decode(content: bytes, encoding: str | None = None) -> str:
+    encoding = encoding or encoding_of(content)
+    if content.startswith(_MARKS) and not codecs.lookup(encoding).name.startswith("utf"):
+        raise EncodingError(f"it starts with a byte-order mark, so it is Unicode and not {encoding}")
     try:
-        text = content.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        # Valid multi-byte UTF-8 beside the bad byte means damage or a mix, not Windows-1252.
-        if encoding or not content.decode("utf-8", "ignore").isascii():
-            raise ValueError(f"line {line} is not in the same encoding as the rest") from None
-        try:
-            text = content.decode("cp1252")
-        except UnicodeDecodeError:
-            raise ValueError(f"line {line} is neither UTF-8 nor Windows-1252") from None
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise EncodingError(f"line {line} is not valid {encoding.removesuffix('-sig')}") from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"line {line} has a NUL character, so it is not plain text")
+        raise EncodingError(f"line {line} has a NUL character, so it is not plain text")
     return text
+
+
+def check_encoding(name: str) -> None:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        remedy = "Use Python's name for it, such as cp1251, mac_roman, shift_jis or gbk."
+        raise refusal("bad_value", f"There is no text encoding {name!r}.", remedy) from None
+
+
+def assumed_encoding(file: str, remedy: str, span: Span | None = None) -> TracelangWarning:
+    message = f"{file} is not Unicode, and was read as {ASSUMED}. In any other encoding, its text is garbled."
+    return warning("assumed_encoding", message, remedy, span, encoding=ASSUMED)
 
 
 def with_plain_line_ends(text: str) -> str:

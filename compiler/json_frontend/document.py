@@ -9,7 +9,7 @@ from tracelang.compiler.forecast.json_points import LARGE_GRAPH, Saved, forecast
 from tracelang.compiler.frontend.context import Context, ModelOptions
 from tracelang.compiler.frontend.observer import Observer
 from tracelang.compiler.frontend.overrides import source_name
-from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.inputs.documents import Source, encoding_warnings
 from tracelang.compiler.json_frontend.declarations import Declarations
 from tracelang.compiler.json_frontend.names import check_names
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
@@ -67,6 +67,9 @@ class JsonCompiler:
             for name, text in overrides:
                 parsed = apply_json_override(parsed, name, text, source_name(name))
             self._compile(parsed, self.format)
+            if self.outputs is not None:
+                for doubt in encoding_warnings(source, str(source.path)):
+                    self.outputs.ctx.warn(doubt)
         except TracelangError as error:
             self._report([error, *error.others], {})
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from tracelang.compiler.inputs.checkpoints import Checkpoint, find_checkpoint
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.inputs.model_facts import ModelFacts
 from tracelang.compiler.inputs.setting import Setting
-from tracelang.compiler.inputs.tables import TableFile
+from tracelang.compiler.inputs.tables import TableFile, read_table
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.errors import TracelangError, refusal, suggest
 
@@ -57,13 +58,15 @@ class GivenSetting(Setting):
     def source(self, path: Path) -> Source:
         return self.document if path == self.document.path else super().source(path)
 
-    def table(self, name: str, beside: Path) -> TableFile:
+    def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
         if name in self.tables:
-            if name not in self._read:  # an iterator can be read only once
+            if isinstance(self.tables[name], str | os.PathLike):
+                self._read[name] = read_table(Path(self.tables[name]), encoding)
+            elif name not in self._read:  # an iterator can be read only once
                 self._read[name] = table_file(name, self.tables[name])
             return self._read[name]
         try:
-            return super().table(name, beside)
+            return super().table(name, beside, encoding)
         except TracelangError as error:
             if error.fields["code"] == "data_not_found":
                 otherwise = f"{error.fields['remedy']} From Python, `tables` can also hold it."

@@ -3,13 +3,12 @@
 import hashlib
 import itertools
 import math
-import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tracelang.compiler.inputs.tables import Record, TableFile, read_table
+from tracelang.compiler.inputs.tables import Record, TableFile
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import limits
 
@@ -36,8 +35,6 @@ class _Splits(dict[str, Any]):
 
 
 def table_file(name: str, table: Any) -> TableFile:
-    if isinstance(table, str | os.PathLike):
-        return read_table(Path(table))
     records = _records(name, table)
     if not records:
         raise refusal("bad_table", f"The table `{name}` has no rows.", "Add at least one.")

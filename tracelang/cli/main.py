@@ -95,6 +95,7 @@ def build_parser() -> argparse.ArgumentParser:
     tokens.add_argument("texts", nargs="+", metavar="TEXT", help="taken as typed: a leading space matters")
     data = verb(questions.data, "show a table's rows, columns, empty cells and splits", '"weekdays#train"', tables)
     data.add_argument("ref", metavar="REF", help="a table's path, with or without its extension, and perhaps a #split")
+    data.add_argument("--encoding", metavar="NAME", help="a text file's encoding, such as cp1251, if it is not Unicode")
     validate = verb(
         verbs.validate, "report every problem in documents, without loading weights", "documents/*.tl", compiling
     )

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tracelang.cli.render import harmless
+from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, Reply
 from tracelang.errors import counted, refusal, suggest
 from tracelang.grammar import json_vocabulary as words
@@ -92,7 +92,8 @@ def tokens(args: Namespace) -> Reply:
 
 def data(args: Namespace) -> Reply:
     from tracelang.compiler.frontend.columns import as_text, follow, is_empty, keys_of
-    from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
+    from tracelang.compiler.inputs.tables import NAME_THE_ENCODING, find_table, read_table, search_folders
+    from tracelang.compiler.inputs.text import assumed_encoding
 
     def split_of(cell: Any) -> str | None:
         try:
@@ -101,7 +102,7 @@ def data(args: Namespace) -> Reply:
             return None
 
     name, has_split, wanted = args.ref.partition("#")
-    file = read_table(find_table(name, search_folders(Path(), args.data_root)))
+    file = read_table(find_table(name, search_folders(Path(), args.data_root)), args.encoding)
     labels = [split_of(cell) for cell in follow(file.records, ("split",)) or [None] * len(file.records)]
     rows = [row for row, label in zip(file.records, labels) if not has_split or label == wanted]
     splits = Counter(label for label in labels if label is not None)
@@ -118,9 +119,13 @@ def data(args: Namespace) -> Reply:
         if counts:
             lines.append(f"  {title:<9}" + ", ".join(f"{key} ({counted(n, 'row')})" for key, n in counts.items()))
     lines.append(f"  sample:  {shown[:_WIDEST_SAMPLE]}{'…' * (len(shown) > _WIDEST_SAMPLE)}")
-    return _reply(
+    reply = _reply(
         lines, path=str(file.path), rows=len(rows), columns=columns, empty=blank, splits=splits, sample=sample
     )
+    if file.is_encoding_assumed:
+        reply.diagnostics.append(assumed_encoding(file.path.name, NAME_THE_ENCODING).diagnostic)
+        reply.remarks = render_all(reply.diagnostics, {})
+    return reply
 
 
 def _as_json(cell: Any) -> Any:

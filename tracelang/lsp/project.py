@@ -86,14 +86,14 @@ class EditorSetting(Setting):
         limits.DOCUMENT_BYTES.check(len(content))
         return Source(path, content, content.decode("utf-8-sig"))
 
-    def table(self, name: str, beside: Path) -> TableFile:
+    def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
         def probe() -> Hashable:
             try:
                 return stamps([find_table(name, search_folders(beside, self.data_root))])
             except TracelangError as error:
                 return str(error)
 
-        return _table(self.data_root, name, beside, self.watch(probe))
+        return _table(self.data_root, name, beside, encoding, self.watch(probe))
 
     def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
         find = super().checkpoint
@@ -132,8 +132,8 @@ def _identity(checkpoint: Checkpoint, _stamps: Any) -> str:
 
 
 @lru_cache(maxsize=16)
-def _table(data_root: Path | None, name: str, beside: Path, _stamps: Any) -> TableFile:
-    return Setting(data_root).table(name, beside)
+def _table(data_root: Path | None, name: str, beside: Path, encoding: str | None, _stamps: Hashable) -> TableFile:
+    return Setting(data_root).table(name, beside, encoding)
 
 
 @lru_cache(maxsize=4)

@@ -11,23 +11,28 @@ from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.columns import as_column, as_text, convert
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, at_least, is_list, require
+from tracelang.compiler.inputs.tables import NAME_THE_ENCODING
+from tracelang.compiler.inputs.text import assumed_encoding
 from tracelang.compiler.ir.types import merge_missing, missing_among
 from tracelang.errors import refusal, suggest
 from tracelang.grammar import limits
 
 
 @builtin("Data")
-def data(ctx: Context, ref: Any) -> Table:
-    """The table in a file. `"name#train"` keeps the rows whose `split` column is `train`."""
+def data(ctx: Context, ref: Any, *, encoding: object = None) -> Table:
+    """The table in a file. `"name#train"` keeps the rows whose `split` is `train`. `encoding` is a text file's."""
+    named = None if encoding is None else require(encoding, str, "`encoding`")
     name, has_split, split = require(ref, str, "A table's ref").partition("#")
 
     def read() -> Table:
-        file = ctx.setting.table(name, ctx.folder)
+        file = ctx.setting.table(name, ctx.folder, named)
+        if file.is_encoding_assumed:
+            ctx.warn(assumed_encoding(file.path.name, NAME_THE_ENCODING))
         ctx.notes.files[name] = (file.path, file.digest)
         return columns.make_table(name, file.records)
 
-    whole = ctx.once(("data", name), read)
-    return ctx.once(("split", ref), lambda: _split(ctx, whole, ref, split)) if has_split else whole
+    whole = ctx.once(("data", name, named), read)
+    return ctx.once(("split", ref, named), lambda: _split(ctx, whole, ref, split)) if has_split else whole
 
 
 def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
@@ -71,7 +76,8 @@ def table(ctx: Context, **fields: Any) -> Table:
 
 @builtin("Data")
 def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column:
-    """The first `n` rows of a table or a column, or with `seed`, a sample in the table's order."""
+    """The first `n` rows of a table, a column or a list, or with `seed`, a sample in the same order."""
+    rows = as_column(ctx, rows, "What `take` takes") if is_list(rows) else rows
     source = rows.table if isinstance(rows, Column) else require(rows, Table, "What `take` takes")
     count = len(source.rows)
     if at_least(n, 1, "`n`") > count:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.builtins.pointwise import norm
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import numbers_of, row_count_mismatch
+from tracelang.compiler.frontend.columns import follow, numbers_of, row_count_mismatch
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.groups import grouping
 from tracelang.compiler.frontend.operators import apply_binary
@@ -16,12 +16,13 @@ from tracelang.compiler.frontend.shapes import (
     shared_positions,
     unknown_dimension,
 )
+from tracelang.compiler.frontend.sweeps import describe_point
 from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, binary, retyped
 from tracelang.compiler.frontend.values import Column, Table, as_seed, is_number
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.types import RAGGED_DIMS, TensorType, merge_missing, row_dim
 from tracelang.compiler.program import FILTERED, MISSING_VALUE, Missing
-from tracelang.errors import refusal
+from tracelang.errors import counted, listing, name_point, refusal, warning
 
 
 @builtin("Mechanisms")
@@ -94,10 +95,35 @@ def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
 def where(ctx: Context, x: Any, condition: Any) -> Any:
     """`x`, ineligible where the condition is false. On a table or a column, runs and fits leave those rows out."""
     if isinstance(x, Table):
-        return ctx.once(("where", x, condition), lambda: _filter_table(ctx, x, condition))
+        kept = ctx.once(("where", x, condition), lambda: _filter_table(ctx, x, condition))
+        _warn_if_none_kept(ctx, condition, len(kept.rows), x.missing, kept.missing)
+        return kept
     if isinstance(x, Column) and x.kind not in ("number", "bool"):
-        return ctx.once(("where", x, condition), lambda: replace(x, table=where(ctx, x.table, condition)))
-    return masked(ctx, as_tensor(ctx, x, "What `where` takes"), _status(ctx, condition))
+        table = where(ctx, x.table, condition)
+        return ctx.once(("where", x, condition), lambda: replace(x, table=table))
+    value = as_tensor(ctx, x, "What `where` takes")
+    result = masked(ctx, value, _status(ctx, condition))
+    if result.type.rows is not None:
+        _warn_if_none_kept(ctx, condition, len(result.type.rows), value.type.missing, result.type.missing)
+    return result
+
+
+def _warn_if_none_kept(ctx: Context, condition: object, count: int, before: Missing, after: Missing) -> None:
+    """Not at a sweep point inside a branch that only some points take, since this one may not take it."""
+    axes, at = ctx.point
+    if not isinstance(condition, Column) or len(before) == count or len(after) < count or (ctx.branches and axes):
+        return
+    rows = f"the {counted(count - len(before), 'row')}{' still left' * bool(before)}"
+    point = f", at {name_point(describe_point(axes, at))}" if axes else ""
+    cells = ctx.once(("cells shown", condition), _distinct_cells, condition)
+    remedy = "Check its spelling, case and spaces." + (f" `{condition.name}` holds: {cells}." if cells else "")
+    ctx.warn(warning("no_rows_match", f"This condition keeps none of {rows}{point}.", remedy))
+
+
+def _distinct_cells(condition: Column) -> str:
+    """Of the field that a comparison was made on."""
+    cells = follow(condition.table.records, condition.path) if condition.path else None
+    return listing(dict.fromkeys(repr(cell)[:40] for cell in cells or ()))
 
 
 def _known_false(condition: Column) -> Missing:
