@@ -93,6 +93,7 @@ class SavedFile(NamedTuple):
     context: int
     span: SourceSpan
     bundle: Bundle | None = None  # and then there are no series
+    positions: bool = True  # whether a table has `positions` and `tokens`
 
 
 class Claim(NamedTuple):

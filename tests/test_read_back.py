@@ -341,7 +341,7 @@ def test_a_missing_result_is_an_internal_error_and_never_padding(lab, extension,
     first, file = checked.manifest.files
     damaged = checked.manifest._replace(files=(first, file._replace(series=(damage(file.series[0]),))))
     object.__setattr__(checked, "manifest", damaged)
-    with pytest.raises(EngineError, match="`x`.* is missing") as caught:
+    with pytest.raises(EngineError, match=r"`x`.* is missing") as caught:
         run_document(checked, lab.folder / "out", RunOptions(), lab.models.loaded(lab.model_folder, "fp32"))
     assert caught.value.fields["code"] == "internal_error"
     assert not any((lab.folder / "out").glob("*"))

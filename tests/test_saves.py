@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from unittest import mock
 
 import pyarrow.parquet
@@ -111,6 +112,35 @@ def test_options(lab):
     assert got.column("context") == [" saw« Ann» and", " dog« met» Eve", " gave« Anna» a"]
 
 
+def test_a_table_without_positions(lab):
+    body = 'save x=run(rows.clean).input_ids @ 3 to "out.json" context=1'
+    whole, short = (lab.both(f"{body} positions={own}").table() for own in ("true", "false"))
+    left_out = ("positions", "tokens", "produced_by")
+    assert [row | dict.fromkeys(left_out) for row in short] == [row | dict.fromkeys(left_out) for row in whole]
+    assert whole[0].keys() - short[0].keys() == {"positions", "tokens"}
+    assert lab.refusal(f"{body} positions=0").code == "wrong_type"
+
+
+LONG = 'save x=mean(run(random_tokens(4, 60, 0)).block_output[0:3], over="token") to "x.json", "x.csv", "x.parquet"'
+
+
+def test_a_large_table_that_is_mostly_its_prompts_gets_a_warning(lab, cli, out):
+    def run(body):
+        found = cli("run", lab.write(body), "--out", out, "--json").json["diagnostics"]
+        with (out / "x.csv").open() as file:
+            return found, [float(row["value"]) for row in csv.DictReader(file)], (out / "x.csv").stat().st_size
+
+    wide = LONG.replace("(4,", "(8,")
+    (found, values, size), (none, same, smaller) = run(wide), run(f"{wide} positions=false")
+    assert [each["code"] for each in found] == ["large_table"] * 2 and "positions=false" in found[0]["remedy"]
+    assert abs(int(re.search(r"(\d+)%", found[1]["message"])[1]) - 100 * (1 - smaller / size)) < 2
+    assert (none, same) == ([], values)
+    assert not {"positions", "tokens"} & set(pyarrow.parquet.read_schema(out / "x.parquet").names)
+    assert run(LONG.replace("(4,", "(1,"))[0] == []  # it is small
+    found, _, size = run('save x=run(random_tokens(2, 60, 0)).block_output[0] to "x.csv"')
+    assert found == [] and size > 250_000  # each line has only its own token
+
+
 def test_non_finite_values_are_null_with_a_warning(lab, cli, out):
     done = cli("run", lab.write('save x=1 / (entropy(run("a cat")) * 0) to "x.json", "x.png"'), "--out", out)
     row = json.loads((out / "x.json").read_text())[0]
@@ -154,7 +184,9 @@ def test_a_failure_leaves_the_old_files_and_no_record(lab, cli, out, fault):
         done = cli("run", lab.write(EVERYTHING.replace("<- 0", "<- 1")), "--out", out)
     assert done.status == (1 if isinstance(fault, OSError) else 130)
     del before["run.json"]
-    assert contents(out) == before
+    assert contents(out) == before | {".tracelang-unfinished": mock.ANY}
+    assert cli("run", lab.write('save x=1 to "x.json"'), "--out", out).status == 0
+    assert not list(out.glob(".*"))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from tracelang.runtime.core.shelves import InMemory, NewShelf
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.findings import findings
+from tracelang.runtime.saves.large_tables import large_tables
 from tracelang.runtime.saves.results import Finished, settled, to_results
 from tracelang.runtime.saves.spool import Spool
 from tracelang.sharing import Computed, Served, Workers, compute_in_shares, pieces_of
@@ -32,18 +33,25 @@ class Report:
 
 def run_document(checked: Checked, out: Path | None, options: RunOptions, model: Any = None) -> Report:
     """With no `out`, nothing is written. A `model` that is already loaded is handed back unchanged."""
-    documents = _documents(checked)
-    if out is not None:
-        inputs = [path for path, _ in checked.ctx.notes.files.values()]
-        folder.prepare(out, checked.manifest.files, list(documents), [checked.source.path, *inputs])
+    if out is None:
+        return _run(checked, None, options, model)[0]
+    documents, inputs = _documents(checked), [path for path, _ in checked.ctx.notes.files.values()]
+    with folder.claimed(out, checked.manifest.files, documents, [checked.source.path, *inputs]) as held:
+        report, record = _run(checked, out, options, model)
+        written = held.write_all(_writers(checked, documents, report.finished, record), record)
+        bulky = [checked.worded(each) for each in large_tables(out, report.finished)]
+    return replace(report, written=written, findings=report.findings + bulky)
+
+
+def _run(checked: Checked, out: Path | None, options: RunOptions, model: Any) -> tuple[Report, dict[str, Any]]:
+    """The results, and what `run.json` says of them."""
     pieces, work, served = _compute(checked, options, model, out, None)
     results, texts = to_results(pieces)
     manifest = settled(checked.manifest, results, texts)
     finished = Finished(manifest, results, checked.ctx.tokenizer.decode, provenance.stamp(checked, options))
     found, record = [checked.worded(each) for each in findings(finished)], provenance.record(checked, options, served)
     found += provenance.differences(served)
-    written = [] if out is None else folder.write_all(out, _writers(checked, documents, finished, record), record)
-    return Report(written, work, found, finished)
+    return Report([], work, found, finished), record
 
 
 def run_shard(checked: Checked, options: RunOptions, shard: tuple[int, int]) -> dict[str, int]:

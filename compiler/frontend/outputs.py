@@ -38,7 +38,7 @@ from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 
-SAVE_OPTIONS = ("title", "eligible_only", "context")
+SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 
 
 class Outputs:
@@ -72,10 +72,11 @@ class Outputs:
         title = require(options["title"], str, "`title`") if "title" in options else None
         only = require(options.get("eligible_only", False), bool, "`eligible_only`")
         context = at_least(options.get("context", 0), 0, "`context`")
+        positions = require(options.get("positions", True), bool, "`positions`")
         for path in statement.paths:
             self.ctx.span = path.span
             for filled, parts in expand_path(str(path.value), series):
-                self._add(SavedFile(filled, parts, title, only, context, path.span))
+                self._add(SavedFile(filled, parts, title, only, context, path.span, positions=positions))
 
     def _save_bundles(self, statement: s.Save, name: str, value: Any) -> None:
         """Points that share a file are saved as a named list."""

@@ -7,11 +7,14 @@ _SPEAKS_TL = re.compile(r"`[^`]*(\w\(|\w=|@|<-| via |\.mask)[^`]*`|`(encode|wher
 
 _REMEDIES = {
     "answer_boundary": 'Remove the space from the prompt, or give the metric `"token_form": "exact"`.',
+    "assumed_encoding": "Save the file as UTF-8.",
     "bad_checkpoint": "Name a `revision` that has them, or save the model to a folder with `save_pretrained`.",
     "bad_position": "Add a column of that name to the table.",
     "bad_save": "End this `file_path` with `.safetensors`.",
+    "bad_table": "Save the file as UTF-8.",
     "bad_tokenizer": "Leave `bos` out of `model`.",
     "different_rows": "If that is not meant, fill the empty cells, or remove those rows from the table.",
+    "large_table": "Save it as `.parquet`, which compresses them, or as `.safetensors`.",
     "needs_eager": "Remove `attn_implementation` from `model`.",
     "no_gradient": "Fit with an intervention that does not read or write the generated frame.",
     "not_one_token": "Choose answers of one token; `tracelang tokens` shows how a text is cut.",

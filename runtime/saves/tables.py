@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tracelang.compiler.manifest import FIELDS, Layout, SavedFile
+from tracelang.compiler.manifest import FIELDS, Layout, Positions, SavedFile
 from tracelang.compiler.program import ELIGIBLE, REASONS
 from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, of_row
 
-_PER_ROW, _REDUCED = ("example_id", "positions", "tokens"), ("n", "excluded")
+_WHERE = ("positions", "tokens")
+_PER_ROW, _REDUCED = ("example_id", *_WHERE), ("n", "excluded")
 _ROW_GROUP = 1 << 16
 # A spreadsheet would run such text, perhaps after trimming it, unless an apostrophe came first.
 _FORMULA = re.compile(r"[-+@\t\r]|[\s\x00-\x1f]*=")
@@ -29,6 +30,7 @@ def columns_of(file: SavedFile, finished: Finished) -> list[str]:
         name
         for name in FIELDS
         if (name not in _PER_ROW or True in per_row) and (name not in _REDUCED or False in per_row)
+        if name not in _WHERE or file.positions
     ]
     text = ["text"] if any("token" in finished.results[point.output].extras for point in points) else []
     return list(dict.fromkeys([*axes, *dims, *text, *fields, *(["context"] if file.context else [])]))
@@ -54,27 +56,32 @@ def records(file: SavedFile, finished: Finished) -> Iterator[dict[str, Any]]:
                     if cell.row is None:
                         yield record | {name: cell.extras.get(name) for name in _REDUCED}
                     else:
-                        yield record | _row_fields(layout, cell, cell.row, file.context, finished)
+                        yield record | _row_fields(layout, cell, cell.row, file, finished)
 
 
-def _row_fields(layout: Layout, cell: Cell, row: int, context: int, finished: Finished) -> dict[str, Any]:
-    fields: dict[str, Any] = {"example_id": layout.example_ids[row], "positions": [], "tokens": ""}
-    anchor = layout.tokens
-    if anchor is None:
-        return fields
-    own = cell.labels.get("token")
-    positions = fields["positions"] = [own] if isinstance(own, int) else list(of_row(anchor, row))
-    if anchor.ids is not None and positions:
-        ids = anchor.ids[row if len(anchor.ids) > 1 else 0]
-        fields["tokens"] = repr(finished.decode([ids[at] for at in positions]))
-        if context:
-            start, stop = min(positions), max(positions) + 1
-            before, here, after = (
-                finished.decode(part)
-                for part in (ids[max(start - context, 0) : start], ids[start:stop], ids[stop : stop + context])
-            )
-            fields["context"] = f"{before}«{here}»{after}"
+def _row_fields(layout: Layout, cell: Cell, row: int, file: SavedFile, finished: Finished) -> dict[str, Any]:
+    fields: dict[str, Any] = {"example_id": layout.example_ids[row]}
+    anchor, own, context = layout.tokens, cell.labels.get("token"), file.context
+    positions = () if anchor is None else (own,) if isinstance(own, int) else of_row(anchor, row)
+    ids = ids_of(anchor, row) if positions else None
+    if file.positions:
+        fields |= {"positions": list(positions), "tokens": quoted_tokens(ids, positions, finished)}
+    if context and ids is not None:
+        start, stop = min(positions), max(positions) + 1
+        before, here, after = (
+            finished.decode(part)
+            for part in (ids[max(start - context, 0) : start], ids[start:stop], ids[stop : stop + context])
+        )
+        fields["context"] = f"{before}«{here}»{after}"
     return fields
+
+
+def ids_of(anchor: Positions | None, row: int) -> tuple[int, ...] | None:
+    return None if anchor is None or anchor.ids is None else anchor.ids[row if len(anchor.ids) > 1 else 0]
+
+
+def quoted_tokens(ids: tuple[int, ...] | None, positions: tuple[int, ...], finished: Finished) -> str:
+    return "" if ids is None else repr(finished.decode([ids[at] for at in positions]))
 
 
 def write_table(file: SavedFile, finished: Finished, extension: str, stream: IO[bytes]) -> None:
