@@ -15,6 +15,8 @@ import tracelang
 from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
 from tracelang.errors import DataError, TracelangError
+from tracelang.lsp.project import EditorSetting, Project
+from tracelang.lsp.text import Text
 
 RECORDS = [{"prompt": " café, “x”; y", "answer": "007"}, {"prompt": 'a "b"\nc', "answer": ""}]
 CSV = 'prompt,answer\n" café, “x”; y",007\n"a ""b""\nc",\n'
@@ -359,3 +361,14 @@ def test_take_from_a_list(lab):
     assert got.column("value", "a") == pytest.approx(got.column("value", "b")) and len(got["a"]) == 2
     assert got.column("value", "c") == got.column("value", "d") == ["the cat", "the big fish"]
     assert lab.refusal(f"x = take({prompts}, 4)").code == "bad_value"
+
+
+def test_the_editor_reads_a_table_in_the_encoding_that_is_named_now(tmp_path):
+    (tmp_path / "t.csv").write_bytes("prompt\nПариж\n".encode("cp1251"))
+    project, path = Project(), tmp_path / "doc.tl"
+    setting = EditorSetting(project, Text(path, path.as_uri(), "", project.codec))
+    files = [setting.table("t", tmp_path, encoding) for encoding in (None, "cp1251")]
+    assert [(each.records[0]["prompt"], each.is_encoding_assumed) for each in files] == [
+        ("Ïàðèæ", True),
+        ("Париж", False),
+    ]
