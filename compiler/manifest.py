@@ -74,6 +74,7 @@ class Series(NamedTuple):
     axes: tuple[SweepAxis, ...]
     points: tuple[Point, ...]
     span: SourceSpan
+    gaps: frozenset[tuple[int, ...]] = frozenset()  # where an axis that depends on another has no point
 
 
 class Bundle(NamedTuple):
@@ -92,6 +93,7 @@ class SavedFile(NamedTuple):
     context: int
     span: SourceSpan
     bundle: Bundle | None = None  # and then there are no series
+    positions: bool = True  # whether a table has `positions` and `tokens`
 
 
 class Claim(NamedTuple):

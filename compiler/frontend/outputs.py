@@ -38,7 +38,7 @@ from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 
-SAVE_OPTIONS = ("title", "eligible_only", "context")
+SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 
 
 class Outputs:
@@ -72,10 +72,11 @@ class Outputs:
         title = require(options["title"], str, "`title`") if "title" in options else None
         only = require(options.get("eligible_only", False), bool, "`eligible_only`")
         context = at_least(options.get("context", 0), 0, "`context`")
+        positions = require(options.get("positions", True), bool, "`positions`")
         for path in statement.paths:
             self.ctx.span = path.span
             for filled, parts in expand_path(str(path.value), series):
-                self._add(SavedFile(filled, parts, title, only, context, path.span))
+                self._add(SavedFile(filled, parts, title, only, context, path.span, positions=positions))
 
     def _save_bundles(self, statement: s.Save, name: str, value: Any) -> None:
         """Points that share a file are saved as a named list."""
@@ -138,7 +139,8 @@ class Outputs:
     def _series(self, name: str, value: Any, span: Span) -> Series:
         axes, cells = axes_and_cells(value)
         made = [self._point(at, cell) for at, cell in zip(points(axes), cells) if not isinstance(cell, Failed)]
-        return Series(name, tuple(axis.shown for axis in axes), tuple(made), span)
+        gaps = frozenset(at for at, cell in zip(points(axes), cells) if isinstance(cell, Failed))
+        return Series(name, tuple(axis.shown for axis in axes), tuple(made), span, gaps)
 
     def _add(self, file: SavedFile) -> None:
         extension = check_path(file.path)
