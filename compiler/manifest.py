@@ -51,6 +51,7 @@ class Layout(NamedTuple):
     categories: tuple[Label, ...]
     unit: str | None
     estimand: str | None
+    rows_digest: str | None = None  # of the contents of the table's rows
 
 
 class SweepAxis(NamedTuple):

@@ -90,6 +90,9 @@ DOCUMENTS = {
     "non_finite": 'save x=log(number([1, 0])) to "x.json"',
     "doubtful_artifact": 'save x=entropy(run(["the cat", "the dog"]) { ln_final <- tensor("saved.safetensors") }) to "x.json"',
     "incomplete_checkpoint": 'save x=run("the cat", generate=2).text to "x.json"',
+    "assumed_encoding": 'save x=data("legacy").a to "x.json"',
+    "no_rows_match": 'save x=where(rows, rows.kind == "X").who to "x.json"',
+    "large_table": 'sweep i in 0..1000\nsave x=sum(run(random_tokens(1, 60, 0)).input_ids, over="token") + i to "x.csv"',
     "expect_failed": "sweep i in 0..3\nexpect number([1, 2]) * i < 3",
 }
 GOOD = 'save x=entropy(run("the cat")) to "x.json"'
@@ -205,6 +208,7 @@ CASES = list(DOCUMENTS | SURROUNDINGS | JSON_DOCUMENTS)
 def test_message(lab, cli, monkeypatch, case):
     shutil.copytree(lab.model_folder, lab.folder / "model")
     (lab.folder / "broken.csv").write_text("a,b\n1,2,3\n")
+    (lab.folder / "legacy.csv").write_bytes(b"a\ncaf\xe9\n")
     body = DOCUMENTS.get(case, GOOD)
     rows = '; rows = data("rows")' if "rows." in body.replace("rows.json", "") else ""
     name = "doc.json" if case in JSON_DOCUMENTS else "doc.tl"

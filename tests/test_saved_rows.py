@@ -5,6 +5,8 @@ import json
 import pytest
 from conftest import ROWS, close
 
+from tracelang.compiler.ir.types import Rows
+
 SAVED = 'tensor("out/x.safetensors")'
 NAMED = [row | {"example_id": f"case {at}"} for at, row in enumerate(ROWS)]
 
@@ -35,3 +37,28 @@ def test_other_rows_or_another_order_are_a_warning(lab, cli):
     (lab.folder / "rows.json").write_text(json.dumps(NAMED[::-1]))
     assert lab.warnings(written()) == lab.warnings(written(f"{SAVED} + it")) == ["doubtful_artifact"]
     assert lab.warnings(written(SAVED.replace(")", ', dims=["row", "feature"])'))) == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        written(),
+        written(f"it + 2 * {SAVED}"),
+        f'save x=cosine(run(rows.clean).block_output[2] @ -1, {SAVED}) to "x.json"',
+    ],
+)
+def test_rows_that_are_only_numbered_are_told_apart_by_their_contents(lab, cli, body):
+    save_from(lab, cli, ROWS)
+    assert lab.warnings(body) == []
+    (lab.folder / "rows.json").write_text(json.dumps(ROWS[::-1]))
+    assert lab.warnings(body) == ["doubtful_artifact"]
+
+
+def test_the_digest_is_the_same_in_every_process():
+    assert Rows.numbered(["a", "b"]).digest == "c14d2a792b5f5cc75b8b75f13e5fe2a6"
+
+
+def test_a_tensor_that_is_saved_again_keeps_its_rows(lab, cli):
+    save_from(lab, cli, ROWS)
+    assert cli("run", lab.write(f'save x={SAVED} * 2 to "x.safetensors"'), "--out", lab.folder / "again").status == 0
+    assert lab.warnings(written('tensor("again/x.safetensors")')) == []

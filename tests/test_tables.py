@@ -97,7 +97,11 @@ def test_documents_in_other_encodings(lab, encoding):
     path = lab.write('save x=entropy(run("café")) to "x.json"')
     digest = compile_document(path).checked.produced_by
     path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
-    assert compile_document(path).checked.produced_by == digest
+    checked = compile_document(path).checked
+    assert checked.produced_by == digest
+    assert [(each.code, each.span[1:3]) for each in checked.warnings] == [("assumed_encoding", (2, 24))] * (
+        encoding == "cp1252"
+    )
 
 
 HEADER, BODY = "prompt,answer,n\n", "the cat, Ann,1.5\na dog,Bob,2\n"

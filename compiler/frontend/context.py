@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tracelang.compiler.frontend.observer import Observer
+from tracelang.compiler.frontend.saved_rows import check_pairing
 from tracelang.compiler.frontend.sweeps import (
     Failed,
     Labelled,
@@ -72,6 +73,7 @@ class Context:
     point: tuple[tuple[Any, ...], int] = ((), 0)  # its axes, and its index among their points
     branches: int = 0  # how many enclosing branches only some points take
     last_read: tuple[object, Span | None, Tensor] | None = None
+    has_saved_rows: bool = False  # whether a tensor with rows has been read from a file
     _identities: int = 0
     _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -101,6 +103,8 @@ class Context:
 
     def op(self, name: str, operands: Iterable[Node], result: TensorType, *options: Any) -> Tensor:
         inputs = tuple(operands)
+        if self.has_saved_rows and result.rows is not None:
+            check_pairing(self, (each.type.rows for each in inputs if isinstance(each, Tensor)), self.span)
         if len(inputs) > 1 and "token" in result.names and name != "pick_tokens":
             inputs = self._with_lengths_checked(inputs)
         return self.graph.add(Op(inputs, self.span, result, name, options))

@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.names import NameChecker
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.frontend.sweeps import cells_of
 from tracelang.compiler.frontend.values import RunValue
-from tracelang.compiler.inputs.documents import Source, stdlib_modules
+from tracelang.compiler.inputs.documents import Source, encoding_warnings, stdlib_modules
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal, suggest, warning
 from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
@@ -50,6 +50,8 @@ class DocumentEvaluator:
 
     def evaluate(self, document: s.Document, source: Source) -> None:
         checker = NameChecker(PREDEFINED)
+        for doubt in encoding_warnings(source, str(source.path)):
+            self.ctx.warn(doubt)
         try:
             self.ctx.observer.finished(self._module(document, source.path, checker))
         except EndsChecking as end:
@@ -163,6 +165,8 @@ class DocumentEvaluator:
         if resolved not in self._modules:
             limits.NESTING.check(len(self._importing))
             self._texts[shown] = source.text
+            for doubt in encoding_warnings(source, shown):
+                self.ctx.warn(doubt)
             document = parse_document(source.text, shown)
             self.libraries.append(document)
             self._modules[resolved] = self._module(document, path, NameChecker(PREDEFINED))

@@ -236,4 +236,5 @@ def _layout(value: TensorType) -> Layout:
         value.categories,
         UNITS[value.metric] if value.metric else None,
         f"{value.metric}/v1" if value.metric else None,
+        value.rows.digest if value.rows is not None else None,
     )

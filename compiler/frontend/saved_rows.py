@@ -19,6 +19,10 @@ class SavedRows(Rows):
     file: str = ""
     saved_digest: str | None = None  # of the table's contents; older files have none
 
+    @property
+    def digest(self) -> str:
+        return self.saved_digest or ""
+
 
 def check_pairing(ctx: Context, paired: Iterable[Rows | None], span: Span | None) -> None:
     """Rows pair by index, so any that are equally many fit. Each such pair is warned of once."""
@@ -39,4 +43,8 @@ def _difference(saved: SavedRows, rows: Rows) -> str | None:
     for row, (theirs, ours) in enumerate(zip(saved.example_ids, rows.example_ids)):
         if theirs != ours:
             return f"row {row} has the `example_id` `{theirs}` there, and `{ours}` here"
+    # Every table without names for its rows has the same numbers.
+    numbered = all(map(str.isdigit, saved.example_ids))
+    if numbered and saved.digest and rows.digest and saved.digest != rows.digest:
+        return "their tables have different contents"
     return None

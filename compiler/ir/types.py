@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import blake2b
 from typing import Any, TypeVar, dataclass_transform
 
 from tracelang.compiler.program import Generation, Label, Missing, later_steps
@@ -77,6 +78,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.indices)
 
+    @cached_property
+    def digest(self) -> str:
+        """Of the rows' contents, in order. It is the same in every process, so a file can hold it."""
+        return blake2b(repr(self.contents).encode(), digest_size=16).hexdigest()
+
     def subset(self, chosen: tuple[int, ...]) -> Rows:
         columns: list[Any] = [
             tuple(each[at] for at in chosen) for each in (self.example_ids, self.indices, self.contents)
@@ -85,7 +91,7 @@ class Rows:
 
     @staticmethod
     def numbered(contents: Iterable[object], universal: bool = False) -> Rows:
-        hashes = tuple(hash(repr(each)) for each in contents)
+        hashes = tuple(int.from_bytes(blake2b(repr(each).encode(), digest_size=7).digest()) for each in contents)
         return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, universal)
 
 

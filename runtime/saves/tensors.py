@@ -98,6 +98,7 @@ def _labels_of(layout: Layout) -> dict[str, Any]:
     }
     if "row" in layout.dims:
         found |= {"example_ids": layout.example_ids, "serves_every_row": layout.serves_every_row}
+        found |= {"rows_digest": layout.rows_digest}
     for name, positions in (("token", layout.tokens), ("key", layout.keys)):
         if name in layout.dims and positions is not None:
             found[f"{name}_positions"] = positions.rows

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def fmt(args: Namespace) -> Reply:
-    from tracelang.compiler.inputs.documents import read_source
+    from tracelang.compiler.inputs.documents import encoding_warnings, read_source
     from tracelang.grammar.formatter import format_document
     from tracelang.grammar.recovery import recover_document
 
@@ -34,6 +34,7 @@ def fmt(args: Namespace) -> Reply:
                 tidy += 1
             else:
                 if not args.check:
+                    diagnostics += [doubt.diagnostic for doubt in encoding_warnings(source, str(path))]
                     _rewrite(source, formatted)
                 changed.append(str(path))
                 lines.append(f"{'would format' if args.check else 'formatted'} {path}")
@@ -43,7 +44,8 @@ def fmt(args: Namespace) -> Reply:
             diagnostics.append(error.diagnostic)
     if tidy or not (lines or diagnostics):
         lines.append(f"{counted(tidy, 'file')} already formatted")
-    status = REFUSED if diagnostics or (args.check and changed) else DONE
+    is_refused = any(each.severity == "error" for each in diagnostics)
+    status = REFUSED if is_refused or (args.check and changed) else DONE
     return Reply(status, harmless("\n".join(lines)), render_all(diagnostics, texts), diagnostics, {"changed": changed})
 
 

@@ -47,6 +47,7 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
     except (ValueError, KeyError, TypeError, AttributeError):
         message = f"`{name}` has shape {list(raw.shape)}, and its dimensions are not known, or do not fit it."
         raise refusal("bad_artifact", message, 'Name each once, as in `dims=["layer", "feature"]`.') from None
+    ctx.has_saved_rows |= isinstance(result.rows, SavedRows)
     return ctx.op("stored", (), result, names, *raw, states and states.data)
 
 
