@@ -5,6 +5,7 @@ A plan is a position as nested tuples, with whatever the prompt alone decides al
 
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from tracelang.compiler.program import ALIGNMENT_AMBIGUOUS, ALIGNMENT_MISSING, OUT_OF_RANGE
@@ -12,6 +13,10 @@ from tracelang.compiler.program import ALIGNMENT_AMBIGUOUS, ALIGNMENT_MISSING, O
 Found = tuple[int, ...] | int  # some tokens, or the reason that there are none
 Plan = tuple[Any, ...]
 Offsets = Sequence[tuple[int, int]]
+Decode = Callable[[Sequence[int]], str]
+
+_BROKEN = "\ufffd"  # what bytes that are no whole character decode to
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 # Scripts that put no space between words, where a whole word cannot be told.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC")
@@ -21,7 +26,7 @@ class Row(NamedTuple):
     prompt: int  # how many tokens the prompt has
     length: int  # how many the run processes
     new: Sequence[int]  # the ids of the answer, or of what was generated
-    decode: Callable[[Sequence[int]], str]
+    decode: Decode
     stopped: bool = False
     query: int = 0
 
@@ -74,9 +79,51 @@ def _pick(tokens: tuple[int, ...], indices: tuple[int, ...]) -> Found:
 
 def _search_new(row: Row, needle: str, nth: int | None, within: tuple[int, ...]) -> Found:
     """The positions whose logits give the new tokens that spell the needle."""
-    ends = [len(row.decode(row.new[: count + 1])) for count in range(len(row.new))]
-    offsets = [(min(start, end - 1), end) for start, end in zip([0, *ends], ends)]  # a character may span tokens
-    return _match(matches_of(row.decode(row.new), [(0, 0)] * (row.prompt - 1) + offsets, needle), nth, within)
+    text, offsets = text_and_offsets(row.new, row.decode)
+    if row.stopped and text[offsets[-1][0] :] not in needle:  # `<|im_end|>` does not say the word "end"
+        text = text[: offsets[-1][0]]
+    return _match(matches_of(text, [(0, 0)] * (row.prompt - 1) + offsets, needle), nth, within)
+
+
+def text_and_offsets(ids: Sequence[int], decode: Decode) -> tuple[str, list[tuple[int, int]]]:
+    """What some tokens spell, and for each token, the characters that it holds a byte of.
+
+    Tokens are decoded in the smallest groups that cut no character. Decoding more at once would not do: with byte
+    fallback, one stray byte turns every character of its run of bytes into U+FFFD.
+    """
+    tokens = tuple(ids)
+    part = cache(decode)
+    texts: list[str] = []
+    offsets: list[tuple[int, int]] = []
+    starts = [at for at in range(len(tokens)) if not _cuts_character(tokens, at, part)]
+    end = 0
+    for first, stop in zip(starts, [*starts[1:], len(tokens)]):
+        texts.append(part(tokens[first:stop]))
+        last = end + len(texts[-1])
+        for at in range(first, stop):
+            near = max(first, at + 1 - _LONGEST_CHARACTER)
+            begun = len(part(tokens[near : at + 1])) - len(part(tokens[near:at]))  # the characters that start in it
+            offsets.append((end - (at > first), min(last, end + max(0, begun))))
+            end = offsets[-1][1]
+        end = last
+    return "".join(texts), offsets
+
+
+def _cuts_character(tokens: tuple[int, ...], at: int, decode: Callable[[tuple[int, ...]], str]) -> bool:
+    """Whether a character's bytes lie on both sides of `at`. Then the sides give fewer characters together."""
+    if not (at and decode(tokens[at - 1 : at]).endswith(_BROKEN) and decode(tokens[at : at + 1]).startswith(_BROKEN)):
+        return False
+    return any(
+        len(decode(tokens[start:stop])) < len(decode(tokens[start:at])) + len(decode(tokens[at:stop]))
+        for start in range(max(0, at + 1 - _LONGEST_CHARACTER), at)
+        for stop in range(at + 1, min(len(tokens), start + _LONGEST_CHARACTER) + 1)
+    )
+
+
+def text_of(ids: Sequence[int], decode: Decode) -> str:
+    """The text of `text_and_offsets`, in one call where every character is whole."""
+    text = decode(ids)
+    return text_and_offsets(ids, decode)[0] if _BROKEN in text else text
 
 
 def matches_of(text: str, offsets: Offsets, needle: str) -> tuple[tuple[int, ...], ...]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from tracelang.compiler.locating import text_and_offsets
 from tracelang.errors import refusal
 
 
@@ -16,7 +17,9 @@ class Encoded(NamedTuple):
 
 class Tokenizer:
     def __init__(self, description: dict[str, Any]):
-        self._backend = tokenizers.Tokenizer.from_str(description["tokenizer"])
+        # A trimmed offset leaves out a token's spaces, and a search for them would pass it by. No id depends on it.
+        untrimmed = description["tokenizer"].replace('"trim_offsets":true', '"trim_offsets":false')
+        self._backend = tokenizers.Tokenizer.from_str(untrimmed)
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = description["split_special_tokens"]
@@ -37,7 +40,20 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], *, special_tokens: bool, bos: bool | None) -> list[Encoded]:
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=special_tokens)
-        return [self.with_bos(Encoded(tuple(each.ids), tuple(each.offsets)), bos) for each in encodings]
+        return [self.with_bos(self._located(text, each), bos) for text, each in zip(texts, encodings)]
+
+    def _located(self, text: str, encoding: tokenizers.Encoding) -> Encoded:
+        """A space that the tokenizer adds holds no character, though the library gives it the next one."""
+        ids, offsets = encoding.ids, encoding.offsets
+        if self._space in ids:
+            for at, (start, end) in enumerate(offsets[:-1]):
+                if ids[at] == self._space and offsets[at + 1][0] == start and not text[start:end].isspace():
+                    offsets[at] = (start, start)
+        return Encoded(tuple(ids), tuple(offsets))
+
+    def from_ids(self, ids: tuple[int, ...]) -> tuple[str, Encoded]:
+        text, offsets = text_and_offsets(ids, lambda some: self.piece(some[0]) if len(some) == 1 else self.decode(some))
+        return text, Encoded(ids, tuple(offsets))
 
     def with_bos(self, encoded: Encoded, bos: bool | None) -> Encoded:
         if bos is None:
@@ -59,6 +75,11 @@ class Tokenizer:
                 return whole[len(before) :]
         return self._plain(text)
 
+    def space_between(self, before: str, between: str) -> str:
+        """What the tokens have of `between` when a word follows. Some special tokens take or add a space."""
+        known, whole = self._plain(f"a{before}"), self._plain(f"a{before}{between}a")
+        return self.decode(whole[len(known) :])[:-1] if whole[: len(known)] == known else between
+
     def is_unknown(self, token: int, text: str) -> bool:
         return token == self.special_id("unk_token") and text.strip() != self.special_tokens["unk_token"]
 
@@ -77,6 +98,15 @@ class Tokenizer:
     def ordinary_ids(self) -> list[int]:
         added = self._backend.get_added_tokens_decoder()
         return sorted(token for token in self._backend.get_vocab().values() if token not in added)
+
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """The text of each special token."""
+        return tuple(each.content for each in self._backend.get_added_tokens_decoder().values() if each.special)
+
+    @cached_property
+    def _space(self) -> int | None:
+        return next((token for token in self.encode_continuation(" ") if self.piece(token) == " "), None)
 
     @cached_property
     def _anchor(self) -> tuple[tuple[int, ...], str]:

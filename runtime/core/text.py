@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tracelang.compiler.locating import Row, find
+from tracelang.compiler.locating import Row, find, text_of
 from tracelang.compiler.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
 from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.values import Value, align, arrange, merged_state, refuse, squeezed
@@ -22,7 +22,7 @@ def _rows(tokens: Value) -> tuple[list[list[int]], torch.Tensor]:
 def text(engine: Engine, args: list[Value], stops: tuple[int, ...]) -> Value:
     rows, state = _rows(args[0])
     first = len(engine.texts)
-    engine.texts.extend(engine.decode([token for token in row if token not in stops]) for row in rows)
+    engine.texts.extend(text_of([token for token in row if token not in stops], engine.decode) for row in rows)
     return Value(("row",), torch.arange(first, len(engine.texts), dtype=torch.float32, device=engine.device), state, {})
 
 
