@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracelang.compiler.inputs.chat import Turn, render_chats
+from tracelang.compiler.inputs.chat import Conversation, Turn, render_chats
 from tracelang.errors import TracelangError
 
 ESCAPES = "\x1b[2J\x9b31m\x07\r\u202e"
@@ -44,7 +44,7 @@ def test_a_saved_csv_has_no_formula(lab, cli):
 
 def rendered(template, content="hi"):
     tokenizer = SimpleNamespace(chat_template=template, special_tokens={"bos_token": "<s>"})
-    return next(render_chats([[{"role": "user", "content": content}]], tokenizer))
+    return next(render_chats([Conversation([{"role": "user", "content": content}])], tokenizer))[:2]
 
 
 @pytest.mark.parametrize(

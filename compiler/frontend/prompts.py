@@ -1,15 +1,14 @@
 """Tokenizes a column of text, conversations or token ids."""
 
-import itertools
 from typing import Any
 
 from tracelang.compiler.frontend.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.shapes import missing_in
 from tracelang.compiler.frontend.values import Column
-from tracelang.compiler.inputs.chat import Turn, render_chats
+from tracelang.compiler.inputs.chat import Conversation, Message, Rendered, Turn, bos_opens_turns, render_chats
 from tracelang.compiler.inputs.tokenizer import Encoded
-from tracelang.compiler.ir.types import Prompts, Ragged, Rows, TensorType
+from tracelang.compiler.ir.types import Ending, Prompts, Ragged, Rows, TensorType
 from tracelang.errors import name_rows, refusal
 from tracelang.grammar import limits
 
@@ -36,6 +35,7 @@ def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
             prompts.texts * count,
             prompts.offsets * count,
             prompts.turns * count,
+            prompts.endings * count,
             prompts.column,
             prompts.answers and Ragged(prompts.answers * count),
             generation._replace(rows=rows.indices) if generation and generation.rows else generation,
@@ -45,15 +45,15 @@ def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
 
 def _tokenize(ctx: Context, column: Column) -> Prompts:
     turns: list[tuple[Turn, ...] | None] = [None] * len(column.cells)
+    endings = [Ending()] * len(column.cells)
     if column.kind == "ids":
         texts, encoded = _from_ids(ctx, convert(column, tuple, "token ids", "Give lists of integers."))
     else:
-        remedy = 'A prompt is text, or a list of {"role", "content"} messages. Pick from a list with `[0]`.'
-        cells = convert(column, _prompt_cell, "prompts", remedy)
+        cells = convert(column, _prompt_cell, "prompts", remedy_for_prompts(column))
         texts = [cell if isinstance(cell, str) else "" for cell in cells]
-        chats = {row: cell for row, cell in enumerate(cells) if isinstance(cell, list)}
+        chats = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Conversation)}
         for row, rendered in zip(chats, render_chats(list(chats.values()), ctx.tokenizer)):
-            texts[row], turns[row] = rendered
+            texts[row], turns[row], endings[row] = rendered.text, rendered.turns, _ending(ctx, chats[row], rendered)
         _check_length(ctx, texts, column.name)
         encoded = [Encoded((), ())] * len(cells)
         for is_chat in (False, True):  # a chat template writes its own special tokens
@@ -61,14 +61,37 @@ def _tokenize(ctx: Context, column: Column) -> Prompts:
             step = max(1, _CHARACTERS_AT_ONCE // max((len(texts[row]) for row in rows), default=1))
             for start in range(0, len(rows), step):
                 some = rows[start : start + step]
-                found = ctx.tokenizer.encode([texts[r] for r in some], special_tokens=not is_chat, bos=ctx.options.bos)
+                found = ctx.tokenizer.encode([texts[r] for r in some], special_tokens=not is_chat, bos=None)
                 for row, each in zip(some, found):
                     encoded[row] = each
+    if ctx.options.bos is not None:
+        encoded = [_with_bos(ctx, each, own is not None) if each.ids else each for each, own in zip(encoded, turns)]
     ids = Ragged(each.ids for each in encoded)
     check_fits(ctx, ids, column.name)
     missing = missing_rows(column.table, (row or None for row in ids))
     offsets = tuple(each.offsets for each in encoded)
-    return Prompts(column.table.rows, ids, missing, tuple(texts), offsets, tuple(turns), column)
+    return Prompts(column.table.rows, ids, missing, tuple(texts), offsets, tuple(turns), tuple(endings), column)
+
+
+def _ending(ctx: Context, conversation: Conversation, rendered: Rendered) -> Ending:
+    """An answer gets a space where the template's own reply would have one."""
+    if conversation.is_open:
+        return Ending()
+    if not rendered.header and not rendered.gap:
+        return Ending(spaced=False, closed=conversation.is_closed)
+    gap = ctx.once(("gap", *rendered[2:]), ctx.tokenizer.space_between, rendered.header, rendered.gap)
+    return Ending(templated=True) if gap == " " else Ending(spaced=False, skipped=gap)
+
+
+def _with_bos(ctx: Context, encoded: Encoded, is_chat: bool) -> Encoded:
+    """`bos=false` leaves a BOS token that is there as the tag of a turn, also in a template that is typed out."""
+    tokenizer = ctx.tokenizer
+    changed = tokenizer.with_bos(encoded, ctx.options.bos)
+    cut = len(encoded.ids) - len(changed.ids)
+    may_be_tag = not ctx.options.bos and cut and (is_chat or encoded.ids[0] in changed.ids)
+    if may_be_tag and ctx.once(("BOS opens turns",), bos_opens_turns, tokenizer):
+        return Encoded(encoded.ids[cut - 1 :], encoded.offsets[cut - 1 :])
+    return changed
 
 
 def _check_length(ctx: Context, texts: list[str], name: str) -> None:
@@ -80,27 +103,32 @@ def _check_length(ctx: Context, texts: list[str], name: str) -> None:
     limits.spend(200 * len(texts) + sum(map(len, texts)) * _TOKEN_BYTES // 4)
 
 
-def _prompt_cell(cell: Any) -> str | list[dict[str, Any]]:
-    if not isinstance(cell, list):
-        text = as_text(cell)
-        text.encode()  # half of a surrogate pair is not text
-        return text
+def _prompt_cell(cell: object) -> str | Conversation:
+    if isinstance(cell, list):
+        return as_conversation(cell)
+    text = as_text(cell)
+    text.encode()  # half of a surrogate pair is not text
+    return text
+
+
+def as_conversation(cell: list[Message]) -> Conversation:
+    """Raises ValueError unless each item is a message."""
     for message in cell:
         if not isinstance(message, dict) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
             raise ValueError(message)
-    return cell
+    return cell if isinstance(cell, Conversation) else Conversation(cell)
 
 
-def _from_ids(ctx: Context, cells: tuple[Any, ...]) -> tuple[list[str], list[Encoded]]:
+def remedy_for_prompts(column: Column) -> str:
+    if not column.path and all(isinstance(cell, dict) and "role" in cell for cell in column.cells):
+        return "Each item of a list is a row, so put a conversation in a list of its own: `[[named(role=…), …]]`."
+    return 'A prompt is text, or a list of {"role", "content"} messages. Pick from a list with `[0]`.'
+
+
+def _from_ids(ctx: Context, cells: tuple[tuple[int, ...] | None, ...]) -> tuple[list[str], list[Encoded]]:
     limits.spend(sum(300 + _TOKEN_BYTES * len(cell or ()) for cell in cells))
-    texts, encoded = [], []
-    for cell in cells:
-        pieces = [ctx.tokenizer.piece(token) for token in cell or ()]
-        ends = list(itertools.accumulate(map(len, pieces)))
-        given = Encoded(cell or (), tuple(zip([0, *ends], ends)))
-        texts.append("".join(pieces))
-        encoded.append(ctx.tokenizer.with_bos(given, ctx.options.bos) if cell else given)
-    return texts, encoded
+    decoded = [ctx.tokenizer.from_ids(cell or ()) for cell in cells]
+    return [text for text, _ in decoded], [encoded for _, encoded in decoded]
 
 
 def check_fits(ctx: Context, ids: Ragged, name: str, generated: int = 0) -> None:

@@ -7,16 +7,19 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tracelang.compiler.inputs.tokenizer import Tokenizer
 from tracelang.errors import refusal
 from tracelang.grammar import limits
 
 _CONVERSATIONS_AT_ONCE = 64
+
+Message = dict[str, object]
+_Prompt = tuple[str, list[tuple[str, int, int]], str, str]
 
 
 class Turn(NamedTuple):
@@ -25,26 +28,64 @@ class Turn(NamedTuple):
     end: int
 
 
-def render_chats(
-    conversations: list[list[dict[str, Any]]], tokenizer: Tokenizer
-) -> Iterator[tuple[str, tuple[Turn, ...]]]:
-    """Each one's prompt, and where each turn's content is in it."""
-    if conversations and tokenizer.chat_template is None:
-        remedy = "Use an instruction-tuned checkpoint, or plain text."
-        raise refusal("bad_tokenizer", "This model's tokenizer has no chat template.", remedy)
-    limits.spend(sum(200 + 2 * len(message["content"]) for messages in conversations for message in messages))
+class Conversation(list[Message]):
+    """A cell that `chat` made. It carries how it is rendered, so that this goes wherever the cell does."""
+
+    def __init__(self, messages: Iterable[Message], is_open: bool = False, keywords: dict[str, object] | None = None):
+        super().__init__(messages)
+        self.is_open = is_open  # the model goes on with the last turn
+        self.keywords = keywords or {}
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the assistant has had the last word, and no new turn is begun."""
+        return self[-1]["role"] == "assistant" and not self.is_open and not self.keywords.get("add_generation_prompt")
+
+
+class Rendered(NamedTuple):
+    text: str
+    turns: tuple[Turn, ...]  # where each turn's content is
+    header: str  # the text after the last turn's content, if a reply is due
+    gap: str  # what more the template would write before that reply
+
+
+def render_chats(conversations: list[Conversation], tokenizer: Tokenizer) -> Iterator[Rendered]:
+    limits.spend(sum(200 + 2 * len(str(message["content"])) for messages in conversations for message in messages))
     for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
         some = conversations[start : start + _CONVERSATIONS_AT_ONCE]
-        reply = _WORKER.ask(tokenizer.chat_template, tokenizer.special_tokens, some)
-        if "failed" in reply:
-            remedy = "Give the conversation the roles, and the order of turns, that this model expects."
-            raise refusal("bad_tokenizer", f"The chat template failed: {reply['failed']}", remedy)
-        if "exceeded" in reply:
-            remedy = "Mend the checkpoint's template, or write the prompts as plain text."
-            raise refusal("limit_exceeded", f"The chat template {reply['exceeded']}.", remedy)
-        for text, turns in reply["rendered"]:
+        plain = [(tokenizer.special_tokens | each.keywords, list(each), each.is_open) for each in some]
+        for text, turns, header, gap in cast(list[_Prompt], _ask(tokenizer, "prompts", plain)):
             limits.spend(len(text))
-            yield text, tuple(Turn(*turn) for turn in turns)
+            yield Rendered(text, tuple(Turn(*turn) for turn in turns), header, gap)
+
+
+def template_variables(tokenizer: Tokenizer) -> list[str]:
+    return cast(list[str], _ask(tokenizer, "variables"))
+
+
+def bos_opens_turns(tokenizer: Tokenizer) -> bool:
+    """Whether the BOS token is also the template's tag for the start of a turn, as SmolLM2's `<|im_start|>` is."""
+    bos = tokenizer.special_tokens.get("bos_token")
+    if tokenizer.chat_template is None or bos in (None, tokenizer.special_tokens.get("eos_token")):
+        return False
+    return str(bos) in cast(str, _ask(tokenizer, "between turns", tokenizer.special_tokens))
+
+
+def _ask(tokenizer: Tokenizer, question: str, *arguments: object) -> object:
+    if tokenizer.chat_template is None:
+        remedy = "Use an instruction-tuned checkpoint, or plain text."
+        raise refusal("bad_tokenizer", "This model's tokenizer has no chat template.", remedy)
+    reply = _WORKER.ask(question, tokenizer.chat_template, *arguments)
+    if "failed" in reply:
+        remedy = "Give the conversation the roles, and the order of turns, that this model expects."
+        raise refusal("bad_tokenizer", f"The chat template failed: {reply['failed']}", remedy)
+    if "not continued" in reply:
+        message = "The chat template drops or rewrites the last assistant turn, so that turn cannot be left open."
+        raise refusal("bad_tokenizer", message, "Change the prefill, or write the whole prompt as plain text.")
+    if "exceeded" in reply:
+        remedy = "Mend the checkpoint's template, or write the prompts as plain text."
+        raise refusal("limit_exceeded", f"The chat template {reply['exceeded']}.", remedy)
+    return reply["answer"]
 
 
 class _Worker:

@@ -9,46 +9,103 @@ import json
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.sandbox
 
 # Some templates print today's date. A fixed one keeps a document's results the same tomorrow.
 _TODAY = datetime.datetime(2024, 7, 26)
-_MARK = "\ue000"
+_MARK, _REPLY, _CUT = "\ue000", "\ue001", "\ue002"
 _MEMORY = 1 << 30
 _SECONDS, _SECONDS_PER_MESSAGE = 3.0, 0.002  # of processor time, for one request
 _MOST_ADDED = 1_000_000  # characters, beyond ten times those of the messages
 
-Messages = list[dict[str, Any]]
+Messages = list[dict[str, object]]
+Variables = dict[str, object]
 
 
-def _with_turns(source: str, variables: dict[str, Any], messages: Messages) -> tuple[str, list[tuple[str, int, int]]]:
-    """The prompt, and where each turn's content is in it. A turn that the template changes is left empty."""
+class _NotContinued(Exception):
+    pass
 
-    def render(own: Messages) -> str:
-        is_open = own[-1]["role"] != "assistant"
-        return _template(source).render(
-            messages=own, add_generation_prompt=is_open, tools=None, documents=None, **variables
-        )
 
-    text = render(messages)
-    if len(text) > _MOST_ADDED + 10 * len(repr(messages)):
+def _render(source: str, variables: Variables, messages: Messages) -> str:
+    defaults = {"add_generation_prompt": messages[-1]["role"] != "assistant", "tools": None, "documents": None}
+    return _template(source).render(defaults | variables | {"messages": list(map(_with_reasoning, messages))})
+
+
+def _with_reasoning(message: dict[str, object]) -> dict[str, object]:
+    """A turn's reasoning goes by three names, and transformers gives it to a template under the first two."""
+    for name in ("reasoning_content", "thinking", "reasoning"):
+        if message.get(name) is not None:
+            return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
+    return message
+
+
+def _render_open(source: str, variables: Variables, messages: Messages) -> str:
+    """Up to the end of the last message's content, as with `continue_final_message` in transformers."""
+    content = str(messages[-1]["content"])
+    whole = _render(source, variables, [*messages[:-1], messages[-1] | {"content": f"{content}{_CUT} "}])
+    before, found, after = whole.rpartition(_CUT)
+    if not found or content.strip() not in before:
+        raise _NotContinued
+    is_trimmed = not after.startswith(" ") and content.strip()  # with no content, the spaces are the template's own
+    return before.rstrip() if is_trimmed else before
+
+
+def _prompt(source: str, variables: Variables, messages: Messages, is_open: bool) -> tuple[object, ...]:
+    """The text; where each turn's content is in it, or nothing if the template changes it; the text after the
+    last content; and what more the template would write before a reply.
+    """
+    render = _render_open if is_open else _render
+    text = render(source, variables, messages)
+    if len(text) > _MOST_ADDED + 10 * len(repr((messages, variables))):
         raise MemoryError
-    turns = []
+    turns, after = [], ""
     for index, message in enumerate(messages):
         # Searching for the content could find it in another turn, so swap it for a mark and see what moves.
         marked = [*messages[:index], message | {"content": _MARK}, *messages[index + 1 :]]
-        before, found, after = render(marked).partition(_MARK)
+        before, found, after = render(source, variables, marked).partition(_MARK)
         start, end = len(before), len(text) - len(after)
         whole = found and text.startswith(before) and text.endswith(after)
-        turns.append((message["role"], start, end if whole and text[start:end] in message["content"] else start))
+        turns.append((message["role"], start, end if whole and text[start:end] in str(message["content"]) else start))
     text.encode()  # half of a surrogate pair is not text
-    return text, turns
+    if is_open or not variables.get("add_generation_prompt", messages[-1]["role"] != "assistant"):
+        return text, turns, "", ""
+    between = _before_reply(source, variables, messages)
+    return text, turns, after, between[len(after) :] if between.startswith(after) else ""
+
+
+def _before_reply(source: str, variables: Variables, messages: Messages) -> str:
+    """What the template writes from the end of the last message to the start of a reply, if it takes one."""
+    answered: Messages = [*messages[:-1], messages[-1] | {"content": _MARK}, {"role": "assistant", "content": _REPLY}]
+    try:
+        text = _render(source, variables | {"add_generation_prompt": False}, answered)
+    except MemoryError:
+        raise
+    except Exception:  # the conversation that was asked for is not at fault
+        return ""
+    _, found, between = text.rpartition(_REPLY)[0].rpartition(_MARK)
+    return between if found else ""
+
+
+def _prompts(source: str, conversations: list[tuple[Variables, Messages, bool]]) -> object:
+    _allow(sum((len(messages) + 1) ** 2 for _, messages, _ in conversations))
+    return [_prompt(source, *each) for each in conversations]
+
+
+def _variables(source: str) -> object:
+    """The names that the template reads from outside."""
+    return sorted(jinja2.meta.find_undeclared_variables(_template(source).environment.parse(source)))
+
+
+def _between_turns(source: str, variables: Variables) -> object:
+    return _before_reply(source, variables, [{"role": "user"}])
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -79,12 +136,24 @@ def _template(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _reply(source: str, variables: dict[str, Any], conversations: list[Messages]) -> str:
+def _allow(messages: int) -> None:
     if sys.platform != "win32":  # the signal's default action ends the process, even inside one long call
-        rendered = sum(len(messages) * (len(messages) + 1) for messages in conversations)
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_MESSAGE * rendered)
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS + _SECONDS_PER_MESSAGE * messages)
+
+
+_QUESTIONS: dict[str, Callable[..., object]] = {
+    "prompts": _prompts,
+    "variables": _variables,
+    "between turns": _between_turns,
+}
+
+
+def _reply(question: str, *arguments: object) -> str:
+    _allow(0)
     try:
-        return json.dumps({"rendered": [_with_turns(source, variables, messages) for messages in conversations]})
+        return json.dumps({"answer": _QUESTIONS[question](*arguments)})
+    except _NotContinued:
+        return json.dumps({"not continued": True})
     except MemoryError:
         return json.dumps({"exceeded": "makes too much text"})
     except Exception as error:  # a template is a program, and can fail in any way
