@@ -1,17 +1,29 @@
 """Runs that go on past the prompt, by generating or with a forced answer, and the positions that only they decide."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from tracelang.compiler.frontend import positions
+from tracelang.compiler.frontend.boundaries import warn_of_boundary, warn_of_closed_turn
 from tracelang.compiler.frontend.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.prompts import check_fits, repeated
 from tracelang.compiler.frontend.shapes import common_rows
-from tracelang.compiler.frontend.spelling import spelled, warn_of_boundary
+from tracelang.compiler.frontend.spelling import gets_space, spelled
 from tracelang.compiler.frontend.values import Column, Position, as_seed, at_least, is_number, wrong_type
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Anchor, Dim, Pending, Prompts, Ragged, TensorType, merge_missing, row_dim
+from tracelang.compiler.ir.types import (
+    Anchor,
+    Dim,
+    Ending,
+    Pending,
+    Prompts,
+    Ragged,
+    TensorType,
+    merge_missing,
+    row_dim,
+)
 from tracelang.compiler.program import Generation
 from tracelang.errors import name_rows, refusal
 
@@ -24,22 +36,19 @@ def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:
 def _answered(ctx: Context, prompts: Prompts, column: Column) -> Prompts:
     rows = common_rows(prompts.rows, column.table.rows)
     prompts = prompts if rows is None or rows is prompts.rows else repeated(ctx, prompts, rows)
-    exact = column.exact or prompts.is_chat
-
-    def tokens(cell: Any) -> tuple[int, ...] | None:
-        if column.kind == "ids":
-            return tuple(cell)
-        return ctx.tokenizer.encode_continuation(spelled(as_text(cell), exact) or "") or None
-
-    found = convert(column, tokens, "answers", "Give each row some text.")
-    found *= len(prompts.rows) // len(found)
+    encode = cache(ctx.tokenizer.encode_continuation)
+    read = convert(column, tuple if column.kind == "ids" else as_text, "answers", "Give each row some text.")
+    found = tuple(
+        (encode(spelled(cell, not gets_space(column, ending)) or "") or None) if isinstance(cell, str) else cell
+        for cell, ending in zip(read * (len(prompts.rows) // len(read)), prompts.endings)
+    )
     missing = merge_missing(prompts.missing, missing_rows(column.table, found))
     left_out = dict(missing)
-    answers = Ragged(() if row in left_out else answer for row, answer in enumerate(found))
+    answers = Ragged(() if row in left_out or answer is None else answer for row, answer in enumerate(found))
     ids = Ragged(prompt + answer if answer else () for prompt, answer in zip(prompts.ids, answers))
     check_fits(ctx, ids, column.name)
-    if column.kind != "ids":
-        warn_of_boundary(ctx, column, Anchor(Ragged((len(row) - 1,) for row in prompts.ids), prompts))
+    last = Anchor(Ragged((len(row) - 1,) for row in prompts.ids), prompts)
+    warn_of_boundary(ctx, column, last, Ending(spaced=False not in prompts.spacings))
     first = next((answer for answer in answers if answer), ())
     ctx.notes.answers.setdefault(column.name, "|".join(map(ctx.tokenizer.piece, first)))
     return replace(prompts, ids=ids, missing=missing, answers=answers)
@@ -68,6 +77,7 @@ def generating(ctx: Context, prompts: Prompts, generation: Generation) -> Prompt
             where = f" on {name_rows(crossing)}" if crossing else ""
             message = f"Generating{where} would change this model's earlier tokens: {cause}."
             raise refusal("unsupported", message, "Generate fewer tokens, or use another model.", rows=crossing)
+        warn_of_closed_turn(ctx, prompts)
         return replace(
             prompts, generation=generation._replace(rows=prompts.rows.indices if generation.temperature else ())
         )

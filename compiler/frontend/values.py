@@ -37,6 +37,7 @@ class Column:
     exact: bool = False
     classes: tuple[Any, ...] = ()
     parts: tuple[Column, ...] = ()  # the fields that `+` joined to make it
+    spaced: bool = False  # answers that get a space after every chat template too, as in JSON documents
 
     @property
     def name(self) -> str:

@@ -13,7 +13,7 @@ from tracelang.compiler.frontend.shapes import broadcast, masked, without
 from tracelang.compiler.frontend.tensors import binary, featureless, retyped, with_features
 from tracelang.compiler.frontend.values import Column, Place, Reading, RunValue, at_least, is_list, require
 from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Dim, Ragged, TensorType, in_order, row_dim
+from tracelang.compiler.ir.types import Anchor, Dim, Ragged, TensorType, in_order, row_dim
 from tracelang.compiler.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
 from tracelang.errors import refusal
 
@@ -100,27 +100,26 @@ def rank(ctx: Context, l: Any, token: Any) -> Tensor:
 
 @builtin("Metrics")
 def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
-    """The total probability of a set of tokens: one list for every row, or a column of lists."""
+    """The total probability of a set of tokens: one list for every row, or a column of lists. An empty set gives 0."""
     logits, what = _logits(ctx, l), "The tokens of `prob_mass`"
     shared = is_list(tokens) and not any(map(is_list, tokens))
     column = answers.every_row(ctx, tokens, what) if shared else as_column(ctx, tokens, what)
     if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
-        column = replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)  # exact(["a", "b"])
+        column = ctx.once(  # exact(["a", "b"])
+            ("one set", tokens), lambda: replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)
+        )
     answers.check_width(ctx, column, logits.type)
-    chat = logits.type.chat
-    sets = ctx.once(
-        ("token sets", column if column.path else repr(column.cells), column.exact, chat),
-        lambda: _sets(ctx, column, chat),
-    )
+    anchor, spacings = logits.type.tokens, logits.type.spacings
+    sets = ctx.once(("token sets", column, anchor, spacings), lambda: _sets(ctx, column, anchor, spacings))
     return ctx.op(
         "metric", (logits, sets), _scored(logits.type, featureless(sets), "number", "prob_mass"), "prob_mass", ()
     )
 
 
-def _sets(ctx: Context, column: Column, chat: bool) -> Tensor:
+def _sets(ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool]) -> Tensor:
     """Each row's token ids along "feature", filled out with -1."""
-    rows, table = answers.token_sets(ctx, column, chat, several=True), column.table
-    size, missing = Ragged(row or () for row in rows).width, missing_rows(table, rows)
+    table, rows = answers.token_sets(ctx, column, anchor, spacings, several=True)
+    size, missing = Ragged(tuple(row or ()) for row in rows).width, missing_rows(table, rows)
     result = TensorType((row_dim(table.rows), Dim("feature", range(size))), table.rows, missing=missing, kind="integer")
     values = [token for row in rows for token in (*(row or ()), *[-1] * size)[:size]]
     states = [dict(missing).get(row, ELIGIBLE) for row in range(len(rows)) for _ in range(size)] if missing else []
