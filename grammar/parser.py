@@ -77,6 +77,8 @@ def _unexpected(tokens: Cut, error: Unexpected, file: str) -> TracelangError:
     found = "the end of the line" if token == "\n" else f"`{token}`"
     if token == "<-":
         remedy = "A write goes in the block after `run(…)`. To compare with a negative number, write `< -`."
+    elif token == "{" and "NUMBER" in expected and tokens.texts[error.at - 1 : error.at] not in ([], ["\n"], [";"]):
+        remedy = 'No value is written in braces. For fields, use `named`, as in `named(role="user", content="…")`.'
     elif token == "{":
         remedy = "A block of writes follows `run(…)`, with its `{` on the same line."
     elif "NAME" in expected and token.isidentifier() and "model" not in expected:

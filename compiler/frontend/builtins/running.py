@@ -38,7 +38,13 @@ def run(
     started = prompts if isinstance(prompts, RunValue) else plain_run(ctx, as_prompts(ctx, prompts, "What `run` takes"))
     if generate is not None or answer is not None:
         own = started.prompts
-        if own.generation or own.answers is not None or started.writes or None not in (generate, answer):
+        if (generate is not None or own.generation) and (answer is not None or own.answers is not None):
+            remedy = (
+                "Make two runs: one to generate, and one to score the answer. To generate after a given start, "
+                "join it to the prompts with `+`, or pass it to `chat` as `prefill`."
+            )
+            raise refusal("bad_call", "A run takes `generate=` or `answer=`, not both.", remedy)
+        if own.generation or own.answers is not None or started.writes:
             message = "A run takes one `generate=` or one `answer=`, before any writes."
             raise refusal("bad_call", message, "Give it to the innermost `run`, with the prompts.")
         if answer is None:
