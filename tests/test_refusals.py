@@ -93,6 +93,7 @@ DOCUMENTS = {
     "assumed_encoding": 'save x=data("legacy").a to "x.json"',
     "no_rows_match": 'save x=where(rows, rows.kind == "X").who to "x.json"',
     "large_table": 'sweep i in 0..1000\nsave x=sum(run(random_tokens(1, 60, 0)).input_ids, over="token") + i to "x.csv"',
+    "closed_turn": 'save x=run([[named(role="assistant", content="a")]], generate=1).text to "x.json"',
     "expect_failed": "sweep i in 0..3\nexpect number([1, 2]) * i < 3",
 }
 GOOD = 'save x=entropy(run("the cat")) to "x.json"'

@@ -231,16 +231,13 @@ def test_columns_of_numbers_are_not_treated_as_text(lab):
 def test_how_an_answer_is_spelt_follows_the_value(lab):
     got = lab.both("""
         k = run(chat(rows.clean)); r = run(rows.clean)
-        save a=token_logit(mean(k.logits @ -1), "yes"), b=mean(token_logit(k, exact("yes"))) to "x.json"
+        save a=token_logit(mean(k.logits @ -1), "yes"), b=mean(token_logit(k, exact(" yes"))) to "x.json"
         save c=token_logit(r, table(a=exact(["the"] * 4)).a), d=token_logit(r, "" + exact("the")), e=token_logit(r, exact("the")) to "y.json"
     """)
     close(got["a"], got["b"])
     close(got["c"], got["e"])
     close(got["d"], got["e"])
     assert got.column("n", "a") == [4]
-    assert lab.warnings('k = run(chat("a"))\nsave x=dot(k.ln_final, unembedding("yes")) to "x.json"') == [
-        "answer_boundary"
-    ]
 
 
 def test_the_same_labels_in_another_order_are_refused(lab):

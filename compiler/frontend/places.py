@@ -189,7 +189,13 @@ def _type_of(
 ) -> TensorType:
     tokens = Anchor(selection.tokens, prompts)
     return TensorType(
-        dims, prompts.rows, tokens, keys, selection.missing, SOME_KEYS if partly else frozenset(), chat=prompts.is_chat
+        dims,
+        prompts.rows,
+        tokens,
+        keys,
+        selection.missing,
+        SOME_KEYS if partly else frozenset(),
+        spacings=prompts.spacings,
     )
 
 

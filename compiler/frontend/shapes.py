@@ -59,7 +59,7 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
         missing,
         first.filters | second.filters,
         live=first.live | second.live,
-        chat=first.chat or second.chat,
+        spacings=first.spacings | second.spacings,
         stepwise=first.stepwise or second.stepwise,
         reduced_over=first.reduced_over or second.reduced_over,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 from tracelang.compiler.program import Generation, Label, Missing, later_steps
 
@@ -95,6 +95,15 @@ class Rows:
         return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, universal)
 
 
+class Ending(NamedTuple):
+    """How a prompt ends, for an answer that follows it. The defaults are those of plain text."""
+
+    spaced: bool = True  # an answer gets a space before it
+    templated: bool = False  # that space is the chat template's own
+    closed: bool = False  # the assistant's turn is over
+    skipped: str = ""  # what the chat template would write before a reply, other than one space
+
+
 @dataclass(frozen=True, eq=False)
 class Prompts:
     """A column, tokenized. A row that is missing has no tokens."""
@@ -105,6 +114,7 @@ class Prompts:
     texts: tuple[str, ...]
     offsets: tuple[tuple[tuple[int, int], ...], ...]
     turns: tuple[tuple[tuple[str, int, int], ...] | None, ...]  # role, start, end; None for plain text
+    endings: tuple[Ending, ...]
     column: Any  # where variables are looked up
     answers: Ragged | None = None  # a forced answer, which `ids` ends with
     generation: Generation | None = None
@@ -121,6 +131,11 @@ class Prompts:
     @cached_property
     def is_chat(self) -> bool:
         return any(turns is not None for turns in self.turns)
+
+    @cached_property
+    def spacings(self) -> frozenset[bool]:
+        """Whether an answer gets a space, over the rows that have a prompt."""
+        return frozenset(ending.spaced for ending, ids in zip(self.endings, self.ids) if ids)
 
 
 @record
@@ -179,7 +194,7 @@ class TensorType:
     categories: tuple[Label, ...] = ()
     metric: str | None = None  # the metric whose unit this has
     live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
-    chat: bool = False  # it comes from prompts that went through a chat template
+    spacings: frozenset[bool] = frozenset()  # whether an answer gets a space, after each prompt that it comes from
     stepwise: bool = False  # it needs `it` or `this` of a run that generates
     reduced_over: Any = None  # which rows a reduction took
 

@@ -9,9 +9,7 @@ from tracelang.compiler.frontend.builtins import BUILTINS
 from tracelang.compiler.frontend.builtins.data import exact
 from tracelang.compiler.frontend.builtins.head import unembed
 from tracelang.compiler.frontend.builtins.running import run
-from tracelang.compiler.frontend.columns import convert
 from tracelang.compiler.frontend.evaluator import AlreadyReported
-from tracelang.compiler.frontend.spelling import spelled
 from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table
 from tracelang.compiler.ir.nodes import Tensor
 from tracelang.compiler.ir.stencil import Stencil
@@ -190,12 +188,7 @@ class Experiment:
         prompts = logits.type.anchor("token").prompts
         if prompts is None or not prompts.is_chat:
             return column
-
-        def with_spaces() -> Column:  # after a chat template, the front end would take answers as typed
-            remedy = "Give one word in each cell."
-            return replace(column, cells=convert(column, lambda cell: spelled(cell, False), "answers", remedy))
-
-        return self._ctx.once(("space prefixed", column), with_spaces)
+        return self._ctx.once(("space prefixed", column), lambda: replace(column, spaced=True))
 
     def generated_names(self) -> list[str]:
         own = self.intervention

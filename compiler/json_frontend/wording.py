@@ -6,13 +6,14 @@ import re
 _SPEAKS_TL = re.compile(r"`[^`]*(\w\(|\w=|@|<-| via |\.mask)[^`]*`|`(encode|where|take|mean)`")
 
 _REMEDIES = {
-    "answer_boundary": 'Remove the space from the prompt, or give the metric `"token_form": "exact"`.',
+    "answer_boundary": 'Give the metric `"token_form": "exact"`, or remove any space that ends the prompt.',
     "assumed_encoding": "Save the file as UTF-8.",
     "bad_checkpoint": "Name a `revision` that has them, or save the model to a folder with `save_pretrained`.",
     "bad_position": "Add a column of that name to the table.",
     "bad_save": "End this `file_path` with `.safetensors`.",
     "bad_table": "Save the file as UTF-8.",
     "bad_tokenizer": "Leave `bos` out of `model`.",
+    "closed_turn": "End each conversation with a user's turn, or use `prefill` in a `.tl` document.",
     "different_rows": "If that is not meant, fill the empty cells, or remove those rows from the table.",
     "large_table": "Save it as `.parquet`, which compresses them, or as `.safetensors`.",
     "needs_eager": "Remove `attn_implementation` from `model`.",

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.colors import to_hex
 
+from tracelang.compiler.locating import text_and_offsets
 from tracelang.compiler.manifest import Positions, Series
 from tracelang.compiler.program import ABSENT, ELIGIBLE, REASONS
 from tracelang.runtime.saves.drawing import Colours, ink_on
 from tracelang.runtime.saves.grids import positions_of
 from tracelang.runtime.saves.results import Finished, axis_labels, of_row
-
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Token(NamedTuple):
@@ -71,14 +70,6 @@ def _texts(positions: Positions, row: int | None, decode: Callable[[Sequence[int
 
 def _pieces(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[str]:
     """A character whose bytes lie in several tokens is shown in the last of them."""
-    pieces: list[str] = []
-    while len(pieces) < len(ids):
-        start = len(pieces)
-        texts = (
-            decode(ids[start : start + count]) for count in range(1, min(2 * _LONGEST_CHARACTER, len(ids) - start) + 1)
-        )
-        before, text = next(
-            ((at, each) for at, each in enumerate(texts) if "\ufffd" not in each), (0, decode(ids[start : start + 1]))
-        )
-        pieces += [""] * before + [text]
-    return pieces
+    text, offsets = text_and_offsets(ids, decode)
+    starts = [start for start, _ in offsets]
+    return [text[start:end] for start, end in zip(starts, [*starts[1:], len(text)])]

@@ -1,6 +1,7 @@
 """The built-ins of the language. Importing a module declares its own."""
 
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
+    conversations,
     data,
     featurizing,
     files,

@@ -152,21 +152,6 @@ def classes(ctx: Context, column: Any) -> Column:
 
 
 @builtin("Data")
-def chat(ctx: Context, column: Any, *, system: Any = None) -> Column:
-    """Each text as a user's turn in a conversation, which runs through the model's chat template."""
-    opening = [] if system is None else [{"role": "system", "content": require(system, str, "`system`")}]
-
-    def turns(cell: Any) -> list[Any]:
-        return opening + (cell if isinstance(cell, list) else [{"role": "user", "content": as_text(cell)}])
-
-    def make(source: Column) -> Column:
-        limits.spend(300 * len(source.cells))
-        return replace(source, cells=convert(source, turns, "text", "Give text."))
-
-    return _derived(ctx, "chat", column, make, system)
-
-
-@builtin("Data")
 def ids(ctx: Context, column: Any) -> Column:
     """Prompts as token ids: lists of integers, or text tokenized with no special tokens. `+` joins them."""
 

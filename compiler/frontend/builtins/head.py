@@ -106,7 +106,7 @@ def unembedding(ctx: Context, token: Any) -> Tensor:
         typed
         and not getattr(token, "exact", False)
         and not is_measured(token)
-        and any(p.is_chat for p in ctx.notes.run_prompts.values())
+        and any(False in p.spacings for p in ctx.notes.run_prompts.values())
     ):
         message = "`unembedding` puts a space before its token, and a metric on this document's chat prompts does not."
         ctx.warn(warning("answer_boundary", message, "Wrap the token in `exact(…)`, with the space if you mean it."))
