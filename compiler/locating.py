@@ -161,7 +161,11 @@ def _occurrences(text: str, needle: str) -> list[tuple[int, int]]:
 
 
 def _joined(text: str, edge: int) -> bool:
+    """A mark counts as the character that it is on, so the variation selector of an emoji joins nothing to it."""
+    before = edge - 1
+    while before > 0 and unicodedata.category(text[before])[0] == "M":
+        before -= 1
     return 0 < edge < len(text) and all(
         unicodedata.category(character)[0] in "LNM" and not unicodedata.name(character, "").startswith(_UNSPACED)
-        for character in text[edge - 1 : edge + 1]
+        for character in (text[before], text[edge])
     )

@@ -22,6 +22,13 @@ DOUBTFUL = [
     ("a well-", "known"),
     ("def get_", "name"),
     ("/usr/", "bin"),
+    ("1,2,3,", "4"),
+    ("see http://", "www"),
+    ("c'est l'", "eau"),
+    ("the tag #", "love"),
+    ("Answer: <b>", "Yes"),
+    ("he paused—", "and"),
+    ("it is **", "Yes"),
     ("日本の首都は", "東京"),
     ("答案：", "A"),
     ("ภาษา", "ไทย"),
@@ -52,6 +59,11 @@ ORDINARY = [
     ("in Chinese:", "猫"),
     ("한국의 수도는", "서울"),
     ("un café", "noir"),
+    ("er sagte „Hallo“", "und"),
+    ("it is **so**", "and"),
+    ("in C#", "it"),
+    ("<b>so</b>", "and"),
+    ("he paused —", "and"),
 ]
 
 
@@ -96,6 +108,30 @@ def test_a_number_that_goes_on(lab):
     """)
     found = compile_document(path).checked.warnings
     assert [(each.code, each.span.line) for each in found] == [("answer_boundary", 2), ("answer_boundary", 3)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "position", "answer", "warns"),
+    [
+        ("chat(q)", "generated[0]", '"Paris"', False),
+        ("chat(q)", "generated[5]", '"Paris"', True),
+        ("chat(q)", "generated[-1]", '"Paris"', True),
+        ("chat(q)", "generated[5]", '" Paris"', False),
+        ("chat(q)", "generated[5]", 'exact("Paris")', False),
+        ("chat(q)", 'segment("user")[-1]', '"Paris"', True),
+        ('chat(q, prefill="It is")', "-1", '"Paris"', False),
+        ('chat(q, prefill="It is")', '(segment("assistant")[0] - 1)', '"Paris"', True),
+        ("q", "generated[5]", '"Paris"', False),
+    ],
+)
+def test_a_position_inside_a_chat_has_no_rule_of_its_own(lab, prompt, position, answer, warns):
+    (lab.folder / "doc.tl").write_text(f"""model "HuggingFaceTB/SmolLM2-135M-Instruct"
+        q = "The capital of France is"
+        save p=token_prob(run({prompt}, generate=8).logits @ {position}, {answer}) to "p.json"
+    """)
+    assert [each.code for each in compile_document(lab.folder / "doc.tl").checked.warnings] == [
+        "answer_boundary"
+    ] * warns
 
 
 def test_an_empty_set_has_no_probability(lab):

@@ -161,6 +161,7 @@ def test_going_on_after_a_closed_turn_warns(templated, expression, warns):
     [
         ('chat("a", enable_thinkng=false)', "bad_call", "`enable_thinking`"),
         ('chat("a", prefil="b")', "bad_call", "`prefill`"),
+        ('chat("a", enable_thinking="false")', "wrong_type", "without quotes"),
         ('chat("a", m=1)', "bad_call", "never reads"),
         ('chat("a", ctx=1)', "bad_call", "never reads"),
         ('chat("a", messages=[])', "bad_call", "first argument"),

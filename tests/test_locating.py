@@ -162,3 +162,8 @@ def test_the_name_of_a_stop_token_is_not_generated_text(lab):
         + 'save part=said.input_ids @ text("s", within=generated)[0], whole=said.input_ids @ text("</s>", within=generated)[0] to "x.json"'
     )
     assert got.column("reason") == ["alignment_missing", ""]
+
+
+@pytest.mark.parametrize(("text", "found"), [("I ❤️you", True), ("cafe\u0301you", False), ("I 😀you", True)])
+def test_a_mark_joins_a_word_only_if_its_own_character_would(text, found):
+    assert bool(matches_of(text, [(at, at + 1) for at in range(len(text))], "you")) == found

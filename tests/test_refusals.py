@@ -94,6 +94,7 @@ DOCUMENTS = {
     "no_rows_match": 'save x=where(rows, rows.kind == "X").who to "x.json"',
     "large_table": 'sweep i in 0..1000\nsave x=sum(run(random_tokens(1, 60, 0)).input_ids, over="token") + i to "x.csv"',
     "closed_turn": 'save x=run([[named(role="assistant", content="a")]], generate=1).text to "x.json"',
+    "filtered_rows_taken": 'save x=take(where(rows, rows.kind == "y"), 2).who to "x.json"',
     "expect_failed": "sweep i in 0..3\nexpect number([1, 2]) * i < 3",
 }
 GOOD = 'save x=entropy(run("the cat")) to "x.json"'
@@ -180,6 +181,7 @@ SURROUNDINGS = {
     "unsupported_model": lambda lab, _: edit_json(lab.folder / "model/config.json", model_type="bert"),
     "bad_checkpoint": lambda lab, _: (lab.folder / "model/model.safetensors").unlink(),
     "bad_checkpoint partial": without_a_weight,
+    "bad_checkpoint sizes": lambda lab, _: edit_json(lab.folder / "model/config.json", n_inner=40),
     "model_not_found revision": hub_says(hub_error(huggingface_hub.errors.RevisionNotFoundError)),
     "model_unavailable disk": hub_says(OSError(28, "No space left on device", "blob")),
     "out_of_memory host": raising("tracelang.compiler.checked.emit", MemoryError()),

@@ -168,6 +168,7 @@ def test_data_that_only_looks_like_that_is_kept(tmp_path, text, last):
         ("t.tsv", 'p\ta\n"I am\tAnn\nthe sky\tblue\nshe said "\tyes\nthe cat\tsat\n', "lines 2 to 4 could be rows"),
         ("t.tsv", 'Title\t\r\n\r\np\ta\r\nb\t"c\r\nd\te"\r\n', "lines 4 to 5 could be rows"),
         ("t.csv", 'p\ta\t\nb\t"c\nd\te"\n', "lines 2 to 3 could be rows"),
+        ("t.tsv", 'p\ta\tn\n"I go\tx\nb\ty\tn\nhi"\tz\tn\n', "lines 2 to 4 could be rows"),
         ("t.tsv", 'prompt\n"I am\nthe sky\nshe said "\n', "lines 2 to 4 could be rows"),
         ("t.csv", "```csv\n" + HEADER + BODY + "```\n", "code fence"),
         ("t.csv", HEADER + "a\0,b,1\n", "line 2 has a NUL"),
@@ -376,3 +377,8 @@ def test_the_editor_reads_a_table_in_the_encoding_that_is_named_now(tmp_path):
         ("Ïàðèæ", True),
         ("Париж", False),
     ]
+
+
+def test_indented_code_in_a_tsv_cell_is_one_row(tmp_path):
+    (tmp_path / "t.tsv").write_text('answer\tprompt\nx\t"def f():\n\treturn"\ny\tpass\n')
+    assert [row["prompt"] for row in read_table(tmp_path / "t.tsv").records] == ["def f():\n\treturn", "pass"]

@@ -122,3 +122,8 @@ def test_reading_a_pattern_does_not_put_the_scores_in_half_precision(lab, dtype,
         assert got["p"].equal(expected)
         close(got["a"].sum(-1), torch.ones(1, 4), 1e-2)
     assert oracle.logits(model, tokenizer(PROMPT).input_ids).isnan().any() == (dtype == "fp16")
+
+
+def test_a_config_that_transformers_cannot_run_is_refused(lab, cli):
+    folder = copied(lab.on("mistral"), layer_types=["full_attention"] * 3, sliding_window=None)
+    assert [run(lab, cli, folder, *flags)["code"] for flags in ([], ["--no-optimize"])] == ["bad_checkpoint"] * 2

@@ -261,6 +261,7 @@ WARNINGS: dict[str, tuple[str, str]] = {
     "closed_turn": ("An answer or generation follows an assistant turn that is closed.", "Pass `prefill` to `chat`."),
     "assumed_encoding": ("A file is not Unicode, and was read as Windows-1252.", "Name its `encoding`."),
     "no_rows_match": ("A condition that the compiler evaluates keeps no row.", "Check its spelling and case."),
+    "filtered_rows_taken": ("`take` chose rows that a `where` had left out.", "Filter the file, or use a split."),
     "large_table": ("Most of a large table is its `positions` and `tokens`.", "Leave them out."),
     "incomplete_checkpoint": ("The download cache lacks a file of the model, and the hub cannot be reached.",
                               "Validate the document once while it can."),

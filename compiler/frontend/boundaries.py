@@ -14,13 +14,21 @@ from tracelang.errors import name_rows, warning
 _TAIL = 80  # how many of a prompt's last characters are looked at
 _TYPE_IT = "Wrap the answers in `exact(…)`, with the space if you mean it."
 _WHITE_SPACE = "the prompt ends in white space"
+_WITHIN_TEXT = "it is read in the middle of a text, where a word usually follows a space"
 
 # Korean is not among them, since it has spaces between words.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC", "FULLWIDTH")
-_OPENING = re.compile(r"""([(\[{“‘„¿¡]|(^|[\s(\[{=:,])(["'`]|[@<])|[^\W_][-_/\\@])$""")
+_OPENING = re.compile(
+    r"""( [(\[{„¿¡] | <\w+> | ://
+        | (^|[\s(\[{=:,]) (["'`“‘@<\#] | \*\*)  # these close, or stand alone, elsewhere
+        | [^\W_] [-_/\\@—]
+        | \b([cdjlmnt]|qu) ['’]  # French
+        )$""",
+    re.VERBOSE,
+)
 _IN_NUMBER = re.compile(r"\d\.?$")
 _COUNTING = re.compile(r"\b\d+ \d+ \d+$")
-_BEFORE_NUMBER = re.compile(r"(\d[-+*/×^=]|(^|\D)[$€£¥₹]|\b\d\d?:)$")
+_BEFORE_NUMBER = re.compile(r"(\d[-+*/×^=]|(^|\D)[$€£¥₹]|\b\d\d?:|\d,\d+,)$")
 _CLINGING = re.compile(r"[.,;:!?%)\]}”…。、，！？]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b|n['’]t\b|[^\S ]")
 
 
@@ -62,7 +70,13 @@ def warn_of_boundary(ctx: Context, column: Column, anchor: Anchor | None, ending
     for is_spaced, found in doubts.items():
         if found:
             causes = list(dict.fromkeys(found.values()))
-            how = "with a space before it" if is_spaced else "right after the prompt"
+            how = (
+                "with a space before it"
+                if is_spaced
+                else "as typed"
+                if _WITHIN_TEXT in causes
+                else "right after the prompt"
+            )
             message = f"The answer is scored {how}, but on {name_rows(found)} {', or '.join(causes[:3])}."
             ctx.warn(warning("answer_boundary", message, _remedy(is_spaced, causes), rows=list(found)))
 
@@ -73,6 +87,8 @@ def warn_of_mixed_rules(ctx: Context) -> None:
 
 
 def _remedy(is_spaced: bool, causes: list[str]) -> str:
+    if _WITHIN_TEXT in causes:
+        return "Type a space before the answer, or confirm it with `exact(…)`."
     if not is_spaced:
         return "Begin the reply with `prefill=` or the template's own keyword in `chat`, or confirm it with `exact(…)`."
     return (
@@ -107,6 +123,19 @@ def _doubts(ctx: Context, start: str, is_spaced: bool, anchor: Anchor | None, ro
         end, text = prompts.offsets[row][scored[0]][1], prompts.texts[row]
         if start == "digit" and text[max(0, end - 1) : end + 1].isdigit():
             yield "that position ends in a digit that the answer may continue"
+        if start != "space" and text[max(0, end - 1) : end].isspace():
+            yield "that position ends in white space"
+    if not is_spaced and start == "word" and _is_within_text(anchor, prompts, row):
+        yield _WITHIN_TEXT
+
+
+def _is_within_text(anchor: Anchor, prompts: Prompts, row: int) -> bool:
+    """Whether some position is neither the prompt's last token nor, like a turn's header, the end of a line."""
+    offsets, text = prompts.offsets[row], prompts.texts[row]
+    if anchor.pending is not None and not anchor.pending.settled:
+        return True
+    others = (at for at in anchor.positions.of_row(row) if at != len(offsets) - 1)
+    return any(at >= len(offsets) or not text[: offsets[at][1]].endswith("\n") for at in others)
 
 
 def _after_header(tail: str, ending: Ending) -> Iterator[str]:

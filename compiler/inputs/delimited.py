@@ -81,10 +81,11 @@ def _check_no_merged_rows(text: str, lines: list[Line]) -> None:
     """Two quotes that are only text would join the rows from one to the other into a cell, with no sign of a fault."""
     breaks = ((last, sum(len(_BREAK.findall(cell)) for cell in cells)) for last, cells in lines)
     spans = [(last - count, last) for last, count in breaks if count]
-    widths = [line[0].count("\t") + 1 for line in _LINE.finditer(text)] if spans else []
     named = reach(lines[0][1])
+    # A line that starts with a tab is more likely indented text than a row.
+    could_be_row = [line[0].count("\t") + 1 >= named and line[0][0] != "\t" for line in _LINE.finditer(text) if spans]
     for first, last in spans:
-        if min(widths[first - 1], widths[last - 1]) >= named:
+        if sum(could_be_row[first - 1 : last]) > 1:
             raise ValueError(
                 f"lines {first} to {last} could be rows of their own, or one row with a quoted cell. If the quotes are "
                 'text, double them ("") and put their cells in quotes; if not, save it as comma-separated CSV or JSON'

@@ -46,6 +46,7 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
             local_files_only=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
         )
     except Exception as error:  # a damaged checkpoint can fail in any way
         if is_out_of_memory(error):
@@ -58,6 +59,10 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
         raise _damaged(key, cause) from error
     if report["missing_keys"]:  # transformers would fill these with random numbers
         raise _damaged(key, f"it lacks {listing(sorted(report['missing_keys']), 3)}.")
+    if report["mismatched_keys"]:
+        name, stored, described = min(report["mismatched_keys"])
+        message = f"In `{key}`, `{name}` has the shape {tuple(stored)}, and the config describes {tuple(described)}."
+        raise refusal("bad_checkpoint", message, "Use the config.json that was saved with these weights.")
     if unused := needed_but_unused(model, report["unexpected_keys"], folder):
         message = f"The model that the config of `{key}` describes would ignore its {listing(unused, 3)}."
         remedy = (

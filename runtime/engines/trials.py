@@ -4,6 +4,8 @@ The compiler knows a list of config fields, and transformers will always know mo
 refusal, not in a wrong number.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,6 +36,17 @@ def _differs(spec: ModelSpec, how: str, remedy: str) -> Refused:
     return refuse("unsupported_model", f"`{spec.key}` has a setting that Tracelang does not know: {how}.", remedy)
 
 
+@contextmanager
+def _own_pass(model: Any, spec: ModelSpec, attention: str | None) -> Iterator[None]:
+    """transformers checks some fields of a config only when the model is called."""
+    try:
+        with borrowed(model, attention), torch.no_grad():
+            yield
+    except ValueError as error:
+        message = f"transformers cannot run `{spec.key}`: {error}"
+        raise refuse("bad_checkpoint", message, "Mend its config.json, or use another checkpoint.") from error
+
+
 def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
     """Refuses unless, in a row of this length, each layer's own mask is the one that an optimized run builds.
 
@@ -50,7 +63,7 @@ def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
     transformers.AttentionMaskInterface.register(_MASKS, masks_of_long_row)
     engine = SiteEngine(model, FAMILIES[spec.family], False, str)
     inputs = {"input_ids": integers([[0]], engine.device), "use_cache": False}
-    with borrowed(model, _MASKS), torch.no_grad():
+    with _own_pass(model, spec, _MASKS):
         shown = engine.block_arguments(lambda: engine.trunk(**inputs))
     checked = set()
     for layer, ((args, options), window) in enumerate(zip(shown, spec.windows)):
@@ -67,7 +80,7 @@ def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
     """Refuses unless two short rows, run as a program would run them, give the logits of the model's own pass."""
     parts = Modules(model, FAMILIES[spec.family])
     ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % parts.vocabulary for at in range(_LENGTH)) for row in range(2))
-    with borrowed(model, "eager" if spec.eager else None), torch.no_grad():
+    with _own_pass(model, spec, "eager" if spec.eager else None):
         theirs = model(input_ids=integers(ids, parts.device), use_cache=False).logits[:, -1]
     ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
     # Where both overflow, they agree: a run warns of that by itself.

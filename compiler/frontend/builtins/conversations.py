@@ -48,6 +48,9 @@ def _keyword(ctx: Context, name: str, value: object) -> object:
         known = ["system", "prefill", *(each for each in read if each not in _REMEDIES)]
         message = f"`chat` has no argument `{name}`, and this model's chat template never reads it."
         raise refusal("bad_call", message, suggest(name, known, "Leave it out, or use a model whose template has it."))
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        message = f'`{name}` is the text "{value}", and a template takes any text as true.'
+        raise refusal("wrong_type", message, f"Write `{name}={value.lower()}`, without quotes.")
     return plain_cell(value, f"The keyword `{name}`")
 
 

@@ -14,7 +14,8 @@ from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, a
 from tracelang.compiler.inputs.tables import NAME_THE_ENCODING
 from tracelang.compiler.inputs.text import assumed_encoding
 from tracelang.compiler.ir.types import merge_missing, missing_among
-from tracelang.errors import refusal, suggest
+from tracelang.compiler.program import FILTERED
+from tracelang.errors import refusal, suggest, warning
 from tracelang.grammar import limits
 
 
@@ -76,7 +77,10 @@ def table(ctx: Context, **fields: Any) -> Table:
 
 @builtin("Data")
 def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column:
-    """The first `n` rows of a table, a column or a list, or with `seed`, a sample in the same order."""
+    """The first `n` rows of a table, a column or a list, or with `seed`, a sample in the same order.
+
+    Rows that a `where` left out are counted too, and stay ineligible.
+    """
     rows = as_column(ctx, rows, "What `take` takes") if is_list(rows) else rows
     source = rows.table if isinstance(rows, Column) else require(rows, Table, "What `take` takes")
     count = len(source.rows)
@@ -85,6 +89,12 @@ def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column
     limits.spend(visits=n if seed is None else 4 * count)
     chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
     taken = ctx.once(("take", source, chosen), lambda: _subset(ctx, source, chosen))
+    if left_out := sum(state == FILTERED for _, state in taken.missing):
+        message = (
+            f"`take` also counts the rows that a `where` left out, so only {n - left_out} of these {n} are eligible."
+        )
+        remedy = "To get a given number of matching rows, filter the file, or give it a `split` column."
+        ctx.warn(warning("filtered_rows_taken", message, remedy, eligible=n - left_out))
     if isinstance(rows, Column):
         return ctx.once(
             ("take", rows, chosen), lambda: replace(rows, table=taken, cells=tuple(rows.cells[r] for r in chosen))
