@@ -41,7 +41,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/tracelang fmt --check documents stdlib tracelang
 	rm -rf build/typed && mkdir -p build/typed/tracelang
-	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/api tracelang/cli tracelang/lsp grammar compiler runtime stdlib) build/typed/tracelang/
+	ln -s $(abspath $(wildcard tracelang/*.py) tracelang/api tracelang/cli tracelang/driver tracelang/lsp grammar models ir ops compiler runtime stdlib) build/typed/tracelang/
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \
 		--cache-dir ../mypy -p tracelang
 
@@ -79,7 +79,7 @@ build/peers/.installed: benchmarks/requirements.txt constraints.txt
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	$(BIN)/python -m compileall -q tracelang grammar compiler runtime
+	$(BIN)/python -m compileall -q tracelang grammar models ir ops compiler runtime
 	touch $@
 
 clean:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tracelang.grammar import limits
+from tracelang import limits
 
 CAP = 2 << 30
 MODEL = 'model "openai-community/gpt2"\n'

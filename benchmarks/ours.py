@@ -66,7 +66,7 @@ if __name__ == "__main__":
     with own_process(), tempfile.TemporaryDirectory() as scratch:
         from timing import timing
 
-        from tracelang import executors
+        from tracelang.driver import executors
         from tracelang.runtime.engines import kernels
 
         print(json.dumps(measure(sys.argv[1], sys.argv[2:], Path(scratch))))

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tracelang.compiler.ir.nodes import Fit, Node, Op, Tensor, Write, dependants, of_kind
-from tracelang.compiler.manifest import Manifest
 from tracelang.errors import Diagnostic, Span, warning
+from tracelang.ir.manifest import Manifest
+from tracelang.ir.nodes import Fit, Node, Op, Tensor, Write, dependants, of_kind
 
 
 def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnostic]:

@@ -3,18 +3,18 @@
 import inspect
 from pathlib import Path
 
+from tracelang import limits
 from tracelang.cli.make_vocab import vocab_text
 from tracelang.cli.questions import VOCAB_FILE
-from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.calls import signature_of
 from tracelang.errors import REFUSALS, WARNINGS
-from tracelang.grammar import limits
-from tracelang.grammar.json_schemas import schema_text
-from tracelang.grammar.json_vocabulary import SCHEMA_FILES
+from tracelang.grammar.json_format.schemas import schema_text
+from tracelang.grammar.json_format.vocabulary import SCHEMA_FILES
 from tracelang.grammar.make_tables import tables_text
 from tracelang.grammar.tables import TABLES_FILE
+from tracelang.models.components import COMPONENTS
 
 NOTICE = "<!-- Written by `make docs` from the source. Do not edit. -->"
 

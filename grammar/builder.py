@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from tracelang import limits
 from tracelang.errors import Span, refusal
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 from tracelang.grammar.cutting import Cut
 from tracelang.grammar.tables import Tree

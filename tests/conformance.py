@@ -4,10 +4,10 @@ import os
 
 from conftest import Measured, close
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.inputs.setting import Setting
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
+from tracelang.models.components import COMPONENTS
 
 # Left alone, nnsight would talk to the public service.
 os.environ["NDIF_HOST"] = "http://127.0.0.1:9"

@@ -13,10 +13,10 @@ import transformers
 
 from tracelang.cli.main import main
 from tracelang.cli.render import render_all
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.program import ELIGIBLE
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
+from tracelang.ir.program import ELIGIBLE
 from tracelang.runtime.engines.loading import load_model, resolve_device_map
 from tracelang.runtime.saves.results import assembled
 from tracelang.runtime.saves.tables import records

@@ -5,7 +5,7 @@ import json
 
 import torch
 
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
 
 ROWS = {"base": "rows", "counterfactual": "rows"}
 WHO = {"index": -1, "scope": {"variable": "who"}}

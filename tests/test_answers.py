@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from tracelang.compiler.inputs import ask_transformers
-from tracelang.compiler.inputs.checkpoints import Checkpoint
+from tracelang.compiler.inputs.checkpoints import ask_transformers
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 
 
 @pytest.mark.parametrize(

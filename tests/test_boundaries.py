@@ -6,7 +6,7 @@ import oracle
 import pytest
 from conftest import close
 
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
 
 DOUBTFUL = [
     ("the cat ", "dog"),

@@ -12,7 +12,7 @@ from conftest import close
 from json_documents import PLAN
 
 import tracelang
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
 
 THINK = "{% if enable_thinking is defined and not enable_thinking %}()\n{% endif %}"
 TEMPLATES = {

@@ -17,9 +17,9 @@ from conftest import close
 from test_python import refused
 
 import tracelang
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.inputs import ask_transformers
-from tracelang.compiler.inputs.checkpoints import Checkpoint
+from tracelang.compiler.inputs.checkpoints import ask_transformers
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint
+from tracelang.driver.compilation import compile_document
 from tracelang.errors import TracelangWarning
 
 PROMPT = "the big dog met Eve then sat on it"

@@ -6,7 +6,7 @@ import tiny
 import torch
 from conftest import ROWS, close, padded
 
-from tracelang.compiler.components import COMPONENTS
+from tracelang.models.components import COMPONENTS
 
 PARALLEL = {"gpt_neox", "gptj"}
 LACKS = {

@@ -17,13 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.program import ModelSpec
+from tracelang.driver.compilation import compile_document
 from tracelang.errors import EngineError
-from tracelang.runtime.core import attention, pointwise, writes
+from tracelang.ir.program import ModelSpec
+from tracelang.ops import pointwise
+from tracelang.ops.pointwise import seeded
+from tracelang.runtime.core import attention, writes
 from tracelang.runtime.core.halving import is_out_of_memory
 from tracelang.runtime.core.interpreter import execute
-from tracelang.runtime.core.pointwise import seeded
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.engines import hooks, replay
 from tracelang.runtime.engines.budgets import budget_within
@@ -158,7 +159,7 @@ def test_a_size_that_did_not_fit_is_not_tried_again(lab, monkeypatch):
         return real(engine, layer, stream, *rest)
 
     monkeypatch.setattr(HooksEngine, "block", cramped)
-    monkeypatch.setattr("tracelang.executors.budget_for", lambda *_: Budget(100))
+    monkeypatch.setattr("tracelang.driver.executors.budget_for", lambda *_: Budget(100))
     got = lab.run(document)
     close(got["x"], expected)
     assert len(failures) == 2 and got.work["model_calls"] > 20
@@ -290,7 +291,7 @@ def test_a_stage_that_fits_the_device_runs_whole(lab, monkeypatch):
         r = run(rows.clean) { block_output[1] @ -1 <- s * mean(x) + shuffle(x, seed=0) }
         save each=entropy(r), pooled=mean(entropy(r), by=rows.kind), best=top(entropy(r), 2) to "x.json"
     """
-    monkeypatch.setattr("tracelang.compiler.lower.stages.MOST_WHOLE", 0)
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
     with mock.patch("tracelang.runtime.core.interpreter._Interpreter._windows") as in_windows:
         got = lab.both(document)
     assert "Windows" in {type(each).__name__ for each in got.checked.program.instructions}

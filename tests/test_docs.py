@@ -7,8 +7,8 @@ import pytest
 from conftest import ROOT
 
 from tracelang.cli.render import render_all
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.inputs.setting import Setting
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.driver.compilation import compile_document
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [block for page in PAGES for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text(encoding="utf-8"))]

@@ -9,10 +9,10 @@ import torch
 import transformers
 from conftest import ROOT, Measured, close
 
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.program import Differentiate
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
+from tracelang.ir.program import Differentiate
 from tracelang.runtime.saves.findings import findings
 
 WITH_FINDINGS = [

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from conftest import ROOT
 
-from tracelang.compiler.inputs.checkpoints import find_checkpoint
+from tracelang.compiler.inputs.checkpoints.files import find_checkpoint
 from tracelang.errors import DocumentError, EngineError
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.copies import UNFINISHED
@@ -90,7 +90,7 @@ def test_the_folder_is_held_while_the_model_runs_and_a_failed_run_leaves_none(la
             write(out, b"second")
         raise KeyboardInterrupt
 
-    with mock.patch("tracelang.running._compute", start_another):
+    with mock.patch("tracelang.driver.running._compute", start_another):
         assert cli("run", document, "--out", out).status == 130
     assert not (lab.folder / "new").exists()
 

@@ -184,7 +184,7 @@ def test_loaded_trainables_that_start_alike_are_fitted_apart(lab, cli):
 
 
 def test_the_progress_bar_shows_the_loss(lab):
-    with mock.patch("tracelang.executors.tqdm") as bar:
+    with mock.patch("tracelang.driver.executors.tqdm") as bar:
         lab.run('p = param(init=2)\nsave t=fit(p, minimize=p * p, epochs=2, lr=1) to "x.json"')
     notes = [call.args[0] for call in bar.return_value.__enter__.return_value.set_postfix_str.call_args_list]
     assert notes == ["epoch 1/2, loss 4", "epoch 2/2, loss 1"]

@@ -8,14 +8,14 @@ import json_documents
 import pytest
 from conftest import ROOT
 
-from tracelang.compiler.compilation import compile_document
+from tracelang import limits
 from tracelang.compiler.forecast.census import Census
 from tracelang.compiler.forecast.rehearsal import Rehearsal
-from tracelang.compiler.frontend.observer import Observer
-from tracelang.compiler.inputs.setting import Setting
-from tracelang.compiler.ir.digests import Digests
-from tracelang.compiler.ir.nodes import Graph, Node
-from tracelang.grammar import limits
+from tracelang.compiler.frontend.base.observer import Observer
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.driver.compilation import compile_document
+from tracelang.ir.digests import Digests
+from tracelang.ir.nodes import Graph, Node
 
 EXAMPLES = sorted((ROOT / "documents").glob("*.tl"))
 X = "x = run(rows.clean).block_output[0] @ -1\n"

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tracelang import limits
+from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.evaluator import Evaluator
-from tracelang.compiler.frontend.observer import Observer
-from tracelang.grammar import limits, syntax
+from tracelang.grammar import syntax
 
 
 class Counting(Observer):

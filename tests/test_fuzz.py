@@ -11,8 +11,8 @@ import huggingface_hub.constants
 import pytest
 
 from tracelang.cli.render import render_all
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.inputs.setting import Setting
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.driver.compilation import compile_document
 
 CASES, FIRST = int(os.environ.get("FUZZ_CASES", "150")), int(os.environ.get("FUZZ_FIRST", "0"))
 

@@ -6,7 +6,7 @@ import torch
 from conftest import ROWS, close, padded
 from test_components import PARALLEL, place, present
 
-from tracelang.compiler.program import Differentiate
+from tracelang.ir.program import Differentiate
 
 
 def gradient(lab, component, layer, *earlier, later=()):

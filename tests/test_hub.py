@@ -17,7 +17,7 @@ from fake_hub import KEY
 from test_python import refused
 
 import tracelang
-from tracelang.compiler.inputs.checkpoints import cached_snapshot, find_checkpoint, without_downloads
+from tracelang.compiler.inputs.checkpoints.files import cached_snapshot, find_checkpoint, without_downloads
 from tracelang.runtime.engines.bridge import import_nnsight
 
 PROMPT = "the cat saw Ann"
@@ -217,7 +217,7 @@ def test_a_loaded_model_gets_the_tokenizer_of_its_own_revision(hub, source):
 
 def test_a_server_reports_the_commit_that_it_loaded(lab, hub, source):
     import_nnsight()  # first, or importing it would give every object a `save` method
-    from tracelang.runtime.engines import served
+    from tracelang.runtime.engines.remote import served
 
     commits = {"main": hub.publish(source), "step1000": publish_an_early_step(hub, source)}
     assert {revision: served._commit(loaded_at(revision)[0].config, revision) for revision in commits} == commits

@@ -6,9 +6,9 @@ import json_documents
 import pytest
 from json_documents import PLAN, PROTOCOL
 
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.ir.digests import Digests
 from tracelang.compiler.json_frontend import typed_points
+from tracelang.driver.compilation import compile_document
+from tracelang.ir.digests import Digests
 
 
 def sweep(*values):

@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 from json_cases import GATE, JSON_DOCUMENTS, TRAINED
 from json_documents import PLAN, PROTOCOL, ROWS, WHO, changed, compiled, fitting, write
 
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.inputs.setting import Setting
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.driver.compilation import compile_document
 from tracelang.errors import TracelangError
-from tracelang.grammar import json_plan, json_protocol
-from tracelang.grammar import json_vocabulary as words
-from tracelang.grammar.json_parser import parse_json
-from tracelang.grammar.json_schemas import schema_text
-from tracelang.grammar.json_sweeps import replaced
+from tracelang.grammar.json_format import plan as json_plan
+from tracelang.grammar.json_format import protocol as json_protocol
+from tracelang.grammar.json_format import vocabulary as words
+from tracelang.grammar.json_format.parser import parse_json
+from tracelang.grammar.json_format.schemas import schema_text
+from tracelang.grammar.json_format.sweeps import replaced
 
 RICH_PLAN = changed(
     PLAN,

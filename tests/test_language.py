@@ -3,7 +3,7 @@
 import pytest
 from conftest import close
 
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tracelang.compiler.inputs.tables import read_table
+from tracelang import limits
+from tracelang.compiler.inputs.tables.reader import read_table
 from tracelang.compiler.json_frontend import document as json_frontend
 from tracelang.errors import TracelangError
-from tracelang.grammar import limits
 
 
 def doubled(first, step, then=""):
@@ -69,7 +69,7 @@ import json, resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (300, 300))
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
 print(json.dumps({Path(path).stem: [each.code for each in compile_document(Path(path)).errors] for path in sys.argv[1:]}))
 """
 MULTIPLIED = {

@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from tracelang.compiler.inputs.tokenizer import Tokenizer
-from tracelang.compiler.locating import Row, find, matches_of, text_and_offsets, text_of
+from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
+from tracelang.ir.locating import Row, find, matches_of, text_and_offsets, text_of
 
 WORDS = [
     "ok",

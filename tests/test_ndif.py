@@ -10,9 +10,9 @@ import torch
 from conformance import DOCUMENTS, conforms, run_on
 from fake_ndif import FakeServer, Worker, packed
 
+from tracelang.driver.executors import RunOptions, open_executor
+from tracelang.driver.provenance import differences
 from tracelang.errors import TracelangError
-from tracelang.executors import RunOptions, open_executor
-from tracelang.provenance import differences
 from tracelang.runtime.core.interpreter import Outcome
 from tracelang.runtime.engines.bridge import import_nnsight
 
@@ -32,7 +32,7 @@ def server(worker, monkeypatch):
     server = FakeServer(worker)
     monkeypatch.setenv("NDIF_HOST", server.address)
     monkeypatch.setenv("NDIF_API_KEY", KEY)
-    monkeypatch.setattr("tracelang.runtime.engines.ndif._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("tracelang.runtime.engines.remote.ndif._PAUSES", (0, 0, 0))
     yield server
     server.close()
 
@@ -56,7 +56,7 @@ def test_conformance_in_one_job(lab, server, name, optimizing, document):
 
 
 def test_no_weights_are_loaded_and_only_saves_come_back(lab, server, run):
-    with mock.patch("tracelang.executors.load_model", side_effect=AssertionError):
+    with mock.patch("tracelang.driver.executors.load_model", side_effect=AssertionError):
         done = run()
     assert (done.status, done.err) == (0, "")
     record = json.loads((lab.folder / "out/run.json").read_text())
@@ -88,7 +88,7 @@ def test_a_job_outlives_lost_connections(lab, server):
 
 @pytest.mark.parametrize("answer", ["silence", "drop", (502, {}), (504, {})])
 def test_a_job_that_may_have_arrived_is_not_sent_twice(server, run, monkeypatch, answer):
-    monkeypatch.setattr("tracelang.runtime.engines.ndif._LONGEST_SILENCE", 1)
+    monkeypatch.setattr("tracelang.runtime.engines.remote.ndif._LONGEST_SILENCE", 1)
     server.script = [answer]
     (found,) = run("--json").json["diagnostics"]
     assert (found["code"], server.requests) == ("connection_failed", [("/request", KEY)])
@@ -160,7 +160,7 @@ def test_the_whole_reason_for_not_deploying_is_shown(server, run):
 
 def test_a_family_that_the_servers_transformers_cannot_run_is_refused(lab, monkeypatch):
     import_nnsight()
-    from tracelang.runtime.engines.served import serve
+    from tracelang.runtime.engines.remote.served import serve
 
     lab = lab.on("gptj")
     model, tokenizer = lab.reference()

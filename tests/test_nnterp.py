@@ -14,7 +14,7 @@ import torch
 from conformance import DOCUMENTS, agree, conforms, run_on
 from conftest import ROOT, ROWS, close, padded
 
-from tracelang.compiler.inputs.setting import Setting
+from tracelang.compiler.inputs.sources import Setting
 from tracelang.errors import TracelangError
 from tracelang.runtime.engines.bridge import import_nnsight
 

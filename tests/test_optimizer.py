@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers.activations import NewGELUActivation
 
-from tracelang.compiler.ir.nodes import Graph
-from tracelang.compiler.ir.printer import print_graph
-from tracelang.compiler.ir.verify import verify
 from tracelang.errors import EngineError
+from tracelang.ir.nodes import Graph
+from tracelang.ir.printer import print_graph
+from tracelang.ir.verify import verify
 from tracelang.runtime.core import lanes
 from tracelang.runtime.core.schedule import Budget, planned_work
 from tracelang.runtime.engines import kernels
@@ -137,7 +137,7 @@ def test_a_write_to_the_head_keeps_the_head(lab):
 def test_logits_too_large_to_hold_are_made_inside_the_metric(family):
     with (
         mock.patch("tracelang.compiler.passes.narrow_head._MOST_HELD", 10),
-        mock.patch("tracelang.runtime.core.metrics._TOKENS_AT_ONCE", 5),
+        mock.patch("tracelang.ops.metrics._TOKENS_AT_ONCE", 5),
     ):
         got = family.both("""
             r = run(rows.clean)

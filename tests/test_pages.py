@@ -16,8 +16,8 @@ from conftest import ROWS, close
 from test_python import plan
 
 import tracelang
-from tracelang.runtime.saves import pages
-from tracelang.runtime.saves.sections import Room
+from tracelang.runtime.saves.figures import pages
+from tracelang.runtime.saves.figures.sections import Room
 
 ODD = [
     "</script><b>x</b>",

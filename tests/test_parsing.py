@@ -10,10 +10,10 @@ from conftest import ROOT
 
 from tracelang.errors import TracelangError
 from tracelang.grammar import recovery
-from tracelang.grammar.json_formatter import format_json
-from tracelang.grammar.json_parser import parse_json
-from tracelang.grammar.json_syntax import lex_json
-from tracelang.grammar.json_validation import shape_errors
+from tracelang.grammar.json_format.formatter import format_json
+from tracelang.grammar.json_format.parser import parse_json
+from tracelang.grammar.json_format.syntax import lex_json
+from tracelang.grammar.json_format.validation import shape_errors
 from tracelang.grammar.lexer import code_of, laid_out, lex
 from tracelang.grammar.make_tables import tables_text
 from tracelang.grammar.syntax import descendants

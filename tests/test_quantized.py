@@ -6,10 +6,10 @@ import transformers
 from conftest import close
 from test_checkpoints import PROMPT, copied, own_logits, run, store, stored
 
-from tracelang.compiler.inputs.quantization import quantization_of
+from tracelang.compiler.inputs.checkpoints.quantization import quantization_of
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
 from tracelang.errors import TracelangError
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
 
 RUN = f'r = run("{PROMPT}")\n'
 RESULT, DIRECTION = "r.attention_result[1]", 'unembedding("cat") * r.ln_final'

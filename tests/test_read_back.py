@@ -25,12 +25,12 @@ from conftest import close
 from json_documents import FIT, PLAN, PROTOCOL, WHO, saves, through
 
 from tracelang.cli.render import render_all
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED, REASONS
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
 from tracelang.errors import EngineError
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
-from tracelang.runtime.saves import plots
+from tracelang.ir.program import ABSENT, ELIGIBLE, MASKED, REASONS
+from tracelang.runtime.saves.figures import plots
 
 SEEDS = range(int(os.environ.get("READ_BACK_CASES", "2")))
 TABLES = ("json", "jsonl", "csv", "parquet")

@@ -138,7 +138,7 @@ def ndif_says(answer, *arguments):
         patch.setenv("NDIF_HOST", "http://127.0.0.1:9")
         patch.setenv("NDIF_API_KEY", "")
         patch.setattr(import_nnsight().CONFIG.API, "APIKEY", None)
-        patch.setattr("tracelang.runtime.engines.ndif._PAUSES", ())
+        patch.setattr("tracelang.runtime.engines.remote.ndif._PAUSES", ())
         patch.setattr("httpx.HTTPTransport.handle_request", lambda *_: httpx.Response(answer[0], json=answer[1]))
         return ["--engine", "ndif", *arguments]
 
@@ -148,7 +148,7 @@ def ndif_says(answer, *arguments):
 def served_in_bf16(lab, patch):
     result = ((), torch.tensor(1.0), torch.tensor(0, dtype=torch.int8), {})
     reply = {"outcome": ([result], [], {}, None), "dtype": "torch.bfloat16", "commit": None, "versions": {}}
-    patch.setattr("tracelang.runtime.engines.ndif.Job.run", lambda *_: reply)
+    patch.setattr("tracelang.runtime.engines.remote.ndif.Job.run", lambda *_: reply)
     return ndif_says(None)(lab, patch)
 
 
@@ -172,7 +172,7 @@ SURROUNDINGS = {
         {"value.x": '{"dims": ["row"], "example_ids": ["a", "b"]}'},
     ),
     "incomplete_checkpoint": lambda _, patch: patch.setattr(
-        "tracelang.compiler.inputs.checkpoints.Checkpoint.not_fetched", lambda _: ["generation_config.json"]
+        "tracelang.compiler.inputs.checkpoints.files.Checkpoint.not_fetched", lambda _: ["generation_config.json"]
     ),
     "needs_eager": lambda *_: ["--set", "model.attn=sdpa"],
     "model_not_found": hub_says(hub_error(huggingface_hub.errors.RepositoryNotFoundError)),
@@ -184,7 +184,7 @@ SURROUNDINGS = {
     "bad_checkpoint sizes": lambda lab, _: edit_json(lab.folder / "model/config.json", n_inner=40),
     "model_not_found revision": hub_says(hub_error(huggingface_hub.errors.RevisionNotFoundError)),
     "model_unavailable disk": hub_says(OSError(28, "No space left on device", "blob")),
-    "out_of_memory host": raising("tracelang.compiler.checked.emit", MemoryError()),
+    "out_of_memory host": raising("tracelang.driver.compiled.emit", MemoryError()),
     "out_of_memory loading": raising(
         "transformers.AutoModelForCausalLM.from_pretrained", RuntimeError("CUDA out of memory")
     ),
@@ -202,7 +202,7 @@ SURROUNDINGS = {
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),
     "output_failed": raising("os.fsync", OSError(28, "No space left on device")),
-    "internal_error": raising("tracelang.compiler.checked.emit", KeyError("slot")),
+    "internal_error": raising("tracelang.driver.compiled.emit", KeyError("slot")),
 }
 CASES = list(DOCUMENTS | SURROUNDINGS | JSON_DOCUMENTS)
 

@@ -9,7 +9,7 @@ import torch
 from conftest import close
 from test_featurizers import SAES, before, centred, gemma_scope, measure, saelens, sparsify, with_sae
 
-from tracelang.compiler.frontend.hook_names import BEFORE_NORM, sites_of
+from tracelang.compiler.frontend.features.hook_names import BEFORE_NORM, sites_of
 from tracelang.compiler.inputs.sae_training import of_sparsify
 
 CENTRING = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}

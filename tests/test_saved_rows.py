@@ -5,7 +5,7 @@ import json
 import pytest
 from conftest import ROWS, close
 
-from tracelang.compiler.ir.types import Rows
+from tracelang.ir.types import Rows
 
 SAVED = 'tensor("out/x.safetensors")'
 NAMED = [row | {"example_id": f"case {at}"} for at, row in enumerate(ROWS)]

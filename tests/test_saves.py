@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from conftest import close
 
-from tracelang.runtime.saves.plots import draw
+from tracelang.runtime.saves.figures.plots import draw
 
 EVERYTHING = """
     sweep layer in [0, 2]

@@ -17,8 +17,8 @@ import torch
 from conftest import ROWS, close
 
 import tracelang
-from tracelang import cluster
-from tracelang.executors import LocalExecutor, RunOptions
+from tracelang.driver import cluster
+from tracelang.driver.executors import LocalExecutor, RunOptions
 from tracelang.runtime.saves.cache import Cache, read_entry
 
 SWEEP = """
@@ -86,7 +86,7 @@ def test_a_second_run_loads_no_model(lab, run, cache):
     run(EVERYTHING, out="plain")
     assert run(EVERYTHING, *cache)
     same_files(lab.folder / "out", lab.folder / "plain")
-    with mock.patch("tracelang.executors.load_model", side_effect=AssertionError):
+    with mock.patch("tracelang.driver.executors.load_model", side_effect=AssertionError):
         assert run("# A comment changes nothing.\n" + EVERYTHING, *cache, out="moved") == 0
         assert run(EVERYTHING, *cache, out="again") == 0
     same_files(lab.folder / "again", lab.folder / "plain")
@@ -236,7 +236,7 @@ def test_nor_does_a_change_of_table_model_dtype_or_code(lab, run, cache):
     assert computed()
     assert computed(options='dtype="bf16"')
     assert computed("--no-optimize")
-    with mock.patch("tracelang.provenance.code_digest", return_value="edited"):
+    with mock.patch("tracelang.driver.provenance.code_digest", return_value="edited"):
         assert computed()
 
 
@@ -291,7 +291,7 @@ def test_ray_local_survives_a_worker_that_is_killed(lab, run):
     with (
         mock.patch.object(cluster._Actors, "_hand_out", killing),
         mock.patch.object(cluster._Actors, "_survive", autospec=True, side_effect=cluster._Actors._survive) as lost,
-        mock.patch("tracelang.executors.load_model", side_effect=AssertionError),
+        mock.patch("tracelang.driver.executors.load_model", side_effect=AssertionError),
     ):
         run(EVERYTHING, "--ray", "local", "--workers", "2")
     assert lost.call_count == 1

@@ -7,16 +7,16 @@ import pytest
 from conftest import ROOT
 
 PLAIN_DATA = (
-    "tracelang.compiler.program",
-    "tracelang.compiler.manifest",
-    "tracelang.compiler.families",
-    "tracelang.compiler.locating",
+    "tracelang.ir.program",
+    "tracelang.ir.manifest",
+    "tracelang.models.families",
+    "tracelang.ir.locating",
 )
 SHIPPED = [
     *sorted((ROOT / "runtime/core").glob("*.py")),
-    ROOT / "compiler/program.py",
-    ROOT / "compiler/locating.py",
-    ROOT / "compiler/families/__init__.py",
+    ROOT / "ir/program.py",
+    ROOT / "ir/locating.py",
+    ROOT / "models/families.py",
 ]
 
 
@@ -95,5 +95,5 @@ def test_a_program_is_plain_data(lab):
         item = pending.pop()
         kinds.add(type(item).__module__)
         pending += item if isinstance(item, tuple) else ()
-    assert kinds == {"builtins", "tracelang.compiler.program"}
+    assert kinds == {"builtins", "tracelang.ir.program"}
     assert isinstance(hash(program), int)

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 import tracelang
-from tracelang.compiler.compilation import compile_document
-from tracelang.compiler.inputs.tables import find_table, read_table, search_folders
+from tracelang.compiler.inputs.tables.reader import find_table, read_table, search_folders
+from tracelang.driver.compilation import compile_document
 from tracelang.errors import DataError, TracelangError
 from tracelang.lsp.project import EditorSetting, Project
 from tracelang.lsp.text import Text

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracelang.compiler.inputs.chat import Conversation, Turn, render_chats
+from tracelang.compiler.inputs.checkpoints.chat import Conversation, Turn, render_chats
 from tracelang.errors import TracelangError
 
 ESCAPES = "\x1b[2J\x9b31m\x07\r\u202e"

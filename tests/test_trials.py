@@ -10,8 +10,8 @@ import torch
 import transformers
 from conftest import close
 
-from tracelang import executors
-from tracelang.compiler.inputs import model_facts
+from tracelang.compiler.inputs.checkpoints import model_facts
+from tracelang.driver import executors
 from tracelang.runtime.engines.hooks import HooksEngine
 from tracelang.runtime.engines.modules import Modules
 
@@ -20,7 +20,7 @@ PROMPT = "the big dog met Eve then sat on it"
 
 @pytest.fixture(autouse=True)
 def own_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracelang.verdicts.assets_folder", lambda: tmp_path)
+    monkeypatch.setattr("tracelang.driver.verdicts.assets_folder", lambda: tmp_path)
 
 
 def copied(lab, **settings):

@@ -11,21 +11,21 @@ from conftest import close
 from hypothesis import HealthCheck, given, settings
 from test_optimizer import documents
 
-from tracelang.compiler.program import Forward, Windows
+from tracelang.ir.program import Forward, Windows
+from tracelang.ops.storage import InMemory, Joined, JoinedTensor
+from tracelang.runtime.core.activation_cache import ShelvedKept
 from tracelang.runtime.core.forwards import Forwards
-from tracelang.runtime.core.kept import ShelvedKept
 from tracelang.runtime.core.schedule import Budget, planned_work
-from tracelang.runtime.core.shelves import InMemory, Joined, JoinedTensor
-from tracelang.runtime.saves.spool import Spool
+from tracelang.runtime.saves.disk_storage import Spool
 
 
 @pytest.fixture(params=[1, 22])
 def cramped(request, monkeypatch):
     """Every table is large: a window is one row, or two."""
     budget = Budget(request.param // 2 + 1)
-    monkeypatch.setattr("tracelang.compiler.lower.stages.MOST_WHOLE", 0)
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
     monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1)
-    monkeypatch.setattr("tracelang.executors.budget_for", lambda *_: budget)
+    monkeypatch.setattr("tracelang.driver.executors.budget_for", lambda *_: budget)
     return budget
 
 
@@ -142,7 +142,7 @@ def test_top_in_windows_keeps_holes_and_what_a_nan_spoils(lab, cramped, value):
 
 
 def test_a_state_that_grows_between_windows_keeps_its_earlier_rows(monkeypatch):
-    monkeypatch.setattr("tracelang.runtime.core.shelves._CELLS_AT_ONCE", 4)
+    monkeypatch.setattr("tracelang.ops.storage._CELLS_AT_ONCE", 4)
     joined = JoinedTensor(5, 1, InMemory)
     joined.add(torch.tensor([[1, 2, 3]]), 3)
     joined.add(torch.tensor([[4], [5]]), 1)
@@ -214,7 +214,7 @@ def test_a_large_base_of_a_fit_waits_on_disk_and_trains_the_same(lab, cli, monke
     )
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
     monkeypatch.setattr("tracelang.runtime.core.forwards._MOST_IN_MEMORY", 0)
-    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
     with mock.patch.object(ShelvedKept, "take", autospec=True, side_effect=ShelvedKept.take) as take:
         assert cli("run", document, "--out", lab.folder / "disk").status == 0
     assert {call.args[1][0] for call in take.call_args_list} == {"stream", "keys", "values"}
@@ -233,7 +233,7 @@ def test_a_small_table_is_left_whole(lab):
 
 
 def test_no_forward_holds_more_rows_as_the_table_grows(lab, monkeypatch):
-    monkeypatch.setattr("tracelang.compiler.lower.stages.MOST_WHOLE", 1 << 16)
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 1 << 16)
     monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1 << 16)
 
     def most_rows(rows):
@@ -253,15 +253,15 @@ save f=where(x, top(x, 2, over=["row", "token"])), g=top(where(x, x > 0), 1) to 
 save lost to "x.csv", "x.parquet"
 """)
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
-    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
-    monkeypatch.setattr("tracelang.runtime.saves.spool._CHUNK_CELLS", 50)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._CHUNK_CELLS", 50)
     assert cli("run", document, "--out", lab.folder / "disk").status == 0
     files = [{path.name: path.read_bytes() for path in (lab.folder / out).iterdir()} for out in ("memory", "disk")]
     assert files[0] == files[1]
 
 
 def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracelang.runtime.saves.spool._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
     spool, whole = Spool(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
     shelves = [spool.shelf((3, 5, 4), axis, "float32") for axis in (0, 1)]
     for axis, shelf in enumerate(shelves):

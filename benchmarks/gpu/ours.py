@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tracelang.cli.process import own_process
 from tracelang.cli.render import render_all
-from tracelang.compiler.compilation import compile_document
-from tracelang.executors import RunOptions
-from tracelang.running import run_document
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import run_document
 
 
 def compiled(workload, model, folder):

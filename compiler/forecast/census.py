@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tracelang.compiler.ir.nodes import NODE_BYTES, Graph, Node
+from tracelang import limits
 from tracelang.errors import Span, TracelangError
-from tracelang.grammar import limits
+from tracelang.ir.nodes import NODE_BYTES, Graph, Node
 
 Origin = tuple[Span, ...]  # the calls, outermost first, and then the expression
 

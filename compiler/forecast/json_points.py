@@ -3,11 +3,11 @@
 import random
 from collections.abc import Callable
 
+from tracelang import limits
 from tracelang.compiler.forecast.census import Census, refuse_if_too_large, room_in
-from tracelang.compiler.ir.nodes import Graph, Tensor
 from tracelang.errors import Span
-from tracelang.grammar import limits
-from tracelang.grammar.json_sweeps import SweepPoint, Sweeps
+from tracelang.grammar.json_format.sweeps import SweepPoint, Sweeps
+from tracelang.ir.nodes import Graph, Tensor
 
 LARGE_GRAPH = 50_000  # from this many nodes, a sweep is worth a forecast
 _MOST_DRAWS = 1 << 13

@@ -11,13 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tracelang import limits
 from tracelang.compiler.forecast.census import Census, refuse_if_too_large
-from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.observer import Observer
+from tracelang.compiler.frontend.base.values import RunValue, is_list
 from tracelang.compiler.frontend.document import DocumentEvaluator, EndsChecking
 from tracelang.compiler.frontend.evaluator import AlreadyReported, Evaluator, Parts, Scope
-from tracelang.compiler.frontend.observer import Observer
-from tracelang.compiler.frontend.runs import Assignment
-from tracelang.compiler.frontend.sweeps import (
+from tracelang.compiler.frontend.interventions.runs import Assignment
+from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.sweeps.swept import (
     NO_POINT,
     Axis,
     Failed,
@@ -28,13 +31,10 @@ from tracelang.compiler.frontend.sweeps import (
     select,
     settle,
 )
-from tracelang.compiler.frontend.values import RunValue, is_list
-from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.ir.nodes import Node
-from tracelang.compiler.manifest import SweepAxis
 from tracelang.errors import Span, TracelangError
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
+from tracelang.ir.manifest import SweepAxis
+from tracelang.ir.nodes import Node
 
 # These three count expressions, and the points that they are computed at.
 _LARGE = 200_000  # from here, a document is worth a forecast

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend import places, positions
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import (
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Builtin, Closure, Column, Place, Position, Table, is_list, require
+from tracelang.compiler.frontend.interventions import places, positions
+from tracelang.compiler.sweeps.swept import (
     NO_POINT,
     Axis,
     Failed,
@@ -15,11 +16,10 @@ from tracelang.compiler.frontend.sweeps import (
     each_point,
     nested_items,
 )
-from tracelang.compiler.frontend.values import Builtin, Closure, Column, Place, Position, Table, is_list, require
-from tracelang.compiler.manifest import SweepAxis
-from tracelang.compiler.program import Label
 from tracelang.errors import refusal
 from tracelang.grammar import syntax as s
+from tracelang.ir.manifest import SweepAxis
+from tracelang.ir.program import Label
 
 
 def sweep_variables(ctx: Context, statement: s.Sweep, items: Any, order: int) -> dict[str, Swept]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tracelang.compiler.frontend.values import Builtin, Closure
+from tracelang.compiler.frontend.base.values import Builtin, Closure
 from tracelang.errors import TracelangError, counted, refusal, suggest
 
 

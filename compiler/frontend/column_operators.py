@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import tensors
-from tracelang.compiler.frontend.columns import as_column, as_text, convert, is_empty, numbers_of
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.shapes import common_rows, masked
-from tracelang.compiler.frontend.values import Column, is_number
-from tracelang.compiler.ir.types import merge_missing
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, is_empty, numbers_of
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import common_rows, masked
+from tracelang.compiler.frontend.base.values import Column, is_number
+from tracelang.compiler.frontend.interventions import tensors
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar import limits
+from tracelang.ir.types import merge_missing
 
 
 def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:

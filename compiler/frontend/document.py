@@ -4,20 +4,20 @@ from collections import ChainMap, defaultdict
 from pathlib import Path
 from typing import Any
 
-from tracelang.compiler.components import COMPONENTS
+from tracelang import limits
 from tracelang.compiler.frontend.axes import sweep_variables
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import RunValue
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.evaluator import BROKEN, AlreadyReported, Evaluator, Scope
 from tracelang.compiler.frontend.names import NameChecker
 from tracelang.compiler.frontend.outputs import Outputs
-from tracelang.compiler.frontend.sweeps import cells_of
-from tracelang.compiler.frontend.values import RunValue
 from tracelang.compiler.inputs.documents import Source, encoding_warnings, stdlib_modules
+from tracelang.compiler.sweeps.swept import cells_of
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal, suggest, warning
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
+from tracelang.models.components import COMPONENTS
 
 PREDEFINED = frozenset({*BUILTINS, *CONSTANTS, *COMPONENTS})
 

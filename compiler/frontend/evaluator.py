@@ -8,16 +8,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend import indexing, operators, places, reading, runs
-from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.calls import Signature, check_builtin_call, check_call, signature_of
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.featurizers import as_used
-from tracelang.compiler.frontend.least_work import LeastWork, Work
-from tracelang.compiler.frontend.sweeps import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
-from tracelang.compiler.frontend.tensors import is_measured
-from tracelang.compiler.frontend.values import (
+from tracelang import limits
+from tracelang.compiler.frontend import operators
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import (
     Builtin,
     Closure,
     Column,
@@ -30,10 +24,17 @@ from tracelang.compiler.frontend.values import (
     truth,
     wrong_type,
 )
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.calls import Signature, check_builtin_call, check_call, signature_of
+from tracelang.compiler.frontend.features.featurizers import as_used
+from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
+from tracelang.compiler.frontend.interventions.tensors import is_measured
+from tracelang.compiler.frontend.least_work import LeastWork, Work
+from tracelang.compiler.sweeps.swept import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
 from tracelang.errors import Span, TracelangError, refusal, suggest
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
+from tracelang.ir.nodes import Tensor
+from tracelang.models.components import COMPONENTS
 
 Scope = ChainMap[str, Any]
 Parts = list[tuple[Any, Any]]  # (the condition under which it counts, a value)

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tracelang import limits
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Builtin, Closure, is_list
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import POINT_BYTES, Axis, Swept
-from tracelang.compiler.frontend.values import Builtin, Closure, is_list
-from tracelang.grammar import limits
+from tracelang.compiler.sweeps.swept import POINT_BYTES, Axis, Swept
 from tracelang.grammar import syntax as s
 
 Known = ChainMap[str, Any]  # a name whose value cannot be told from here is None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend.context import ModelOptions
+from tracelang.compiler.frontend.base.context import ModelOptions
 from tracelang.errors import Span, refusal, suggest
 from tracelang.grammar import syntax as s
 

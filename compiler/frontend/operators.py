@@ -6,25 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import indexing, places, positions, tensors
-from tracelang.compiler.frontend.column_operators import on_columns
-from tracelang.compiler.frontend.columns import as_text, convert, field_of
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.dictionaries import Dictionary
-from tracelang.compiler.frontend.featurizers import Gate, Keep, Stack
-from tracelang.compiler.frontend.reading import through
-from tracelang.compiler.frontend.sweeps import (
-    POINT_BYTES,
-    Labelled,
-    Swept,
-    axes_and_cells,
-    axes_of,
-    labelled,
-    point_count,
-    spread,
-)
-from tracelang.compiler.frontend.tensors import COMPARISONS, is_measured
-from tracelang.compiler.frontend.values import (
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_text, convert, field_of
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import (
     Column,
     Cut,
     Featurizer,
@@ -40,9 +25,24 @@ from tracelang.compiler.frontend.values import (
     truth,
     wrong_type,
 )
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.column_operators import on_columns
+from tracelang.compiler.frontend.features.dictionaries import Dictionary
+from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
+from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
+from tracelang.compiler.frontend.interventions.reading import through
+from tracelang.compiler.frontend.interventions.tensors import COMPARISONS, is_measured
+from tracelang.compiler.sweeps.swept import (
+    POINT_BYTES,
+    Labelled,
+    Swept,
+    axes_and_cells,
+    axes_of,
+    labelled,
+    point_count,
+    spread,
+)
 from tracelang.errors import Span, TracelangError, refusal, suggest
-from tracelang.grammar import limits
+from tracelang.ir.nodes import Tensor
 
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,

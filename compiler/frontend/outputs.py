@@ -4,12 +4,14 @@ from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
-from tracelang.compiler import manifest
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_text, convert, per_row
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Column, at_least, require
 from tracelang.compiler.frontend.builtins.metrics import UNITS
-from tracelang.compiler.frontend.bundles import is_bundle, to_bundle
-from tracelang.compiler.frontend.columns import as_text, convert, per_row
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.generation import final_positions
+from tracelang.compiler.frontend.features.bundles import is_bundle, to_bundle
+from tracelang.compiler.frontend.interventions.generation import final_positions
+from tracelang.compiler.frontend.interventions.tensors import COMPARISONS, as_tensor
 from tracelang.compiler.frontend.save_files import (
     bad_save,
     check_columns,
@@ -18,7 +20,7 @@ from tracelang.compiler.frontend.save_files import (
     check_plot,
     expand_path,
 )
-from tracelang.compiler.frontend.sweeps import (
+from tracelang.compiler.sweeps.swept import (
     Failed,
     Labelled,
     Swept,
@@ -29,14 +31,12 @@ from tracelang.compiler.frontend.sweeps import (
     points,
     settle,
 )
-from tracelang.compiler.frontend.tensors import COMPARISONS, as_tensor
-from tracelang.compiler.frontend.values import Column, at_least, require
-from tracelang.compiler.ir.nodes import Op, Tensor
-from tracelang.compiler.ir.types import Anchor, TensorType
-from tracelang.compiler.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
 from tracelang.errors import Span, refusal, suggest, warning
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
+from tracelang.ir import manifest
+from tracelang.ir.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
+from tracelang.ir.nodes import Op, Tensor
+from tracelang.ir.types import Anchor, TensorType
 
 SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 

@@ -6,11 +6,11 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
-from tracelang.compiler import manifest
-from tracelang.compiler.frontend import shapes
-from tracelang.compiler.ir.types import RAGGED_DIMS, TensorType
-from tracelang.compiler.manifest import Point, SavedFile, Series
+from tracelang.compiler.frontend.base import shapes
 from tracelang.errors import Span, TracelangError, listing, refusal, suggest
+from tracelang.ir import manifest
+from tracelang.ir.manifest import Point, SavedFile, Series
+from tracelang.ir.types import RAGGED_DIMS, TensorType
 
 _FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
 _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tracelang import limits
 from tracelang.compiler.inputs.text import ASSUMED, assumed_encoding, decode, encoding_of, with_plain_line_ends
 from tracelang.errors import Span, TracelangWarning, refusal
-from tracelang.grammar import limits
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracelang.compiler.inputs import sae_training
-from tracelang.compiler.inputs.checkpoints import cached_snapshot, download
+from tracelang.compiler.inputs.checkpoints.files import cached_snapshot, download
 from tracelang.compiler.inputs.sae_training import Training
 from tracelang.compiler.inputs.tensor_files import RawTensor, read_tensor_file
 from tracelang.errors import TracelangError, listing, refusal

@@ -5,23 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend import bundles, places, positions
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import field_of, keys_of
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.stamps import mismatch
+from tracelang.compiler.frontend.base.values import Column, Cut, Featurizer, Place, Position, Table
 from tracelang.compiler.frontend.builtins import featurizing
 from tracelang.compiler.frontend.builtins.files import open_tensor_file
 from tracelang.compiler.frontend.builtins.where import segment, var
-from tracelang.compiler.frontend.columns import field_of, keys_of
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.dictionaries import Dictionary
-from tracelang.compiler.frontend.featurizers import width_of
-from tracelang.compiler.frontend.stamps import mismatch
-from tracelang.compiler.frontend.values import Column, Cut, Featurizer, Place, Position, Table
-from tracelang.compiler.ir.types import Prompts
+from tracelang.compiler.frontend.features import bundles
+from tracelang.compiler.frontend.features.dictionaries import Dictionary
+from tracelang.compiler.frontend.features.featurizers import width_of
+from tracelang.compiler.frontend.interventions import places, positions
 from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
 from tracelang.errors import refusal
-from tracelang.grammar import json_plan as j
-from tracelang.grammar import limits
+from tracelang.grammar.json_format import plan as j
+from tracelang.ir.types import Prompts
+from tracelang.models.components import COMPONENTS
 
 T = TypeVar("T")
 

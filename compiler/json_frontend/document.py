@@ -6,8 +6,8 @@ from typing import Any
 
 from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.forecast.json_points import LARGE_GRAPH, Saved, forecast_sweep
-from tracelang.compiler.frontend.context import Context, ModelOptions
-from tracelang.compiler.frontend.observer import Observer
+from tracelang.compiler.frontend.base.context import Context, ModelOptions
+from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.overrides import source_name
 from tracelang.compiler.inputs.documents import Source, encoding_warnings
 from tracelang.compiler.json_frontend.declarations import Declarations
@@ -19,14 +19,14 @@ from tracelang.compiler.json_frontend.rules import check_rules
 from tracelang.compiler.json_frontend.saves import PointOutputs
 from tracelang.compiler.json_frontend.steps import Steps
 from tracelang.compiler.json_frontend.typed_points import TypedPoints
-from tracelang.compiler.manifest import SavedFile
 from tracelang.errors import Span, TracelangError, warning
-from tracelang.grammar import json_plan as j
-from tracelang.grammar.json_overrides import apply_json_override
-from tracelang.grammar.json_parser import ParsedJson, parse_json
-from tracelang.grammar.json_protocol import Protocol
-from tracelang.grammar.json_sweeps import ChoosePoints, SweepPoint, Sweeps, sweep_points
-from tracelang.grammar.json_validation import format_of, shape_errors
+from tracelang.grammar.json_format import plan as j
+from tracelang.grammar.json_format.overrides import apply_json_override
+from tracelang.grammar.json_format.parser import ParsedJson, parse_json
+from tracelang.grammar.json_format.protocol import Protocol
+from tracelang.grammar.json_format.sweeps import ChoosePoints, SweepPoint, Sweeps, sweep_points
+from tracelang.grammar.json_format.validation import format_of, shape_errors
+from tracelang.ir.manifest import SavedFile
 
 _MOST_ERRORS = 50  # a sweep can have a new one at every point
 _MOST_FAILED_POINTS = 1000  # or the same one, which should not wait for the last

@@ -3,23 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import indexing, reading, runs
-from tracelang.compiler.frontend.answers import target_ids
+from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Reading, RunValue, Table
 from tracelang.compiler.frontend.builtins import BUILTINS
 from tracelang.compiler.frontend.builtins.data import exact
 from tracelang.compiler.frontend.builtins.head import unembed
 from tracelang.compiler.frontend.builtins.running import run
 from tracelang.compiler.frontend.evaluator import AlreadyReported
-from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.stencil import Stencil
+from tracelang.compiler.frontend.interventions import indexing, reading, runs
+from tracelang.compiler.frontend.interventions.answers import target_ids
 from tracelang.compiler.json_frontend.declarations import Declarations, column_at
 from tracelang.compiler.json_frontend.problems import unknown_name
 from tracelang.compiler.json_frontend.rules import is_generated
 from tracelang.compiler.json_frontend.writes import assignments
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar import json_plan as j
-from tracelang.grammar.json_vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
+from tracelang.grammar.json_format import plan as j
+from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.stencil import Stencil
 
 
 class Experiment:

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.json_frontend.problems import Problems, unknown_name
 from tracelang.errors import refusal, suggest
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_sweeps import is_sweep
-from tracelang.grammar.json_vocabulary import IDENTITY, MECHANISMS, ORIGINAL, PLAN
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.sweeps import is_sweep
+from tracelang.grammar.json_format.vocabulary import IDENTITY, MECHANISMS, ORIGINAL, PLAN
+from tracelang.models.components import COMPONENTS
 
 _ANY = "*"
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.evaluator import AlreadyReported
 from tracelang.errors import Span, TracelangError, refusal, suggest
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_plan import Part
-from tracelang.grammar.json_sweeps import SweepPoint
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.plan import Part
+from tracelang.grammar.json_format.sweeps import SweepPoint
 
 
 class Problems:

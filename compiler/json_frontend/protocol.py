@@ -3,9 +3,9 @@
 from tracelang.compiler.json_frontend.problems import Problems, unknown_name
 from tracelang.compiler.json_frontend.rules import featurizer_sites
 from tracelang.errors import listing, refusal
-from tracelang.grammar import json_plan as j
-from tracelang.grammar import json_protocol as p
-from tracelang.grammar.json_vocabulary import MECHANISMS, TRAIN_EVAL, TRAIN_LOSS
+from tracelang.grammar.json_format import plan as j
+from tracelang.grammar.json_format import protocol as p
+from tracelang.grammar.json_format.vocabulary import MECHANISMS, TRAIN_EVAL, TRAIN_LOSS
 
 
 class Plans:

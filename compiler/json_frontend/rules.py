@@ -2,8 +2,8 @@
 
 from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.errors import listing, refusal
-from tracelang.grammar import json_plan as j
-from tracelang.grammar.json_vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL
+from tracelang.grammar.json_format import plan as j
+from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL
 
 _STREAM = ("block_input", "block_mid", "block_output")
 

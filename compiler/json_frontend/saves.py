@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.outputs import Outputs
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.manifest import Point, SavedFile, Series
 from tracelang.errors import Span, TracelangError, refusal
-from tracelang.grammar import json_plan as j
 from tracelang.grammar import syntax as s
+from tracelang.grammar.json_format import plan as j
+from tracelang.ir.manifest import Point, SavedFile, Series
+from tracelang.ir.nodes import Tensor
 
 
 class PointOutputs(Outputs):

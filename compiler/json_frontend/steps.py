@@ -4,24 +4,24 @@ from collections.abc import Callable, Collection
 from functools import reduce
 from typing import Any
 
+from tracelang.compiler.frontend.base.values import Table
 from tracelang.compiler.frontend.builtins import BUILTINS
 from tracelang.compiler.frontend.builtins.data import data
 from tracelang.compiler.frontend.builtins.featurizing import pca
 from tracelang.compiler.frontend.builtins.fitting import fit, history
 from tracelang.compiler.frontend.evaluator import AlreadyReported
-from tracelang.compiler.frontend.featurizers import Gate, Trainable
-from tracelang.compiler.frontend.tensors import binary
-from tracelang.compiler.frontend.values import Table
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.features.featurizers import Gate, Trainable
+from tracelang.compiler.frontend.interventions.tensors import binary
 from tracelang.compiler.json_frontend.declarations import Declarations, has_fixed_width
 from tracelang.compiler.json_frontend.experiment import Experiment
 from tracelang.compiler.json_frontend.problems import unknown_name
 from tracelang.compiler.json_frontend.rules import accesses, featurizer_sites
 from tracelang.compiler.json_frontend.saves import PointOutputs
 from tracelang.errors import Span, listing, refusal, suggest
-from tracelang.grammar import json_plan as j
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_vocabulary import IDENTITY, TRAIN_EVAL, TRAIN_LOSS
+from tracelang.grammar.json_format import plan as j
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.vocabulary import IDENTITY, TRAIN_EVAL, TRAIN_LOSS
+from tracelang.ir.nodes import Tensor
 
 
 class Steps:

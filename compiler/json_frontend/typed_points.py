@@ -12,11 +12,11 @@ from typing import Any
 import pydantic
 
 from tracelang.errors import TracelangError
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_plan import Part, Plan, record_paths
-from tracelang.grammar.json_protocol import Protocol
-from tracelang.grammar.json_sweeps import SweepPoint
-from tracelang.grammar.json_validation import typed, with_integers
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.plan import Part, Plan, record_paths
+from tracelang.grammar.json_format.protocol import Protocol
+from tracelang.grammar.json_format.sweeps import SweepPoint
+from tracelang.grammar.json_format.validation import typed, with_integers
 
 
 class TypedPoints:

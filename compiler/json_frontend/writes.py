@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend import indexing, operators, places, reading, runs
+from tracelang.compiler.frontend import operators
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, This
 from tracelang.compiler.frontend.builtins import mechanisms
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.featurizers import Keep, head_dim, width_of
-from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, This
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.features.featurizers import Keep, head_dim, width_of
+from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
 from tracelang.compiler.json_frontend.declarations import Declarations
 from tracelang.errors import refusal
-from tracelang.grammar import json_plan as j
+from tracelang.grammar.json_format import plan as j
+from tracelang.ir.nodes import Tensor
 
 
 def assignments(

@@ -7,11 +7,11 @@ reached them. The proof is from token ids: activations themselves move with a ba
 
 from functools import cache, lru_cache
 
-from tracelang.compiler.components import order
-from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.ir.nodes import Cells, Graph, Live, Node, Read, Roots, Run, Write
-from tracelang.compiler.ir.types import Ragged
+from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
+from tracelang.ir.nodes import Cells, Graph, Live, Node, Read, Roots, Run, Write
+from tracelang.ir.types import Ragged
+from tracelang.models.components import order
 
 Floor = tuple[int, ...]  # a token for each row
 

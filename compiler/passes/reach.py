@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tracelang.compiler.components import attention_between, order
-from tracelang.compiler.ir.nodes import Cells, Run, Write, live_reads
-from tracelang.compiler.ir.types import Ragged
+from tracelang.ir.nodes import Cells, Run, Write, live_reads
+from tracelang.ir.types import Ragged
+from tracelang.models.components import attention_between, order
 
 NOWHERE = 1 << 30  # the first written token of a row that is not written
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tracelang.compiler.program import Site
-from tracelang.runtime.core.engine import Layout, Taps
+from tracelang.models.components import Site
+from tracelang.ops.engine import Layout, Taps
 
 _PATTERNS = ("attention_scores", "attention_probs")
 _MASK_ALIGNMENT = 16  # torch's fused kernels copy a mask, at every call, unless each row of it starts on a multiple

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import Keep
+from tracelang.ir.program import Keep
+from tracelang.ops.values import integers, uploaded
+from tracelang.runtime.core.activation_cache import Kept
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
 from tracelang.runtime.core.generation import settings_of
-from tracelang.runtime.core.kept import Kept
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import integers, uploaded
 
 _KEYS_AT_ONCE = 256  # attention takes a multiple of this many, so that its shapes seldom change
 

@@ -11,19 +11,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import FROM_TOKENS, Forward, ModelSpec, Site
+from tracelang.ir.program import Forward, ModelSpec
+from tracelang.models.components import FROM_TOKENS, Site
+from tracelang.ops.engine import Engine
+from tracelang.ops.storage import InMemory, NewShelf
+from tracelang.ops.values import integers, uploaded
+from tracelang.runtime.core.activation_cache import Kept, ShelvedKept, Sink
 from tracelang.runtime.core.decoding import Cache, Decoding
-from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended
 from tracelang.runtime.core.halving import Halving
-from tracelang.runtime.core.kept import Kept, ShelvedKept, Sink
 from tracelang.runtime.core.lanes import PackedLanes
 from tracelang.runtime.core.regions import Buffers, Geometry
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
-from tracelang.runtime.core.shelves import InMemory, NewShelf
-from tracelang.runtime.core.taps import BatchTaps, fill_generated
-from tracelang.runtime.core.values import integers, uploaded
+from tracelang.runtime.core.site_handler import BatchTaps, fill_generated
 from tracelang.runtime.core.writes import This, Writer
 
 _MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps, on a CPU

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tracelang.runtime.core.values import (
+from tracelang.ops.values import (
     Deferred,
     Value,
     arrange,

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import Generation
-from tracelang.runtime.core.pointwise import seeded
+from tracelang.ir.program import Generation
+from tracelang.ops.pointwise import seeded
+from tracelang.ops.values import CPU, in_float64, integers, refuse, uploaded
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, in_float64, integers, refuse, uploaded
 
 _SAMPLED_AT_ONCE = 1 << 18  # logits, on a CPU
 _Draw = tuple[int, int, int]  # a seed, a row, and how many tokens that row has generated

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tracelang.compiler.program import later_steps
+from tracelang.ir.program import later_steps
 from tracelang.runtime.core.schedule import Lane
 
 # Every library that can fail to get memory says so in its own words.

@@ -5,11 +5,23 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tracelang.compiler.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
-from tracelang.runtime.core.engine import Engine
+from tracelang.ir.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
+from tracelang.ops.engine import Engine
+from tracelang.ops.storage import InMemory, Joined, NewShelf, few_at_a_time
+from tracelang.ops.streaming import gatherer_for
+from tracelang.ops.values import (
+    CPU,
+    Deferred,
+    Refused,
+    Value,
+    arrange,
+    copied_to_cpu,
+    integers,
+    refuse,
+    transformed,
+)
 from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.gathering import gatherer_for
 from tracelang.runtime.core.halving import Halving, is_out_of_memory
 from tracelang.runtime.core.operations import compute_together
 from tracelang.runtime.core.regions import Buffers
@@ -24,19 +36,7 @@ from tracelang.runtime.core.schedule import (
     schedule_stage,
     windows_of,
 )
-from tracelang.runtime.core.shelves import InMemory, Joined, NewShelf, few_at_a_time
 from tracelang.runtime.core.training import train
-from tracelang.runtime.core.values import (
-    CPU,
-    Deferred,
-    Refused,
-    Value,
-    arrange,
-    copied_to_cpu,
-    integers,
-    refuse,
-    transformed,
-)
 
 _LEAST_SHELVED = 1 << 14  # numbers
 

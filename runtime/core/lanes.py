@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tracelang.ops.values import CPU, integers, ranges, uploaded
+from tracelang.runtime.core.activation_cache import Kept, Shared, Sink
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
-from tracelang.runtime.core.kept import Kept, Shared, Sink
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, integers, ranges, uploaded
 
 _BUNDLE_TOKENS = 32
 

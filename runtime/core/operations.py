@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from tracelang.compiler.program import ELIGIBLE, Compute
-from tracelang.runtime.core import groups, linear, metrics, pointwise, reductions, text
-from tracelang.runtime.core.engine import Engine
+from tracelang.ir.program import ELIGIBLE, Compute
+from tracelang.ops import groups, linear, metrics, pointwise, reductions, text
+from tracelang.ops.engine import Engine
+from tracelang.ops.values import POINT, Value, arrange, refuse, stacked, stretched
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.halving import is_out_of_memory
-from tracelang.runtime.core.values import POINT, Value, arrange, refuse, stacked, stretched
 
 # These work by dimension names alone, so one more dimension passes through them.
 FUSIBLE: dict[str, Callable[..., Value]] = {

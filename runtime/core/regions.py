@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED, NO_KEY, OUT_OF_RANGE, Capture, Forward, Region, Site
+from tracelang.ir.program import ABSENT, ELIGIBLE, MASKED, NO_KEY, OUT_OF_RANGE, Capture, Forward, Region
+from tracelang.models.components import Site
+from tracelang.ops.values import CPU, POINT, Value, arrange, integers, resized, size_of, uploaded
 from tracelang.runtime.core.schedule import Lane
-from tracelang.runtime.core.values import CPU, POINT, Value, arrange, integers, resized, size_of, uploaded
 
 _Made = TypeVar("_Made")
 _MOST_REMEMBERED = 1024

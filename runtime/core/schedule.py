@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tracelang.compiler.program import (
-    FROM_TOKENS,
+from tracelang.ir.program import (
     Block,
     Compute,
     Differentiate,
@@ -15,6 +14,7 @@ from tracelang.compiler.program import (
     Windows,
     later_steps,
 )
+from tracelang.models.components import FROM_TOKENS
 
 CPU_TOKENS = 1024
 # How many numbers may be held, on a CPU. A budget's `scale` multiplies them.

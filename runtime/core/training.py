@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ABSENT, ELIGIBLE, Block, Train, Training
+from tracelang.ir.program import ABSENT, ELIGIBLE, Block, Train, Training
+from tracelang.ops.values import CPU, Value, eligible, refuse
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.values import CPU, Value, eligible, refuse
 
 Evaluate = Callable[[Block, Frame], Value]
 

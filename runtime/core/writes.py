@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelang.compiler.program import ELIGIBLE, REASONS, Capture, Patch
-from tracelang.runtime.core.engine import Engine
+from tracelang.ir.program import ELIGIBLE, REASONS, Capture, Patch
+from tracelang.ops.engine import Engine
+from tracelang.ops.values import CPU, POINT, Value, refuse, stacked, stretched, uploaded
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.operations import FUSIBLE, compute
 from tracelang.runtime.core.regions import (
@@ -22,7 +23,6 @@ from tracelang.runtime.core.regions import (
     operand_cells,
 )
 from tracelang.runtime.core.schedule import Budget, rows_of
-from tracelang.runtime.core.values import CPU, POINT, Value, refuse, stacked, stretched, uploaded
 
 This = dict[tuple[int, int, int], Buffer]  # what writes read of their own run, by forward, patch and slot
 

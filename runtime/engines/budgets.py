@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from tracelang.compiler.program import ModelSpec
+from tracelang.ir.program import ModelSpec
 from tracelang.runtime.core.schedule import Budget
 
 _MOST_TOKENS = 32768  # a larger call is no faster

@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.program import ModelSpec
+from tracelang.ir.program import ModelSpec
+from tracelang.models.families import FAMILIES
+from tracelang.ops.engine import Layout, Taps
 from tracelang.runtime.core.decoding import Decoding
-from tracelang.runtime.core.engine import Layout, Taps
 from tracelang.runtime.engines.kernels import faster_kernels
 from tracelang.runtime.engines.replay import Arguments, Replay, can_replay
 from tracelang.runtime.engines.sites import Decode, SiteEngine, Stop, borrowed, edited_output

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelang.compiler.families import Family
-from tracelang.runtime.core.values import refuse, uploaded
+from tracelang.models.families import Family
+from tracelang.ops.values import refuse, uploaded
 
 _COLUMNS_AT_ONCE = 1 << 14  # of the head, where it is copied to fp32
 

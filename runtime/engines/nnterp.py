@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tracelang.compiler.families import FAMILIES, UNDECLARED
-from tracelang.compiler.program import Program
+from tracelang.ir.program import Program
+from tracelang.models.families import FAMILIES, UNDECLARED
 from tracelang.runtime.engines.bridge import standardized
 from tracelang.runtime.engines.hooks import kernels_for, our_attention
 from tracelang.runtime.engines.sites import Decode, borrowed

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelang.compiler.families import Family
-from tracelang.compiler.program import NO_LAYER, Site
+from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.families import Family
+from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.values import integers, refuse
 from tracelang.runtime.core.attention import EqualRows, Scoring, attend
-from tracelang.runtime.core.engine import Layout, Taps
-from tracelang.runtime.core.values import integers, refuse
 from tracelang.runtime.engines.modules import Modules
 
 Decode = Callable[[Sequence[int]], str]

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tracelang.compiler.families import Family
-from tracelang.runtime.core.values import Refused, refuse
+from tracelang.models.families import Family
+from tracelang.ops.values import Refused, refuse
 from tracelang.runtime.engines.sites import Decode, SiteEngine, Stop, edited_output
 
 

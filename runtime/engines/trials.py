@@ -12,14 +12,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.program import FROM_TOKENS, NO_LAYER, Capture, Forward, Keep, ModelSpec, Rectangle, Region, Site
+from tracelang.ir.program import Capture, Forward, Keep, ModelSpec, Rectangle, Region
+from tracelang.models.components import FROM_TOKENS, NO_LAYER, Site
+from tracelang.models.families import FAMILIES
+from tracelang.ops.storage import InMemory
+from tracelang.ops.values import CPU, Refused, integers, refuse
 from tracelang.runtime.core.attention import causal_mask
 from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.schedule import Budget
-from tracelang.runtime.core.shelves import InMemory
-from tracelang.runtime.core.values import CPU, Refused, integers, refuse
 from tracelang.runtime.engines.hooks import hooks_engine
 from tracelang.runtime.engines.modules import Modules
 from tracelang.runtime.engines.sites import SiteEngine, borrowed

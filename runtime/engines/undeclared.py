@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelang.compiler.families import UNDECLARED
-from tracelang.compiler.program import NO_LAYER, Site
+from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.families import UNDECLARED
+from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.values import Refused, integers, refuse
 from tracelang.runtime.core.attention import EqualRows
-from tracelang.runtime.core.engine import Layout, Taps
 from tracelang.runtime.core.halving import is_out_of_memory
-from tracelang.runtime.core.values import Refused, integers, refuse
 from tracelang.runtime.engines.sites import Decode, Finished, Stop, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tracelang.errors import refusal
+from tracelang.runtime.saves.disk_storage import Array, chunks
 from tracelang.runtime.saves.results import Piece
-from tracelang.runtime.saves.spool import Array, chunks
 from tracelang.runtime.saves.staging import staging
 from tracelang.runtime.saves.tensor_file import DTYPES, streamed, write_safetensors
 

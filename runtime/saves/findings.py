@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracelang.compiler.manifest import Claim, Point, Series
-from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS
 from tracelang.errors import Diagnostic, Span, counted, name_point, warning
+from tracelang.ir.manifest import Claim, Point, Series
+from tracelang.ir.program import ABSENT, ELIGIBLE, NON_FINITE, REASONS
 from tracelang.runtime.saves.results import Array, Cell, Finished, axis_labels, cells
 
 _MOST_SHOWN = 5

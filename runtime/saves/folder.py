@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import filelock
 
-from tracelang.compiler.manifest import PAGE_FORMAT, PLOT_FORMATS, TABLE_FORMATS, SavedFile
 from tracelang.errors import Span, refusal
+from tracelang.ir.manifest import PAGE_FORMAT, PLOT_FORMATS, TABLE_FORMATS, SavedFile
 from tracelang.runtime.saves.copies import RECORD, UNFINISHED, digest, earlier_copies, not_from_a_run, note_of
 from tracelang.runtime.saves.results import Finished
 from tracelang.runtime.saves.staging import remove_staged, staging
@@ -134,11 +134,11 @@ def writer_for(file: SavedFile, finished: Finished, document: str, record: dict[
 
             write_table(file, finished, extension, stream)
         elif extension in PLOT_FORMATS:
-            from tracelang.runtime.saves.plots import write_plot
+            from tracelang.runtime.saves.figures.plots import write_plot
 
             write_plot(file, finished, extension, stream)
         elif extension == PAGE_FORMAT:
-            from tracelang.runtime.saves.pages import write_page
+            from tracelang.runtime.saves.figures.pages import write_page
 
             write_page(file, finished, document, record, stream)
         else:

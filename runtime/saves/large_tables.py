@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
-from tracelang.compiler.manifest import Positions, SavedFile
-from tracelang.compiler.program import ABSENT, ELIGIBLE
 from tracelang.errors import Diagnostic, Span, warning
+from tracelang.ir.manifest import Positions, SavedFile
+from tracelang.ir.program import ABSENT, ELIGIBLE
 from tracelang.runtime.saves.results import Finished, of_row
 from tracelang.runtime.saves.tables import ids_of, quoted_tokens
 

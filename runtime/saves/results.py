@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracelang.compiler.manifest import Claim, Layout, Manifest, Point, Positions, Series
-from tracelang.compiler.program import ABSENT, ELIGIBLE, NON_FINITE, Label
 from tracelang.errors import TracelangError, refusal
-from tracelang.runtime.saves.spool import chunks
+from tracelang.ir.manifest import Claim, Layout, Manifest, Point, Positions, Series
+from tracelang.ir.program import ABSENT, ELIGIBLE, NON_FINITE, Label
+from tracelang.runtime.saves.disk_storage import chunks
 
 Array = NDArray[Any]
 RAGGED = ("token", "key")

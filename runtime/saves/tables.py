@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tracelang.compiler.manifest import FIELDS, Layout, Positions, SavedFile
-from tracelang.compiler.program import ELIGIBLE, REASONS
+from tracelang.ir.manifest import FIELDS, Layout, Positions, SavedFile
+from tracelang.ir.program import ELIGIBLE, REASONS
 from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, of_row
 
 _WHERE = ("positions", "tokens")

@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tracelang.runtime.saves.spool import Array, chunks
+from tracelang.runtime.saves.disk_storage import Array, chunks
 
 DTYPES: dict[str, Any] = {"I64": np.dtype("<i8"), "F32": np.dtype("<f4"), "I8": np.dtype("i1")}  # widest first
 

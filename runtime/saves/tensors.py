@@ -7,10 +7,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
-from tracelang.compiler.program import ABSENT, ELIGIBLE, MASKED
+from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
+from tracelang.ir.program import ABSENT, ELIGIBLE, MASKED
+from tracelang.runtime.saves.disk_storage import chunks
 from tracelang.runtime.saves.results import Array, Finished, Result, items_used, shared_unit
-from tracelang.runtime.saves.spool import chunks
 from tracelang.runtime.saves.tensor_file import Streamed, streamed, write_safetensors
 
 

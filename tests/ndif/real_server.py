@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tracelang.runtime.engines.ndif import model_key
+from tracelang.runtime.engines.remote.ndif import model_key
 
 HERE = Path(__file__).parent
 BIN = HERE.parents[1] / "build/ndif/bin"

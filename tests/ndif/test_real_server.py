@@ -8,8 +8,8 @@ from conformance import DOCUMENTS, conforms, run_on
 from real_server import HOSTED, server  # noqa: F401
 
 from tracelang.errors import TracelangError
-from tracelang.runtime.engines import ndif
 from tracelang.runtime.engines.bridge import import_nnsight
+from tracelang.runtime.engines.remote import ndif
 
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import tracelang
 from tracelang import errors
 from tracelang.cli.main import build_parser, main
-from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.inputs.documents import stdlib_modules
 from tracelang.grammar import syntax
 from tracelang.grammar.parser import parse_document
+from tracelang.models.components import COMPONENTS
 
 HERE = Path(__file__).parent
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tracelang.api.given_model import GivenModel, unsupported
-from tracelang.compiler.checked import Checked
-from tracelang.compiler.ir.nodes import Gradient, Live, Read, Write
+from tracelang.driver.compiled import Checked
+from tracelang.ir.nodes import Gradient, Live, Read, Write
 from tracelang.runtime.engines.modules import Modules
 
 _PROBE_SCALE = 256.0  # a power of two, which rounds nothing, and large, so that a bias does not swamp the weights

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tracelang import limits
 from tracelang.compiler.inputs.documents import Source, read_source
 from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
 

@@ -12,11 +12,11 @@ from tracelang.api.borrowing import agree, borrowed, own_logits
 from tracelang.api.documents import UNNAMED_MODEL, source_from_text
 from tracelang.api.given_model import GivenModel, unsupported
 from tracelang.api.setting import GivenSetting
-from tracelang.compiler.checked import Checked
-from tracelang.compiler.compilation import compile_document
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.compiled import Checked
+from tracelang.driver.executors import RunOptions
+from tracelang.driver.running import Report, run_document
 from tracelang.errors import TracelangError
-from tracelang.executors import RunOptions
-from tracelang.running import Report, run_document
 from tracelang.runtime.core.halving import is_out_of_memory
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import transformers
 
-from tracelang.compiler.families import FAMILIES, UNDECLARED, Family
-from tracelang.compiler.inputs.ask_transformers import config_fields
-from tracelang.compiler.inputs.model_facts import facts_of
+from tracelang.compiler.inputs.checkpoints.ask_transformers import config_fields
+from tracelang.compiler.inputs.checkpoints.model_facts import facts_of
 from tracelang.errors import TracelangError, listing, refusal
+from tracelang.models.families import FAMILIES, UNDECLARED, Family
 from tracelang.runtime.engines.loading import DTYPES
 
 MERGE = "Merge the change into the weights, as `merge_and_unload()` does, or write it in the document."

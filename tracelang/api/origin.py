@@ -8,7 +8,7 @@ import safetensors
 import torch
 
 from tracelang.api.given_model import GivenModel
-from tracelang.compiler.inputs.checkpoints import cached_snapshot
+from tracelang.compiler.inputs.checkpoints.files import cached_snapshot
 
 _ROWS_COMPARED = 16
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tracelang.api.values import Value, Weights
-from tracelang.compiler.manifest import FIELDS, SavedFile, Series, SweepAxis
-from tracelang.compiler.program import Label
 from tracelang.errors import Diagnostic, suggest
+from tracelang.ir.manifest import FIELDS, SavedFile, Series, SweepAxis
+from tracelang.ir.program import Label
 from tracelang.runtime.saves.results import Finished
 
 
@@ -57,7 +57,7 @@ class Results(Mapping[str, Value]):
         return "Results(" + "".join(f"\n  {value!r}" for value in self.values()) + ("\n)" if self else ")")
 
     def _repr_html_(self) -> str:
-        from tracelang.runtime.saves.pages import fragment
+        from tracelang.runtime.saves.figures.pages import fragment
 
         return fragment([part for value in self.values() for part in value._shown()], self._finished)
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from tracelang.api.documents import UNNAMED_MODEL
 from tracelang.api.tables import table_file
-from tracelang.compiler.inputs.ask_transformers import describe, tokenizer_fields
-from tracelang.compiler.inputs.checkpoints import Checkpoint, find_checkpoint
+from tracelang.compiler.inputs.checkpoints.ask_transformers import describe, tokenizer_fields
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint
+from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
+from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.inputs.setting import Setting
-from tracelang.compiler.inputs.tables import TableFile, read_table
-from tracelang.compiler.inputs.tokenizer import Tokenizer
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.tables.reader import TableFile, read_table
 from tracelang.errors import TracelangError, refusal, suggest
 
 if TYPE_CHECKING:

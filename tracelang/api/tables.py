@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tracelang.compiler.inputs.tables import Record, TableFile
+from tracelang import limits
+from tracelang.compiler.inputs.tables.reader import Record, TableFile
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar import limits
 
 _KINDS = "Give a DataFrame, a Hugging Face dataset, a list of dicts or a dict of lists."
 

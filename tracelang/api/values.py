@@ -6,10 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tracelang.compiler.manifest import Layout, Point, SavedFile, Series, SweepAxis
-from tracelang.compiler.program import ELIGIBLE, MASKED, Label
 from tracelang.errors import listing, refusal
-from tracelang.runtime.saves.grids import extent_of, has_one_shape, rows_pair_up, why_not_plotted, with_rows_apart
+from tracelang.ir.manifest import Layout, Point, SavedFile, Series, SweepAxis
+from tracelang.ir.program import ELIGIBLE, MASKED, Label
+from tracelang.runtime.saves.figures.grids import (
+    extent_of,
+    has_one_shape,
+    rows_pair_up,
+    why_not_plotted,
+    with_rows_apart,
+)
 from tracelang.runtime.saves.results import Array, Finished, assembled
 from tracelang.runtime.saves.tables import columns_of, records
 
@@ -78,7 +84,7 @@ class Value:
 
     def plot(self, title: str | None = None) -> Figure:
         """The plot that a `.png` save holds, as a Matplotlib figure. It shows itself in a notebook."""
-        from tracelang.runtime.saves.plots import draw
+        from tracelang.runtime.saves.figures.plots import draw
 
         shown = tuple(each if rows_pair_up(each) else with_rows_apart(each) for each in self._file.series)
         for series in shown:
@@ -121,7 +127,7 @@ class Value:
         return f"<Value {self.name}: {extent or repr(self.item())}>"
 
     def _repr_html_(self) -> str:
-        from tracelang.runtime.saves.pages import fragment
+        from tracelang.runtime.saves.figures.pages import fragment
 
         return fragment(self._shown(), self._finished)
 

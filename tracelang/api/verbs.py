@@ -14,10 +14,10 @@ from tracelang.api.replies import ExpectationFailed, Explanation, Validation, an
 from tracelang.api.setting import GivenSetting
 from tracelang.api.tables import by_name
 from tracelang.cli.render import harmless
-from tracelang.compiler.checked import Checked
-from tracelang.compiler.compilation import compile_document
 from tracelang.compiler.inputs.documents import Source
-from tracelang.engine_names import check_engine
+from tracelang.driver.compilation import compile_document
+from tracelang.driver.compiled import Checked
+from tracelang.driver.engine_names import check_engine
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def run_prepared(
 
     from tracelang.api.execution import execute
     from tracelang.api.results import Results
-    from tracelang.executors import RunOptions
+    from tracelang.driver.executors import RunOptions
 
     device = None if device_map is None else str(device_map)
     options = RunOptions(setting.engine, device, batch_size, timeout, _folder(cache), kept=kept)

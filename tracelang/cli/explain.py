@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracelang.compiler.checked import Checked
 from tracelang.compiler.collector import collector_paused
-from tracelang.compiler.components import SITES
-from tracelang.compiler.families import FAMILIES
-from tracelang.compiler.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
-from tracelang.compiler.ir.types import Prompts, Selection
-from tracelang.compiler.lower.cone import Cone
-from tracelang.compiler.manifest import SavedFile
-from tracelang.compiler.program import NO_LAYER, REASONS
+from tracelang.compiler.lower.plan_runs import Cone
+from tracelang.driver.compiled import Checked
 from tracelang.errors import Span, counted, listing, name_rows
+from tracelang.ir.manifest import SavedFile
+from tracelang.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
+from tracelang.ir.program import REASONS
+from tracelang.ir.types import Prompts, Selection
+from tracelang.models.components import NO_LAYER, SITES
+from tracelang.models.families import FAMILIES
 from tracelang.runtime.core.schedule import Budget, planned_work
 
 _MOST_FILES = 12

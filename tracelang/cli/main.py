@@ -13,7 +13,7 @@ from tracelang import __version__
 from tracelang.cli import authoring, questions, starters, verbs
 from tracelang.cli.render import harmless
 from tracelang.cli.reply import INTERRUPTED, REFUSED, Reply, refused
-from tracelang.engine_names import ENGINES
+from tracelang.driver.engine_names import ENGINES
 from tracelang.errors import TracelangError, refusal
 
 

@@ -3,11 +3,11 @@
 import json
 import textwrap
 
-from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.calls import signature_of
-from tracelang.grammar import json_vocabulary as words
+from tracelang.grammar.json_format import vocabulary as words
+from tracelang.models.components import COMPONENTS
 
 # Widths under the names that a config.json gives them.
 _CONFIG_NAMES = {

@@ -10,7 +10,7 @@ from typing import Any
 from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, Reply
 from tracelang.errors import TracelangWarning, counted, refusal, suggest
-from tracelang.grammar import json_vocabulary as words
+from tracelang.grammar.json_format import vocabulary as words
 
 VOCAB_FILE = Path(__file__).with_name("vocab.json")
 _WIDEST_SAMPLE = 600
@@ -37,11 +37,11 @@ def vocab(_: Namespace) -> Reply:
 
 
 def model(args: Namespace) -> Reply:
-    from tracelang.compiler.components import COMPONENTS
-    from tracelang.compiler.families import FAMILIES
-    from tracelang.compiler.inputs.ask_transformers import describe
-    from tracelang.compiler.inputs.checkpoints import find_checkpoint
-    from tracelang.compiler.inputs.model_facts import read_model
+    from tracelang.compiler.inputs.checkpoints.ask_transformers import describe
+    from tracelang.compiler.inputs.checkpoints.files import find_checkpoint
+    from tracelang.compiler.inputs.checkpoints.model_facts import read_model
+    from tracelang.models.components import COMPONENTS
+    from tracelang.models.families import FAMILIES
 
     checkpoint = find_checkpoint(args.key, args.revision, Path())
     facts, side = read_model(checkpoint, args.engine)[0], describe(checkpoint)["padding_side"]
@@ -70,9 +70,9 @@ def model(args: Namespace) -> Reply:
 
 
 def tokens(args: Namespace) -> Reply:
-    from tracelang.compiler.inputs.ask_transformers import describe
-    from tracelang.compiler.inputs.checkpoints import find_checkpoint
-    from tracelang.compiler.inputs.tokenizer import Tokenizer
+    from tracelang.compiler.inputs.checkpoints.ask_transformers import describe
+    from tracelang.compiler.inputs.checkpoints.files import find_checkpoint
+    from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 
     checkpoint = find_checkpoint(args.key, args.revision, Path())
     tokenizer = Tokenizer(describe(checkpoint))
@@ -99,8 +99,8 @@ def tokens(args: Namespace) -> Reply:
 
 
 def data(args: Namespace) -> Reply:
-    from tracelang.compiler.frontend.columns import as_text, follow, is_empty, keys_of
-    from tracelang.compiler.inputs.tables import NAME_THE_ENCODING, find_table, read_table, search_folders
+    from tracelang.compiler.frontend.base.columns import as_text, follow, is_empty, keys_of
+    from tracelang.compiler.inputs.tables.reader import NAME_THE_ENCODING, find_table, read_table, search_folders
     from tracelang.compiler.inputs.text import assumed_encoding
 
     def split_of(cell: Any) -> str | None:

@@ -12,12 +12,12 @@ from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
 from tracelang.errors import TracelangError, counted
 
 if TYPE_CHECKING:
-    from tracelang.compiler.compilation import Compilation
+    from tracelang.driver.compilation import Compilation
 
 
 def _compile(path: Path, args: Namespace) -> Compilation:
-    from tracelang.compiler.compilation import compile_document
-    from tracelang.compiler.inputs.setting import Setting
+    from tracelang.compiler.inputs.sources import Setting
+    from tracelang.driver.compilation import compile_document
 
     setting = Setting(args.data_root, args.engine)
     optimizing = not getattr(args, "no_optimize", False)
@@ -64,8 +64,8 @@ def run(args: Namespace) -> Reply:
 
     import logging
 
-    from tracelang.executors import RunOptions
-    from tracelang.running import run_document, run_shard
+    from tracelang.driver.executors import RunOptions
+    from tracelang.driver.running import run_document, run_shard
 
     logging.getLogger("matplotlib").setLevel(logging.ERROR)
     options = RunOptions(

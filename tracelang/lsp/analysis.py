@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tracelang.compiler.compilation import Compilation, compile_document
-from tracelang.compiler.frontend.context import Context
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.evaluator import BROKEN
-from tracelang.compiler.frontend.observer import Observer
-from tracelang.compiler.frontend.sweeps import Axis
-from tracelang.compiler.inputs.checkpoints import without_downloads
+from tracelang.compiler.inputs.checkpoints.files import without_downloads
+from tracelang.compiler.sweeps.swept import Axis
+from tracelang.driver.compilation import Compilation, compile_document
 from tracelang.errors import Diagnostic, Span, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document

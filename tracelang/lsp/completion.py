@@ -8,29 +8,29 @@ from typing import Any
 from lsprotocol import types
 from lsprotocol.types import CompletionItemKind as Kind
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend import places
+from tracelang.compiler.frontend.base.columns import keys_of
+from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Reading, RunValue, Table, This
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.columns import keys_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.evaluator import AlreadyReported, Evaluator
+from tracelang.compiler.frontend.interventions import places
 from tracelang.compiler.frontend.model_statement import CHOICES
 from tracelang.compiler.frontend.outputs import SAVE_OPTIONS
-from tracelang.compiler.frontend.sweeps import Labelled, Swept, cells_of
-from tracelang.compiler.frontend.values import Column, Featurizer, Place, Reading, RunValue, Table, This
 from tracelang.compiler.inputs.documents import stdlib_modules
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import BUILTIN_DIMS
+from tracelang.compiler.sweeps.swept import Labelled, Swept, cells_of
 from tracelang.errors import Span, TracelangError
 from tracelang.grammar import syntax as s
 from tracelang.grammar.lexer import keywords
 from tracelang.grammar.parser import parse_expression
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import BUILTIN_DIMS
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.documentation import Entry, declared, predefined
 from tracelang.lsp.project import Project
 from tracelang.lsp.symbols import Outline, Symbol, origin, outline_of
 from tracelang.lsp.text import Cursor, Text, end_of, markdown
 from tracelang.lsp.typing_place import Typing
+from tracelang.models.components import COMPONENTS
 
 Items = Iterator[types.CompletionItem]
 

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from tracelang.compiler.components import SITES
-from tracelang.compiler.frontend import places, positions
+from tracelang.compiler.frontend.base.columns import keys_of
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Column, Place, Position, Reading, RunValue, Table, is_list, kind_of
 from tracelang.compiler.frontend.builtins.metrics import UNITS
-from tracelang.compiler.frontend.columns import keys_of
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import Failed, Swept, axes_and_cells, cells_of, describe_point, settle
-from tracelang.compiler.frontend.tensors import as_tensor
-from tracelang.compiler.frontend.values import Column, Place, Position, Reading, RunValue, Table, is_list, kind_of
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType
-from tracelang.compiler.program import REASONS
+from tracelang.compiler.frontend.interventions import places, positions
+from tracelang.compiler.frontend.interventions.tensors import as_tensor
+from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_cells, cells_of, describe_point, settle
 from tracelang.errors import TracelangError, counted, listing, name_point, name_rows
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import REASONS
+from tracelang.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType
 from tracelang.lsp.sampling import Sampler
+from tracelang.models.components import SITES
 
 _ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80
 

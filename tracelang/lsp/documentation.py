@@ -3,11 +3,11 @@
 import inspect
 from typing import NamedTuple
 
-from tracelang.compiler.components import COMPONENTS
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.calls import signature_of
 from tracelang.grammar import syntax as s
 from tracelang.lsp.symbols import Symbol
+from tracelang.models.components import COMPONENTS
 
 
 class Entry(NamedTuple):

@@ -4,13 +4,13 @@ from typing import Any
 
 from lsprotocol import types
 
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.sweeps import cells_of
-from tracelang.compiler.frontend.values import Builtin, Closure, Position, Reading
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Builtin, Closure, Position, Reading
+from tracelang.compiler.sweeps.swept import cells_of
 from tracelang.errors import Span
 from tracelang.grammar import syntax as s
 from tracelang.grammar.tokens import scan
+from tracelang.ir.nodes import Tensor
 from tracelang.lsp.analysis import Analysis, Sightings
 from tracelang.lsp.describing import describe, tokens_hit
 from tracelang.lsp.documentation import declared, predefined

@@ -9,17 +9,17 @@ from typing import Any
 from lsprotocol import types
 from lsprotocol.types import CompletionItemKind as Kind
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.frontend.columns import keys_of
+from tracelang.compiler.frontend.base.columns import keys_of
 from tracelang.errors import Span, TracelangError
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, schema_of
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, schema_of
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.completion import item
 from tracelang.lsp.documentation import predefined
 from tracelang.lsp.json_outline import Field, field_at, fields_of, usable
 from tracelang.lsp.project import EditorSetting, Project
 from tracelang.lsp.text import Cursor, Text
+from tracelang.models.components import COMPONENTS
 
 Schema = dict[str, Any]
 _TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values() for name in names)}

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from lsprotocol import types
 
-from tracelang.compiler.components import COMPONENTS
-from tracelang.compiler.ir.nodes import Read, Run
+from tracelang.ir.nodes import Read, Run
 from tracelang.lsp.analysis import Analysis, analyse
 from tracelang.lsp.describing import dimensions, hit_lines
 from tracelang.lsp.documentation import predefined
@@ -15,6 +14,7 @@ from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_o
 from tracelang.lsp.project import Project
 from tracelang.lsp.renaming import cannot
 from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown
+from tracelang.models.components import COMPONENTS
 
 
 def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tracelang.errors import Span
-from tracelang.grammar.json_parser import FieldPath
-from tracelang.grammar.json_vocabulary import MECHANISMS
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.vocabulary import MECHANISMS
 from tracelang.lsp.text import Cursor, Text, touches
 
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|//.*|/\*.*?(?:\*/|$)|[{}\[\]:,]|[^\s{}\[\]:,"]+')

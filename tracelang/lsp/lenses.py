@@ -7,10 +7,10 @@ from lsprotocol import types
 
 from tracelang.cli.explain import explain
 from tracelang.cli.render import harmless, render_all
-from tracelang.compiler.checked import Checked
-from tracelang.compiler.manifest import Manifest, SavedFile
+from tracelang.driver.compiled import Checked
 from tracelang.errors import Span, counted
 from tracelang.grammar import syntax as s
+from tracelang.ir.manifest import Manifest, SavedFile
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.text import encloses
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from pygls.workspace import PositionCodec
 
-from tracelang.compiler.inputs.checkpoints import DESCRIPTION_FILES, Checkpoint, without_downloads
+from tracelang import limits
+from tracelang.compiler.inputs.checkpoints.files import DESCRIPTION_FILES, Checkpoint, without_downloads
+from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
+from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
-from tracelang.compiler.inputs.model_facts import ModelFacts
-from tracelang.compiler.inputs.setting import Setting
-from tracelang.compiler.inputs.tables import TableFile, find_table, search_folders
-from tracelang.compiler.inputs.tokenizer import Tokenizer
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
 from tracelang.errors import TracelangError
-from tracelang.grammar import limits
 from tracelang.lsp.text import Text
 
 

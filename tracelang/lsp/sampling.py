@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracelang.compiler.frontend.sweeps import Axis, cells_of
-from tracelang.grammar import limits
+from tracelang import limits
+from tracelang.compiler.sweeps.swept import Axis, cells_of
 
 # A value with more points than the first number is checked at no more than the second.
 _HUGE, _SAMPLE = 1000, 150

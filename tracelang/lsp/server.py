@@ -15,7 +15,7 @@ from tracelang import __version__
 from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError
 from tracelang.grammar.formatter import format_document
-from tracelang.grammar.json_formatter import format_json
+from tracelang.grammar.json_format.formatter import format_json
 from tracelang.lsp import completion, diagnostics, hover, json_completion, json_features, lenses, renaming, symbols
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.checking import Checker, OpenDocument

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from lsprotocol import types
 
-from tracelang.compiler.components import COMPONENTS
+from tracelang import limits
+from tracelang.compiler.frontend.base.values import Place, RunValue, This
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.names import Mention, NameChecker
-from tracelang.compiler.frontend.sweeps import cells_of
-from tracelang.compiler.frontend.values import Place, RunValue, This
 from tracelang.compiler.inputs.documents import stdlib_modules
+from tracelang.compiler.sweeps.swept import cells_of
 from tracelang.errors import Span
-from tracelang.grammar import limits
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
 from tracelang.lsp.analysis import Sightings
 from tracelang.lsp.project import Project, real
 from tracelang.lsp.text import Cursor, Text, touches
+from tracelang.models.components import COMPONENTS
 
 
 class Outline:

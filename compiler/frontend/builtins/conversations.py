@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, plain_cell
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import common_rows, masked
+from tracelang.compiler.frontend.base.values import Column, require
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import as_column, as_text, convert, plain_cell
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.prompts import as_conversation, remedy_for_prompts
-from tracelang.compiler.frontend.shapes import common_rows, masked
-from tracelang.compiler.frontend.values import Column, require
-from tracelang.compiler.inputs.chat import Conversation, Message, template_variables
-from tracelang.compiler.ir.types import merge_missing
+from tracelang.compiler.frontend.interventions.prompts import as_conversation, remedy_for_prompts
+from tracelang.compiler.inputs.checkpoints.chat import Conversation, Message, template_variables
 from tracelang.errors import name_rows, refusal, suggest
-from tracelang.grammar import limits
+from tracelang.ir.types import merge_missing
 
 _REMEDIES = {
     "messages": "Pass the conversations as the first argument.",

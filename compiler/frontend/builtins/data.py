@@ -6,17 +6,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import columns, indexing
+from tracelang import limits
+from tracelang.compiler.frontend.base import columns
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Column, Picked, Table, as_seed, at_least, is_list, require
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import as_column, as_text, convert
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.values import Column, Picked, Table, as_seed, at_least, is_list, require
-from tracelang.compiler.inputs.tables import NAME_THE_ENCODING
+from tracelang.compiler.frontend.interventions import indexing
+from tracelang.compiler.inputs.tables.reader import NAME_THE_ENCODING
 from tracelang.compiler.inputs.text import assumed_encoding
-from tracelang.compiler.ir.types import merge_missing, missing_among
-from tracelang.compiler.program import FILTERED
 from tracelang.errors import refusal, suggest, warning
-from tracelang.grammar import limits
+from tracelang.ir.program import FILTERED
+from tracelang.ir.types import merge_missing, missing_among
 
 
 @builtin("Data")

@@ -4,13 +4,17 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import bundles, sae_origins
+from tracelang import limits
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import broadcast, refuse_across_rows
+from tracelang.compiler.frontend.base.stamps import origin_at
+from tracelang.compiler.frontend.base.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
 from tracelang.compiler.frontend.builtins.files import open_tensor_file, tensor
 from tracelang.compiler.frontend.builtins.pointwise import normalize
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.dictionaries import Dictionary, dictionary_of
-from tracelang.compiler.frontend.featurizers import (
+from tracelang.compiler.frontend.features import bundles, sae_origins
+from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
+from tracelang.compiler.frontend.features.featurizers import (
     Affine,
     Gate,
     Pca,
@@ -21,18 +25,14 @@ from tracelang.compiler.frontend.featurizers import (
     matrix_type,
     width_of,
 )
-from tracelang.compiler.frontend.places import single_layers
-from tracelang.compiler.frontend.reading import through
-from tracelang.compiler.frontend.shapes import broadcast, refuse_across_rows
-from tracelang.compiler.frontend.stamps import origin_at
-from tracelang.compiler.frontend.tensors import as_numbers, with_features
-from tracelang.compiler.frontend.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
+from tracelang.compiler.frontend.interventions.places import single_layers
+from tracelang.compiler.frontend.interventions.reading import through
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, with_features
 from tracelang.compiler.inputs.sae_files import find_sae, read_sae
 from tracelang.compiler.inputs.sae_training import Training
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
 from tracelang.errors import refusal
-from tracelang.grammar import limits
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
 
 
 @builtin("Featurizers")

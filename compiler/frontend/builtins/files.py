@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.saved_rows import SavedRows
+from tracelang.compiler.frontend.base.values import require
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.saved_rows import SavedRows
-from tracelang.compiler.frontend.values import require
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_tensor_file
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, Anchor, Dim, Ragged, Rows, TensorType, in_order
-from tracelang.compiler.manifest import STAMP_PREFIX, STATE_SUFFIX
 from tracelang.errors import listing, refusal, suggest
+from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import RAGGED_DIMS, Anchor, Dim, Ragged, Rows, TensorType, in_order
 
 
 def open_tensor_file(ctx: Context, path: Any) -> TensorFile:

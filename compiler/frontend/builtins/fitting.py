@@ -3,21 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import row_count_mismatch
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import present_rows, without
+from tracelang.compiler.frontend.base.stamps import origin_at
+from tracelang.compiler.frontend.base.values import Featurizer, as_seed, at_least, is_list, is_number, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import row_count_mismatch
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.derivatives import mixes_rows, reached_by_gradient
-from tracelang.compiler.frontend.featurizers import Gate, Stack, Trainable
-from tracelang.compiler.frontend.shapes import present_rows, without
-from tracelang.compiler.frontend.stamps import origin_at
-from tracelang.compiler.frontend.sweeps import Labelled, labelled
-from tracelang.compiler.frontend.tensors import as_numbers, retyped
-from tracelang.compiler.frontend.values import Featurizer, as_seed, at_least, is_list, is_number, wrong_type
-from tracelang.compiler.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, Write, dependants, walk
-from tracelang.compiler.ir.types import Dim, TensorType
-from tracelang.compiler.program import Training
+from tracelang.compiler.frontend.features.featurizers import Gate, Stack, Trainable
+from tracelang.compiler.frontend.interventions.derivatives import mixes_rows, reached_by_gradient
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, retyped
+from tracelang.compiler.sweeps.swept import Labelled, labelled
 from tracelang.errors import refusal
-from tracelang.grammar import limits
+from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, Write, dependants, walk
+from tracelang.ir.program import Training
+from tracelang.ir.types import Dim, TensorType
 
 _BEST_WHEN = dict.fromkeys(
     ["match", "logit_diff", "token_logit", "token_prob", "prob_mass", "answer_logprob", "answer_match"], "max"

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import places, reading
+from tracelang.compiler.frontend.base.columns import row_count_mismatch
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import masked, stack
+from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import row_count_mismatch
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.derivatives import mixes_rows, reached_by_gradient
-from tracelang.compiler.frontend.runs import finish_run, for_each_row, repeated_cells
-from tracelang.compiler.frontend.shapes import masked, stack
-from tracelang.compiler.frontend.tensors import as_numbers
-from tracelang.compiler.frontend.values import Place, Reading, RunValue, wrong_type
-from tracelang.compiler.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
-from tracelang.compiler.ir.types import Dim
+from tracelang.compiler.frontend.interventions import places, reading
+from tracelang.compiler.frontend.interventions.derivatives import mixes_rows, reached_by_gradient
+from tracelang.compiler.frontend.interventions.runs import finish_run, for_each_row, repeated_cells
+from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import refusal
+from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
+from tracelang.ir.types import Dim
 
 
 @builtin("Gradients")

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend import answers
+from tracelang.compiler.frontend.base.columns import row_count_mismatch
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import broadcast, masked, with_width
+from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import row_count_mismatch
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.positions import selection_of
-from tracelang.compiler.frontend.reading import read
-from tracelang.compiler.frontend.shapes import broadcast, masked, with_width
-from tracelang.compiler.frontend.tensors import is_measured, retyped, with_features
-from tracelang.compiler.frontend.values import Picked, Place, Reading, RunValue, require
-from tracelang.compiler.ir.nodes import Cells, Read, Tensor
-from tracelang.compiler.ir.types import Anchor, Dim, TensorType, row_dim
-from tracelang.compiler.program import OUT_OF_RANGE, Site
+from tracelang.compiler.frontend.interventions import answers
+from tracelang.compiler.frontend.interventions.positions import selection_of
+from tracelang.compiler.frontend.interventions.reading import read
+from tracelang.compiler.frontend.interventions.tensors import is_measured, retyped, with_features
 from tracelang.errors import name_rows, refusal, warning
+from tracelang.ir.nodes import Cells, Read, Tensor
+from tracelang.ir.program import OUT_OF_RANGE
+from tracelang.ir.types import Anchor, Dim, TensorType, row_dim
+from tracelang.models.components import Site
 
 
 @builtin("The head")

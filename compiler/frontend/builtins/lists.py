@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from tracelang import limits
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Column, Table, require, wrong_type
 from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
-from tracelang.compiler.frontend.context import Context
 from tracelang.compiler.frontend.operators import integers
-from tracelang.compiler.frontend.sweeps import labelled
-from tracelang.compiler.frontend.values import Column, Table, require, wrong_type
+from tracelang.compiler.sweeps.swept import labelled
 from tracelang.errors import listing, refusal
-from tracelang.grammar import limits
 
 CONSTANTS.update(
     layers=Constant("The list of layer indices.", lambda ctx: tuple(range(ctx.model.layers))),

@@ -3,26 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend.builtins.pointwise import norm
-from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import follow, numbers_of, row_count_mismatch
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.groups import grouping
-from tracelang.compiler.frontend.operators import apply_binary
-from tracelang.compiler.frontend.shapes import (
+from tracelang.compiler.frontend.base.columns import follow, numbers_of, row_count_mismatch
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.groups import grouping
+from tracelang.compiler.frontend.base.shapes import (
     masked,
     present_rows,
     refuse_across_rows,
     shared_positions,
     unknown_dimension,
 )
-from tracelang.compiler.frontend.sweeps import describe_point
-from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, binary, retyped
-from tracelang.compiler.frontend.values import Column, Table, as_seed, is_number
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import RAGGED_DIMS, TensorType, merge_missing, row_dim
-from tracelang.compiler.program import FILTERED, MISSING_VALUE, Missing
+from tracelang.compiler.frontend.base.values import Column, Table, as_seed, is_number
+from tracelang.compiler.frontend.builtins.pointwise import norm
+from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
+from tracelang.compiler.frontend.operators import apply_binary
+from tracelang.compiler.sweeps.swept import describe_point
 from tracelang.errors import counted, listing, name_point, refusal, warning
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import FILTERED, MISSING_VALUE, Missing
+from tracelang.ir.types import RAGGED_DIMS, TensorType, merge_missing, row_dim
 
 
 @builtin("Mechanisms")

@@ -4,18 +4,18 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from tracelang.compiler.components import NEXT_TOKEN
-from tracelang.compiler.frontend import answers, places, positions, reading
+from tracelang.compiler.frontend.base.columns import as_column, missing_rows
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import broadcast, masked, without
+from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, at_least, is_list, require
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import as_column, missing_rows
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.shapes import broadcast, masked, without
-from tracelang.compiler.frontend.tensors import binary, featureless, retyped, with_features
-from tracelang.compiler.frontend.values import Column, Place, Reading, RunValue, at_least, is_list, require
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import Anchor, Dim, Ragged, TensorType, in_order, row_dim
-from tracelang.compiler.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
+from tracelang.compiler.frontend.interventions import answers, places, positions, reading
+from tracelang.compiler.frontend.interventions.tensors import binary, featureless, retyped, with_features
 from tracelang.errors import refusal
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
+from tracelang.ir.types import Anchor, Dim, Ragged, TensorType, in_order, row_dim
+from tracelang.models.components import NEXT_TOKEN
 
 UNITS = {
     "match": "fraction",

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tracelang.compiler.frontend import tensors
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import is_number
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.tensors import binary, featureless, inner_product, retyped, with_features
-from tracelang.compiler.frontend.values import is_number
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.interventions import tensors
+from tracelang.compiler.frontend.interventions.tensors import binary, featureless, inner_product, retyped, with_features
 from tracelang.errors import refusal
+from tracelang.ir.nodes import Tensor
 
 
 def _declare(name: str, on_constant: Callable[[float], float], meaning: str) -> None:

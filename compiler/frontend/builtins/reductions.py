@@ -6,18 +6,19 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from tracelang.compiler.frontend import indexing, shapes
+from tracelang.compiler.frontend.base import shapes
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.groups import grouping
+from tracelang.compiler.frontend.base.values import Picked, at_least, is_list, is_number, require, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.generation import final_positions
-from tracelang.compiler.frontend.groups import grouping
-from tracelang.compiler.frontend.places import ragged_constant
-from tracelang.compiler.frontend.sweeps import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
-from tracelang.compiler.frontend.tensors import as_numbers, as_tensor, binary, retyped
-from tracelang.compiler.frontend.values import Picked, at_least, is_list, is_number, require, wrong_type
-from tracelang.compiler.ir.nodes import Tensor
-from tracelang.compiler.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Anchor, Dim, Ragged, TensorType, merge_missing
+from tracelang.compiler.frontend.interventions import indexing
+from tracelang.compiler.frontend.interventions.generation import final_positions
+from tracelang.compiler.frontend.interventions.places import ragged_constant
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
+from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
 from tracelang.errors import refusal
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Anchor, Dim, Ragged, TensorType, merge_missing
 
 _POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
 _ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {

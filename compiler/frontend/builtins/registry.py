@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.values import Builtin
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Builtin
 
 F = TypeVar("F", bound=Callable[..., Any])
 

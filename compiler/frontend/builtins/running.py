@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend import generation, positions, reading
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, per_row
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import broadcast, masked, without
+from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.metrics import cross_entropy, match
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.columns import as_column, as_text, convert, per_row
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.places import ragged_constant
-from tracelang.compiler.frontend.prompts import as_prompts
-from tracelang.compiler.frontend.runs import plain_run
-from tracelang.compiler.frontend.shapes import broadcast, masked, without
-from tracelang.compiler.frontend.tensors import as_tensor, featureless, retyped, unary
-from tracelang.compiler.frontend.values import Place, Reading, RunValue, require
-from tracelang.compiler.ir.nodes import Tensor
+from tracelang.compiler.frontend.interventions import generation, positions, reading
+from tracelang.compiler.frontend.interventions.places import ragged_constant
+from tracelang.compiler.frontend.interventions.prompts import as_prompts
+from tracelang.compiler.frontend.interventions.runs import plain_run
+from tracelang.compiler.frontend.interventions.tensors import as_tensor, featureless, retyped, unary
 from tracelang.errors import refusal
+from tracelang.ir.nodes import Tensor
 
 
 @builtin("Runs")

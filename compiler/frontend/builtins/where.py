@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Position, require
 from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
-from tracelang.compiler.frontend.context import Context
-from tracelang.compiler.frontend.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
-from tracelang.compiler.frontend.prompts import as_prompts
-from tracelang.compiler.frontend.sweeps import labelled
-from tracelang.compiler.frontend.values import Position, require
+from tracelang.compiler.frontend.interventions.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
+from tracelang.compiler.frontend.interventions.prompts import as_prompts
+from tracelang.compiler.sweeps.swept import labelled
 from tracelang.errors import name_rows, refusal, suggest
 
 CONSTANTS.update(

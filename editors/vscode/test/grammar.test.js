@@ -54,7 +54,7 @@ for (const [text, expected] of Object.entries(CASES)) {
 
 test("each keyword of the parser and each component of the compiler is coloured", () => {
   const keywords = [...read("grammar/tl.lark").matchAll(/"([a-z]{2,})"/g)].map((found) => found[1]);
-  const components = [...read("compiler/components.py").matchAll(/Component\("(\w+)"/g)].map((found) => found[1]);
+  const components = [...read("models/components.py").matchAll(/Component\("(\w+)"/g)].map((found) => found[1]);
   assert.ok(keywords.length > 15 && components.length > 20);
   for (const word of keywords) assert.match(scopes(word).join(), new RegExp(`^${word} (keyword|constant.language)`));
   for (const word of components) assert.deepEqual(scopes(`r.${word}`), [`${word} support.type.component`]);

@@ -1,0 +1,1 @@
+"""Featurizers and sparse autoencoders."""

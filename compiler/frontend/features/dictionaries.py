@@ -1,0 +1,164 @@
+"""Encoder and decoder pairs: sparse autoencoders, and their linear kin."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import stack
+from tracelang.compiler.frontend.base.values import Featurizer, Picked
+from tracelang.compiler.frontend.features.featurizers import (
+    INPUT,
+    change,
+    flattened,
+    matrix_type,
+    no_way_back,
+    shaped_like,
+    times,
+    width_of,
+)
+from tracelang.compiler.frontend.interventions import indexing
+from tracelang.compiler.frontend.interventions.tensors import binary, featureless, unary, with_features
+from tracelang.compiler.inputs.sae_files import Rule, SaeFile
+from tracelang.errors import warning
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import Dim, Ragged, TensorType
+
+_ONLY = Picked((0,), True)
+
+
+@dataclass(frozen=True, eq=False)
+class Dictionary(Featurizer):
+    """`kept` narrows it to some latents, and then only their columns are computed, where the rule allows."""
+
+    rule: Rule
+    tensors: dict[str, Tensor]
+    kept: Picked | None = None
+    context: int | None = None  # the length of the prompts that it was trained on
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "linear" if self.rule.activation == "identity" else "sae"
+
+    def narrowed(self, index: Any) -> "Dictionary":
+        latents = self.tensors["W_enc"].type.dim("feature")
+        among = latents if self.kept is None else Dim("feature", self.kept.indices)
+        picked = indexing.by_label(among, index)
+        return replace(self, kept=Picked(tuple(int(str(among.labels[at])) for at in picked.indices), picked.single))
+
+    def _cut(self, ctx: Context, value: Tensor, along: str = "feature") -> Tensor:
+        return value if self.kept is None else indexing.take(ctx, value, along, self.kept._replace(single=False))
+
+    def _normalized(self, ctx: Context, x: Tensor) -> tuple[Tensor, Any]:
+        """What the encoder sees, and the factor that takes a change in it back to the activation's scale."""
+        takes = len(self.tensors["W_enc"].type.dim(INPUT))
+        x = x if width_of(with_features(ctx, x, "What a featurizer takes")) == takes else flattened(ctx, x)
+
+        def reduced(kind: str) -> Tensor:
+            return ctx.op("reduce", (x,), featureless(x), kind, ("feature",))
+
+        if self.rule.center or self.rule.normalize == "layer_norm":
+            x = binary(ctx, "-", x, reduced("mean"))
+        if self.rule.normalize == "layer_norm":
+            deviation = reduced("std")
+            return binary(ctx, "/", x, binary(ctx, "+", deviation, 1e-5)), deviation
+        if self.rule.normalize == "constant_norm_rescale":
+            size = binary(ctx, "/", ctx.op("norm", (x,), featureless(x)), math.sqrt(takes))
+            return binary(ctx, "/", x, size), size
+        return x, None
+
+    def _latents(self, ctx: Context, x: Tensor) -> Tensor:
+        rule, tensors = self.rule, self.tensors
+        competing = rule.activation in ("topk", "groupmax", "signed_topk")
+
+        def own(name: str) -> Tensor:
+            return tensors[name] if competing else self._cut(ctx, tensors[name])
+
+        def plus(value: Tensor, name: str) -> Tensor:
+            return binary(ctx, "+", value, own(name)) if name in tensors else value
+
+        seen = self._normalized(ctx, x)[0]
+        if rule.subtracts_b_dec and "b_dec" in tensors and width_of(seen) == width_of(tensors["b_dec"]):
+            seen = binary(ctx, "-", seen, tensors["b_dec"])
+        product = times(ctx, seen, own("W_enc"))
+        product = product if competing or self.kept is None else self._labelled(ctx, product)
+        if rule.activation == "gated":
+            size = plus(binary(ctx, "*", product, unary(ctx, "exp", own("r_mag"))), "b_mag")
+            return binary(ctx, "*", unary(ctx, "relu", size), binary(ctx, ">", plus(product, "b_gate"), 0))
+        before = plus(product, "b_enc")
+        if competing:
+            before = binary(ctx, "*", before, self._decoder_norms(ctx)) if rule.rescales else before
+            return self._cut(ctx, ctx.op("keep_top", (before,), before.type, rule.k, rule.activation))
+        active = before if rule.activation == "identity" else unary(ctx, "relu", before)
+        if rule.activation == "jumprelu":
+            return binary(ctx, "*", active, binary(ctx, ">", before, own("threshold")))
+        return unary(ctx, "tanh", active) if rule.activation == "tanh-relu" else active
+
+    def _labelled(self, ctx: Context, value: Tensor) -> Tensor:
+        """Saves show the latents' own indices."""
+        dims = (*value.type.dims[:-1], Dim("feature", self.kept.indices if self.kept else ()))
+        return ctx.op("unary", (value,), replace(value.type, dims=dims), "+")
+
+    def _decoder_norms(self, ctx: Context) -> Tensor:
+        decoder = self.tensors["W_dec"]
+        return ctx.op("row_norms", (decoder,), TensorType((Dim("feature", decoder.type.dim(INPUT).labels),)))
+
+    def _weighted(self, ctx: Context, latents: Tensor) -> Tensor:
+        """What multiplies the decoder's rows."""
+        if self.rule.rescales:
+            latents = binary(ctx, "/", latents, self._cut(ctx, self._decoder_norms(ctx)))
+        factor = self.tensors.get("scaling_factor")
+        return latents if factor is None else binary(ctx, "*", latents, self._cut(ctx, factor))
+
+    def _directions(self, ctx: Context, latents: Tensor) -> Tensor:
+        if self.kept and self.kept.single:
+            latents = stack(ctx, [latents], Dim("feature", self.kept.indices))
+        return times(ctx, self._weighted(ctx, latents), self._cut(ctx, self.tensors["W_dec"], INPUT))
+
+    def _as_asked(self, ctx: Context, latents: Tensor) -> Tensor:
+        return indexing.take(ctx, latents, "feature", _ONLY) if self.kept and self.kept.single else latents
+
+    def _warn_past_context(self, ctx: Context, x: Tensor) -> None:
+        if self.context is None or x.type.tokens is None:
+            return
+        last = ctx.once(("last position", x.type.tokens.positions), _last_position, x.type.tokens.positions)
+        if last >= self.context:
+            message = f"This SAE was trained on prompts of {self.context} tokens, and is used at position {last}."
+            remedy = "Use earlier tokens, or see that it reconstructs these."
+            ctx.warn(warning("doubtful_artifact", message, remedy))
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        self._warn_past_context(ctx, x)
+        return self._as_asked(ctx, self._latents(ctx, x))
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        if self.rule.normalize != "none" or self.rule.skips:
+            raise no_way_back("Without its input, this SAE", "Write through it instead: `place via f <- latents`.")
+        decoded = self._directions(ctx, features)
+        return binary(ctx, "+", decoded, self.tensors["b_dec"]) if "b_dec" in self.tensors else decoded
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        step, scale = self._directions(ctx, change(ctx, new, self.encode(ctx, x))), self._normalized(ctx, x)[1]
+        return binary(ctx, "+", x, shaped_like(ctx, step if scale is None else binary(ctx, "*", step, scale), x))
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        seen, scale = self._normalized(ctx, x)
+        gradient = gradient if width_of(gradient) == width_of(seen) else flattened(ctx, gradient)
+        latents = times(ctx, gradient, self._cut(ctx, self.tensors["W_dec"], INPUT), transposed=True)
+        latents = self._weighted(ctx, self._labelled(ctx, latents) if self.kept else latents)
+        return self._as_asked(ctx, latents if scale is None else binary(ctx, "*", latents, scale))
+
+
+def _last_position(positions: Ragged) -> int:
+    return max((max(row) for row in positions if row), default=0)
+
+
+def dictionary_of(ctx: Context, file: SaeFile) -> Dictionary:
+    tensors = {}
+    for name, raw in file.tensors.items():
+        result = matrix_type(*raw.shape) if len(raw.shape) == 2 else TensorType((Dim("feature", range(raw.shape[0])),))
+        names = result.names
+        if name == "W_enc" and file.rule.transposed:
+            result, names = matrix_type(*raw.shape[::-1]), names[::-1]
+        tensors[name] = ctx.op("stored", (), result, names, *raw, None)
+    return Dictionary(file.rule._replace(transposed=False), tensors)

@@ -1,0 +1,323 @@
+"""Featurizers: maps from an activation to features, and the way back.
+
+Each is spelt out in ordinary operations, so the passes and the interpreter need know nothing of them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import stack, unknown_dimension, with_width
+from tracelang.compiler.frontend.base.values import Featurizer, Picked
+from tracelang.compiler.frontend.interventions import indexing
+from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
+from tracelang.compiler.sweeps.swept import NO_POINT, Swept, point_count
+from tracelang.errors import TracelangError, refusal
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import Dim, TensorType, in_order
+
+INPUT = "input feature"  # a matrix's other dimension; no document can spell it
+
+
+@lru_cache(maxsize=1024)
+def vector_type(width: int) -> TensorType:
+    return TensorType((Dim("feature", range(width)),))
+
+
+@lru_cache(maxsize=1024)
+def matrix_type(rows: int, columns: int) -> TensorType:
+    return TensorType((Dim(INPUT, range(rows)), Dim("feature", range(columns))))
+
+
+def width_of(value: Tensor) -> int:
+    return len(value.type.dim("feature"))
+
+
+def head_dim(value: TensorType) -> Dim | None:
+    return next((dim for dim in value.dims if dim.name in ("head", "kv_head")), None)
+
+
+def flattened(ctx: Context, value: Any) -> Tensor:
+    """All the heads' features as one vector, head by head."""
+    tensor = with_features(ctx, value, "What a featurizer takes")
+    heads = head_dim(tensor.type)
+    if heads is None:
+        return tensor
+    headless = replace(tensor.type, dims=tuple(dim for dim in tensor.type.dims if dim != heads))
+    return ctx.op("join_heads", (tensor,), with_width(headless, len(heads) * width_of(tensor)), heads.name)
+
+
+def shaped_like(ctx: Context, flat: Tensor, like: Tensor) -> Tensor:
+    heads = head_dim(like.type)
+    if heads is None or width_of(flat) == width_of(like):
+        return flat
+    others = [dim for dim in flat.type.dims if dim.name != "feature"]
+    result = replace(flat.type, dims=in_order([*others, heads, like.type.dim("feature")]))
+    return ctx.op("split_heads", (flat,), result, heads.name, len(heads))
+
+
+def times(ctx: Context, value: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
+    takes, gives = map(len, matrix.type.dims[:: -1 if transposed else 1])
+    if width_of(value) != takes:
+        message = f"This featurizer takes {takes} features here, and is given {width_of(value)}."
+        raise refusal("shape_mismatch", message, "Use it at a place as wide as the one that it was made for.")
+    return ctx.op("matmul", (value, matrix), with_width(value.type, gives), transposed)
+
+
+def change(ctx: Context, new: Tensor, old: Tensor) -> Tensor:
+    extra = [name for name in new.type.names if name not in old.type.names]
+    if "feature" in extra or "head" in extra:
+        message = f'The value has a dimension "{extra[0]}", and the features that it is written to do not.'
+        raise refusal("shape_mismatch", message, "Read it through the same featurizer, or use `encode`.")
+    return binary(ctx, "-", new, old)
+
+
+def no_way_back(what: str, remedy: str) -> TracelangError:
+    return refusal("unsupported", f"{what} has no way back to the activation.", remedy)
+
+
+@dataclass(frozen=True, eq=False)
+class Trainable(Featurizer):
+    """Until it is fitted or loaded it has no `weights`, and takes their shapes from where it is used."""
+
+    identity: int
+    weights: tuple[Tensor, ...] = ()
+    k: int = 0
+    seed: int = 0
+
+    def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def weights_for(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        if self.weights:
+            return self.weights
+        weights = self.initial(ctx, like)
+        ctx.notes.weights.setdefault(self.identity, {}).setdefault(weights, []).append(ctx.point)
+        return weights
+
+    def known_weights(self, ctx: Context) -> tuple[Tensor, ...]:
+        """Where there is no activation to take the width from."""
+        seen = [self.weights] if self.weights else list(ctx.notes.weights.get(self.identity, ()))
+        if len(seen) != 1:
+            fault = "is used at several widths" if seen else "has not been used yet, so it has no width"
+            raise refusal("shape_mismatch", f"This {self.kind} {fault}.", "Use it at one place, above this line.")
+        return seen[0]
+
+    def parameter(self, ctx: Context, result: TensorType, spread: float) -> Tensor:
+        return ctx.op(
+            "parameter", (), result, self.identity, result.names, tuple(map(len, result.dims)), spread, self.seed
+        )
+
+
+def as_used(ctx: Context, value: Any) -> Any:
+    """Where a sweep gives one trainable several widths: at each point, the trainable with that point's weights."""
+    uses = ctx.notes.weights.get(value.identity, {}) if isinstance(value, Trainable) and not value.weights else {}
+    if len(uses) < 2:
+        return value
+    axes = max((axes for points in uses.values() for axes, _ in points), key=len)
+    found = {(at, weights) for weights, points in uses.items() for own, at in points if own == axes}
+    by_point = dict(found)
+    if not axes or len(by_point) < len(found):
+        return value
+    sized = {weights: replace(value, weights=weights) for weights in uses}
+    return Swept(axes, [sized[by_point[at]] if at in by_point else NO_POINT for at in range(point_count(axes))])
+
+
+@dataclass(frozen=True, eq=False)
+class Basis(Featurizer):
+    """Orthonormal directions."""
+
+    def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
+        raise NotImplementedError
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        flat = flattened(ctx, x)
+        return times(ctx, flat, self.basis(ctx, flat.type))
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        return times(ctx, features, self.basis(ctx, None), transposed=True)
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        basis = self.basis(ctx, flattened(ctx, x).type)
+        step = times(ctx, change(ctx, new, self.encode(ctx, x)), basis, transposed=True)
+        return binary(ctx, "+", x, shaped_like(ctx, step, x))
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.encode(ctx, gradient)
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace(Trainable, Basis):
+    kind = "subspace"
+
+    def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        width = len(like.dim("feature"))
+        if self.k > width:
+            raise refusal(
+                "bad_value", f"There are no {self.k} directions in {width} features.", f"Ask for {width} at most."
+            )
+        return (self.parameter(ctx, matrix_type(width, self.k), 1 / math.sqrt(width)),)
+
+    def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
+        (weight,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
+        return ctx.op("cayley", (weight,), weight.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Pca(Basis):
+    kind = "pca"
+    weights: tuple[Tensor, ...]
+
+    def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
+        return self.weights[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Span(Featurizer):
+    """The line through a vector, which may differ by row or by head."""
+
+    kind = "span"
+    weights: tuple[Tensor, ...]  # at length 1
+
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        if layer is None or "layer" not in self.weights[0].type.names:
+            return self
+        return Span((indexing.pick(ctx, self.weights[0], "layer", layer.indices[0]),))
+
+    def _along(self, ctx: Context, x: Tensor) -> Tensor:
+        unit = self.weights[0]
+        x = x if width_of(with_features(ctx, x, "What `span` takes")) == width_of(unit) else flattened(ctx, x)
+        return inner_product(ctx, x, unit)
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        return stack(ctx, [self._along(ctx, x)], Dim("feature", range(1)))
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        if width_of(features) != 1:
+            raise refusal("shape_mismatch", "A line has one feature.", "Give it one.")
+        return binary(ctx, "*", indexing.take(ctx, features, "feature", Picked((0,), True)), self.weights[0])
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        return binary(ctx, "+", x, shaped_like(ctx, self.decode(ctx, change(ctx, new, self.encode(ctx, x))), x))
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.encode(ctx, gradient)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Trainable):
+    kind = "affine"
+
+    def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        width = len(like.dim("feature"))
+        bias = vector_type(self.k)
+        return self.parameter(ctx, matrix_type(width, self.k), 1 / math.sqrt(width)), self.parameter(ctx, bias, 0.0)
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        flat = flattened(ctx, x)
+        weight, bias = self.weights_for(ctx, flat.type)
+        return binary(ctx, "+", times(ctx, flat, weight), bias)
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        raise no_way_back("An affine map", "Write its output through a subspace: `p via s <- encode(a, this.p)`.")
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        return self.decode(ctx, new)
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.decode(ctx, gradient)
+
+
+@dataclass(frozen=True, eq=False)
+class Gate(Trainable):
+    kind = "gate"
+    over: str = "feature"
+
+    def _dims(self, like: TensorType) -> tuple[Dim, ...]:
+        heads = head_dim(like)
+        if (heads is None) if self.over == "head" else ("feature" not in like.names):
+            raise unknown_dimension(self.over, like)
+        return tuple(dim for dim in like.dims if dim == heads or dim.name == self.over)
+
+    def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        return (self.parameter(ctx, TensorType(self._dims(like)), 0.0),)
+
+    def mask(self, ctx: Context, like: TensorType | None) -> Tensor:
+        if like is None and self.over == "head" and not self.weights and self.identity not in ctx.notes.weights:
+            like = TensorType((Dim("head", range(ctx.model.heads)),))
+        (theta,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
+        # A bundle holds its mask flat, and without labels.
+        result = theta.type if like is None else TensorType(self._dims(like))
+        if result.cells != theta.type.cells:
+            message = f"This gate has {theta.type.cells} entries, and is given {result.cells}."
+            raise refusal("shape_mismatch", message, "Use it at a place like the one that it was fitted at.")
+        return ctx.op("gate", (theta,), result, result.names, tuple(map(len, result.dims)))
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        self.mask(ctx, x.type)  # for its checks, and so that the gate learns its width
+        return x
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        return features
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        return binary(ctx, "+", x, self.pull_back(ctx, x, change(ctx, new, x)))
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return binary(ctx, "*", gradient, self.mask(ctx, x.type))
+
+
+@dataclass(frozen=True, eq=False)
+class Keep(Featurizer):
+    """`f[3]`: some of the features, by label."""
+
+    kind = "keep"
+    index: Any
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        return indexing.pick(ctx, x, "feature", self.index)
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        raise no_way_back("A part of a featurizer", "Decode all of its features, or write through the part.")
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        step = change(ctx, new, self.encode(ctx, x))
+        picked = indexing.by_label(x.type.dim("feature"), self.index)
+        dims = in_order([*(dim for dim in step.type.dims if dim.name != "feature"), x.type.dim("feature")])
+        return binary(
+            ctx, "+", x, ctx.op("scatter", (step,), replace(step.type, dims=dims), picked.indices, width_of(x))
+        )
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.encode(ctx, gradient)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack(Featurizer):
+    """`outer via inner`."""
+
+    kind = "stack"
+    outer: Featurizer
+    inner: Featurizer
+
+    def parts(self) -> list[Featurizer]:
+        return [*self.outer.parts(), *self.inner.parts()]
+
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        return Stack(self.outer.at_layer(ctx, layer), self.inner.at_layer(ctx, layer))
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        return self.inner.encode(ctx, self.outer.encode(ctx, x))
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        return self.outer.decode(ctx, self.inner.decode(ctx, features))
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        return self.outer.write(ctx, x, self.inner.write(ctx, self.outer.encode(ctx, x), new))
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.inner.pull_back(ctx, self.outer.encode(ctx, x), self.outer.pull_back(ctx, x, gradient))

@@ -1,0 +1,1 @@
+"""Builds runs from their prompts and writes, and reads places from them."""

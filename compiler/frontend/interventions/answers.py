@@ -1,0 +1,147 @@
+"""Turns answers into token ids."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_column, convert, per_row
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import common_rows
+from tracelang.compiler.frontend.base.spelling import gets_space, spelled, texts_in
+from tracelang.compiler.frontend.base.values import Column, Picked, Table
+from tracelang.compiler.frontend.interventions.boundaries import warn_of_boundary, warn_of_mixed_rules
+from tracelang.compiler.frontend.interventions.indexing import take
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, is_measured
+from tracelang.errors import name_rows, refusal
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import Anchor, Ending, Rows, TensorType
+
+TokenSets = tuple[list[int] | None, ...]
+
+
+def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -> Tensor:
+    """The index along "feature" that each row's answer stands for."""
+    if is_measured(given):
+        tensor = as_numbers(ctx, given, what)
+        if tensor.type.kind != "integer":
+            raise refusal("wrong_type", f"{what} is measured, and not a token id.", "Use `input_ids`, or an `argmax`.")
+        return tensor
+    column = as_column(ctx, given, what)
+    return ctx.once(("answers", column, logits), lambda: _ids_for(ctx, column, logits))
+
+
+def _ids_for(ctx: Context, column: Column, logits: TensorType | None) -> Tensor:
+    check_width(ctx, column, logits)
+    anchor, spacings = (logits.tokens, logits.spacings) if logits else (None, frozenset())
+    ids = ctx.once(("targets", column, anchor, spacings), lambda: _target_ids(ctx, column, anchor, spacings))
+    rowless = logits is None or logits.rows is None  # then one answer for every row must not bring rows back
+    return take(ctx, ids, "row", Picked((0,), True)) if rowless and ids.type.rows and ids.type.rows.universal else ids
+
+
+def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None:
+    wanted = len(column.classes) if column.kind == "classes" else ctx.model.vocab
+    have = wanted if logits is None else len(logits.dim("feature"))
+    reordered = logits is not None and column.kind != "classes" and logits.dim("feature").labels != range(wanted)
+    if have != wanted or reordered:
+        if column.kind == "classes":
+            message, remedy = (f"There are {wanted} classes, and {have} scores.", "Give one score for each class.")
+        else:
+            message = f"These are {have} features, not the logits of the whole vocabulary of {wanted}."
+            remedy = "Pass a run or its `logits`; for a hidden state, `unembed(x)`; for a probe, `classes(column)`."
+        raise refusal("shape_mismatch", message, remedy)
+
+
+def _target_ids(ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool]) -> Tensor:
+    if column.kind == "classes":
+        labels = convert(column, column.classes.index, "class labels", "Use `classes(column)`.")
+        return per_row(ctx, column.table, labels, "integer")
+    table, rows = token_sets(ctx, column, anchor, spacings, several=False)
+    ids = tuple(None if row is None else row[0] for row in rows)
+    first = next((token for token in ids if token is not None), None)
+    if first is not None:
+        ctx.notes.answers.setdefault(column.name if column.path else repr(column.cells[0]), ctx.tokenizer.piece(first))
+    return per_row(ctx, table, ids, "integer")
+
+
+def token_sets(
+    ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool], several: bool
+) -> tuple[Table, TokenSets]:
+    """Each row's answers as token ids, spelled as they would follow these positions; and the table of those rows."""
+    ending, prompts = Ending(spaced=False not in spacings), anchor.prompts if anchor else None
+    spaces = [gets_space(column, ending)] * len(column.cells)
+    is_by_row = prompts is not None and len(prompts.spacings) > 1
+    if prompts is not None and is_by_row:  # plain text and conversations, or open and closed ones, in one table
+        column = _for_each(column, prompts.rows)
+        spaces = [gets_space(column, each) for each in prompts.endings]
+    key = ("token ids", column, several, tuple(spaces))
+    by_rule = {own: ctx.once((*key, own), _token_sets, ctx, column, several, own, spaces) for own in set(spaces)}
+    if len(spacings) > 1 and not is_by_row and _depends_on_rule(column):
+        warn_of_mixed_rules(ctx)
+    warn_of_boundary(ctx, column, anchor, ending)
+    return column.table, tuple(by_rule[own][row] for row, own in enumerate(spaces))
+
+
+def _for_each(column: Column, rows: Rows) -> Column:
+    common_rows(rows, column.table.rows)
+    if not column.table.rows.universal:
+        return column
+    records = column.table.records * len(rows)
+    return replace(column, table=Table(column.table.name, records, rows, records), cells=column.cells * len(rows))
+
+
+def _depends_on_rule(column: Column) -> bool:
+    if column.exact or column.spaced or column.kind == "ids":
+        return False
+    cells = convert(column, texts_in, "answers", "Give text.")
+    return any(not text.startswith(" ") for texts in cells for text in texts or ())
+
+
+def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, spaces: list[bool]) -> TokenSets:
+    """For the rows that `spaces` gives this rule. Each answer must be one token."""
+    encode = cache(ctx.tokenizer.encode_continuation)
+
+    def answers(cell: Any) -> list[tuple[str, tuple[int, ...]]] | None:
+        if column.kind == "ids":
+            return [("", (token,)) for token in cell] if several else [(ctx.tokenizer.decode(cell), tuple(cell))]
+        is_set = several and isinstance(cell, list)
+        texts = [spelled(each, not is_spaced) for each in (texts_in(cell) if is_set else [cell])]
+        if is_set and None in texts:
+            message = "An answer of this set is only spaces, and an answer is a word after a space."
+            raise refusal("bad_cell", message, "Wrap the set in `exact(…)`, and type each space that you mean.")
+        return [(text, encode(text)) for text in texts if text] or None
+
+    limits.spend(300 * len(column.cells))
+    own = replace(column, cells=tuple(cell if rule == is_spaced else None for cell, rule in zip(column.cells, spaces)))
+    rows = convert(own, answers, "answers", "Give one word in each cell. For a set of them, use `prob_mass`.")
+    if several:  # an empty set is no empty cell: its probability is 0
+        left_out = dict(column.table.missing)
+        rows = tuple([] if own.cells[row] == [] and row not in left_out else found for row, found in enumerate(rows))
+    faults = {
+        row: (text, ids)
+        for row, found in enumerate(rows)
+        for text, ids in found or ()
+        if len(ids) != 1 or ids[0] >= ctx.model.vocab or (text and ctx.tokenizer.is_unknown(ids[0], text))
+    }
+    if faults:
+        text, ids = next(iter(faults.values()))
+        pieces = [ctx.tokenizer.piece(token) for token in ids]
+        where = "" if column.table.rows.universal else f" on {name_rows(faults)}"
+        remedy = "Choose answers of one token, or score several with `run(…, answer=column)` and `answer_logprob`."
+        if is_spaced and column.kind != "ids" and len(encode(text[1:])) == 1:
+            remedy += " Without the space it is one token, which `exact(…)` scores."
+        raise refusal(
+            "not_one_token",
+            f"An answer is not one token{where}: {text!r} is {pieces}.",
+            remedy,
+            rows=list(faults),
+            pieces=pieces,
+        )
+    return tuple(found and list(dict.fromkeys(ids[0] for _, ids in found)) for found in rows)
+
+
+def every_row(ctx: Context, items: tuple[Any, ...], what: str) -> Column:
+    """A list of answers that serves every row, where a plain list would give each row one."""
+    source = as_column(ctx, items, what) if items else None
+    one = as_column(ctx, "", what)
+    return ctx.once(("every row", source), lambda: replace(one, cells=(list(source.cells) if source else [],)))

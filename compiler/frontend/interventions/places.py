@@ -1,0 +1,256 @@
+"""Places: refining them, and resolving them against prompts."""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import pairwise
+from typing import Any
+
+from tracelang import limits
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Cut, Picked, Place, Position, is_list, require
+from tracelang.compiler.frontend.interventions import positions
+from tracelang.errors import listing, refusal
+from tracelang.ir.locating import find
+from tracelang.ir.nodes import Cells, KeySelection, Tensor
+from tracelang.ir.program import ABSENT, ELIGIBLE, NO_KEY, Missing
+from tracelang.ir.types import Anchor, Dim, Prompts, Ragged, Selection, TensorType, merge_missing, row_dim
+from tracelang.models.components import NO_LAYER, SITES, Site
+
+SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
+SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves with the query falls outside the row
+
+
+def component_place(ctx: Context, name: str) -> Place:
+    absent, quantization = ctx.model.why_missing(name), ctx.model.quantization
+    if name == "attention_result" and ctx.model.declared and quantization and quantization.projections:
+        instead = "`attention_z` and `attention_output` need no weights."
+        raise quantization.refuse("`attention_result` needs the out-projection's weights", instead)
+    if absent:
+        raise refusal("missing_component", f"This model has no `{name}`: {absent[0]}.", f"Use `{absent[1]}`.")
+    if SITES[name].width == "key" and ctx.options.attn == "sdpa":
+        remedy = 'Remove `attn="sdpa"` from the `model` line.'
+        raise refusal("needs_eager", f"`{name}` exists only under eager attention.", remedy)
+    return Place(name)
+
+
+def describe(place: Place) -> str:
+    def shown(picked: Picked) -> str:
+        return str(picked.indices[0] if picked.single else list(picked.indices))
+
+    named = ((SITES[place.component].heads, place.heads), ("unit", place.units))
+    parts = [shown(place.layers)] if place.layers else []
+    parts += [f"{name}={shown(picked)}" for name, picked in named if picked]
+    parts += [f"key={positions.describe(place.key)}"] if place.key else []
+    at = f" @ {positions.describe(place.position)}" if place.position else ""
+    return place.component + (f"[{', '.join(parts)}]" if parts else "") + at
+
+
+def at(place: Place, position: Any) -> Place:
+    own = positions.as_position(position) if place.position is None else positions.inside(place.position, position)
+    return place.at(own, place.featurizer)
+
+
+def slice_names(ctx: Context, place: Place) -> dict[str, str]:
+    """The names that can still narrow this place, and the field that each sets."""
+    component = SITES[place.component]
+    names = {"layer": "layers"} if component.stage == "block" and not _is_one(place.layers) else {}
+    if component.heads and not _is_one(place.heads):
+        names[component.heads] = "heads"
+        if ctx.model.heads == ctx.model.kv_heads:
+            names["head"] = "heads"
+    if component.width == "key" and not _is_one(place.key):
+        names["key"] = "key"
+    elif component.width not in (None, "key") and not _is_one(place.units):
+        names["unit"] = "units"
+        if place.featurizer is None:  # or else "feature" means the featurizer's
+            names["feature"] = "units"
+    return names
+
+
+def _is_one(chosen: Picked | Position | None) -> bool:
+    return chosen is not None and (chosen.single if isinstance(chosen, Picked) else positions.is_single(chosen))
+
+
+def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
+    names = slice_names(ctx, place)
+    if name not in names:
+        remedy = f"It can still take: {listing(f'`{each}`' for each in names)}." if names else "Remove it."
+        if name == "head" and "kv_head" in names:
+            remedy = f"Use `kv_head=`: this model has {ctx.model.kv_heads} of those, for {ctx.model.heads} heads."
+        raise refusal("bad_address", f"`{describe(place)}` has no `{name}` to choose.", remedy)
+    field = names[name]
+    if field == "key":
+        key = (
+            positions.as_position(index)
+            if place.key is None
+            else Position("inside", (positions.as_position(index), place.key))
+        )
+        return place._replace(key=key)
+    count = {"layers": ctx.model.layers, "heads": _head_count(ctx, place), "units": width(ctx, place)}[field]
+    chosen: Any = {field: _pick(index, count, name, getattr(place, field))}
+    return place._replace(**chosen)
+
+
+def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
+    if type(index) is int and among is None and 0 <= index < count:
+        return Picked((index,), True)
+    if isinstance(index, Cut):
+        given = [each for each in index.of(range(count)) if among is None or each in among.indices]
+    else:
+        given = [require(each, int, f"A {name}") for each in (index if is_list(index) else (index,))]
+    if len(given) > 1:
+        limits.spend(16 * len(given))
+    if not given:
+        raise refusal("bad_address", f"This selects no {name}.", f"Select at least one of 0 to {count - 1}.")
+    for each in given:
+        if not -count <= each < count:
+            message = f"There is no {name} {each}: this model has {count}."
+            raise refusal("bad_address", message, f"Use 0 to {count - 1}, or -1 for the last.", count=count)
+        if among is not None and each % count not in among.indices:
+            message = f"This place was already narrowed, and has no {name} {each}."
+            raise refusal("bad_address", message, f"Use one of: {listing(among.indices)}.")
+    if name == "layer" and any(pair == (-1, 0) or (pair == (0, -1) and len(given) > 2) for pair in pairwise(given)):
+        remedy = "Count from one end only: `-2..0` is the last two layers, and `0..2` the first two."
+        raise refusal("bad_address", "This range of layers crosses zero.", remedy)
+    indices = tuple(each % count for each in given)
+    if len(set(indices)) < len(indices):
+        raise refusal("bad_address", f"This names a {name} twice.", "Name each once.")
+    return Picked(indices, type(index) is int)
+
+
+def _head_count(ctx: Context, place: Place) -> int:
+    return ctx.model.kv_heads if SITES[place.component].heads == "kv_head" else ctx.model.heads
+
+
+def width(ctx: Context, place: Place) -> int:
+    fact = SITES[place.component].width
+    if fact in (None, "key"):
+        return 0
+    return getattr(ctx.model, str(fact))  # type: ignore[no-any-return]
+
+
+def single_layers(place: Place) -> tuple[Place, ...]:
+    """A band of layers, one at a time."""
+    if SITES[place.component].stage != "block":
+        return (place,)
+    if place.layers is None:
+        remedy = f"Write `{place.component}[0]`, or `{place.component}[layers]` for all of them."
+        raise refusal("bad_address", f"`{place.component}` needs a layer.", remedy)
+    if place.layers.single:
+        return (place,)
+    return tuple(place._replace(layers=Picked((layer,), True)) for layer in place.layers.indices)
+
+
+def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Cells, TensorType]:
+    """The cells of a place with one layer, and the type of their value."""
+    component, layers, heads, units, key, position, _ = place
+    # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
+    parts = heads and (heads.single or heads), units and (units.single or units)
+    alike = ("locate", component, parts, key, position, prompts, excluded)
+    selection, keys, widths, result = ctx.once(alike, _shape, ctx, place, prompts, excluded)
+    site = _site(component, layers.indices[0] if layers else NO_LAYER)
+    cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
+    return cells, result
+
+
+_site = cache(Site)
+
+
+def _shape(
+    ctx: Context, place: Place, prompts: Prompts, excluded: Missing
+) -> tuple[Selection, KeySelection | None, tuple[int, int], TensorType]:
+    component = SITES[place.component]
+    selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
+    dims = [row_dim(prompts.rows)]
+    keys = key_anchor = None
+    if component.width == "key":
+        key, queries = place.key or positions.EVERY_TOKEN, selection
+        keys, key_anchor, lost = ctx.once(("keys", key, queries, prompts), lambda: _keys(ctx, key, queries, prompts))
+        excluded = merge_missing(selection.missing, excluded, lost)
+    selection = without_rows(selection, excluded)
+    if not selection.single:
+        dims.append(Dim("token", range(selection.tokens.width)))
+    if component.heads and not _is_one(place.heads):
+        dims.append(Dim(component.heads, place.heads.indices if place.heads else range(_head_count(ctx, place))))
+    if key_anchor is not None:
+        dims.append(Dim("key", range(key_anchor.positions.width)))
+    elif component.width not in (None, "key") and not _is_one(place.units):
+        dims.append(Dim("feature", place.units.indices if place.units else range(width(ctx, place))))
+    partly = place.key is not None and positions.mentions(place.key, "query")
+    result = _type_of(tuple(dims), prompts, selection, key_anchor, partly)
+    sizes = {dim.name: len(dim) for dim in dims}
+    widths = (sizes.get(str(component.heads), 1), sizes.get("key") or sizes.get("feature", 1))
+    return selection, keys, widths, result
+
+
+@lru_cache(maxsize=4096)
+def _type_of(
+    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: Anchor | None, partly: bool
+) -> TensorType:
+    tokens = Anchor(selection.tokens, prompts)
+    return TensorType(
+        dims,
+        prompts.rows,
+        tokens,
+        keys,
+        selection.missing,
+        SOME_KEYS if partly else frozenset(),
+        spacings=prompts.spacings,
+    )
+
+
+def without_rows(selection: Selection, excluded: Missing) -> Selection:
+    return _without_rows(selection, excluded) if excluded and excluded != selection.missing else selection
+
+
+@lru_cache(maxsize=1024)
+def _without_rows(selection: Selection, excluded: Missing) -> Selection:
+    missing = dict(merge_missing(excluded, selection.missing))
+    return positions.selection_of((missing.get(r) or t for r, t in enumerate(selection.tokens)), selection.single)
+
+
+def _keys(
+    ctx: Context, key: Position, queries: Selection, prompts: Prompts
+) -> tuple[KeySelection, Anchor | None, Missing]:
+    single = positions.is_single(key)
+    if prompts.generation is not None and not positions.is_settled(key):
+        message = f"`key={positions.describe(key)}` is known only once generation has ended."
+        raise refusal("bad_position", message, "Count keys from the start, or from `query`.")
+    if not positions.mentions(key, "query"):
+        chosen = positions.resolve(ctx, key, prompts)
+        anchor = None if single else Anchor(chosen.tokens, prompts)
+        return KeySelection(tuple((row,) for row in chosen.tokens)), anchor, chosen.missing
+
+    # Keys that move with the query keep their places in the whole row, with holes for the others.
+    def cells(row: int, query: int) -> tuple[int, ...]:
+        found = find(positions.plans(ctx, key, prompts)[row], positions.row_of(ctx, prompts, row, query))
+        if isinstance(found, int):
+            return (NO_KEY - found,)
+        return found if single else tuple(token if token in found else NO_KEY for token in range(prompts.length(row)))
+
+    count = sum(len(tokens) * (1 if single else prompts.length(row)) for row, tokens in enumerate(queries.tokens))
+    limits.spend(8 * count + 60 * sum(map(len, queries.tokens)))
+    by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
+    whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
+    return KeySelection(by_row), None if single else Anchor(whole, prompts), ()
+
+
+def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:
+    """A constant with dimensions row and perhaps token: what `by_position` holds at the type's positions."""
+    chosen = result.anchor("token").positions
+    rows = Ragged(tuple(by_position.of_row(row)[at] for at in tokens) for row, tokens in enumerate(chosen))
+    return ragged_constant(ctx, replace(result, kind="integer"), rows)
+
+
+def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
+    """A missing row keeps one cell, to hold its reason."""
+    limits.spend(32 * result.cells)
+    size = result.cells // len(rows)
+    missing = dict(result.missing)
+    values: list[float] = []
+    states: list[int] = []
+    for row, items in enumerate(rows):
+        filled = [missing[row]] if row in missing else [ELIGIBLE] * len(items)
+        values += [*items, *[0] * (size - len(items))]
+        states += [*filled, *[ABSENT] * (size - len(filled))]
+    return ctx.constant(result, values, states)

@@ -1,0 +1,155 @@
+"""Tokenizes a column of text, conversations or token ids."""
+
+from typing import Any
+
+from tracelang import limits
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import missing_in
+from tracelang.compiler.frontend.base.values import Column
+from tracelang.compiler.inputs.checkpoints.chat import (
+    Conversation,
+    Message,
+    Rendered,
+    Turn,
+    bos_opens_turns,
+    render_chats,
+)
+from tracelang.compiler.inputs.checkpoints.tokenizer import Encoded
+from tracelang.errors import name_rows, refusal
+from tracelang.ir.types import Ending, Prompts, Ragged, Rows, TensorType
+
+_CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records are several times the size of what is kept
+_TOKEN_BYTES = 120  # its id and its offsets
+_LONGEST_TOKEN = 512
+_SHORTEN = "Shorten those prompts. They are never cut for you."
+
+
+def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
+    column = as_column(ctx, value, what)
+    return ctx.once(("prompts", column), lambda: _tokenize(ctx, column))
+
+
+def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
+    """One prompt, for each of these rows."""
+    count, generation = len(rows), prompts.generation
+    return ctx.once(
+        ("repeated", prompts, rows),
+        lambda: Prompts(
+            rows,
+            Ragged(prompts.ids * count),
+            missing_in(TensorType(rows=prompts.rows, missing=prompts.missing), rows),
+            prompts.texts * count,
+            prompts.offsets * count,
+            prompts.turns * count,
+            prompts.endings * count,
+            prompts.column,
+            prompts.answers and Ragged(prompts.answers * count),
+            generation._replace(rows=rows.indices) if generation and generation.rows else generation,
+        ),
+    )
+
+
+def _tokenize(ctx: Context, column: Column) -> Prompts:
+    turns: list[tuple[Turn, ...] | None] = [None] * len(column.cells)
+    endings = [Ending()] * len(column.cells)
+    if column.kind == "ids":
+        texts, encoded = _from_ids(ctx, convert(column, tuple, "token ids", "Give lists of integers."))
+    else:
+        cells = convert(column, _prompt_cell, "prompts", remedy_for_prompts(column))
+        texts = [cell if isinstance(cell, str) else "" for cell in cells]
+        chats = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Conversation)}
+        for row, rendered in zip(chats, render_chats(list(chats.values()), ctx.tokenizer)):
+            texts[row], turns[row], endings[row] = rendered.text, rendered.turns, _ending(ctx, chats[row], rendered)
+        _check_length(ctx, texts, column.name)
+        encoded = [Encoded((), ())] * len(cells)
+        for is_chat in (False, True):  # a chat template writes its own special tokens
+            rows = [row for row, text in enumerate(texts) if text and (turns[row] is not None) == is_chat]
+            step = max(1, _CHARACTERS_AT_ONCE // max((len(texts[row]) for row in rows), default=1))
+            for start in range(0, len(rows), step):
+                some = rows[start : start + step]
+                found = ctx.tokenizer.encode([texts[r] for r in some], special_tokens=not is_chat, bos=None)
+                for row, each in zip(some, found):
+                    encoded[row] = each
+    if ctx.options.bos is not None:
+        encoded = [_with_bos(ctx, each, own is not None) if each.ids else each for each, own in zip(encoded, turns)]
+    ids = Ragged(each.ids for each in encoded)
+    check_fits(ctx, ids, column.name)
+    missing = missing_rows(column.table, (row or None for row in ids))
+    offsets = tuple(each.offsets for each in encoded)
+    return Prompts(column.table.rows, ids, missing, tuple(texts), offsets, tuple(turns), tuple(endings), column)
+
+
+def _ending(ctx: Context, conversation: Conversation, rendered: Rendered) -> Ending:
+    """An answer gets a space where the template's own reply would have one."""
+    if conversation.is_open:
+        return Ending()
+    if not rendered.header and not rendered.gap:
+        return Ending(spaced=False, closed=conversation.is_closed)
+    gap = ctx.once(("gap", *rendered[2:]), ctx.tokenizer.space_between, rendered.header, rendered.gap)
+    return Ending(templated=True) if gap == " " else Ending(spaced=False, skipped=gap)
+
+
+def _with_bos(ctx: Context, encoded: Encoded, is_chat: bool) -> Encoded:
+    """`bos=false` leaves a BOS token that is there as the tag of a turn, also in a template that is typed out."""
+    tokenizer = ctx.tokenizer
+    changed = tokenizer.with_bos(encoded, ctx.options.bos)
+    cut = len(encoded.ids) - len(changed.ids)
+    may_be_tag = not ctx.options.bos and cut and (is_chat or encoded.ids[0] in changed.ids)
+    if may_be_tag and ctx.once(("BOS opens turns",), bos_opens_turns, tokenizer):
+        return Encoded(encoded.ids[cut - 1 :], encoded.offsets[cut - 1 :])
+    return changed
+
+
+def _check_length(ctx: Context, texts: list[str], name: str) -> None:
+    """Before the tokenizer sees them: it ends the process if it runs out of memory."""
+    most = _LONGEST_TOKEN * ctx.model.context
+    if long := [row for row, text in enumerate(texts) if len(text) > most]:
+        message = f"`{name}` has over {most:,} characters on {name_rows(long)}, far past the model's context."
+        raise refusal("prompt_too_long", message, _SHORTEN, rows=long)
+    limits.spend(200 * len(texts) + sum(map(len, texts)) * _TOKEN_BYTES // 4)
+
+
+def _prompt_cell(cell: object) -> str | Conversation:
+    if isinstance(cell, list):
+        return as_conversation(cell)
+    text = as_text(cell)
+    text.encode()  # half of a surrogate pair is not text
+    return text
+
+
+def as_conversation(cell: list[Message]) -> Conversation:
+    """Raises ValueError unless each item is a message."""
+    for message in cell:
+        if not isinstance(message, dict) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
+            raise ValueError(message)
+    return cell if isinstance(cell, Conversation) else Conversation(cell)
+
+
+def remedy_for_prompts(column: Column) -> str:
+    if not column.path and all(isinstance(cell, dict) and "role" in cell for cell in column.cells):
+        return "Each item of a list is a row, so put a conversation in a list of its own: `[[named(role=…), …]]`."
+    return 'A prompt is text, or a list of {"role", "content"} messages. Pick from a list with `[0]`.'
+
+
+def _from_ids(ctx: Context, cells: tuple[tuple[int, ...] | None, ...]) -> tuple[list[str], list[Encoded]]:
+    limits.spend(sum(300 + _TOKEN_BYTES * len(cell or ()) for cell in cells))
+    decoded = [ctx.tokenizer.from_ids(cell or ()) for cell in cells]
+    return [text for text, _ in decoded], [encoded for _, encoded in decoded]
+
+
+def check_fits(ctx: Context, ids: Ragged, name: str, generated: int = 0) -> None:
+    long = [row for row, tokens in enumerate(ids) if len(tokens) + generated > ctx.model.context]
+    if long:
+        more = " with those generated" if generated else ""
+        raise refusal(
+            "prompt_too_long",
+            f"`{name}` has up to {ids.width + generated} tokens{more} on {name_rows(long)}, "
+            f"and the model's context is {ctx.model.context}.",
+            _SHORTEN,
+            rows=long,
+        )
+    beyond = [row for row, tokens in enumerate(ids) if tokens and max(tokens) >= ctx.model.vocab]
+    if beyond:
+        message = f"`{name}` has a token that the model has no embedding for, on {name_rows(beyond)}."
+        raise refusal("bad_tokenizer", message, "Use the tokenizer that the model was trained with.", rows=beyond)

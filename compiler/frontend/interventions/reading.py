@@ -1,0 +1,127 @@
+"""Reads a place: from a finished run, or inside a write from the run itself."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import masked, stack, without
+from tracelang.compiler.frontend.base.stamps import check_place
+from tracelang.compiler.frontend.base.values import Featurizer, Place, Reading, RunValue, This
+from tracelang.compiler.frontend.interventions import generation, positions
+from tracelang.compiler.frontend.interventions.places import locate, single_layers, token_values
+from tracelang.errors import refusal
+from tracelang.ir.nodes import Live, Read, Tensor
+from tracelang.ir.types import Dim, Pending, TensorType
+from tracelang.models.components import NEXT_TOKEN
+
+_GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
+
+
+def read(ctx: Context, reading: Reading) -> Tensor:
+    """An operand that does not vary with a sweep is asked for at every point."""
+    last = ctx.last_read
+    if last is not None and last[0] is reading and last[1] is ctx.span:
+        return last[2]
+    value = _read(ctx, reading)
+    if reading.place.featurizer is None:  # a featurizer notes each point that uses it
+        ctx.last_read = reading, ctx.span, value
+    return value
+
+
+def _read(ctx: Context, reading: Reading) -> Tensor:
+    source, layers = reading.source, reading.place.layers
+    if isinstance(source, This) and layers is not None and not layers.single and layers == source.band[0]:
+        return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # layers pair with layers
+    if layers is None or layers.single:
+        (place,) = single_layers(reading.place)
+        return _featurized(ctx, _activation(ctx, source, place), place)
+    values = [_featurized(ctx, _activation(ctx, source, place), place) for place in single_layers(reading.place)]
+    return stack(ctx, values, Dim("layer", layers.indices))
+
+
+def current(ctx: Context, this: This, place: Place) -> Tensor:
+    """`it`."""
+    return _featurized(ctx, live(ctx, this, place, is_it=True), place)
+
+
+def _featurized(ctx: Context, activation: Tensor, place: Place) -> Tensor:
+    if place.featurizer is None:
+        return activation
+    check_place(place.featurizer, place)
+    return through(ctx, place.featurizer.at_layer(ctx, place.layers), activation, place)
+
+
+def through(ctx: Context, featurizer: Featurizer, activation: Tensor, place: Place | None) -> Tensor:
+    return noted(ctx, featurizer, place, featurizer.encode(ctx, activation))
+
+
+def noted(ctx: Context, featurizer: Featurizer, place: Place | None, result: Tensor) -> Tensor:
+    """A saved featurizer is stamped with the places that it was used at."""
+    for part in featurizer.parts():
+        for each in single_layers(place) if place else ():
+            used = ctx.notes.places.setdefault(getattr(part, "identity", part), {})
+            used.setdefault(each._replace(position=None, featurizer=None), set()).add(result)
+    return result
+
+
+def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
+    stepwise = this.prompts.generation is not None
+    if stepwise and not positions.is_settled(place.position or positions.EVERY_TOKEN):
+        raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
+    cells, result = locate(ctx, place, this.prompts)
+    return ctx.graph.add(Live((), ctx.span, _live_type(result, this.depth, stepwise), cells, is_it))
+
+
+@lru_cache(maxsize=1024)
+def _live_type(result: TensorType, depth: int, stepwise: bool) -> TensorType:
+    return replace(result, live=frozenset({depth}), stepwise=stepwise)
+
+
+def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
+    prompts, position = source.prompts, place.position or positions.EVERY_TOKEN
+    open_ended = prompts.generation is not None and positions.passes_prompt(position)
+    if isinstance(source, This):
+        if place.component != "input_ids":
+            return live(ctx, source, place, is_it=False)
+        if open_ended:
+            raise positions.only_known_later(position)
+        return token_values(ctx, locate(ctx, place, prompts)[1], prompts.ids)
+    if open_ended:
+        return masked(ctx, _while_generating(ctx, source, place), source.included)
+    cells, result = locate(ctx, place, prompts, source.missing)
+    if place.component == "input_ids":
+        return masked(ctx, token_values(ctx, result, prompts.ids), source.included)
+    return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, cells)), source.included)
+
+
+def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
+    """Reads as if every row used all its tokens. The interpreter marks those past a row's end as absent."""
+
+    def reading(at: Place, pending: Pending | None) -> Tensor:
+        cells, result = locate(ctx, at, run.prompts, run.missing)
+        kind = "integer" if at.component in ("input_ids", NEXT_TOKEN) else "number"
+        anchor = replace(result.anchor("token"), pending=pending)
+        result = replace(result, kind=kind, tokens=anchor, filters=result.filters | {"cells"})
+        return ctx.graph.add(Read((run.node,), ctx.span, result, cells))
+
+    position = place.position or positions.EVERY_TOKEN
+    settled = positions.is_settled(position)
+    frame = (
+        position if settled else positions.GENERATED if positions.within_generated(position) else positions.EVERY_TOKEN
+    )
+    pending = Pending(frame, reading(_GENERATED_IDS, None), settled=True)
+    value = reading(place._replace(position=frame), pending)
+    return value if settled else generation.pick_later(ctx, value, value.type.anchor("token"), pending, position)
+
+
+def generated(ctx: Context, run: RunValue | This, name: str) -> Tensor:
+    """`r.tokens` and `r.text`."""
+    if isinstance(run, This) or run.prompts.generation is None:
+        raise refusal(
+            "bad_call", f"Only a finished run with `generate=` has `{name}`.", "Write `run(prompts, generate=20)`."
+        )
+    tokens = _activation(ctx, run, _GENERATED_IDS)
+    if name == "tokens":
+        return tokens
+    result = replace(without(tokens.type, ("token",)), kind="text", tokens=None)
+    return ctx.op("text", (tokens,), result, run.prompts.generation.stops)

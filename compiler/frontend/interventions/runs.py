@@ -1,0 +1,204 @@
+"""Builds a run from its prompts and its writes, and checks that each write can be made."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.saved_rows import check_pairing
+from tracelang.compiler.frontend.base.shapes import broadcast, check_order, masked, missing_in
+from tracelang.compiler.frontend.base.stamps import check_place
+from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, This, wrong_type
+from tracelang.compiler.frontend.interventions import indexing, places, positions, reading
+from tracelang.compiler.frontend.interventions.prompts import repeated
+from tracelang.compiler.frontend.interventions.tensors import as_numbers
+from tracelang.errors import Span, TracelangError, name_rows, refusal
+from tracelang.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, live_part, made_outside
+from tracelang.ir.program import REASONS, Missing
+from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, Rows, TensorType, merge_missing, row_dim
+from tracelang.models import components
+
+
+class Assignment(NamedTuple):
+    """`place <- value`, at one layer."""
+
+    place: Place
+    value: Tensor
+    span: Span
+
+
+def plain_run(ctx: Context, prompts: Prompts) -> RunValue:
+    causal = prompts.longest <= ctx.model.causal_up_to
+    node = ctx.graph.add(Run((), ctx.span, prompts.ids, causal, generation=prompts.generation))
+    ctx.notes.run_prompts.setdefault(node, prompts)
+    return RunValue(prompts, node, (), False, prompts.missing, prompts.column.table.included)
+
+
+def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
+    """Each layer of what is written, beside the whole."""
+    if not isinstance(place, Place):
+        remedy = "Write to the place itself, with no run before it." if isinstance(place, Reading) else None
+        raise wrong_type("The left side of `<-`", "a place", place, remedy)
+    if place.component == "input_ids":
+        raise refusal("bad_address", "`input_ids` is read-only.", "Run other prompts, or write to `embeddings`.")
+    return tuple([(layer, place) for layer in places.single_layers(place)])
+
+
+def within_band(_: Context, this: This, target: tuple[Place, Place]) -> This:
+    return replace(this, band=(target[1].layers, target[0].layers))
+
+
+def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tensor:
+    return reading.current(ctx, this, target[0])
+
+
+def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, span: Span) -> Assignment:
+    place, band = target
+    value = as_numbers(ctx, given, "The right side of `<-`")
+    if value.type.live and value.type.live - {this.depth}:
+        message = "This value needs `it` or `this` of an enclosing run, which has not been computed yet."
+        raise refusal("write_order", message, "Read the place from a finished run instead.")
+    if band.layers and place.layers and not band.layers.single and "layer" in value.type.names:
+        count, wanted = len(value.type.dim("layer")), len(band.layers.indices)
+        if count != wanted:
+            message = f"The write is to {wanted} layers, and the value has {count}."
+            raise refusal("shape_mismatch", message, "Read as many layers as are written.")
+        check_order(Dim("layer", band.layers.indices), value.type.dim("layer"))
+        value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
+    if this.prompts.generation is not None and not positions.is_settled(place.position or positions.EVERY_TOKEN):
+        raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
+    if place.featurizer is not None:
+        check_place(place.featurizer, place)
+        activation = reading.live(ctx, this, place, is_it=True)
+        written = place.featurizer.at_layer(ctx, place.layers).write(
+            ctx, activation, _one_token_squeezed(ctx, value, activation.type)
+        )
+        value = reading.noted(ctx, place.featurizer, place, written)
+    return Assignment(place, value, span)
+
+
+def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tensor:
+    """One token on every row can only mean that token."""
+    for name in RAGGED_DIMS:
+        if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
+            value = indexing.pick_tokens(ctx, value, name, 0)
+    return value
+
+
+def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
+    """One prompt serves every row of the values that are written into it."""
+    if not run.prompts.rows.universal:
+        return run
+    rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.universal), None)
+    return run if rows is None else for_each_row(ctx, run, rows)
+
+
+def for_each_row(ctx: Context, run: RunValue, rows: Rows) -> RunValue:
+    wide = plain_run(ctx, repeated(ctx, run.prompts, rows))
+    copies: dict[Node, Node] = {}
+    for node in (each for write in run.writes for each in (*live_part(write), write)):
+        copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
+        if isinstance(copy, Live | Write):
+            copy = replace(copy, cells=repeated_cells(copy.cells, len(rows)))
+        copies[node] = ctx.graph.add(copy)
+    writes = tuple(cast(Write, copies[write]) for write in run.writes)
+    missing = missing_in(TensorType(rows=run.prompts.rows, missing=run.missing), rows)
+    return replace(wide, writes=writes, skips=run.skips, missing=missing, included=run.included)
+
+
+def repeated_cells(cells: Cells, count: int) -> Cells:
+    one = cells.selection
+    missing = tuple((row, state) for _, state in one.missing for row in range(count))
+    selection = replace(one, tokens=Ragged(one.tokens * count), missing=missing)
+    return cells._replace(selection=selection, keys=cells.keys and KeySelection(cells.keys.cells * count))
+
+
+def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
+    writes, missing, included = list(run.writes), run.missing, run.included
+    for assignment in assignments:
+        try:
+            key = ("write", run.prompts, run.skips, assignment, missing)  # most are the same at every point
+            write, missing = ctx.once(key, _write, ctx, run, assignment, missing)
+        except TracelangError as error:
+            error.span = error.span or assignment.span
+            raise
+        writes.append(write)
+        for value in made_outside(write):
+            if isinstance(value, Tensor) and value.type.filters:
+                included = _with_status(ctx, run, value, included, missing, assignment.span)
+    ordered = sorted(writes, key=lambda write: components.order(write.cells.site)) if len(writes) > 1 else writes
+    filtered = included is not None and bool(ordered)
+    inputs = (*ordered, included) if included is not None and filtered else tuple(ordered)
+    plain = run.node
+    node = ctx.graph.add(Run(inputs, ctx.span, plain.ids, plain.causal, filtered, plain.generation, plain.traced))
+    ctx.notes.run_prompts.setdefault(node, run.prompts)
+    return RunValue(run.prompts, node, tuple(writes), run.skips, missing, included)
+
+
+def _with_status(
+    ctx: Context, run: RunValue, value: Tensor, included: Tensor | None, excused: Missing, span: Span
+) -> Tensor | None:
+    """A value may turn out ineligible as the program runs. Reads then skip those rows, or the run is refused."""
+    rows, filters = value.type.rows, value.type.filters - places.SOME_KEYS
+    if rows is None or not filters or (not run.skips and filters == places.SOME_CELLS):
+        return included
+    result = TensorType((row_dim(rows),), rows, filters=filters)
+    status = ctx.op("row_status", (value,), result, filters != value.type.filters)
+    if run.skips:
+        return masked(ctx, status, included)
+    # Checked apart from the write, so that the answer is the same when the optimizer drops the write.
+    operands = (status,) if included is None else (status, included)
+    result = replace(result, filters=frozenset()) if included is None else included.type
+    return ctx.op("require_rows", operands, result, tuple(row for row, _ in excused), tuple(span))
+
+
+def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
+    cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
+    value = _one_token_squeezed(ctx, assignment.value, target)
+    missing = ctx.once(("fit", target, value.type), _check_fit, target, value.type)
+    check_pairing(ctx, (target.rows, value.type.rows), assignment.span)
+    if len(missing) > len(excused) and not run.skips:
+        raise _unresolved(assignment.place, target, value.type, excused)
+    if missing:
+        cells = cells._replace(selection=places.without_rows(cells.selection, missing))
+    write = ctx.graph.add(Write((value,), assignment.span, cells))
+    for node in live_part(write):
+        if isinstance(node, Live) and components.order(node.cells.site) > components.order(cells.site):
+            later, here = components.describe(node.cells.site), components.describe(cells.site)
+            remedy = "Read an earlier place with `this`, or take the value from another run."
+            raise refusal("write_order", f"The model computes `{later}` after `{here}`, where this writes.", remedy)
+        if isinstance(node, Live) and node.type.stepwise and not _comes_in_time(node.cells, cells, run.prompts):
+            message = "Under `generate=`, `this` can read only the prompt, or the very tokens that are written."
+            raise refusal("write_order", message, "Give both the same position, or read another run.")
+    return write, merge_missing(excused, missing)
+
+
+def _comes_in_time(source: Cells, target: Cells, prompts: Prompts) -> bool:
+    rows = zip(source.selection.tokens, target.selection.tokens, prompts.ids)
+    return all(not written or read == written or max(read, default=0) < len(ids) for read, written, ids in rows)
+
+
+def _check_fit(target: TensorType, value: TensorType) -> Missing:
+    extra = [name for name in value.names if name not in target.names]
+    if extra:
+        how = "`@ -1`" if extra[0] == "token" else f"`[{extra[0]}=0]`"
+        raise refusal(
+            "shape_mismatch",
+            f'The value has a dimension "{extra[0]}", and the place that it is written to does not.',
+            f'Pick one with {how}, or reduce it with `over="{extra[0]}"`.',
+        )
+    return broadcast(target, value).missing
+
+
+def _unresolved(place: Place, target: TensorType, value: TensorType, excused: Missing) -> TracelangError:
+    nowhere = {row: state for row, state in target.missing if row not in dict(excused)}
+    states = nowhere or {row: state for row, state in missing_in(value, target.rows) if row not in dict(excused)}
+    reasons = sorted({REASONS[state] for state in states.values()})
+    fault = "has no tokens to write to" if nowhere else "has no value to write"
+    hint = "Choose an occurrence with `nth=` or `within=`" if "alignment_ambiguous" in reasons else "Mend those rows"
+    return refusal(
+        "unresolved_write",
+        f"The write to `{places.describe(place)}` {fault} on {name_rows(states)} ({', '.join(reasons)}).",
+        f'{hint}, or pass `unresolved="skip"` to `run` to make them ineligible.',
+        rows=list(states),
+        reasons={str(row): REASONS[state] for row, state in states.items()},
+    )

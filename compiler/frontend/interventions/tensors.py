@@ -1,0 +1,98 @@
+"""Measured values: making one from any value, and arithmetic on them."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from tracelang.compiler.frontend.base.columns import numbers_of, per_row
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.shapes import broadcast, unknown_dimension, without
+from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, is_list, wrong_type
+from tracelang.compiler.frontend.interventions import reading
+from tracelang.errors import refusal, warning
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.types import TensorType
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_SCALAR, _TRUTH = TensorType(), TensorType(kind="bool")
+
+
+def is_measured(value: Any) -> bool:
+    return isinstance(value, (Tensor, Reading))
+
+
+def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
+    """Like `as_numbers`, and labels will do too."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Reading):
+        return reading.read(ctx, value)
+    if isinstance(value, int | float):
+        return ctx.constant(_TRUTH if isinstance(value, bool) else _SCALAR, [float(value)])
+    if isinstance(value, Column) and value.kind == "classes":
+        numbers = {label: at for at, label in enumerate(value.classes)}
+        return ctx.once(
+            ("numbers", value), lambda: per_row(ctx, value.table, tuple(map(numbers.get, value.cells)), "integer")
+        )
+    if isinstance(value, Column) and value.kind in ("number", "bool"):
+        return ctx.once(("numbers", value), lambda: per_row(ctx, value.table, numbers_of(value), value.kind))
+    raise wrong_type(what, "a number or a measured value", value, _how_to_measure(value))
+
+
+def as_numbers(ctx: Context, value: Any, what: str) -> Tensor:
+    tensor = value if isinstance(value, Tensor) else as_tensor(ctx, value, what)
+    if tensor.type.kind in ("label", "text"):
+        raise refusal("wrong_type", f"{what} must be numbers, and holds text.", "Save it, or test it with `contains`.")
+    return tensor
+
+
+def _how_to_measure(value: Any) -> str | None:
+    if isinstance(value, Column):
+        return "Wrap the column in `number(…)`."
+    if isinstance(value, Place):
+        return f"Read the place from a run, as in `clean.{value.component}`; in a write, `it` is its own value."
+    if isinstance(value, RunValue):
+        return "Read a place of the run, as in `r.block_output[0]`, or apply a metric to it."
+    return 'Make the list a dimension with `stack(list, "name")`.' if is_list(value) else None
+
+
+@lru_cache(maxsize=8192)
+def retyped(value: TensorType, kind: str = "number", metric: str | None = None) -> TensorType:
+    result = replace(value, kind=kind, metric=metric, categories=())
+    return value if result == value else result  # an equal copy would be compared field by field at each look-up
+
+
+def unary(ctx: Context, name: str, operand: Any) -> Tensor:
+    value = as_numbers(ctx, operand, f"The operand of `{name}`")
+    return ctx.op("unary", (value,), retyped(value.type, "bool" if name == "not" else "number"), name)
+
+
+def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = None) -> Tensor:
+    what = f"Each side of `{name}`"
+    first, second = as_numbers(ctx, left, what), as_numbers(ctx, right, what)
+    taken, other = first.type.reduced_over, second.type.reduced_over
+    if taken is not other and taken and other and taken != other and name not in ("and", "or") and not _in_stdlib(ctx):
+        remedy = "If that is not meant, exclude the same rows from both with `where`, or combine before reducing."
+        ctx.warn(warning("different_rows", "These two sides were reduced over different rows.", remedy))
+    kind = "bool" if name in COMPARISONS or name in ("and", "or") else "number"
+    return ctx.op("binary", (first, second), retyped(broadcast(first.type, second.type), kind, metric), name)
+
+
+def _in_stdlib(ctx: Context) -> bool:
+    """There, as in a difference of means, it is done on purpose."""
+    return ctx.span is not None and ctx.span.file.startswith("stdlib/")
+
+
+def with_features(ctx: Context, value: Any, what: str) -> Tensor:
+    tensor = as_numbers(ctx, value, what)
+    if "feature" not in tensor.type.names:
+        raise unknown_dimension("feature", tensor.type)
+    return tensor
+
+
+def featureless(value: Tensor) -> TensorType:
+    return retyped(without(value.type, ("feature",)))
+
+
+def inner_product(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
+    return ctx.op("dot", (first, second), without(broadcast(first.type, second.type), ("feature",)))

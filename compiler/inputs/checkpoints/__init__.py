@@ -1,0 +1,1 @@
+"""Reads a checkpoint's config, tokenizer and chat template. It never loads weights."""

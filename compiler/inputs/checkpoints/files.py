@@ -1,0 +1,221 @@
+"""Finds a checkpoint's files, in a local folder or on the hub. A cached one needs no network."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracelang.compiler.inputs.checkpoints import snapshots
+from tracelang.compiler.inputs.checkpoints.file_digests import file_digest
+from tracelang.compiler.inputs.checkpoints.hub_refusals import hub_refusal, not_cached
+from tracelang.errors import Span, TracelangError, TracelangWarning, listing, refusal, warning
+
+GENERATION_CONFIG = "generation_config.json"
+# What describes a model without its weights.
+DESCRIPTION_FILES = (
+    "config.json",
+    GENERATION_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+_WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+# transformers reads these only if there is no tokenizer.json.
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_LISTING_TIMEOUT_SECONDS = 5
+_HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_may_download = ContextVar("may_download", default=True)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    key: str
+    folder: Path
+    commit: str | None  # None for a local folder
+
+    def __post_init__(self) -> None:
+        # transformers would apply it or not, according to whether peft is installed, and no digest would show it.
+        if os.path.isfile(self.folder / "adapter_config.json"):
+            remedy = "Save the merged model in a folder of its own, or pass the PEFT model to `tracelang.run`."
+            raise refusal("bad_checkpoint", f"`{self.key}` holds a PEFT adapter beside its model.", remedy)
+
+    def identity(self) -> str:
+        """The hub's commit, or for a local folder, a digest of its files."""
+        if self.commit is not None:
+            return self.commit
+        from concurrent.futures import ThreadPoolExecutor
+
+        digest, paths, store = hashlib.sha256(), self.files(), assets_folder() / "digests"
+        with ThreadPoolExecutor(4) as pool:
+            for path, own in zip(paths, pool.map(lambda path: file_digest(path, store), paths)):
+                digest.update(path.relative_to(self.folder).as_posix().encode() + own)
+        return digest.hexdigest()
+
+    def files(self) -> list[Path]:
+        """Those that describe the model, then its weights."""
+        paths = (self.folder / name for name in (*DESCRIPTION_FILES, *self._weight_files()))
+        return [path for path in paths if path.is_file()]
+
+    def unused_revision(self, revision: str, span: Span | None = None) -> TracelangWarning | None:
+        if self.commit is not None or revision == "main":
+            return None
+        message = f"`{self.key}` is a folder, so revision `{revision}` is not used: its files are taken as they are."
+        remedy = "Leave `revision` out, name the folder that holds that revision, or name the model on the hub."
+        return warning("unused_binding", message, remedy, span, revision=revision)
+
+    def not_fetched(self) -> list[str]:
+        """The files that describe the model which the hub may have, and the download cache does not."""
+        if self.commit is None:
+            return []
+        needless = _VOCABULARY_FILES if os.path.isfile(self.folder / "tokenizer.json") else ()
+        return snapshots.not_fetched(self.folder, (name for name in DESCRIPTION_FILES if name not in needless))
+
+    def fetch_weights(self) -> None:
+        if self.commit is not None and not self._has_weights():
+            download(self.key, self.commit, [_WEIGHTS, WEIGHTS_INDEX], "the weights")
+            download(self.key, self.commit, self._weight_files(), "the weights")
+            # When the hub fails, its client gives whatever the cache has, so this asks again for the reason.
+            _complete(self.key, self.folder, snapshots.not_fetched(self.folder, self._weight_files()))
+        if not self._has_weights() and self._weight_files() != [_WEIGHTS]:
+            lacking = [name for name in self._weight_files() if not (self.folder / name).is_file()]
+            message = f"`{self.key}` lacks {listing(lacking, 3)}, which its {WEIGHTS_INDEX} lists."
+            raise refusal("bad_checkpoint", message, "Copy or download the whole checkpoint again.")
+        if not self._has_weights():
+            raise refusal(
+                "bad_checkpoint",
+                f"`{self.key}` has no whole set of safetensors weights, and a pickle could run any code.",
+                "Name a `revision=` that has them, or save the model to a folder with `save_pretrained`.",
+            )
+
+    def _has_weights(self) -> bool:
+        return all((self.folder / name).is_file() for name in self._weight_files())
+
+    def _weight_files(self) -> list[str]:
+        try:
+            if not (self.folder / _WEIGHTS).is_file():
+                return sorted(set(json.loads((self.folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()))
+        except (OSError, ValueError, KeyError):
+            pass  # `fetch_weights` reports the single file as missing
+        return [_WEIGHTS]
+
+
+def cache_home() -> Path:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return _expanded(os.environ.get("HF_HOME", default))
+
+
+def assets_folder() -> Path:
+    """Where Tracelang keeps what it has learnt about checkpoints."""
+    return cache_home() / "assets" / "tracelang"
+
+
+def _expanded(setting: str) -> Path:
+    return Path(os.path.expandvars(os.path.expanduser(setting)))
+
+
+def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
+    local = Path(os.path.expanduser(key))
+    for folder in (beside / local, local):
+        if key and os.path.isfile(folder / "config.json"):
+            return Checkpoint(key, folder, None)
+    if not _HUB_KEY.fullmatch(key) or ("/" in key and os.path.isdir(beside / local)):
+        remedy = 'Name a hub model, such as "openai-community/gpt2", or a folder written by `save_pretrained`.'
+        raise refusal("model_not_found", f"`{key}` is not a hub key, or a folder with a config.json.", remedy)
+    folder = cached_snapshot(key, revision)
+    if not _describes_a_model(folder) or snapshots.not_fetched(folder, ["tokenizer_config.json"]):
+        folder = download(key, revision, list(DESCRIPTION_FILES))
+    checkpoint = Checkpoint(key, folder, folder.name)
+    if not _describes_a_model(folder):
+        _complete(key, folder, checkpoint.not_fetched())
+    elif not _is_offline():
+        with contextlib.suppress(TracelangError):  # it can run, and the compiler warns of what the rest may change
+            _complete(key, folder, checkpoint.not_fetched())
+    return checkpoint
+
+
+def _is_offline() -> bool:
+    """As the hub's client has it, which takes half a second to import."""
+    setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return setting.upper() in ("1", "ON", "YES", "TRUE")
+
+
+def cached_snapshot(key: str, revision: str) -> Path:
+    """Where the cache would hold it. Reading the documented layout spares the hub client's import time."""
+    setting = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE"))
+    cache = cache_home() / "hub" if setting is None else _expanded(setting)
+    repository = cache / f"models--{key.replace('/', '--')}"
+    reference = repository / "refs" / revision
+    return repository / "snapshots" / (reference.read_text().strip() if os.path.isfile(reference) else revision)
+
+
+def _describes_a_model(folder: Path) -> bool:
+    has_tokenizer = any(os.path.isfile(folder / name) for name in ("tokenizer.json", "tokenizer.model", "merges.txt"))
+    return has_tokenizer and os.path.isfile(folder / "config.json")
+
+
+def _complete(key: str, snapshot: Path, names: list[str]) -> None:
+    """Fetches those of the files that this very commit has, and marks the others, so that nobody asks again."""
+    if not names:
+        return
+    commit, lacking = snapshot.name, listing(names, 3)
+    listed = snapshots.listed_files(snapshot)
+    if listed is None:
+        with _asking_the_hub(key, commit, lacking):
+            import huggingface_hub
+
+            found = huggingface_hub.HfApi().model_info(key, revision=commit, timeout=_LISTING_TIMEOUT_SECONDS)
+            listed = frozenset(each.rfilename for each in found.siblings)
+        snapshots.mark_as_absent(snapshot, (name for name in names if name not in listed))
+    if wanted := [name for name in names if name in listed]:
+        download(key, commit, wanted, lacking)
+
+
+@contextlib.contextmanager
+def without_downloads() -> Iterator[None]:
+    """For a caller that cannot wait: whatever is not in the cache, a model or an SAE, is refused at once."""
+    before = _may_download.set(False)
+    try:
+        yield
+    finally:
+        _may_download.reset(before)
+
+
+def download(key: str, revision: str, names: list[str], lacking: str | None = None) -> Path:
+    """`lacking` is what a refusal calls the files, if the cache has others of the same commit."""
+    with _asking_the_hub(key, revision, lacking):
+        import huggingface_hub
+        from huggingface_hub.utils import tqdm
+
+        class OnTerminalOnly(tqdm):  # type: ignore[misc]
+            def __init__(self, *args: object, **options: object):
+                super().__init__(*args, **(options | {"disable": not os.isatty(2)}))
+
+        return Path(
+            huggingface_hub.snapshot_download(key, revision=revision, allow_patterns=names, tqdm_class=OnTerminalOnly)
+        )
+
+
+@contextlib.contextmanager
+def _asking_the_hub(key: str, revision: str, lacking: str | None) -> Iterator[None]:
+    if not _may_download.get():
+        remedy = "Run `tracelang validate` on the document once, to download it."
+        message = f"{not_cached(key, revision, lacking)}, so what needs it is not checked."
+        raise refusal("model_unavailable", message, remedy, key=key)
+
+    from huggingface_hub.utils import logging
+
+    logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:  # the client raises its own errors, httpx's and the system's
+        raise hub_refusal(error, key, revision, lacking) from error

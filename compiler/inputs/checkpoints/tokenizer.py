@@ -1,0 +1,117 @@
+"""A model's tokenizer, without transformers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from tracelang.errors import refusal
+from tracelang.ir.locating import text_and_offsets
+
+
+class Encoded(NamedTuple):
+    ids: tuple[int, ...]
+    offsets: tuple[tuple[int, int], ...]  # each token's characters; empty for one that the text lacks
+
+
+class Tokenizer:
+    def __init__(self, description: dict[str, Any]):
+        # A trimmed offset leaves out a token's spaces, and a search for them would pass it by. No id depends on it.
+        untrimmed = description["tokenizer"].replace('"trim_offsets":true', '"trim_offsets":false')
+        self._backend = tokenizers.Tokenizer.from_str(untrimmed)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = description["split_special_tokens"]
+        self.special_tokens: dict[str, Any] = description["special_tokens"]
+        self.chat_template: str | None = description["chat_template"]
+        self._pieces: dict[int, str] = {}
+        stops = [description[source].get("eos_token_id") for source in ("generation", "config")]
+        listed = [
+            each
+            for stop in (*stops, self.special_id("eos_token"))
+            for each in (stop if isinstance(stop, list) else [stop])
+        ]
+        self.stop_ids: tuple[int, ...] = tuple(sorted({each for each in listed if each is not None}))
+
+    def special_id(self, name: str) -> int | None:
+        token = self.special_tokens.get(name)
+        return None if token is None else self._backend.token_to_id(token)
+
+    def encode(self, texts: Sequence[str], *, special_tokens: bool, bos: bool | None) -> list[Encoded]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=special_tokens)
+        return [self.with_bos(self._located(text, each), bos) for text, each in zip(texts, encodings)]
+
+    def _located(self, text: str, encoding: tokenizers.Encoding) -> Encoded:
+        """A space that the tokenizer adds holds no character, though the library gives it the next one."""
+        ids, offsets = encoding.ids, encoding.offsets
+        if self._space in ids:
+            for at, (start, end) in enumerate(offsets[:-1]):
+                if ids[at] == self._space and offsets[at + 1][0] == start and not text[start:end].isspace():
+                    offsets[at] = (start, start)
+        return Encoded(tuple(ids), tuple(offsets))
+
+    def from_ids(self, ids: tuple[int, ...]) -> tuple[str, Encoded]:
+        text, offsets = text_and_offsets(ids, lambda some: self.piece(some[0]) if len(some) == 1 else self.decode(some))
+        return text, Encoded(ids, tuple(offsets))
+
+    def with_bos(self, encoded: Encoded, bos: bool | None) -> Encoded:
+        if bos is None:
+            return encoded
+        bos_id = self.special_id("bos_token")
+        leading = next((at for at, token in enumerate(encoded.ids) if token != bos_id), len(encoded.ids))
+        ids, offsets = encoded.ids[leading:], encoded.offsets[leading:]
+        if not bos:
+            return Encoded(ids, offsets)
+        if bos_id is None:
+            raise refusal("bad_tokenizer", "This tokenizer has no BOS token.", "Leave `bos=true` out.")
+        return Encoded((bos_id, *ids), ((0, 0), *offsets))
+
+    def encode_continuation(self, text: str) -> tuple[int, ...]:
+        """The tokens of text that follows other text. Alone, SentencePiece would give it a leading space."""
+        for anchor in ("\n", "a"):
+            before, whole = self._plain(anchor), self._plain(anchor + text)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self._plain(text)
+
+    def space_between(self, before: str, between: str) -> str:
+        """What the tokens have of `between` when a word follows. Some special tokens take or add a space."""
+        known, whole = self._plain(f"a{before}"), self._plain(f"a{before}{between}a")
+        return self.decode(whole[len(known) :])[:-1] if whole[: len(known)] == known else between
+
+    def is_unknown(self, token: int, text: str) -> bool:
+        return token == self.special_id("unk_token") and text.strip() != self.special_tokens["unk_token"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of tokens in the middle of a prompt, with their leading space."""
+        anchor, anchor_text = self._anchor
+        text: str = self._backend.decode([*anchor, *ids], skip_special_tokens=False)
+        return text.removeprefix(anchor_text)
+
+    def piece(self, token: int) -> str:
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
+
+    @cached_property
+    def ordinary_ids(self) -> list[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return sorted(token for token in self._backend.get_vocab().values() if token not in added)
+
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """The text of each special token."""
+        return tuple(each.content for each in self._backend.get_added_tokens_decoder().values() if each.special)
+
+    @cached_property
+    def _space(self) -> int | None:
+        return next((token for token in self.encode_continuation(" ") if self.piece(token) == " "), None)
+
+    @cached_property
+    def _anchor(self) -> tuple[tuple[int, ...], str]:
+        ids = self._plain("a")
+        return ids, self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def _plain(self, text: str) -> tuple[int, ...]:
+        return tuple(self._backend.encode(text, add_special_tokens=False).ids)

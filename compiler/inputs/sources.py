@@ -1,0 +1,28 @@
+"""Where a compilation gets its documents, tables and model."""
+
+from pathlib import Path
+
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint
+from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts, read_model
+from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
+from tracelang.compiler.inputs.documents import Source, read_source
+from tracelang.compiler.inputs.tables.reader import TableFile, find_table, read_table, search_folders
+
+
+class Setting:
+    """Files and the hub. A caller that holds its inputs in memory overrides the methods."""
+
+    def __init__(self, data_root: Path | None = None, engine: str = "hooks"):
+        self.data_root, self.engine = data_root, engine
+
+    def source(self, path: Path) -> Source:
+        return read_source(path)
+
+    def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
+        return read_table(find_table(name, search_folders(beside, self.data_root)), encoding)
+
+    def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
+        return find_checkpoint(key, revision, beside)
+
+    def model(self, checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
+        return read_model(checkpoint, self.engine)

@@ -1,0 +1,1 @@
+"""Reads tables from CSV, TSV, Excel and JSON files."""

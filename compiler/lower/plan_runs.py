@@ -1,0 +1,210 @@
+"""Chooses the rectangle of cells that each run computes, and the run that it takes the rest from.
+
+A write at (layer, token) changes only cells at or after both, and a read needs only cells at or before both.
+A run's *base* is a run on the same prompts whose writes are the first few of its own: outside the rectangle
+that the others span, the two have the same cells. Under generation, the rectangle is that of the prompt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+
+from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
+from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
+from tracelang.ir.nodes import (
+    Cells,
+    Fit,
+    Gradient,
+    Graph,
+    Node,
+    Read,
+    Run,
+    Write,
+    dependants,
+    live_reads,
+    of_kind,
+    walk,
+)
+from tracelang.ir.program import Keep, Rectangle
+from tracelang.models.components import FROM_TOKENS, boundaries
+
+# A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
+_MOST_KEPT = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Cone:
+    rectangle: Rectangle
+    base: Run | None = None
+    demands: list[Rectangle] = field(default_factory=list)  # of the runs whose base this is
+
+    @cached_property
+    def block_tokens(self) -> int:
+        return block_tokens(self.rectangle)
+
+    @cached_property
+    def keep(self) -> Keep | None:
+        return _keep(self.demands) if self.demands else None
+
+
+def block_tokens(rectangle: Rectangle) -> int:
+    return (rectangle.last - max(rectangle.first, 0)) * (sum(rectangle.stops) - sum(rectangle.starts))
+
+
+def kept_cells(rectangle: Rectangle, keep: Keep, model: ModelFacts) -> int:
+    per_token = len(keep.boundaries) * model.d_model + len(keep.layers) * 2 * model.kv_heads * model.d_head
+    return sum(rectangle.stops) * per_token
+
+
+def writes_within(run: Run, rectangle: Rectangle, layers: int) -> list[Write]:
+    return [
+        write
+        for write in run.writes
+        for entry, leave in [boundaries(write.cells.site, layers)]
+        if entry >= rectangle.first and leave <= rectangle.last
+    ]
+
+
+def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
+    """How often each node that changes in a fit is computed, at most."""
+    counts: dict[Node, int] = {}
+    for fit in of_kind(nodes, Fit):
+        for node in dependants(walk(fit.goals), fit.weights):
+            counts[node] = counts.get(node, 0) + fit.training.epochs
+    return counts
+
+
+def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, Cone]:
+    """A cone for each causal run, and for each base that had to be added."""
+    layers, repeated = model.layers, repeats(nodes)
+    wanted: dict[Run, list[Cells]] = {}
+    reads: Sequence[Read | Gradient] = of_kind(nodes, Read, Gradient)
+    for read in reads:
+        run = read.run
+        if run.causal and (model.declared or not run.generation):
+            wanted.setdefault(run, []).append(read.cells)
+    # Most runs of a sweep differ only in heads, units or values. One of them stands for all those with its outline.
+    outlines: dict[tuple[object, ...], Run] = {}
+    like = {run: outlines.setdefault(_outline(run, cells), run) for run, cells in wanted.items()}
+    alone = {run: Cone(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
+    cones = {run: alone[like[run]] for run in wanted}
+
+    @cache
+    def offer(run: Run, shared: int) -> Rectangle:
+        rectangle = _after(run, shared, wanted[run], layers)
+        # The attention of a family that is not declared cannot be handed a base's keys.
+        return rectangle if model.declared else rectangle._replace(starts=(0,) * len(run.ids))
+
+    bases: set[Run] = set()
+    for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
+        base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
+        offers = {run: Cone(offer(run, count), base) for run in {like[run] for run in members if run not in bases}}
+        gains = {
+            run: gain * repeated.get(run, 1)
+            for run in members
+            if run not in bases and (gain := cones[run].block_tokens - offers[like[run]].block_tokens) > 0
+        }
+        if not gains:
+            continue
+        demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].rectangle)]
+        grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
+        price = block_tokens(grown) - (cones[base].block_tokens if base in cones else 0)
+        kept = kept_cells(grown, _keep(demands), model)
+        fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
+        if sum(gains.values()) > price and fits:
+            bases.add(base)
+            cones[base] = Cone(grown)
+            cones.update({run: offers[like[run]] for run in gains})
+    return _with_bases_grown(cones, wanted, layers)
+
+
+def _outline(run: Run, reads: list[Cells]) -> tuple[object, ...]:
+    """All that a run's rectangles depend on."""
+    outline: list[object] = [run.ids, run.generation is None]
+    for cells in reads:
+        outline += cells.site, cells.selection.tokens
+    for write in run.writes:
+        outline.append((write.cells.site, written_tokens(write), *live_reads(write)))
+    return tuple(outline)
+
+
+def _demands(run: Run, rectangle: Rectangle) -> list[Rectangle]:
+    """A generated token attends to the prompt at every layer, also those before the rectangle."""
+    return [rectangle, *([rectangle._replace(first=FROM_TOKENS, starts=rectangle.stops)] if run.generation else [])]
+
+
+def _with_bases_grown(cones: dict[Run, Cone], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, Cone]:
+    """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
+    demands: dict[Run, list[Rectangle]] = {}
+    for cone, run in {cone: run for run, cone in cones.items()}.items():  # runs with one outline share a cone
+        if cone.base is not None:
+            demands.setdefault(cone.base, []).extend(_demands(run, cone.rectangle))
+    planned = {run: cones[run] for run in wanted}
+    for base, own in demands.items():
+        planned[base] = Cone(_whole_prefix(base, wanted.get(base, []), own, layers), None, own)
+    return planned
+
+
+def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[int, list[Run]]]:
+    """For each list of leading writes, shortest first: its length, and the runs that go on from it."""
+    groups: dict[tuple[object, ...], tuple[int, int, list[Run]]] = {}
+    for run in runs:
+        key: tuple[object, ...] = (run.ids,)
+        for count, write in enumerate(run.writes):
+            identity, _, members = groups.setdefault(key, (len(groups), count, []))
+            members.append(run)
+            if run.generation or write in repeated:  # a base neither generates nor changes in a fit
+                break
+            key = (identity, write, run.inputs[-1] if run.filtered else None)
+    exact = {(run.ids, run.writes) for run in runs}
+    shared = [
+        (count, members)
+        for _, count, members in groups.values()
+        if len(members) > 1 or members[0] in repeated or (members[0].ids, members[0].writes[:count]) in exact
+    ]
+    return sorted(shared, key=lambda group: group[0])
+
+
+def _keep(demands: list[Rectangle]) -> Keep:
+    spans = {(max(each.first, 0), each.last) for each in demands if any(each.starts)}
+    layers = {layer for first, last in spans for layer in range(first, last)}
+    return Keep(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
+
+
+def _whole_prefix(run: Run, reads: list[Cells], demands: list[Rectangle], layers: int) -> Rectangle:
+    """From the first token and the embedding, as far as anything needs."""
+    lasts = [boundaries(cells.site, layers)[1] for cells in reads]
+    lasts += [each.last if any(each.starts) else max(each.first, 0) for each in demands]
+    needed = {ends(cells.selection.tokens) for cells in reads} | {each.stops for each in demands}
+    zeros = (0,) * len(run.ids)
+    return _closed(run, Rectangle(FROM_TOKENS, max(lasts), zeros, tuple(map(max, zeros, *needed))), layers)
+
+
+def _after(run: Run, shared: int, reads: list[Cells], layers: int) -> Rectangle:
+    """Given the cells of a run that has only the first `shared` writes."""
+    own = run.writes[shared:]
+    sites = [boundaries(cells.site, layers) for cells in reads]
+    first = min(boundaries(own[0].cells.site, layers)[0], *(entry for entry, _ in sites))
+    tokens = {cells.selection.tokens for cells in reads}
+    starts = map(min, *{firsts(each) for each in (*tokens, *map(written_tokens, own))}, (NOWHERE,) * len(run.ids))
+    stops = map(max, *map(ends, tokens), (0,) * len(run.ids))
+    return _closed(run, Rectangle(first, max(leave for _, leave in sites), tuple(starts), tuple(stops)), layers)
+
+
+def _closed(run: Run, rectangle: Rectangle, layers: int) -> Rectangle:
+    """Grown to hold whatever its writes read through `it` and `this`, which may be at any token."""
+    first, last, starts, stops = rectangle
+    needed = [stop > 0 for stop in stops]
+    last = layers if run.generation else last
+    for write in reversed(run.writes):
+        entry, leave = boundaries(write.cells.site, layers)
+        for cells in live_reads(write) if entry >= first and leave <= last else ():
+            first = min(first, boundaries(cells.site, layers)[0])
+            starts = tuple(map(min, starts, firsts(cells.selection.tokens)))
+            stops = tuple(map(max, stops, ends(cells.selection.tokens)))
+    if run.generation:
+        stops = tuple(map(len, run.ids))
+        starts = tuple(min(start, stop - 1) for start, stop in zip(starts, stops))
+    if not all(needed):
+        starts, stops = (tuple(each * keep for each, keep in zip(bounds, needed)) for bounds in (starts, stops))
+    return Rectangle(first, last, starts, stops)

@@ -1,0 +1,173 @@
+"""Groups the work on a large table into stages, each of which takes the rows through a window at a time.
+
+An operation across rows is a barrier: what needs its result goes in a later stage. Small values are carried from
+one stage to the next. Activations are not, since they would be held for every row: a later stage computes them again.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tracelang.ir.nodes import (
+    Backward,
+    Fit,
+    Gradient,
+    Node,
+    Op,
+    Read,
+    Run,
+    Tensor,
+    dependants,
+    is_small,
+    of_kind,
+    walk,
+)
+
+Needs = Callable[[Node], Iterable[Node]]
+
+# A table is left whole if its values never hold more numbers than this at once.
+MOST_WHOLE = 1 << 25
+
+# Each row of the result needs only that row of the operands. Any other operation is given whole values.
+_ROW_BY_ROW = frozenset({
+    "unary", "binary", "mask", "passes", "row_status", "stack", "pick_tokens", "noise",
+    "text", "text_test", "locate",
+    "norm", "dot", "softmax", "final_norm", "frozen_norm", "head", "head_column", "head_metric", "metric",
+    "unembedding", "matmul", "join_heads", "split_heads", "scatter", "keep_top",
+})  # fmt: skip
+_OVER_NAMES = ("reduce", "top")  # their second option names the dimensions that they pool
+
+
+@dataclass
+class Stage:
+    rows: int
+    nodes: list[Node] = field(default_factory=list)  # computed in each window
+    joined: list[Node] = field(default_factory=list)  # put together again, for later work
+    saved: list[Node] = field(default_factory=list)  # results that nothing else needs
+    pooled: list[Node] = field(default_factory=list)  # operations across rows
+    needs: list[Node] = field(default_factory=list)
+    held: int = 0  # the most numbers at once, were the window all the rows
+
+
+def staged(
+    nodes: Sequence[Node], roots: Sequence[Tensor], needs: Needs, cells: Callable[[Node], int]
+) -> Sequence[Node | Stage]:
+    """`nodes` are in the order to run them. `cells` is the size of a node's value."""
+    sizes = dict(zip(nodes, map(cells, nodes)))
+    if sum(sizes.values()) <= MOST_WHOLE:
+        return nodes
+    cells = sizes.__getitem__
+    windowed = _windowed(nodes, needs, cells)
+    if not windowed:
+        return nodes
+    pooled = {node: windowed[node.inputs[0]] for node in nodes if _pools_rows(node) and node.inputs[0] in windowed}
+    inside = windowed | pooled
+    level: dict[Node, int] = {}
+    joined: set[Node] = set()
+    # Rounding could choose other tokens a second time, so what comes from a generation is never computed again.
+    generating = [node for node in windowed if isinstance(node, Run) and node.generation]
+    generated = set(dependants(filter(windowed.__contains__, nodes), generating, needs))
+    for node in nodes:
+        barriers = {need: need in pooled or (need in windowed and node not in inside) for need in needs(node)}
+        level[node] = max((level[need] + barrier for need, barrier in barriers.items()), default=0)
+        joined.update(
+            need
+            for need in barriers
+            if need in windowed
+            and (node not in inside or (level[need] < level[node] and (is_small(need) or need in generated)))
+        )
+    results, stages = set(roots), dict[tuple[int, int], Stage]()
+    for node in nodes:
+        if node in pooled or (node in windowed and (node in joined or node in results)):
+            stage = stages.setdefault((level[node], inside[node]), Stage(inside[node]))
+            (stage.pooled if node in pooled else stage.joined if node in joined else stage.saved).append(node)
+    place = {node: at for at, node in enumerate(nodes)}
+    for (number, _), stage in stages.items():
+
+        def is_own(node: Node, number: int = number) -> bool:
+            return node in windowed and (node not in joined or level[node] == number)
+
+        members = walk([*stage.joined, *stage.saved, *stage.pooled], lambda node: filter(is_own, needs(node)))
+        stage.nodes = sorted(members, key=place.__getitem__)
+        stage.needs = list(dict.fromkeys(need for node in stage.nodes for need in needs(node) if not is_own(need)))
+        stage.held = _most_held(stage.nodes, needs, cells)
+    whole = [node for node in nodes if node not in inside]
+    return _in_order([node for node in whole if node in results or is_small(node)], stages, level, needs)
+
+
+def _in_order(
+    goals: list[Node], stages: dict[tuple[int, int], Stage], level: dict[Node, int], needs: Needs
+) -> list[Node | Stage]:
+    """Level by level. A large value is computed only once something needs it."""
+    ordered: list[Node | Stage] = []
+    done: set[Node] = set()
+
+    def compute(wanted: Iterable[Node]) -> None:
+        missing = walk((n for n in wanted if n not in done), lambda node: (n for n in needs(node) if n not in done))
+        ordered.extend(missing)
+        done.update(missing)
+
+    for number in range(max(level.values()) + 1):
+        compute(goal for goal in goals if level[goal] == number)
+        for stage in (stage for (own, _), stage in stages.items() if own == number):
+            compute(stage.needs)
+            ordered.append(stage)
+            done.update(stage.joined, stage.pooled)
+    return ordered
+
+
+def _windowed(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> dict[Node, int]:
+    """The nodes to compute a window at a time, each with its number of rows."""
+    # A fit draws its batches from all the rows of its base runs.
+    bases = {need for fit in of_kind(nodes, Fit) for need in needs(fit) if isinstance(need, Run)}
+    whole = bases | {read for read in of_kind(nodes if bases else (), Read) if read.run in bases}
+    by_rows: dict[int, list[Node]] = defaultdict(list)
+    for node in itertools.filterfalse(whole.__contains__, nodes):
+        by_rows[_separate_rows(node)].append(node)
+    return {
+        node: rows
+        for rows, own in by_rows.items()
+        if rows > 1 and _most_held(own, needs, cells) > MOST_WHOLE
+        for node in own
+    }
+
+
+def _separate_rows(node: Node) -> int:
+    """How many rows a node has, if each can be computed without the others; or else 0."""
+    if isinstance(node, Op):
+        is_separate = (
+            node.name in _ROW_BY_ROW
+            or (node.name in _OVER_NAMES and "row" not in node.options[1])
+            or (node.name in ("pick", "argmax") and node.options[0] != "row")
+        )
+        return node.type.row_count if is_separate else 0
+    if isinstance(node, Run):
+        return len(node.ids)
+    return len(node.run.ids) if isinstance(node, (Read, Gradient, Backward)) else 0
+
+
+def _pools_rows(node: Node) -> bool:
+    """Whether the interpreter can be given the operand a window at a time."""
+    if not isinstance(node, Op):
+        return False
+    return "row" in node.options[1] if node.name in _OVER_NAMES else node.name in ("reduce_groups", "pca", "shuffle")
+
+
+def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> int:
+    """Found from the last node back: a value is held from its last use until the node that makes it."""
+    unused = set(nodes)
+    with_maker: dict[Node, int] = defaultdict(int)  # all of a run's reads come at once
+    held = most = 0
+    for node in reversed(nodes):
+        for each in (node, *needs(node)):
+            if each in unused:
+                unused.remove(each)
+                held += cells(each)
+        if held > most:
+            most = held
+        if type(node) in (Read, Gradient):
+            with_maker[node.inputs[0]] += cells(node)
+        else:
+            held -= cells(node) + with_maker.pop(node, 0)
+    return most

@@ -1,0 +1,1 @@
+"""The required pass that expands sweeps to their points."""

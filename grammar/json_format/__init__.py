@@ -1,0 +1,1 @@
+"""The two JSON formats: their reader, models, validation and sweeps."""

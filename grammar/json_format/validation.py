@@ -1,0 +1,136 @@
+"""Checks a JSON document's shape, and says what is wrong in the document's own terms."""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import pydantic
+
+from tracelang.errors import Span, TracelangError, counted, listing, refusal, suggest
+from tracelang.grammar.json_format.faults import MOST_FAULTS, is_of_type, schema_faults
+from tracelang.grammar.json_format.parser import FieldPath, ParsedJson, dotted
+from tracelang.grammar.json_format.plan import Plan, record_paths
+from tracelang.grammar.json_format.protocol import Protocol
+from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SweepPoint, is_sweep
+from tracelang.grammar.json_format.vocabulary import PLAN, PROTOCOL
+
+FindSpan = Callable[..., Span]
+
+_TYPE_WORDS = {
+    "object": "an object",
+    "array": "a list",
+    "string": "a string",
+    "integer": "an integer",
+    "number": "a number",
+    "boolean": "true or false",
+    "null": "null",
+}
+_JSON_TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
+_SWEEP_FORMS = 'Write `{"sweep": [a, b]}`, or for integers, `{"sweep": {"range": [start, stop]}}`.'
+
+
+def format_of(parsed: ParsedJson) -> str:
+    keys = list(parsed.value) if isinstance(parsed.value, dict) else []
+    for format_name, telling in ((PLAN, "steps"), (PROTOCOL, "method"), (PLAN, "interventions"), (PROTOCOL, "data")):
+        if telling in keys:
+            return format_name
+    message = "This is not an experiment: that is an object with `steps` (plan-shaped) or `method` (protocol)."
+    remedy = "Add one of the two; `tracelang schema` prints the format. For a table, use `tracelang data`."
+    raise refusal("missing_field", message, remedy, parsed.span(()))
+
+
+def shape_errors(value: Any, format_name: str, span: FindSpan) -> list[TracelangError]:
+    found: dict[Any, TracelangError] = {}
+    # A word that is not allowed is also of the wrong type, at times. Listing those allowed says more.
+    faults = sorted(schema_faults(value, format_name), key=lambda each: each.validator != "enum")
+    for error in islice((error for fault in faults for error in _worded(fault, format_name, span)), MOST_FAULTS):
+        missing = error.fields["code"] == "missing_field"
+        found.setdefault((error.span, missing and error.message), error)
+    return list(found.values())
+
+
+def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[TracelangError]:
+    """A point as the format's classes, or what is wrong with it that the document as written did not show."""
+    root: type[Plan | Protocol] = Plan if format_name == PLAN else Protocol
+    try:
+        document = root.model_validate_json(with_integers(json.dumps(point.value)), strict=True)
+    except pydantic.ValidationError as error:
+        path = error.errors()[0]["loc"]
+        unexplained = refusal(
+            "bad_value", "This value is not allowed here.", "See `tracelang schema`.", point.span(path)
+        )
+        return shape_errors(point.value, format_name, point.span) or [unexplained]
+    record_paths(document)
+    return document
+
+
+def with_integers(text: str) -> str:
+    """To JSON Schema, 4.0 is an integer."""
+
+    def number(digits: str) -> float:
+        value = float(digits)
+        return int(value) if value.is_integer() and abs(value) < 1 << 63 else value
+
+    return json.dumps(json.loads(text, parse_float=number)) if ".0" in text or "e+" in text else text
+
+
+def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangError]:
+    path: FieldPath = tuple(fault.absolute_path)
+    given, name = fault.instance, f"`{dotted(path)}`" if path else "The document"
+    if is_sweep(given) and path and path[0] in NEVER_SWEPT:
+        remedy = "Give one value. To compare models, run it again with `--set model.key=…`."
+        yield refusal("bad_sweep", f"Nothing in `{path[0]}` can be swept.", remedy, span(path))
+    elif fault.validator == "additionalProperties":
+        known = list(fault.schema["properties"])
+        for key in (key for key in given if key not in known):
+            yield _unknown_field(name, key, known, given, format_name, span((*path, key), of_key=True))
+    elif fault.validator == "required":
+        closed = fault.schema.get("additionalProperties") is False
+        strangers = [key for key in islice(given, MOST_FAULTS) if closed and key not in fault.schema["properties"]]
+        for key in fault.validator_value:
+            if key not in given and not any(suggest(each, [key], "-") != "-" for each in strangers):
+                yield refusal("missing_field", f"{name} needs `{key}`.", "Add it.", span(path, of_key=True), field=key)
+    elif fault.validator == "not":
+        yield refusal("bad_sweep", "A sweep's value is itself a sweep.", "List all the values in one.", span(path))
+    elif path[-1:] == ("sweep",) and fault.validator in ("type", "minItems"):
+        yield refusal("bad_sweep", "This sweep has no values that its field can take.", _SWEEP_FORMS, span(path))
+    else:
+        error = _bad_value(fault, name)
+        error.span = span(path)
+        yield error
+
+
+def _unknown_field(
+    owner: str, key: str, known: list[str], given: dict[str, Any], format_name: str, span: Span
+) -> TracelangError:
+    message = f"{owner} has no field `{key}`" + (" that Tracelang supports." if format_name == PROTOCOL else ".")
+    otherwise = f"Remove it. The fields here are: {listing(known, 25)}."
+    remedy = _SWEEP_FORMS if key == "sweep" else suggest(key, (each for each in known if each not in given), otherwise)
+    return refusal("unknown_field", message, remedy, span, field=key, known=known)
+
+
+def _bad_value(fault: Any, name: str) -> TracelangError:
+    rule, bound, given = fault.validator, fault.validator_value, fault.instance
+    if rule in ("type", "anyOf"):
+        types = [each.validator_value for each in fault.context or [fault] if not fault.context or is_of_type(each)]
+        words = [_TYPE_WORDS[each] for each in dict.fromkeys(types) if each != "null" or len(types) == 1]
+        wanted = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+        found = _TYPE_WORDS[_JSON_TYPES.get(type(given), "null")]
+        quoted = isinstance(given, str) and given.lstrip("-").replace(".", "", 1).isdigit()
+        remedy = "Remove the quotes." if quoted and {"integer", "number"} & set(types) else f"Give {wanted}."
+        return refusal("wrong_type", f"{name} must be {wanted}, and is {found}.", remedy)
+    message, facts = f"{name} cannot be {json.dumps(given, ensure_ascii=False)[:60]}.", {}
+    if rule in ("enum", "const"):
+        known = list(dict.fromkeys(map(str, bound if rule == "enum" else [bound])))
+        remedy = suggest(str(given), known) if len(known) > 1 else f"Only {known[0]} is supported."
+        facts = {"known": known}
+    elif rule in ("minItems", "maxItems"):
+        remedy = f"Give it at {'least' if rule == 'minItems' else 'most'} {counted(bound, 'item')}."
+    elif rule == "pattern":
+        otherwise = "Use system, user, assistant or eos; `user[1]` is the second user turn."
+        remedy = suggest(given, ("system", "user", "assistant", "eos"), otherwise)
+    else:
+        remedies = {"minimum": f"Give {bound} or more.", "exclusiveMinimum": f"Give a number above {bound}."}
+        remedy = remedies.get(rule, "Give one that is not empty.")
+    return refusal("bad_value", message, remedy, None, **facts)

@@ -1,0 +1,318 @@
+"""The dataflow graph. Nodes are immutable, and a `Graph` makes equal ones the same object."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+from tracelang import limits
+from tracelang.errors import Span
+from tracelang.ir.program import Generation, Training
+from tracelang.ir.types import Ragged, Selection, TensorType, immutable, record
+from tracelang.models.components import Site
+
+
+@record
+class KeySelection:
+    """By row, then by attending token (or once for all of them)."""
+
+    cells: tuple[tuple[tuple[int, ...], ...], ...]
+
+
+class Cells(NamedTuple):
+    """A place, resolved against some prompts."""
+
+    site: Site
+    selection: Selection
+    heads: tuple[int, ...] | None
+    units: tuple[int, ...] | None
+    keys: KeySelection | None
+    dims: tuple[str, ...]
+    widths: tuple[int, int]  # how many heads, and how many features or keys
+
+
+@immutable
+class Node:
+    inputs: tuple[Node, ...]
+    span: Span | None
+
+    def key(self) -> tuple[Any, ...]:
+        """What, with its class and inputs, makes it the same work as another node."""
+        raise NotImplementedError
+
+    def on(self, inputs: tuple[Node, ...]) -> Self:
+        """The same node on other inputs. Passes do this for each node, and `replace` is several times slower."""
+        kind: Any = type(self)
+        return kind(inputs, *_fields_of(kind)(self)[1:])  # type: ignore[no-any-return]
+
+
+@cache
+def _fields_of(kind: Any) -> Callable[[Node], tuple[Any, ...]]:
+    return attrgetter(*(each.name for each in fields(kind)))
+
+
+@immutable
+class Tensor(Node):
+    type: TensorType
+
+
+@immutable
+class Op(Tensor):
+    """An operation of the interpreter. A constant is one with no inputs."""
+
+    name: str
+    options: tuple[Any, ...]
+
+    def key(self) -> tuple[Any, ...]:
+        return self.name, self.options, self.type
+
+    def on(self, inputs: tuple[Node, ...]) -> Op:
+        return Op(inputs, self.span, self.type, self.name, self.options)
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.inputs  # type: ignore[return-value]
+
+
+@immutable
+class Live(Tensor):
+    """`it`, or `this.place`: cells of the run whose write it feeds."""
+
+    cells: Cells
+    is_it: bool
+
+    def key(self) -> tuple[Any, ...]:
+        return self.cells, self.is_it, self.type
+
+
+@immutable
+class Write(Node):
+    """Its input is the value. Tokens below a row's `floor` are left alone."""
+
+    cells: Cells
+    floor: tuple[int, ...] | None = None
+
+    def key(self) -> tuple[Any, ...]:
+        return self.cells, self.floor
+
+    @property
+    def value(self) -> Tensor:
+        return self.inputs[0]  # type: ignore[return-value]
+
+
+@immutable
+class Run(Node):
+    """Its inputs are its writes in the order that they apply, then, if `filtered`, the rows to include."""
+
+    ids: Ragged
+    causal: bool
+    filtered: bool = False
+    generation: Generation | None = None
+    traced: tuple[Any, bool] | None = None  # under `grad`: the metric, and whether a gradient is taken at the head
+
+    def key(self) -> tuple[Any, ...]:
+        return self.ids, self.causal, self.filtered, self.generation, self.traced
+
+    @property
+    def writes(self) -> tuple[Write, ...]:
+        return self.inputs[:-1] if self.filtered else self.inputs  # type: ignore[return-value]
+
+    def with_writes(self, writes: Iterable[Write]) -> Run:
+        kept = tuple(writes)
+        if kept and kept == self.writes:
+            return self
+        filtered = self.filtered and bool(kept)  # the filter only excuses writes
+        inputs = kept + self.inputs[-1:] if filtered else kept
+        return Run(inputs, self.span, self.ids, self.causal, filtered, self.generation, self.traced)
+
+
+@immutable
+class Read(Tensor):
+    cells: Cells
+
+    def key(self) -> tuple[Any, ...]:
+        return self.cells, self.type
+
+    @property
+    def run(self) -> Run:
+        return self.inputs[0]  # type: ignore[return-value]
+
+
+@immutable
+class Backward(Node):
+    """One backward pass. Its inputs are the metric, and the traced run that the metric reads."""
+
+    def key(self) -> tuple[Any, ...]:
+        return ()
+
+    @property
+    def run(self) -> Run:
+        return cast(Run, self.inputs[1])
+
+
+@immutable
+class Gradient(Tensor):
+    """Its input is the backward pass."""
+
+    cells: Cells
+
+    def key(self) -> tuple[Any, ...]:
+        return self.cells, self.type
+
+    @property
+    def run(self) -> Run:
+        return cast(Backward, self.inputs[0]).run
+
+
+@immutable
+class Fit(Node):
+    """Its inputs are the loss, perhaps a watched value, and the weights as they start."""
+
+    training: Training
+    goal_count: int
+    watched_rows: frozenset[int]
+
+    def key(self) -> tuple[Any, ...]:
+        return self.training, self.goal_count
+
+    @property
+    def goals(self) -> tuple[Tensor, ...]:
+        return cast(tuple[Tensor, ...], self.inputs[: self.goal_count])
+
+    @property
+    def weights(self) -> tuple[Tensor, ...]:
+        return cast(tuple[Tensor, ...], self.inputs[self.goal_count :])
+
+
+N = TypeVar("N", bound=Node)
+
+
+Roots = tuple[Tensor, ...]
+
+NODE_BYTES, _NODES_AT_ONCE = 400, 64
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Any, ...], Any] = {}
+        self._walks: dict[Roots, list[Node]] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def add(self, node: N) -> N:
+        found: N = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
+        if found is node and not len(self._nodes) % _NODES_AT_ONCE:
+            limits.GRAPH_NODES.check(len(self._nodes) - 1)
+            limits.spend(NODE_BYTES * _NODES_AT_ONCE)
+        return found
+
+    def needed_by(self, roots: Roots) -> list[Node]:
+        """`walk(roots)`, which each phase asks for again."""
+        if roots not in self._walks:
+            self._walks[roots] = Indexed(walk(roots))
+        return self._walks[roots]
+
+    def rewrite(self, roots: Roots, rules: Mapping[type[Node], Callable[[Any, Any], Node]]) -> Roots:
+        """From the leaves up, applies its class's `rule(node, original)`: `node` is `original` on rewritten inputs."""
+        changed: dict[Node, Any] = {}
+        untouched, current = changed.keys().isdisjoint, changed.get
+        for original in self.needed_by(roots):
+            inputs, rule = original.inputs, rules.get(type(original))
+            node = original if untouched(inputs) else original.on(tuple(map(current, inputs, inputs)))
+            if rule is not None:
+                node = rule(node, original)
+            if node is not original:
+                changed[original] = self.add(node)
+        return tuple(map(current, roots, roots))
+
+
+def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None) -> list[Node]:
+    """Each node that the roots need, once, after its inputs."""
+    seen: set[Node] = set()
+    ordered: list[Node] = []
+    stack: list[tuple[Node, Iterator[Node]]] = []  # each node that is entered, and those still to come beside it
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                stack.append((node, pending))
+                pending = iter(node.inputs if inputs is None else inputs(node))
+                break
+        else:
+            if not stack:
+                return ordered
+            node, pending = stack.pop()
+            ordered.append(node)
+
+
+class Indexed(list[Node]):
+    """Nodes that will not change, and that `of_kind` is asked about many times. Each search would miss the cache."""
+
+    @cached_property
+    def by_kind(self) -> dict[type, list[Any]]:
+        found = defaultdict(list)
+        for node in self:
+            found[type(node)].append(node)
+        return dict(found)
+
+
+def of_kind(nodes: Iterable[object], *kinds: type[N]) -> Sequence[N]:
+    """Those of exactly these classes, in order."""
+    if isinstance(nodes, Indexed) and len(present := nodes.by_kind.keys() & kinds) < 2:
+        return nodes.by_kind[present.pop()] if present else ()
+    wanted = frozenset(kinds)
+    return [node for node in nodes if type(node) in wanted]  # type: ignore[misc]
+
+
+def dependants(
+    nodes: Iterable[Node], sources: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None
+) -> list[Node]:
+    """Those of the nodes, which are in order, that change with the sources. A fit only starts from its weights."""
+    changing, found = set(sources), []
+    for node in nodes:
+        if type(node) is Fit and not changing.isdisjoint(node.weights):
+            continue
+        if not changing.isdisjoint(node.inputs if inputs is None else inputs(node)):
+            changing.add(node)
+            found.append(node)
+    return found
+
+
+def is_small(node: Node) -> bool:
+    """A few numbers for each row or token, as a metric is and an activation is not."""
+    return isinstance(node, Tensor) and "feature" not in node.type.names and "key" not in node.type.names
+
+
+def is_live(node: Node) -> bool:
+    return isinstance(node, Tensor) and bool(node.type.live)
+
+
+def live_part(write: Write) -> list[Node]:
+    """The nodes of a write's value that can only be computed while the model runs."""
+    if not write.value.type.live:
+        return []
+    return walk([write.value], lambda node: filter(is_live, node.inputs))
+
+
+def made_outside(write: Write) -> Sequence[Node]:
+    """What a write's value is made of outside its run."""
+    if not write.value.type.live:
+        return write.inputs
+    return [each for part in live_part(write) for each in part.inputs if not is_live(each)]
+
+
+def live_reads(write: Write) -> list[Cells]:
+    return [node.cells for node in of_kind(live_part(write), Live)] if write.value.type.live else []
+
+
+def reads_by_run(nodes: Iterable[object]) -> dict[Run, list[Read]]:
+    reads: dict[Run, list[Read]] = {}
+    for read in of_kind(nodes, Read):
+        reads.setdefault(read.run, []).append(read)
+    return reads

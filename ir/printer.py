@@ -1,0 +1,32 @@
+"""The IR as text, one node a line. For tests of passes, and for debugging."""
+
+from collections.abc import Sequence
+
+from tracelang.ir.nodes import Cells, Live, Node, Op, Read, Run, Tensor, Write, walk
+from tracelang.models.components import describe
+
+
+def print_graph(roots: Sequence[Tensor]) -> str:
+    names: dict[Node, str] = {}
+    lines = []
+    for node in walk(roots):
+        names[node] = f"%{len(names)}"
+        inputs = "".join(f" {names[each]}" for each in node.inputs)
+        dims = f" : ({', '.join(f'{d.name} {len(d)}' for d in node.type.dims)})" if isinstance(node, Tensor) else ""
+        lines.append(f"{names[node]} = {_head(node)}{inputs}{dims}")
+    return "\n".join(lines)
+
+
+def _head(node: Node) -> str:
+    if isinstance(node, Op):
+        return " ".join([node.name, *(option for option in node.options if isinstance(option, str))])
+    if isinstance(node, Live):
+        return f"{'it' if node.is_it else 'this'} {_cells(node.cells)}"
+    if isinstance(node, Write):
+        return f"write {_cells(node.cells)}" + (f" from {list(node.floor)}" if node.floor else "")
+    return f"read {_cells(node.cells)}" if isinstance(node, Read) else "run" if isinstance(node, Run) else "?"
+
+
+def _cells(cells: Cells) -> str:
+    heads = f" heads {list(cells.heads)}" if cells.heads else ""
+    return f"{describe(cells.site)}{heads} @ {list(cells.selection.tokens[0])}"

@@ -1,0 +1,207 @@
+"""The program: plain data that the compiler makes and the interpreter runs. Values live in numbered slots."""
+
+from typing import Any, NamedTuple
+
+from tracelang.models.components import Site
+
+# The state of a cell is an index into REASONS. ABSENT is padding: no cell at all.
+REASONS = (
+    "",
+    "alignment_missing",
+    "alignment_ambiguous",
+    "out_of_range",
+    "missing_value",
+    "filtered",
+    "non_finite",
+    "masked",
+)
+(ELIGIBLE, ALIGNMENT_MISSING, ALIGNMENT_AMBIGUOUS, OUT_OF_RANGE, MISSING_VALUE, FILTERED, NON_FINITE, MASKED) = range(
+    len(REASONS)
+)
+ABSENT = 100
+
+NO_KEY = -1  # a hole among keys. NO_KEY - state stands for keys that were not found, for that reason
+
+PerRow = tuple[tuple[int, ...], ...]
+Missing = tuple[tuple[int, int], ...]  # (row, state) for each ineligible row
+Label = str | int | float | bool | None
+SourceSpan = tuple[str, int, int, int, int]
+
+
+class Region(NamedTuple):
+    """Some cells of a site. `None` is all heads or all units; `dims` are those of the value that is read."""
+
+    site: Site
+    tokens: PerRow
+    missing: Missing
+    heads: tuple[int, ...] | None
+    units: tuple[int, ...] | None
+    keys: tuple[PerRow, ...] | None  # by row, then by token (or once for all of them); see NO_KEY
+    dims: tuple[str, ...]
+    widths: tuple[int, int]  # how many heads, and how many features or keys
+
+
+class Compute(NamedTuple):
+    """A tensor operation. `cells` is the size of its result, for the scheduler."""
+
+    out: int
+    op: str
+    args: tuple[int, ...]
+    options: tuple[Any, ...]
+    cells: int
+    span: SourceSpan | None = None  # only for a result that is large enough not to fit in memory
+
+
+class Capture(NamedTuple):
+    out: int
+    region: Region
+
+
+class Patch(NamedTuple):
+    """A write. If its value needs `it` or `this`, then `steps` compute it while the model runs."""
+
+    region: Region
+    floor: tuple[int, ...] | None  # per row, the tokens below this are left alone
+    value: int
+    it: tuple[Capture, ...]
+    this: tuple[Capture, ...]
+    steps: tuple[Compute, ...]
+    span: SourceSpan | None
+
+
+class Rectangle(NamedTuple):
+    """The cells that a forward computes: from boundary `first` to `last`, and per row, `starts` to `stops`.
+
+    Boundary b is the stream between block b - 1 and block b.
+    """
+
+    first: int
+    last: int
+    starts: tuple[int, ...]
+    stops: tuple[int, ...]
+
+
+class Keep(NamedTuple):
+    """What later forwards take from this one: the stream at some boundaries, keys and values at some layers."""
+
+    boundaries: tuple[int, ...]
+    layers: tuple[int, ...]
+
+
+class Generation(NamedTuple):
+    """Greedy if the temperature is 0. Otherwise each row draws from the seed and its own index in `rows`."""
+
+    tokens: int
+    stops: tuple[int, ...]
+    temperature: float
+    top_p: float
+    seed: int
+    rows: tuple[int, ...]
+
+
+def later_steps(generation: Generation | None) -> int:
+    """How many tokens a run can process after its prompt: the last one generated is never fed back."""
+    return generation.tokens - 1 if generation else 0
+
+
+class Forward(NamedTuple):
+    """One run. With no rectangle, it is the model's own whole forward pass. `out` receives what is kept."""
+
+    out: int
+    ids: PerRow
+    patches: tuple[Patch, ...]
+    captures: tuple[Capture, ...]
+    included: int | None  # the slot that says which rows a `where` left in
+    rectangle: Rectangle | None
+    base: int | None
+    keep: Keep | None
+    args: tuple[int, ...]
+    cells: int
+    generation: Generation | None = None  # then the rectangle is that of the prompt
+    probes: tuple[Capture, ...] = ()  # where a backward pass takes its gradients
+
+
+class Block(NamedTuple):
+    """Instructions that run again for each batch of rows, and the slot of their result."""
+
+    instructions: tuple[Any, ...]
+    result: int
+
+
+class Differentiate(NamedTuple):
+    """A backward pass from each row's metric. It fills the probes of `forward`, which is among the metric's steps."""
+
+    out: int
+    metric: Block
+    forward: Forward
+    args: tuple[int, ...]
+    cells: int
+
+
+class Training(NamedTuple):
+    epochs: int
+    pairs: int
+    lr: float
+    weight_decay: float
+    maximize: bool
+    patience: int | None
+    temperatures: tuple[tuple[float, float] | None, ...]  # for each weight that is a gate's: the first and the last
+    seed: int
+    rows: tuple[int, ...] | None  # None if the loss has no rows to take batches of
+
+
+class Train(NamedTuple):
+    """`out` receives the trained weights, then the loss by epoch, then the watched value by epoch."""
+
+    out: int
+    training: Training
+    weights: tuple[int, ...]
+    loss: Block
+    watch: Block | None
+    span: SourceSpan | None
+    args: tuple[int, ...]
+    cells: int
+
+
+class Windows(NamedTuple):
+    """Instructions that run on a few rows at a time, and the slots that outlive them."""
+
+    out: int
+    rows: int
+    instructions: tuple[Any, ...]
+    joined: tuple[int, ...]
+    saved: tuple[int, ...]  # results that no other instruction needs
+    pooled: tuple[Compute, ...]  # operations across rows; in a window, each one's slot holds its operand
+    held: int  # the most numbers at once, were a window all the rows
+    args: tuple[int, ...]
+    cells: int
+
+
+Instruction = Compute | Forward | Differentiate | Train | Windows
+
+
+class ModelSpec(NamedTuple):
+    key: str
+    revision: str
+    dtype: str
+    family: str
+    layers: int
+    eager: bool  # whether every layer forms its scores, as the model's own eager attention does
+    windows: tuple[int | None, ...]  # each layer's sliding window
+    d_model: int
+    d_mlp: int
+    d_keys: int  # of all the key heads together
+
+
+class Output(NamedTuple):
+    slot: int
+    dims: tuple[str, ...]
+
+
+class Program(NamedTuple):
+    model: ModelSpec
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Output, ...]
+    naive_block_tokens: int
+    fuse: bool  # whether like operations may share a call, and the engine may choose its kernels
+    longest_causal_row: int  # in tokens, among the runs in which the compiler takes no token to see a later one

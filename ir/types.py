@@ -1,0 +1,243 @@
+"""The types of measured values: named dimensions, rows, token positions and what is known of eligibility."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
+
+from tracelang.ir.program import Generation, Label, Missing, later_steps
+
+T = TypeVar("T")
+
+# In the order that saves list them. Dimensions made by `stack` come first.
+BUILTIN_DIMS = ("row", "token", "head", "kv_head", "key", "feature", "rank")
+RAGGED_DIMS = ("token", "key")
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def immutable(cls: type[T]) -> type[T]:
+    """A dataclass that equals only itself. The type checker keeps it frozen: at run time that costs four times as
+    much for each one made, and a sweep makes millions."""
+    return dataclass(eq=False, slots=True, repr=False)(cls)
+
+
+@dataclass_transform(frozen_default=True)
+def record(cls: type[T]) -> type[T]:
+    """A frozen dataclass that hashes once: the same few types are looked up at every sweep point."""
+    made: Any = dataclass(frozen=True)(cls)
+    compute = made.__hash__
+
+    def cached_hash(self: Any) -> int:
+        try:
+            return self._hash  # type: ignore[no-any-return]
+        except AttributeError:
+            object.__setattr__(self, "_hash", compute(self))
+            return hash(self)
+
+    made.__hash__ = cached_hash
+    return cls
+
+
+class Ragged(tuple[tuple[int, ...], ...]):
+    """Integers for each row: token ids, or positions."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    @cached_property
+    def width(self) -> int:
+        return max(1, *map(len, self))
+
+    @cached_property
+    def lengths(self) -> frozenset[int]:
+        """Those of the rows that are not empty."""
+        return frozenset(map(len, self)) - {0}
+
+    def of_row(self, row: int) -> tuple[int, ...]:
+        """One row serves every row."""
+        return self[row if len(self) > 1 else 0]
+
+
+@record
+class Rows:
+    """`indices` are the rows' places in their table. A single string is `universal`: it serves every row."""
+
+    example_ids: tuple[str, ...]
+    indices: tuple[int, ...]
+    contents: tuple[int, ...]  # a hash of each row, to tell whether two tables overlap
+    universal: bool = False
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the rows' contents, in order. It is the same in every process, so a file can hold it."""
+        return blake2b(repr(self.contents).encode(), digest_size=16).hexdigest()
+
+    def subset(self, chosen: tuple[int, ...]) -> Rows:
+        columns: list[Any] = [
+            tuple(each[at] for at in chosen) for each in (self.example_ids, self.indices, self.contents)
+        ]
+        return Rows(*columns)
+
+    @staticmethod
+    def numbered(contents: Iterable[object], universal: bool = False) -> Rows:
+        hashes = tuple(int.from_bytes(blake2b(repr(each).encode(), digest_size=7).digest()) for each in contents)
+        return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, universal)
+
+
+class Ending(NamedTuple):
+    """How a prompt ends, for an answer that follows it. The defaults are those of plain text."""
+
+    spaced: bool = True  # an answer gets a space before it
+    templated: bool = False  # that space is the chat template's own
+    closed: bool = False  # the assistant's turn is over
+    skipped: str = ""  # what the chat template would write before a reply, other than one space
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    """A column, tokenized. A row that is missing has no tokens."""
+
+    rows: Rows
+    ids: Ragged
+    missing: Missing
+    texts: tuple[str, ...]
+    offsets: tuple[tuple[tuple[int, int], ...], ...]
+    turns: tuple[tuple[tuple[str, int, int], ...] | None, ...]  # role, start, end; None for plain text
+    endings: tuple[Ending, ...]
+    column: Any  # where variables are looked up
+    answers: Ragged | None = None  # a forced answer, which `ids` ends with
+    generation: Generation | None = None
+
+    def length(self, row: int) -> int:
+        """The most tokens that the run processes."""
+        known = len(self.ids[row])
+        return known + later_steps(self.generation) if known else 0
+
+    @cached_property
+    def longest(self) -> int:
+        return max(1, *map(self.length, range(len(self.ids))))
+
+    @cached_property
+    def is_chat(self) -> bool:
+        return any(turns is not None for turns in self.turns)
+
+    @cached_property
+    def spacings(self) -> frozenset[bool]:
+        """Whether an answer gets a space, over the rows that have a prompt."""
+        return frozenset(ending.spaced for ending, ids in zip(self.endings, self.ids) if ids)
+
+
+@record
+class Selection:
+    """A position, resolved. A `single` one is one token, and gives no dimension."""
+
+    tokens: Ragged
+    missing: Missing
+    single: bool
+
+
+@record
+class Pending:
+    """A position that generation decides. A `settled` one only loses tokens from its end."""
+
+    position: Any
+    tokens: Any  # the node of the generated ids
+    settled: bool
+
+
+@record
+class Anchor:
+    """The positions that a value's tokens came from. Once rows are reduced, `ticks` are the first row's ids."""
+
+    positions: Ragged
+    prompts: Prompts | None
+    ticks: tuple[int, ...] = ()
+    pending: Pending | None = None  # then `positions` are only the most that there can be
+
+    def first_ids(self) -> tuple[int, ...]:
+        if self.prompts is None or self.pending:
+            return self.ticks
+        row = next((row for row, positions in enumerate(self.positions) if positions), 0)
+        known = self.prompts.ids.of_row(row)
+        return tuple(known[position] for position in self.positions[row] if position < len(known))
+
+
+@record
+class Dim:
+    name: str
+    labels: range | tuple[Label, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@record
+class TensorType:
+    dims: tuple[Dim, ...] = ()
+    rows: Rows | None = None
+    tokens: Anchor | None = None
+    keys: Anchor | None = None
+    missing: Missing = ()  # the rows known now to be ineligible
+    filters: frozenset[Any] = frozenset()  # whatever else may make cells ineligible as the program runs
+    kind: str = "number"  # "bool", "integer", "text", or "label": an index into `categories`
+    categories: tuple[Label, ...] = ()
+    metric: str | None = None  # the metric whose unit this has
+    live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
+    spacings: frozenset[bool] = frozenset()  # whether an answer gets a space, after each prompt that it comes from
+    stepwise: bool = False  # it needs `it` or `this` of a run that generates
+    reduced_over: Any = None  # which rows a reduction took
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dim.name for dim in self.dims)
+
+    @cached_property
+    def cells(self) -> int:
+        return math.prod(map(len, self.dims))
+
+    @cached_property
+    def row_count(self) -> int:
+        """0 without that dimension."""
+        return len(self.dim("row")) if "row" in self.names else 0
+
+    def dim(self, name: str) -> Dim:
+        return self.dims[self.names.index(name)]
+
+    def anchor(self, name: str) -> Anchor:
+        """The positions along "token" or "key", which a value with that dimension always has."""
+        anchor = self.tokens if name == "token" else self.keys
+        if anchor is None:
+            raise LookupError(name)
+        return anchor
+
+
+def in_order(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return tuple(sorted(dims, key=lambda dim: BUILTIN_DIMS.index(dim.name) if dim.name in BUILTIN_DIMS else -1))
+
+
+def row_dim(rows: Rows) -> Dim:
+    return Dim("row", range(len(rows)))
+
+
+def merge_missing(*parts: Missing) -> Missing:
+    """The first reason given for each row."""
+    filled = list(filter(None, parts))
+    if len(filled) < 2:
+        return filled[0] if filled else ()
+    return tuple(sorted({row: state for part in reversed(filled) for row, state in part}.items()))
+
+
+def missing_among(missing: Missing, chosen: tuple[int, ...]) -> Missing:
+    states = dict(missing)
+    return tuple((new, states[old]) for new, old in enumerate(chosen) if old in states)

@@ -1,0 +1,60 @@
+"""Checks what every pass must preserve. A failure here is a fault of ours, never of the document."""
+
+from collections.abc import Callable, Sequence
+from itertools import filterfalse
+from typing import Any
+
+from tracelang.errors import refusal
+from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Run, Tensor, Write, live_reads
+from tracelang.models.components import order
+
+
+def verify(graph: Graph, roots: Roots, before: Sequence[Tensor], stage: str, sound: set[Node]) -> None:
+    """Nodes never change, so those in `sound` are not looked at again. The others are added to it."""
+    unseen = list(filterfalse(sound.__contains__, graph.needed_by(roots)))
+    faults = [fault for node in unseen if (check := _CHECKS.get(type(node))) and (fault := check(node))]
+    sound.update(unseen)
+    if any(new.type is not old.type and new.type.dims != old.type.dims for new, old in zip(roots, before, strict=True)):
+        faults.append("a result's dimensions changed")
+    if any(root.type.live for root in roots):
+        faults.append("a result needs `it` or `this`")
+    if faults:
+        message = f"After `{stage}`, {faults[0]}."
+        raise refusal("internal_error", message, "Please report this. `--no-optimize` may avoid it.")
+
+
+def _run_fault(run: Run) -> str | None:
+    sites = [order(write.cells.site) for write in run.writes if len(write.cells.selection.tokens) == len(run.ids)]
+    if sites != sorted(sites) or len(sites) < len(run.writes):
+        return "a run's writes are out of order, or for other rows"
+    return None
+
+
+def _write_fault(write: Write) -> str | None:
+    if not set(write.cells.dims).issuperset(write.value.type.names):
+        return "a write's value has a dimension that its place lacks"
+    for cells in live_reads(write):
+        if order(cells.site) > order(write.cells.site):
+            return "a write reads a later site"
+    return None
+
+
+def _read_fault(read: Read) -> str | None:
+    if read.type.names != read.cells.dims or len(read.cells.selection.tokens) != len(read.run.ids):
+        return "a read does not fit its run"
+    return None
+
+
+def _op_fault(op: Op) -> str | None:
+    for operand in () if op.type.live else op.inputs:
+        if isinstance(operand, Tensor) and operand.type.live:
+            return f"`{op.name}` hides that it needs `it` or `this`"
+    return None
+
+
+_CHECKS: dict[type[Node], Callable[[Any], str | None]] = {
+    Run: _run_fault,
+    Write: _write_fault,
+    Read: _read_fault,
+    Op: _op_fault,
+}

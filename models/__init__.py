@@ -1,0 +1,1 @@
+"""What Tracelang knows about models: the table of components and the table of families."""

@@ -1,0 +1,1 @@
+"""The operations on measured values. Each is one class."""

@@ -1,0 +1,182 @@
+"""A tensor with named dimensions, and a state for each cell."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelang.ir.program import ABSENT, ELIGIBLE
+
+RAGGED = ("token", "key")
+CPU = torch.device("cpu")
+POINT = "fused points"  # the dimension along which like values of several sweep points are stacked
+
+
+class Value(NamedTuple):
+    """`state` and each of `extras` have as many dimensions as `data`, and broadcast to it."""
+
+    dims: tuple[str, ...]
+    data: Tensor
+    state: Tensor
+    extras: dict[str, Tensor]  # a reduction's "n" and "excluded"; the "token" that `top_tokens` found
+
+
+class Deferred(NamedTuple):
+    """A value that is too large to hold for all its rows. `take` makes it for some of them."""
+
+    rows: int
+    take: Callable[[Tensor], Value]
+
+
+def made_whole(value: Any) -> Any:
+    return value.take(torch.arange(value.rows, device=CPU)) if isinstance(value, Deferred) else value
+
+
+class Refused(Exception):
+    """Its one argument is a dict of a refusal's parts, which the interpreter returns as data."""
+
+
+def refuse(code: str, message: str, remedy: str, span: Any = None, **facts: Any) -> Refused:
+    return Refused({"code": code, "message": message, "remedy": remedy, "span": span, **facts})
+
+
+def eligible(dims: tuple[str, ...], data: Tensor) -> Value:
+    return Value(dims, data, torch.zeros((1,) * len(dims), dtype=torch.int8, device=data.device), {})
+
+
+def integers(values: Any, device: torch.device = CPU) -> Tensor:
+    return uploaded(torch.tensor(values, dtype=torch.long, device=CPU), device)
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """Moves a small tensor. A plain copy to a GPU would first wait for all the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """The tensor stays on a CUDA device. Others, such as Apple's, may lack the dtype, so it moves to the CPU."""
+    return (tensor if tensor.is_cuda else tensor.to(CPU)).double()
+
+
+def ranges(firsts: Tensor, lengths: Tensor) -> Tensor:
+    """Joins `range(first, first + length)` for each pair. All three are on the CPU."""
+    shifts = (firsts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
+    return shifts + torch.arange(len(shifts), device=CPU)
+
+
+def transformed(value: Value, dims: tuple[str, ...], function: Any) -> Value:
+    extras = {name: function(each) for name, each in value.extras.items()}
+    return Value(dims, function(value.data), function(value.state), extras)
+
+
+def arrange(value: Value, dims: tuple[str, ...]) -> Value:
+    """In this order, with length 1 along the dimensions that it lacks."""
+    if value.dims == dims:
+        return value
+    order = [value.dims.index(name) for name in dims if name in value.dims]
+    inserting = tuple(slice(None) if name in value.dims else None for name in dims)
+    return transformed(value, dims, lambda tensor: tensor.permute(order)[inserting])
+
+
+def size_of(value: Value, name: str) -> int:
+    return value.data.shape[value.dims.index(name)]
+
+
+def stretched(tensor: Tensor, axis: int, size: int) -> Tensor:
+    return tensor.expand([size if at == axis % tensor.dim() else -1 for at in range(tensor.dim())])
+
+
+def resized(value: Value, name: str, size: int) -> Value:
+    """Along a ragged dimension: cut, or filled out with absent cells."""
+    if name not in value.dims or size_of(value, name) == size:
+        return value
+    axis, have = value.dims.index(name), size_of(value, name)
+    padding = (0, 0) * (len(value.dims) - axis - 1) + (0, size - have)
+
+    def pad(tensor: Tensor, fill: int = 0) -> Tensor:
+        return torch.nn.functional.pad(stretched(tensor, axis, have), padding, value=fill)
+
+    extras = {key: pad(each) for key, each in value.extras.items()}
+    return Value(value.dims, pad(value.data), pad(value.state, ABSENT), extras)
+
+
+def align(values: Sequence[Value], last: tuple[str, ...] = ()) -> list[Value]:
+    """With the same dimensions in the same order, ending in `last`, so that they broadcast."""
+    dims = (*dict.fromkeys(name for value in values for name in value.dims if name not in last), *last)
+    for name in RAGGED:
+        if name in dims:
+            size = max(size_of(value, name) for value in values if name in value.dims)
+            values = [resized(value, name, size) for value in values]
+    return [arrange(value, dims) for value in values]
+
+
+def merged_state(values: Sequence[Value]) -> Tensor:
+    """A cell is absent if it is in any; otherwise the first reason stands."""
+    state = values[0].state
+    for value in values[1:]:
+        state = torch.where((state == ELIGIBLE) | (value.state == ABSENT), value.state, state)
+    return state
+
+
+def counts_of(values: Sequence[Value]) -> dict[str, Tensor]:
+    counted = next((value.extras for value in values if "n" in value.extras), None)
+    return {} if counted is None else {"n": counted["n"], "excluded": counted["excluded"]}
+
+
+def select(value: Value, name: str, indices: Tensor) -> Value:
+    axis, indices = value.dims.index(name), uploaded(indices, value.data.device)
+    size = value.data.shape[axis]
+    return transformed(value, value.dims, lambda t: t if t.shape[axis] < size else t.index_select(axis, indices))
+
+
+def squeezed(value: Value, name: str) -> Value:
+    axis = value.dims.index(name)
+    return transformed(value, value.dims[:axis] + value.dims[axis + 1 :], lambda tensor: tensor.select(axis, 0))
+
+
+def stacked(values: Sequence[Value], name: str) -> Value:
+    values = align(values)
+
+    def join(tensors: list[Tensor]) -> Tensor:
+        shapes = {tensor.shape for tensor in tensors}
+        shape = torch.broadcast_shapes(*shapes)
+        return torch.stack(tensors if len(shapes) == 1 else [tensor.expand(shape) for tensor in tensors])
+
+    first = values[0]
+    is_one_state = name == POINT and all(value.state is first.state for value in values)
+    shared = [key for key in first.extras if all(key in value.extras for value in values)]
+    return Value(
+        (name, *first.dims),
+        join([value.data for value in values]),
+        first.state[None] if is_one_state else join([value.state for value in values]),
+        {key: join([value.extras[key] for value in values]) for key in shared},
+    )
+
+
+def copied_to_cpu(values: Sequence[Value]) -> list[Value]:
+    """Tensors of one shape and dtype travel together, since each transfer waits for the device."""
+    parts = [{"data": value.data, "state": value.state, **value.extras} for value in values]
+    alike: dict[tuple[torch.dtype, torch.Size], list[tuple[dict[str, Tensor], str]]] = {}
+    for own in parts:
+        for name, tensor in own.items():
+            alike.setdefault((tensor.dtype, tensor.shape), []).append((own, name))
+    for members in alike.values():
+        for (own, name), copy in zip(members, torch.stack([own[name] for own, name in members]).to(CPU)):
+            own[name] = copy.clone()  # a view would be pickled with the whole stack
+    return [Value(value.dims, own.pop("data"), own.pop("state"), own) for value, own in zip(values, parts)]
+
+
+def whole(dims: tuple[str, ...], data: Tensor, state: Tensor, extras: dict[str, Tensor]) -> Value:
+    """For when the state may have dimensions that the data only broadcasts along."""
+    return Value(dims, data.expand([max(pair) for pair in zip(data.shape, state.shape)]), state, extras)
+
+
+def vectors(args: list[Value]) -> list[Value]:
+    """With "feature" last. A vector with an ineligible feature is ineligible as a whole."""
+    return [
+        Value(each.dims, each.data, each.state.amax(-1, keepdim=True), {k: t[..., :1] for k, t in each.extras.items()})
+        for each in align(args, ("feature",))
+    ]

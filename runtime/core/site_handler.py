@@ -1,0 +1,178 @@
+"""Makes a batch's reads and writes as the engine reaches each site."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tracelang.ir.program import Capture
+from tracelang.models.components import NO_LAYER, Site
+from tracelang.ops.values import CPU, integers, refuse, uploaded
+from tracelang.runtime.core.activation_cache import sharing
+from tracelang.runtime.core.regions import Buffers, Geometry, Piece, Shown, Target, masked_fill_of, pieces_of
+from tracelang.runtime.core.schedule import Lane
+from tracelang.runtime.core.writes import Write, Writer
+
+_TOKEN_IDS = {"input_ids": 0, "next_token": 1}  # no engine has these sites; each is the id this many tokens on
+_BETWEEN_BLOCKS = ("block_input", "block_output")
+
+
+class _Visit:
+    """What happens at one site, in order."""
+
+    def __init__(self, tokens: Tensor | None) -> None:
+        self.before: list[tuple[Write, Capture]] = []  # `this`, for a write at this very site
+        self.writes: list[Write] = []
+        self.probes: list[tuple[Piece, Capture]] = []
+        self.after: list[tuple[Write, Capture]] = []  # `this`, for a write at a later site
+        self.reads: list[tuple[Piece, Capture]] = []
+        self.fired = 0
+        self.tokens = tokens  # this and `heads` are as in `Shown`
+        self.heads: tuple[int, ...] | None = None
+        self.zeros: Shown | None = None  # what was added for the probes
+
+    def looked_at(self) -> list[Target]:
+        """The cells whose values, as the model made them, can matter."""
+        found = [*self.reads, *self.probes, *((write.piece, each) for write, each in (*self.before, *self.after))]
+        found += [(write.piece, each) for write in self.writes for each in write.patch.it]
+        return [Target(capture.region, piece) for piece, capture in found]
+
+
+class BatchTaps:
+    def __init__(self, writer: Writer, lanes: list[Lane], buffers: Buffers):
+        self.writer, self.lanes, self.buffers = writer, lanes, buffers
+        self.engine, self.geometry = writer.engine, writer.geometry
+        self.visits: dict[Site, _Visit] = {}
+        self.shared = sharing(lanes)
+        self.pieces = pieces_of(lanes)
+        for piece in self.pieces:
+            self._plan(piece)
+        self.choosing: Site | None = None
+        self.last_tokens: Tensor | None = None
+        if lanes[0].forward.generation:
+            needs_head = lanes[0].forward.rectangle is None or any(
+                site.component in ("lm_head", "logits") for site in self.visits
+            )
+            self.choosing = Site("logits" if needs_head else "ln_final", NO_LAYER)
+            self._at(self.choosing)
+
+    def _plan(self, piece: Piece) -> None:
+        for number, patch in enumerate(piece.forward.patches):
+            write = Write(piece, number, patch)
+            self._at(patch.region.site).writes.append(write)
+            for capture in patch.this:
+                visit = self._at(capture.region.site)
+                (visit.before if capture.region.site == patch.region.site else visit.after).append((write, capture))
+        for capture in piece.forward.probes:
+            self._at(capture.region.site).probes.append((piece, capture))
+        for capture in piece.forward.captures:
+            if capture.region.site.component not in _TOKEN_IDS:
+                self._at(capture.region.site).reads.append((piece, capture))
+
+    def _at(self, site: Site) -> _Visit:
+        if site not in self.visits:
+            self.visits[site] = _Visit(None if self.shared is None else self.shared.cells)
+        return self.visits[site]
+
+    def wants(self, site: Site) -> bool:
+        return site in self.visits
+
+    def wants_inside(self, layer: int) -> bool:
+        return any(site.layer == layer and site.component not in _BETWEEN_BLOCKS for site in self.visits)
+
+    def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
+        visit = self.visits[site]
+        targets = [*visit.looked_at(), *(Target(write.patch.region, write.piece) for write in visit.writes)]
+        flat = self.geometry.flat_tokens(targets)
+        tokens, places = self._computed(flat).unique(return_inverse=True)
+        count = sum(lane.stop - lane.start for lane in self.lanes)
+        visit.tokens = torch.zeros(count, dtype=torch.long, device=CPU).index_put((flat,), places)
+        if all(each.region.heads is not None for each in targets):
+            visit.heads = tuple(sorted({head for each in targets for head in each.region.heads or ()}))
+        return uploaded(tokens, self.engine.device), visit.heads
+
+    def _computed(self, flat: Tensor) -> Tensor:
+        """Where these flat tokens are among those that the model computes."""
+        return flat if self.shared is None else self.shared.cells[flat]
+
+    def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
+        visit = self.visits.get(site)
+        if visit is None:
+            return activation
+        visit.fired += 1
+        cells, seen = activation if activation.dim() == 3 else activation[:, None], None
+        if visible is not None:  # one spare column stands for every key that is not there
+            cells = torch.nn.functional.pad(cells, (0, 1), value=masked_fill_of(site))
+            seen = torch.nn.functional.pad(visible, (0, 1))[:, None].expand(cells.shape)
+        elif visit.writes:
+            cells = cells.clone()
+        shown = Shown(cells, seen, visit.tokens, visit.heads)
+        for write, capture in visit.before:
+            self.writer.note_this(write, capture, shown)
+        self.writer.write(visit.writes, shown)
+        if visit.probes:
+            visit.zeros = shown._replace(cells=torch.zeros_like(cells, requires_grad=True))
+            shown = shown._replace(cells=cells + visit.zeros.cells)
+        for write, capture in visit.after:
+            self.writer.note_this(write, capture, shown)
+        self.buffers.fill(visit.reads, shown)
+        if site == self.choosing:
+            self.last_tokens = cells[uploaded(self._computed(self._lane_ends()), cells.device), 0]
+        if not visit.writes and not visit.probes:
+            return activation
+        return shown.cells.reshape(activation.shape) if seen is None else shown.cells[..., :-1]
+
+    def _lane_ends(self) -> Tensor:
+        return integers([lane.stop - lane.start for lane in self.lanes]).cumsum(0) - 1
+
+    def needed_after_mlp(self, layer: int, count: int) -> Tensor | None:
+        """Which of the first `count` tokens anything looks at after the batch's last MLP. None for all of them."""
+        inside = (Site(name, layer) for name in ("mlp_activation", "mlp_neuron_output"))
+        if any(map(self.wants, inside)) or self.lanes[0].forward.probes:
+            return None
+        targets = [
+            target
+            for site, visit in self.visits.items()
+            if (site.layer == NO_LAYER and site.component != "embeddings")
+            or site.layer > layer
+            or site in (Site("mlp_output", layer), Site("block_output", layer))
+            for target in visit.looked_at()
+        ]
+        flat = torch.cat([self.geometry.flat_tokens(targets), self._lane_ends() if self.choosing else integers([])])
+        needed: Tensor = self._computed(flat).unique()
+        needed = needed[needed < count]
+        return uploaded(needed, self.engine.device) if 0 < len(needed) < count else None
+
+    def check_fired(self) -> None:
+        for site, visit in self.visits.items():
+            if visit.fired != 1:
+                name = site.component + (f"[{site.layer}]" if site.layer >= 0 else "")
+                message = f"`{name}` fired {visit.fired} times in one forward pass."
+                raise refuse("site_misfired", message, "Use the model as transformers defines it, with no wrapper.")
+
+    def next_logits(self) -> Tensor:
+        if self.choosing is None or self.last_tokens is None:
+            raise LookupError("this batch does not generate")
+        return self.last_tokens if self.choosing.component == "logits" else self.engine.head(self.last_tokens, "logits")
+
+    def collect_gradients(self, buffers: Buffers) -> None:
+        rows = integers(self.writer.frame.places, self.engine.device)
+        for visit in self.visits.values():
+            if visit.zeros is not None:
+                zeros, seen = visit.zeros.cells, visit.zeros.seen
+                gradient = torch.zeros_like(zeros) if zeros.grad is None else zeros.grad
+                gradient = gradient if seen is None else gradient.masked_fill(~seen, 0.0)
+                buffers.fill(visit.probes, visit.zeros._replace(cells=gradient), rows)
+
+
+def fill_generated(geometry: Geometry, ended: Sequence[Lane], buffers: Buffers) -> None:
+    """Gives the reads of token ids their values, and ends every read where its row did."""
+    lanes = [lane._replace(start=0) for lane in sorted(ended, key=lambda lane: lane.forward.out)]
+    reads = [(piece, capture) for piece in pieces_of(lanes) for capture in piece.forward.captures]
+    for component, ahead in _TOKEN_IDS.items():
+        if own := [(piece, capture) for piece, capture in reads if capture.region.site.component == component]:
+            ids = integers([token for lane in lanes for token in lane.ids[ahead : lane.stop + ahead]], geometry.device)
+            buffers.fill(own, Shown(ids[:, None, None]))
+    for piece, (slot, region) in reads:
+        buffer, point = buffers.places[slot]
+        buffer.end_rows(point, [lane.place for lane in piece.lanes], geometry.past_the_end(region, piece))

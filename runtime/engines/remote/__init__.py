@@ -1,0 +1,1 @@
+"""The NDIF engine: the client, and the code that runs on the server."""

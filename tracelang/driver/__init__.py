@@ -1,0 +1,1 @@
+"""Joins the compiler to the runtime: compiles a document, runs it, and records what ran."""

@@ -1,0 +1,243 @@
+"""`--ray`: actors that each hold the model, and take shares from a queue."""
+
+import importlib.util
+import io
+import logging
+import os
+import socket
+import sys
+import tempfile
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+from tqdm import tqdm
+
+from tracelang.compiler.inputs.checkpoints.files import WEIGHTS_INDEX, Checkpoint, cache_home, find_checkpoint
+from tracelang.driver.compiled import Checked
+from tracelang.driver.executors import LocalExecutor, RunOptions, load_for
+from tracelang.driver.provenance import code_digest
+from tracelang.driver.verdicts import Verdicts
+from tracelang.errors import TracelangError, refusal
+from tracelang.ir.program import Program
+from tracelang.runtime.core.interpreter import Outcome
+
+_PART_BYTES = 1 << 28
+_MOST_LOSSES = 3
+_CORES_FOR_EACH_WORKER = 8
+# Ray reads these once, as it is imported, which a notebook may have done already. Each is off for `local`.
+_SWITCHES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "ENABLE_RAY_CLUSTER",  # it would listen beyond loopback
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "RAY_ENABLE_UV_RUN_RUNTIME_ENV",  # it would copy the folder, and install anew
+}
+_WHERE_TO_RUN = (
+    "On a node of the cluster, give the head's HOST:PORT or `auto`. "
+    "From another machine, give ray://HOST:10001. `local` starts a cluster here."
+)
+
+
+class Worker:
+    def __init__(self, threads: int):
+        torch.set_num_threads(threads)
+        self.scratch = tempfile.TemporaryDirectory(prefix="tracelang-")
+
+    def load(
+        self,
+        digest: str,
+        checkpoint: Checkpoint,
+        files: dict[str, list[Any]] | None,
+        dtype: str,
+        decode: Callable[[Sequence[int]], str],
+        options: RunOptions,
+        verdicts: Verdicts,
+    ) -> TracelangError | None:
+        """`files` holds a local folder's contents, in Ray's object store."""
+        import ray
+
+        if digest != code_digest():
+            remedy = "Install the same version on every node."
+            return refusal("cluster_failed", "A worker has another version of Tracelang than this machine.", remedy)
+        try:
+            for name, parts in (files or {}).items():
+                with Path(self.scratch.name, name).open("wb") as stream:
+                    stream.writelines(ray.get(part) for part in parts)
+            if files is not None:
+                checkpoint = replace(checkpoint, folder=Path(self.scratch.name))
+            elif checkpoint.commit is not None:
+                checkpoint = find_checkpoint(checkpoint.key, checkpoint.commit, Path(self.scratch.name))
+            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options), verdicts)
+        except TracelangError as error:
+            return error
+        finally:
+            self.scratch.cleanup()  # or a worker that is killed would leave the weights behind
+        return None
+
+    def execute(self, program: Program) -> tuple[Outcome, dict[str, Any]]:
+        return self.executor.execute(program), self.executor.served
+
+
+@contextmanager
+def cluster(checked: Checked, options: RunOptions) -> Iterator["_Actors"]:
+    with ExitStack() as stack:
+        local = options.ray == "local"
+        stack.enter_context(redirect_stdout(io.StringIO()))  # Ray reports a lost worker there, among our results
+        _require_ray(str(options.ray))
+        with _environment(_kept_to_this_machine(stack) if local else {}), _switched_off(_SWITCHES if local else {}):
+            ray = _connect(str(options.ray))
+        stack.callback(ray.shutdown)
+        if local:  # once, rather than in each worker
+            checked.checkpoint.fetch_weights()
+        yield _Actors(ray, checked, options, local)
+
+
+def _kept_to_this_machine(stack: ExitStack) -> dict[str, str]:
+    """Without this file in its home, Ray asks cloud metadata addresses where it is, whatever its usage setting."""
+    home = stack.enter_context(tempfile.TemporaryDirectory(prefix="tracelang-", ignore_cleanup_errors=True))
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": home,
+        "HF_HOME": str(cache_home()),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    } | dict.fromkeys(_SWITCHES, "0")
+
+
+@contextmanager
+def _switched_off(switches: dict[str, str]) -> Iterator[None]:
+    """In a Ray that was imported before its environment was set."""
+    from ray._private import ray_constants
+
+    with ExitStack() as restore:
+        for name in switches.values():
+            if hasattr(ray_constants, name):
+                restore.callback(setattr, ray_constants, name, getattr(ray_constants, name))
+                setattr(ray_constants, name, False)
+        yield
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _require_ray(address: str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        remedy = "Install Tracelang with its `ray` extra."
+        raise refusal("cluster_failed", "`--ray` needs Ray, which is not installed.", remedy)
+    if address.startswith("ray://") and importlib.util.find_spec("grpc") is None:
+        message = "A ray:// address needs Ray's client, which is not installed."
+        raise refusal("cluster_failed", message, 'Run `pip install "ray[client]"`, here and on the head node.')
+
+
+def _connect(address: str) -> Any:
+    import ray
+
+    try:
+        if address not in ("local", "auto"):  # Ray itself would go on trying for minutes
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            socket.create_connection((parts.hostname, parts.port or 10001), timeout=10).close()
+        own = {"include_dashboard": False} if address == "local" else {}
+        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **own)
+    except Exception as error:  # Ray has no one class for these
+        outside = "No node info found" in str(error.__cause__ or error.__context__ or error)
+        cause = "the cluster answers, but this machine is not one of its nodes." if outside else _gist(error)
+        raise refusal("cluster_failed", f"Cannot use Ray at `{address}`: {cause}", _WHERE_TO_RUN) from error
+    return ray
+
+
+def _gist(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]
+
+
+class _Actors:
+    def __init__(self, ray: Any, checked: Checked, options: RunOptions, local: bool):
+        self.ray, self.timeout = ray, options.timeout
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus, cores = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
+        self.count: int = options.workers or gpus or max(2, cores // _CORES_FOR_EACH_WORKER)
+        smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
+        self.threads = 1 if gpus else max(1, min(smallest, cores // self.count))
+        self.remote = ray.remote(num_cpus=self.threads, num_gpus=1 if gpus else 0)(Worker)
+        checkpoint = replace(checked.checkpoint, folder=checked.checkpoint.folder.absolute())
+        files = None if local or checkpoint.commit else self._shipped(checkpoint)
+        self.loading = (
+            code_digest(),
+            checkpoint,
+            files,
+            checked.ctx.options.dtype,
+            checked.ctx.tokenizer.decode,
+            options,
+            Verdicts(checked.ctx.model_identity()),
+        )
+        self.idle: list[Any] = []
+        self.busy: dict[Any, tuple[Any, tuple[int, Program] | None]] = {}  # an actor, and its share unless it loads
+
+    def _shipped(self, checkpoint: Checkpoint) -> dict[str, list[Any]]:
+        checkpoint.fetch_weights()
+        files = {}
+        for path in filter(Path.is_file, [*checkpoint.files(), checkpoint.folder / WEIGHTS_INDEX]):
+            with path.open("rb") as stream:
+                files[path.name] = [self.ray.put(part) for part in iter(lambda: stream.read(_PART_BYTES), b"")]
+        return files
+
+    def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, dict[str, Any]]]:
+        fresh, waiting = enumerate(programs), deque[tuple[int, Program]]()
+        losses = Counter[int | None]()
+        with tqdm(disable=not sys.stderr.isatty(), leave=False, unit=" shares", file=sys.stderr) as bar:
+            while True:
+                while len(waiting) < self.count and (share := next(fresh, None)):
+                    waiting.append(share)
+                self._hand_out(waiting)
+                if not waiting and not any(share for _, share in self.busy.values()):
+                    return
+                done = self._next_done()
+                actor, share = self.busy.pop(done)
+                try:
+                    reply = self.ray.get(done)
+                except self.ray.exceptions.RayError as error:
+                    self.ray.kill(actor)
+                    losses[share and share[0]] += 1
+                    self._survive(error, losses[share[0]] if share else losses[None] // self.count)
+                    waiting.extend([share] if share else [])
+                    continue
+                if isinstance(reply, TracelangError):
+                    raise reply
+                self.idle.append(actor)
+                if share:
+                    bar.update()
+                    yield share[0], reply[0], reply[1]
+
+    def _hand_out(self, waiting: deque[tuple[int, Program]]) -> None:
+        """Only to actors that hold the model, so that one the cluster has no room for delays nothing."""
+        while waiting and self.idle:
+            actor, share = self.idle.pop(), waiting.popleft()
+            self.busy[actor.execute.remote(share[1])] = (actor, share)
+        loading = sum(share is None for _, share in self.busy.values())
+        for _ in range(min(len(waiting) - loading, self.count - len(self.busy))):
+            actor = self.remote.remote(self.threads)
+            self.busy[actor.load.remote(*self.loading)] = (actor, None)
+
+    def _next_done(self) -> Any:
+        done, _ = self.ray.wait(list(self.busy), timeout=self.timeout)
+        if not done:
+            message = f"No worker finished anything in {self.timeout} seconds."
+            raise refusal("cluster_failed", message, "See that the cluster has room, or raise `--timeout`.")
+        return done[0]
+
+    def _survive(self, error: Exception, losses: int) -> None:
+        raised = isinstance(error, self.ray.exceptions.RayTaskError)
+        if raised or losses >= _MOST_LOSSES:
+            message = f"A worker {'failed' if raised else f'was lost {losses} times'}: {_gist(error)}"
+            remedy = "See that each node has Tracelang and enough memory. With `--cache`, finished shares are kept."
+            raise refusal("cluster_failed", message, remedy) from error

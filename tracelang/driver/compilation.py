@@ -1,0 +1,173 @@
+"""Takes a document of either syntax through its front end."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from tracelang.compiler.collector import collector_paused
+from tracelang.compiler.forecast.rehearsal import forecast_if_large
+from tracelang.compiler.frontend.base.context import Context, ModelOptions
+from tracelang.compiler.frontend.base.observer import Observer
+from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
+from tracelang.compiler.frontend.model_statement import model_options
+from tracelang.compiler.frontend.overrides import apply_override, source_name
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint
+from tracelang.compiler.inputs.documents import Source, is_json_document
+from tracelang.compiler.inputs.memory import memory_budget
+from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.json_frontend.wording import in_json_terms
+from tracelang.driver.checkpoint_checks import lost_gradient, missing_files
+from tracelang.driver.compiled import Checked
+from tracelang.errors import Diagnostic, Span, TracelangError, refusal
+from tracelang.grammar import syntax as s
+from tracelang.grammar.recovery import recover_document
+from tracelang.ir.manifest import Manifest
+
+
+@dataclass
+class Compilation:
+    """`checked` is None exactly when there are errors. `texts` holds each source that a span can name."""
+
+    checked: Checked | None = None
+    errors: list[Diagnostic] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)
+    first_error: TracelangError | None = None
+    format: str | None = None  # "tl", "plan-shaped" or "protocol", once that can be told
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        return self.checked.warnings if self.checked else self.errors
+
+
+@memory_budget()
+def compile_document(
+    path: Path,
+    *,
+    overrides: Sequence[tuple[str, str]] = (),
+    setting: Setting | None = None,
+    optimizing: bool = True,
+    observer: Observer | None = None,
+) -> Compilation:
+    setting = setting or Setting()
+    compilation = Compilation(texts={source_name(name): text for name, text in overrides})
+    try:
+        source = setting.source(path)
+        compilation.texts[str(path)] = source.text
+        if is_json_document(path, source.text):
+            return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer or Observer())
+        compilation.format = "tl"
+        with collector_paused():
+            document, unparsed = recover_document(source.text, str(path))
+        if unparsed and overrides:  # what they replace may be what did not parse
+            return _with_unparsed(compilation, unparsed)
+        for name, text in overrides:
+            document = apply_override(document, name, text)
+    except TracelangError as error:
+        return replace(compilation, errors=[error.diagnostic], first_error=error)
+    try:
+        options, span = model_options(document, str(path))
+        checkpoint, ctx = _open_model(options, span, path, overrides, setting, observer or Observer())
+    except TracelangError as error:
+        # The `model` line may be the one that did not parse.
+        in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
+        errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
+        return _with_unparsed(replace(compilation, errors=errors, first_error=error), unparsed)
+    evaluator = DocumentEvaluator(ctx, compilation.texts)
+    # An editor's observer has it look at only a sample of a large sweep.
+    with nullcontext() if observer else forecast_if_large(ctx, document, source, compilation.texts):
+        evaluator.evaluate(document, source)
+    compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
+    if not compilation.errors and not unparsed:
+        outputs = evaluator.outputs
+        manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
+        syntax = (document, *evaluator.libraries)
+        compilation.checked = Checked(
+            source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
+        )
+    return _with_unparsed(_held_to_checkpoint(compilation, span), unparsed)
+
+
+def _held_to_checkpoint(compilation: Compilation, model_span: Span) -> Compilation:
+    checked = compilation.checked
+    if checked is None:
+        return compilation
+    if error := lost_gradient(checked):
+        return replace(compilation, checked=None, errors=[error.diagnostic], first_error=error)
+    for each in missing_files(checked, model_span):
+        checked.ctx.warn(each)
+    return compilation
+
+
+def _with_unparsed(compilation: Compilation, unparsed: list[TracelangError]) -> Compilation:
+    if not unparsed:
+        return compilation
+    errors = [*(error.diagnostic for error in unparsed), *compilation.errors]
+    return replace(compilation, errors=errors, first_error=unparsed[0])
+
+
+def _compile_json(
+    source: Source,
+    texts: dict[str, str],
+    overrides: Sequence[tuple[str, str]],
+    setting: Setting,
+    optimizing: bool,
+    observer: Observer,
+) -> Compilation:
+    from tracelang.compiler.json_frontend.document import JsonCompiler  # pydantic is slow to import
+
+    opened: list[tuple[Checkpoint, Span]] = []
+
+    def open_model(options: ModelOptions, span: Span) -> Context:
+        checkpoint, ctx = _open_model(options, span, source.path, overrides, setting, observer)
+        opened.append((checkpoint, span))
+        return ctx
+
+    compiler = JsonCompiler(open_model, observer.json_points)
+    compiler.compile(source, overrides)
+    errors, outputs = compiler.errors, compiler.outputs
+    for error in errors:
+        error.message, error.fields["remedy"] = in_json_terms(
+            error.fields["code"], error.message, error.fields["remedy"]
+        )
+    if errors or outputs is None:
+        return Compilation(None, [error.diagnostic for error in errors], texts, errors[0], compiler.format)
+    roots, manifest = tuple(outputs.roots), Manifest(tuple(compiler.files), ())
+    checkpoint, span = opened[0]
+    checked = Checked(
+        source, dict(overrides), (), checkpoint, outputs.ctx, roots, manifest, optimizing, compiler.outline
+    )
+    return _held_to_checkpoint(Compilation(checked, [], texts, None, compiler.format), span)
+
+
+def _open_model(
+    options: ModelOptions,
+    span: Span,
+    path: Path,
+    overrides: Sequence[tuple[str, str]],
+    setting: Setting,
+    observer: Observer,
+) -> tuple[Checkpoint, Context]:
+    try:
+        checkpoint = setting.checkpoint(options.key, options.revision, path.parent)
+        model, tokenizer = setting.model(checkpoint)
+        if model.caps_scores and options.attn == "sdpa":
+            raise refusal(
+                "needs_eager", "This model caps its attention scores, and SDPA cannot.", 'Remove `attn="sdpa"`.'
+            )
+    except TracelangError as error:
+        error.span = span
+        is_kept = options.revision != "main" and {"model.key", "model.revision"} & dict(overrides).keys() == {
+            "model.key"
+        }
+        if is_kept and f"`{options.revision}`" in error.message:
+            kept = "`--set model.key` keeps the document's revision, so you may need `--set model.revision` too."
+            error.fields["remedy"] = f"{kept} {error.fields['remedy']}"
+        raise
+    ctx = Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, setting, observer)
+    # A model that the caller has loaded has a key of its own, and takes the place of the whole statement.
+    if checkpoint.key == options.key and (unused := checkpoint.unused_revision(options.revision, span)):
+        ctx.warn(unused)
+    observer.started(ctx)
+    return checkpoint, ctx

@@ -1,0 +1,128 @@
+"""A document that has passed the front end. Each later phase is computed when it is first asked for."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tracelang.compiler.collector import collector_paused
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint
+from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.json_frontend.outline import Outline, PointOutline
+from tracelang.compiler.json_frontend.wording import in_json_terms
+from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
+from tracelang.compiler.lower.emit import emit
+from tracelang.compiler.lower.plan_runs import Cone, plan_cones, repeats
+from tracelang.compiler.passes import Optimizer
+from tracelang.errors import Diagnostic
+from tracelang.grammar import syntax as s
+from tracelang.ir.manifest import Manifest
+from tracelang.ir.nodes import Graph, Node, Run, Tensor, of_kind, walk
+from tracelang.ir.program import ModelSpec, Program, later_steps
+from tracelang.ir.types import Ragged
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A document that has no errors."""
+
+    source: Source
+    overrides: dict[str, str]
+    syntax: tuple[s.Document, ...]  # the document after `--set`, then its libraries
+    checkpoint: Checkpoint
+    ctx: Context
+    roots: tuple[Tensor, ...]
+    manifest: Manifest
+    optimizing: bool
+    outline: Outline | None = None  # of a JSON document, which has no `syntax`
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return self.ctx.graph.needed_by(self.roots)
+
+    @cached_property
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.ctx.graph, self.roots, self.ctx.model, self.optimizing)
+
+    @cached_property
+    def optimized(self) -> tuple[Tensor, ...]:
+        return self._optimizer.verified()
+
+    @cached_property
+    def optimized_nodes(self) -> list[Node]:
+        return self.ctx.graph.needed_by(self.optimized)
+
+    @cached_property
+    def cones(self) -> dict[Run, Cone]:
+        return plan_cones(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        model, options = self.ctx.model, self.ctx.options
+        eager = options.attn == "eager" or model.caps_scores
+        widths = model.d_model, model.d_mlp, model.kv_heads * model.d_head
+        return ModelSpec(
+            options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows, *widths
+        )
+
+    @cached_property
+    def naive_block_tokens(self) -> int:
+        repeated = repeats(self.nodes)
+        passes = Counter[tuple[Ragged, int]]()
+        for run in of_kind(self.nodes, Run):
+            passes[run.ids, later_steps(run.generation)] += repeated.get(run, 1)
+        return self.ctx.model.layers * sum(
+            count * sum(len(ids) + more for ids in rows if ids) for (rows, more), count in passes.items()
+        )
+
+    @cached_property
+    @collector_paused()
+    def program(self) -> Program:
+        emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
+        causal = {(run.ids, later_steps(run.generation)) for run in of_kind(self.nodes, Run) if run.causal}
+        longest = max((len(ids) + more for rows, more in causal for ids in rows), default=0)
+        return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing, longest)
+
+    def program_for(self, roots: tuple[Tensor, ...]) -> Program:
+        """A part of the work."""
+        graph = Graph()  # its own, so that what the passes add goes when the part is done
+        for node in walk(roots):
+            graph.add(node)
+        return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program
+
+    @cached_property
+    @collector_paused()
+    def warnings(self) -> list[Diagnostic]:
+        left = self.ctx.graph.needed_by(self._optimizer.without_idle_writes())
+        found = idle_writes(self.nodes, left) + saves_on_watched_rows(self.nodes, self.roots, self.manifest)
+        found = [*self.ctx.warnings.values(), *found]
+        if self.outline is None:
+            return found
+        asked_for = self.outline.held_out_saves  # a fit's `eval` saves are on the watched rows by definition
+        return [self.worded(each) for each in found if each.code != "watched_rows" or each.span not in asked_for]
+
+    def worded(self, diagnostic: Diagnostic) -> Diagnostic:
+        """In the terms of this document's format."""
+        if self.outline is None:
+            return diagnostic
+        message, remedy = in_json_terms(diagnostic.code, diagnostic.message, diagnostic.remedy)
+        return replace(diagnostic, message=message, remedy=remedy)
+
+    def produced_at(self, point: PointOutline) -> str:
+        def digest() -> str:
+            return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
+
+        return self.ctx.once(("produced at", point.folder), digest)
+
+    @cached_property
+    def produced_by(self) -> str:
+        """Of the experiment, not of its spelling: no comments or layout, and the model by its content."""
+        if self.outline is not None:
+            digests = [self.produced_at(point) for point in self.outline.points]
+            return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+        options = self.ctx.options
+        statements = [[each for each in document if not isinstance(each, s.Model)] for document in self.syntax]
+        files = sorted((ref, digest) for ref, (_, digest) in self.ctx.notes.files.items())
+        canonical = (self.ctx.model_identity(), options.dtype, options.bos, options.attn, statements, files)
+        return hashlib.sha256(ascii(canonical).encode()).hexdigest()

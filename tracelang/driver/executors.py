@@ -1,0 +1,173 @@
+"""Turns `--engine` into something that executes programs."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+from tqdm import tqdm
+
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint
+from tracelang.driver.compiled import Checked
+from tracelang.driver.engine_names import check_engine
+from tracelang.driver.verdicts import Verdicts
+from tracelang.errors import refusal
+from tracelang.ir.program import Program
+from tracelang.models.families import FAMILIES, UNDECLARED
+from tracelang.ops.storage import InMemory, NewShelf
+from tracelang.ops.values import Refused, Value
+from tracelang.runtime.core.interpreter import Outcome, execute
+from tracelang.runtime.core.schedule import planned_work
+from tracelang.runtime.engines.budgets import budget_for, device_names
+from tracelang.runtime.engines.hooks import hooks_engine
+from tracelang.runtime.engines.loading import DTYPES, load_model, resolve_device_map
+from tracelang.runtime.engines.nnterp import nnterp_engine
+from tracelang.runtime.engines.trials import check_logits, check_masks
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    engine: str = "hooks"
+    device_map: str | None = None
+    batch_size: int | None = None
+    timeout: float | None = None
+    cache: Path | None = None
+    ray: str | None = None
+    workers: int | None = None
+    kept: dict[Any, Any] | None = None  # holds the last model that was loaded, for a caller who will run again
+
+
+class Executor(Protocol):
+    # The dtype, the engine's own versions, and how it differs from the document. A remote one learns them as it runs.
+    served: dict[str, Any]
+
+    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+        """The document's whole program, or a part of it. It may be called many times."""
+
+
+def open_executor(checked: Checked, options: RunOptions, model: Any = None) -> Executor:
+    """A `model` that is already loaded is borrowed for each program, and handed back unchanged."""
+    check_engine(options.engine)
+    if options.engine != "nnterp" and not checked.ctx.model.declared:
+        raise refusal("unsupported_model", "This model's family is not declared.", "Use `--engine nnterp`.")
+    if options.engine == "ndif":
+        if model is not None:
+            message = "The ndif engine runs the server's model, not one that is loaded here."
+            raise refusal("unsupported", message, "Leave the model out, or use the hooks engine.")
+        return _Remote(checked, options)
+    if model is None:
+        model = _kept_or_loaded(checked, options)
+        return LocalExecutor(checked.ctx.tokenizer.decode, options, model, Verdicts(checked.ctx.model_identity()))
+    return LocalExecutor(checked.ctx.tokenizer.decode, options, model)
+
+
+def _kept_or_loaded(checked: Checked, options: RunOptions) -> Any:
+    dtype, kept = checked.ctx.options.dtype, options.kept
+    if kept is None:
+        return load_for(checked.checkpoint, dtype, options)
+    key = (checked.ctx.model_identity(), dtype, options.device_map)
+    if key not in kept:
+        kept[key] = load_for(checked.checkpoint, dtype, options)
+    return kept[key]
+
+
+def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> Any:
+    device_map = resolve_device_map(options.device_map)
+    checkpoint.fetch_weights()
+    if options.kept:
+        options.kept.clear()  # first, so that two never have to fit
+    return load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
+
+
+@contextmanager
+def _prompt_collection() -> Iterator[None]:
+    """The command collects garbage rarely. While a model runs, a few objects in a cycle can hold megabytes."""
+    before, sets_aside = gc.get_threshold(), not gc.get_freeze_count()
+    gc.set_threshold(min(before[0], 700), *before[1:])
+    if sets_aside:
+        gc.freeze()  # the libraries and the program, which each full collection would visit
+    try:
+        yield
+    finally:
+        if sets_aside:
+            gc.unfreeze()
+        gc.set_threshold(*before)
+
+
+class LocalExecutor:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], options: RunOptions, model: Any, verdicts: Verdicts | None = None
+    ):
+        """`verdicts` are those of a model that was loaded from a checkpoint. A caller's own has a trial of its own."""
+        self.verdicts = verdicts
+        self.model, self.decode, self.batch_size = model, decode, options.batch_size
+        self.traced = options.engine == "nnterp"
+        versions = {name: metadata.version(name) for name in ("nnsight", "nnterp") if self.traced}
+        self.served: dict[str, Any] = {"dtype": str(model.dtype), "versions": versions, "differences": []}
+        self.served["devices"] = device_names(model)
+
+    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+        model, decode = self.model, self.decode
+        lent = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
+        try:
+            self._try_model(program)
+            with _prompt_collection(), lent as engine:
+                budget = budget_for(model, program.model, self.batch_size)
+                total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
+                shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+                with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
+                    return execute(program, engine, budget, bar, new_shelf)
+        except Refused as refused:  # by an engine that tried the model first
+            return Outcome([], [], {}, refused.args[0])
+
+    def _try_model(self, program: Program) -> None:
+        """A family that is not declared is tried by its own engine."""
+        spec = program.model
+        if not program.longest_causal_row or FAMILIES[spec.family] is UNDECLARED:
+            return
+        if program.fuse:
+            check_masks(self.model, spec, program.longest_causal_row)
+        trial = (spec.dtype, spec.eager, program.fuse, self.served["devices"])
+        if self.verdicts is not None and not self.verdicts.has_passed(trial):
+            check_logits(self.model, spec, program.fuse)
+            self.verdicts.note_passed(trial)
+
+
+class _Remote:
+    """Each program is one job. No weights are loaded here."""
+
+    def __init__(self, checked: Checked, options: RunOptions):
+        self.checkpoint, self.options = checked.checkpoint, options
+        self.served: dict[str, Any] = {}
+
+    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+        from tracelang.runtime.engines.remote.ndif import Job
+        from tracelang.runtime.engines.remote.shipping import request_body
+
+        spec, body = program.model, request_body(program, self.options.batch_size)
+        # A local folder can be named only to a server that sees the same disk.
+        key = spec.key if self.checkpoint.commit else str(self.checkpoint.folder.resolve())
+        shape = "ndif {elapsed} {desc}"
+        with tqdm(disable=not sys.stderr.isatty(), leave=False, bar_format=shape, file=sys.stderr) as line:
+            reply = Job(key, spec.revision, self.options.timeout, line.set_description_str).run(body)
+        self.served = {
+            "dtype": reply["dtype"],
+            "versions": {f"server {name}": version for name, version in reply["versions"].items()},
+            "differences": list(self._differences(spec.dtype, reply["dtype"], reply["commit"])),
+        }
+        outcome = Outcome(*reply["outcome"])
+        return outcome._replace(results=[Value(*each) for each in outcome.results])
+
+    def _differences(self, asked: str, dtype: str, commit: str | None) -> Iterator[list[str]]:
+        """Each as a message and a remedy."""
+        if dtype != str(DTYPES[asked]):
+            served = next((name for name, each in DTYPES.items() if str(each) == dtype), dtype)
+            message = f"The server computed in {served}, and the document asks for {asked}."
+            yield [message, f'Write `dtype="{served}"`, or use `--engine hooks`.']
+        if commit and self.checkpoint.commit not in (None, commit):
+            message = f"The server's model is at commit {commit}, and the results name {self.checkpoint.commit}."
+            yield [message, "Check that both have the same weights and tokenizer."]

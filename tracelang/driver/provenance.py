@@ -1,0 +1,94 @@
+"""What a run records of itself. None of it names a host, a time or an absolute path."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tracelang
+from tracelang import compiler, grammar, ir, models, ops, runtime, stdlib
+from tracelang.driver.compiled import Checked
+from tracelang.errors import Diagnostic, warning
+
+if TYPE_CHECKING:
+    from tracelang.driver.executors import RunOptions
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "nnsight", "nnterp")
+_VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
+
+
+def differences(served: Sequence[dict[str, Any]]) -> list[Diagnostic]:
+    """They are kept with each cached piece, so that a later run warns as the first did."""
+    found = dict.fromkeys((message, remedy) for each in served for message, remedy in each["differences"])
+    return [warning("served_differently", message, remedy).diagnostic for message, remedy in found]
+
+
+def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
+    """For each saved file."""
+    return {
+        "produced_by": checked.produced_by,
+        "model_key": _portable(checked.checkpoint.key),
+        "model_revision": checked.ctx.model_identity(),
+        "model_dtype": checked.ctx.options.dtype,
+        "engine": options.engine,
+    }
+
+
+def cache_context(checked: Checked, options: RunOptions) -> tuple[Any, ...]:
+    """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
+    model = (checked.ctx.model_identity(), checked.ctx.options.dtype, checked.ctx.options.attn)
+    return *model, options.engine, checked.optimizing, code_digest(), library_versions()
+
+
+def library_versions() -> tuple[str, ...]:
+    return tuple(metadata.version(name).partition("+")[0] for name in _LIBRARIES)
+
+
+def _portable(path: str) -> str:
+    """A record holds no absolute path, so that it is the same on every machine."""
+    bare = path.strip('"')
+    return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
+
+
+def record(checked: Checked, options: RunOptions, served: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """For `run.json`."""
+    return {
+        "engine": options.engine,
+        "remote": options.engine == "ndif",
+        "batch_size": options.batch_size,
+        "optimized": checked.optimizing,
+        "versions": {name: metadata.version(name) for name in _VERSIONS}
+        | {name: version for each in served for name, version in each["versions"].items()},
+        "tracelang": code_digest(),
+        "served_dtype": ", ".join(sorted({each["dtype"] for each in served})) or None,
+        "devices": sorted({name for each in served for name in each.get("devices", ())}),
+        "model": {
+            "key": _portable(checked.checkpoint.key),
+            "revision": checked.ctx.options.revision,
+            "commit": checked.ctx.model_identity(),
+        },
+        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
+        "set": {name: _portable(text) for name, text in checked.overrides.items()},
+        "produced_by": checked.produced_by,
+    }
+
+
+def code_digest() -> str:
+    """The same for a checkout and for an installed wheel."""
+    roots = {
+        f"{package.__name__.rpartition('.')[2]}/": Path(package.__path__[0])
+        for package in (compiler, grammar, ir, models, ops, runtime, stdlib)
+    }
+    files = {
+        prefix + path.relative_to(root).as_posix(): path
+        for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
+        for path in root.rglob("*")
+        if path.suffix in (".py", ".lark", ".tl", ".json", ".jinja", ".css", ".js")
+    }
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        digest.update(name.encode() + hashlib.sha256(files[name].read_bytes()).digest())
+    return digest.hexdigest()
