@@ -9,7 +9,7 @@ from typing import Any
 from tracelang import limits
 from tracelang.errors import Span, refusal
 from tracelang.grammar import syntax as s
-from tracelang.grammar.cutting import Cut
+from tracelang.grammar.scanner import Tokens
 from tracelang.grammar.tables import Tree
 
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%")
@@ -17,7 +17,7 @@ _RULES_IN_A_LEVEL = 3  # a call's argument is three rules below the call
 _DEEPEST = _RULES_IN_A_LEVEL * limits.NESTING.most
 
 
-def build(tree: Tree, tokens: Cut, file: str) -> Any:
+def build(tree: Tree, tokens: Tokens, file: str) -> Any:
     return _Builder(tokens, file).visit(tree, 0) if tokens.texts else ()
 
 
@@ -26,7 +26,7 @@ def _is(tree: Any, rule: str) -> bool:
 
 
 class _Builder:
-    def __init__(self, tokens: Cut, file: str):
+    def __init__(self, tokens: Tokens, file: str):
         self.tokens, self.file = tokens, file
         self.texts, self.kinds = tokens.texts, tokens.kinds
         self.literals: dict[str, Any] = {}

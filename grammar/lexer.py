@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from functools import cache
 
-from tracelang.grammar.cutting import Cut, cut
+from tracelang.grammar.scanner import Tokens, cut
 from tracelang.grammar.tables import tables
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -22,7 +22,7 @@ def keywords() -> frozenset[str]:
     return frozenset(filter(str.isalpha, words()))
 
 
-def lex(text: str) -> Cut:
+def lex(text: str) -> Tokens:
     """A token's kind is "comment", "stray", the name of its pattern in the grammar, or else its text."""
     return cut(text, _token(), _kind)
 
@@ -47,14 +47,14 @@ def _named_patterns() -> re.Pattern[str]:
     return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
 
 
-def code_of(tokens: Cut) -> Cut:
+def code_of(tokens: Tokens) -> Tokens:
     """Less comments and empty lines."""
     if "comment" in tokens.kinds:
         tokens = tokens.where([kind != "comment" for kind in tokens.kinds])
     return tokens.where([text != "\n" or before != "\n" for before, text in zip(["", *tokens.texts], tokens.texts)])
 
 
-def laid_out(code: Cut) -> tuple[Cut, int | None]:
+def laid_out(code: Tokens) -> tuple[Tokens, int | None]:
     """The tokens as the grammar takes them, and among them, the innermost bracket that is never closed."""
     if "else" in code.kinds:
         code = code.where([text != "\n" or after != "else" for text, after in zip(code.texts, [*code.texts[1:], ""])])

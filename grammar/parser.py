@@ -6,8 +6,8 @@ from typing import Any, cast
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import syntax
 from tracelang.grammar.builder import build
-from tracelang.grammar.cutting import Cut
 from tracelang.grammar.lexer import CLOSERS, code_of, laid_out, lex, words
+from tracelang.grammar.scanner import Tokens
 from tracelang.grammar.tables import Unexpected, parse_tree
 
 _STRAY_CHARACTERS = {
@@ -29,7 +29,7 @@ def parse_document(text: str, file: str) -> syntax.Document:
     return parse_statements(code_of(lex(text)), file)
 
 
-def parse_statements(code: Cut, file: str) -> syntax.Document:
+def parse_statements(code: Tokens, file: str) -> syntax.Document:
     return cast(syntax.Document, _parse(code, file, "document"))
 
 
@@ -37,7 +37,7 @@ def parse_expression(text: str, file: str) -> syntax.Expression:
     return cast(syntax.Expression, _parse(code_of(lex(text)), file, "lone_expression"))
 
 
-def _parse(code: Cut, file: str, start: str) -> Any:
+def _parse(code: Tokens, file: str, start: str) -> Any:
     if "stray" in code.kinds:
         raise _stray(code, code.kinds.index("stray"), file)
     tokens, unclosed = laid_out(code)
@@ -52,14 +52,14 @@ def _parse(code: Cut, file: str, start: str) -> Any:
     return build(tree, tokens, file)
 
 
-def _is_to_blame(tokens: Cut, bracket: int, failed_at: int) -> bool:
+def _is_to_blame(tokens: Tokens, bracket: int, failed_at: int) -> bool:
     """A bracket that is never closed joins the lines after it, so the parser fails far from the cause."""
     if failed_at == len(tokens.texts):
         return True
     return tokens.texts[bracket] != "{" and tokens.lines[bracket] < tokens.lines[failed_at]
 
 
-def _stray(code: Cut, at: int, file: str) -> TracelangError:
+def _stray(code: Tokens, at: int, file: str) -> TracelangError:
     character, span = code.texts[at][0], code.span(file, at, at)
     message, remedy = _STRAY_CHARACTERS.get(
         character, (f"The character {character!r} has no meaning here.", "Remove it, or put it in a string.")
@@ -67,7 +67,7 @@ def _stray(code: Cut, at: int, file: str) -> TracelangError:
     return refusal("syntax_error", message, remedy, span._replace(end_column=span.column + 1))
 
 
-def _unexpected(tokens: Cut, error: Unexpected, file: str) -> TracelangError:
+def _unexpected(tokens: Tokens, error: Unexpected, file: str) -> TracelangError:
     expected = error.expected
     if error.at < len(tokens.texts):
         token, span = tokens.texts[error.at], tokens.span(file, error.at, error.at)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tracelang.errors import TracelangError
 from tracelang.grammar import syntax as s
-from tracelang.grammar.cutting import MOST_SYNTAX_ERRORS, Cut
 from tracelang.grammar.lexer import code_of, keywords, lex
 from tracelang.grammar.parser import parse_document, parse_statements
+from tracelang.grammar.scanner import MOST_SYNTAX_ERRORS, Tokens
 from tracelang.grammar.tokens import logical_lines
 
 _AT_ONCE = 20_000  # characters or tokens. What holds an error is parsed twice, so a long text is taken in parts
@@ -38,7 +38,7 @@ def recover_document(text: str, file: str) -> Recovered:
     return Recovered(tuple(statements), errors)
 
 
-def _parsed(code: Cut, lines: list[range], file: str) -> Iterator[tuple[s.Document, TracelangError | None]]:
+def _parsed(code: Tokens, lines: list[range], file: str) -> Iterator[tuple[s.Document, TracelangError | None]]:
     """Together if they can be, and else one by one."""
     try:
         yield parse_statements(code.between(lines[0].start, lines[-1].stop + 1), file), None
@@ -49,7 +49,7 @@ def _parsed(code: Cut, lines: list[range], file: str) -> Iterator[tuple[s.Docume
             yield from (each for line in lines for each in _parsed(code, [line], file))
 
 
-def _unparsed(tokens: Cut, file: str) -> s.Unparsed:
+def _unparsed(tokens: Tokens, file: str) -> s.Unparsed:
     binds = tuple(
         s.Name(tokens.span(file, at, at), tokens.texts[at]) for at in _targets(tokens) if _is_name(tokens, at)
     )
@@ -57,11 +57,11 @@ def _unparsed(tokens: Cut, file: str) -> s.Unparsed:
     return s.Unparsed(tokens.span(file, 0, len(tokens.texts) - 1), binds, words)
 
 
-def _is_name(tokens: Cut, at: int) -> bool:
+def _is_name(tokens: Tokens, at: int) -> bool:
     return tokens.kinds[at] == "NAME" or (tokens.kinds[at] in keywords() and tokens.texts[at + 1 : at + 2] == ["="])
 
 
-def _targets(tokens: Cut) -> Iterable[int]:
+def _targets(tokens: Tokens) -> Iterable[int]:
     """Where the names stand that the statement was meant to bind, if its start tells."""
     texts, every = tokens.texts, range(len(tokens.texts))
     if texts[0] == "def":

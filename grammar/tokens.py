@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tracelang.errors import Span
-from tracelang.grammar.cutting import Cut
 from tracelang.grammar.lexer import CLOSERS, keywords, lex, words
+from tracelang.grammar.scanner import Tokens
 
 STATEMENT_WORDS = ("model", "sweep", "def", "from", "save", "expect")
 
@@ -61,7 +61,7 @@ def nest(opened: list[int], tokens: list[Token], at: int) -> None:
         del opened[next(matching, len(opened)) :]
 
 
-def logical_lines(code: Cut) -> Iterator[range]:
+def logical_lines(code: Tokens) -> Iterator[range]:
     """The tokens of each top-level line with those that continue it, less its line end."""
     texts, ends = code.texts, _bracket_ends(code.texts)
     start, closed_at, unclosed = 0, 0, False
@@ -95,7 +95,7 @@ def _bracket_ends(texts: list[str]) -> dict[int, int]:
     return ends
 
 
-def _ends_line(code: Cut, at: int, start: int, unclosed: bool) -> bool:
+def _ends_line(code: Tokens, at: int, start: int, unclosed: bool) -> bool:
     following = code.texts[at + 1 : at + 3]
     if not following or not unclosed:
         return not following or following[0] != "else"

@@ -79,7 +79,7 @@ class Op(Tensor):
 
 
 @immutable
-class Live(Tensor):
+class OwnRead(Tensor):
     """`it`, or `this.place`: cells of the run whose write it feeds."""
 
     cells: Cells
@@ -91,13 +91,13 @@ class Live(Tensor):
 
 @immutable
 class Write(Node):
-    """Its input is the value. Tokens below a row's `floor` are left alone."""
+    """Its input is the value. Tokens below a row's `first_token` are left alone."""
 
     cells: Cells
-    floor: tuple[int, ...] | None = None
+    first_token: tuple[int, ...] | None = None
 
     def key(self) -> tuple[Any, ...]:
-        return self.cells, self.floor
+        return self.cells, self.first_token
 
     @property
     def value(self) -> Tensor:
@@ -308,7 +308,7 @@ def made_outside(write: Write) -> Sequence[Node]:
 
 
 def live_reads(write: Write) -> list[Cells]:
-    return [node.cells for node in of_kind(live_part(write), Live)] if write.value.type.live else []
+    return [node.cells for node in of_kind(live_part(write), OwnRead)] if write.value.type.live else []
 
 
 def reads_by_run(nodes: Iterable[object]) -> dict[Run, list[Read]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tracelang.ir.nodes import Cells, Live, Node, Op, Read, Run, Tensor, Write, walk
+from tracelang.ir.nodes import Cells, Node, Op, OwnRead, Read, Run, Tensor, Write, walk
 from tracelang.models.components import describe
 
 
@@ -20,10 +20,10 @@ def print_graph(roots: Sequence[Tensor]) -> str:
 def _head(node: Node) -> str:
     if isinstance(node, Op):
         return " ".join([node.name, *(option for option in node.options if isinstance(option, str))])
-    if isinstance(node, Live):
+    if isinstance(node, OwnRead):
         return f"{'it' if node.is_it else 'this'} {_cells(node.cells)}"
     if isinstance(node, Write):
-        return f"write {_cells(node.cells)}" + (f" from {list(node.floor)}" if node.floor else "")
+        return f"write {_cells(node.cells)}" + (f" from {list(node.first_token)}" if node.first_token else "")
     return f"read {_cells(node.cells)}" if isinstance(node, Read) else "run" if isinstance(node, Run) else "?"
 
 

@@ -61,7 +61,7 @@ class Patch(NamedTuple):
     """A write. If its value needs `it` or `this`, then `steps` compute it while the model runs."""
 
     region: Region
-    floor: tuple[int, ...] | None  # per row, the tokens below this are left alone
+    first_token: tuple[int, ...] | None  # per row, the tokens below this are left alone
     value: int
     it: tuple[Capture, ...]
     this: tuple[Capture, ...]
@@ -69,7 +69,7 @@ class Patch(NamedTuple):
     span: SourceSpan | None
 
 
-class Rectangle(NamedTuple):
+class Extent(NamedTuple):
     """The cells that a forward computes: from boundary `first` to `last`, and per row, `starts` to `stops`.
 
     Boundary b is the stream between block b - 1 and block b.
@@ -81,7 +81,7 @@ class Rectangle(NamedTuple):
     stops: tuple[int, ...]
 
 
-class Keep(NamedTuple):
+class CacheSpec(NamedTuple):
     """What later forwards take from this one: the stream at some boundaries, keys and values at some layers."""
 
     boundaries: tuple[int, ...]
@@ -112,9 +112,9 @@ class Forward(NamedTuple):
     patches: tuple[Patch, ...]
     captures: tuple[Capture, ...]
     included: int | None  # the slot that says which rows a `where` left in
-    rectangle: Rectangle | None
+    extent: Extent | None
     base: int | None
-    keep: Keep | None
+    keep: CacheSpec | None
     args: tuple[int, ...]
     cells: int
     generation: Generation | None = None  # then the rectangle is that of the prompt

@@ -68,12 +68,12 @@ class Ragged(tuple[tuple[int, ...], ...]):
 
 @record
 class Rows:
-    """`indices` are the rows' places in their table. A single string is `universal`: it serves every row."""
+    """`indices` are the rows' places in their table. A single string is `broadcasts`: it serves every row."""
 
     example_ids: tuple[str, ...]
     indices: tuple[int, ...]
     contents: tuple[int, ...]  # a hash of each row, to tell whether two tables overlap
-    universal: bool = False
+    broadcasts: bool = False
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -90,9 +90,9 @@ class Rows:
         return Rows(*columns)
 
     @staticmethod
-    def numbered(contents: Iterable[object], universal: bool = False) -> Rows:
+    def numbered(contents: Iterable[object], broadcasts: bool = False) -> Rows:
         hashes = tuple(int.from_bytes(blake2b(repr(each).encode(), digest_size=7).digest()) for each in contents)
-        return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, universal)
+        return Rows(tuple(map(str, range(len(hashes)))), tuple(range(len(hashes))), hashes, broadcasts)
 
 
 class Ending(NamedTuple):
@@ -157,7 +157,7 @@ class Pending:
 
 
 @record
-class Anchor:
+class TokenPositions:
     """The positions that a value's tokens came from. Once rows are reduced, `ticks` are the first row's ids."""
 
     positions: Ragged
@@ -186,8 +186,8 @@ class Dim:
 class TensorType:
     dims: tuple[Dim, ...] = ()
     rows: Rows | None = None
-    tokens: Anchor | None = None
-    keys: Anchor | None = None
+    tokens: TokenPositions | None = None
+    keys: TokenPositions | None = None
     missing: Missing = ()  # the rows known now to be ineligible
     filters: frozenset[Any] = frozenset()  # whatever else may make cells ineligible as the program runs
     kind: str = "number"  # "bool", "integer", "text", or "label": an index into `categories`
@@ -214,7 +214,7 @@ class TensorType:
     def dim(self, name: str) -> Dim:
         return self.dims[self.names.index(name)]
 
-    def anchor(self, name: str) -> Anchor:
+    def anchor(self, name: str) -> TokenPositions:
         """The positions along "token" or "key", which a value with that dimension always has."""
         anchor = self.tokens if name == "token" else self.keys
         if anchor is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tracelang.models.components import Site
 
 
-class Taps(Protocol):
+class SiteHandler(Protocol):
     """The sites that one batch reads or writes."""
 
     def wants(self, site: Site) -> bool: ...
@@ -30,7 +30,7 @@ class Layout(Protocol):
 
     shape: tuple[int, int]  # how many sequences there are, and how many queries each is padded to
 
-    def bundled(self) -> "BundledLayout | None":
+    def bundled(self) -> "SharedPrefixLayout | None":
         """A layout of the same tokens with fewer sequences, if there is one."""
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ class Layout(Protocol):
         """The same as an additive mask, or None if it is the plain causal one, which flash attention can apply."""
 
 
-class BundledLayout(Layout, Protocol):
+class SharedPrefixLayout(Layout, Protocol):
     sums: list[Tensor]  # of attention's output at each layer
 
 
@@ -60,18 +60,18 @@ class Engine(Protocol):
     def faster_kernels(self) -> AbstractContextManager[None]:
         """Inside it, the engine may compute the same functions in faster ways."""
 
-    def whole(self, ids: Tensor, taps: Taps) -> None:
+    def whole(self, ids: Tensor, handler: SiteHandler) -> None:
         """The model's own forward pass, on rows of equal length."""
 
-    def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
+    def embed(self, ids: Tensor, positions: Tensor, handler: SiteHandler) -> tuple[Tensor, Any]:
         """The stream before the first block, and whatever the blocks need to know about these positions."""
 
     def block(
-        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
     ) -> Tensor:
         """One block, on the first `len(stream)` of the embedded tokens. Its output matters only at `needed`."""
 
-    def finish(self, stream: Tensor, taps: Taps) -> None:
+    def finish(self, stream: Tensor, handler: SiteHandler) -> None:
         """The final norm and the head, as far as the taps want."""
 
     def final_norm(self, hidden: Tensor) -> Tensor: ...

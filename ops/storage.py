@@ -12,7 +12,7 @@ from tracelang.ops.values import CPU, Deferred, Value
 _CELLS_AT_ONCE = 1 << 22
 
 
-class Shelf(Protocol):
+class Storage(Protocol):
     """Room for one tensor, which arrives in parts along one axis."""
 
     def put(self, first: int, part: Tensor) -> None: ...
@@ -24,7 +24,7 @@ class Shelf(Protocol):
         """A copy of these places along the axis."""
 
 
-NewShelf = Callable[[tuple[int, ...], int, str], Shelf]  # from the shape, that axis and the dtype's name
+NewStorage = Callable[[tuple[int, ...], int, str], Storage]  # from the shape, that axis and the dtype's name
 
 
 class InMemory:
@@ -48,42 +48,42 @@ def few_at_a_time(rows: int, cells_in_a_row: int) -> Sequence[Tensor]:
 class JoinedTensor:
     """Rows, end to end. Room is taken once: small tensors kept from each window would pin the heap."""
 
-    def __init__(self, rows: int, axis: int, new_shelf: NewShelf):
-        self.rows, self.axis, self.new_shelf = rows, axis, new_shelf
+    def __init__(self, rows: int, axis: int, new_storage: NewStorage):
+        self.rows, self.axis, self.new_storage = rows, axis, new_storage
         self.filled = 0
         self.shape: tuple[int, ...] = ()
-        self.shelf: Any = None
+        self.storage: Any = None
 
     def add(self, part: Tensor, count: int) -> None:
         shape = (*part.shape[: self.axis], self.rows, *part.shape[self.axis + 1 :])
         shape, self.device = tuple(map(max, shape, self.shape or shape)), part.device
         if shape != self.shape:  # a state may broadcast along a dimension in one window, and not in the next
-            old, self.shape = self.shelf, shape
-            self.shelf = self.new_shelf(shape, self.axis, str(part.dtype).removeprefix("torch."))
+            old, self.shape = self.storage, shape
+            self.storage = self.new_storage(shape, self.axis, str(part.dtype).removeprefix("torch."))
             for rows in few_at_a_time(self.filled, math.prod(shape) // self.rows) if self.filled else ():
                 self._put(int(rows[0]), torch.as_tensor(old.take(rows), device=CPU), len(rows))
         self._put(self.filled, part.to(CPU), count)
         self.filled += count
 
     def _put(self, first: int, part: Tensor, count: int) -> None:
-        self.shelf.put(first, part.expand(*self.shape[: self.axis], count, *self.shape[self.axis + 1 :]))
+        self.storage.put(first, part.expand(*self.shape[: self.axis], count, *self.shape[self.axis + 1 :]))
 
     def take(self, rows: Tensor) -> Tensor:
-        return torch.as_tensor(self.shelf.take(rows), device=self.device)
+        return torch.as_tensor(self.storage.take(rows), device=self.device)
 
 
 class Joined:
     """The windows' rows of one value."""
 
-    def __init__(self, rows: int, new_shelf: NewShelf):
-        self.rows, self.new_shelf = rows, new_shelf
+    def __init__(self, rows: int, new_storage: NewStorage):
+        self.rows, self.new_storage = rows, new_storage
         self.tensors: dict[str, JoinedTensor] = {}
 
     def add(self, value: Value, count: int) -> None:
         self.dims = value.dims
         for name, part in {"data": value.data, "state": value.state, **value.extras}.items():
             if name not in self.tensors:
-                self.tensors[name] = JoinedTensor(self.rows, value.dims.index("row"), self.new_shelf)
+                self.tensors[name] = JoinedTensor(self.rows, value.dims.index("row"), self.new_storage)
             self.tensors[name].add(part, count)
 
     def _of(self, tensors: dict[str, Any]) -> Value:
@@ -91,7 +91,7 @@ class Joined:
 
     def shelved(self) -> Value:
         """With its tensors still on their shelves."""
-        return self._of({name: each.shelf.whole() for name, each in self.tensors.items()})
+        return self._of({name: each.storage.whole() for name, each in self.tensors.items()})
 
     def take(self, rows: Tensor) -> Value:
         return self._of({name: each.take(rows) for name, each in self.tensors.items()})

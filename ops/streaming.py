@@ -20,24 +20,24 @@ from tracelang.ops.reductions import (
     ranked,
     summarized,
 )
-from tracelang.ops.storage import Joined, JoinedTensor, NewShelf
+from tracelang.ops.storage import Joined, JoinedTensor, NewStorage
 from tracelang.ops.values import Deferred, Value, eligible, integers, select, stretched, transformed
 
 
-class Gatherer(Protocol):
+class StreamedOp(Protocol):
     def add(self, value: Value, count: int) -> None:
         """The next `count` rows."""
 
     def value(self) -> Value | Deferred: ...
 
 
-def gatherer_for(across_rows: Compute, rows: int, new_shelf: NewShelf) -> Gatherer:
-    makers: dict[str, Callable[[], Gatherer]] = {
+def gatherer_for(across_rows: Compute, rows: int, new_storage: NewStorage) -> StreamedOp:
+    makers: dict[str, Callable[[], StreamedOp]] = {
         "reduce": lambda: Pooled(*across_rows.options),
         "reduce_groups": lambda: _PooledByGroup(*across_rows.options),
         "pca": lambda: _Principal(*across_rows.options),
-        "shuffle": lambda: _Shuffled(Joined(rows, new_shelf), *across_rows.options),
-        "top": lambda: _Top(rows, new_shelf, *across_rows.options),
+        "shuffle": lambda: _Shuffled(Joined(rows, new_storage), *across_rows.options),
+        "top": lambda: _Top(rows, new_storage, *across_rows.options),
     }
     return makers[across_rows.op]()
 
@@ -59,9 +59,9 @@ class _Shuffled:
 class _Top:
     """Keeps the best `k` so far, each with its place among all the cells that it competes with."""
 
-    def __init__(self, rows: int, new_shelf: NewShelf, k: int, names: tuple[str, ...]):
+    def __init__(self, rows: int, new_storage: NewStorage, k: int, names: tuple[str, ...]):
         self.rows, self.k, self.names = rows, k, names
-        self.states = JoinedTensor(rows, 0, new_shelf)
+        self.states = JoinedTensor(rows, 0, new_storage)
         self.best: Any = None
 
     def add(self, value: Value, count: int) -> None:

@@ -4,7 +4,7 @@ import os
 
 from conftest import Measured, close
 
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.driver.executors import RunOptions
 from tracelang.driver.running import run_document
 from tracelang.models.components import COMPONENTS
@@ -14,7 +14,7 @@ os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
 
 
 def places(lab, engine):
-    facts = lab.checked('save x=1 to "x.json"', setting=Setting(engine=engine)).ctx.model
+    facts = lab.compiled('save x=1 to "x.json"', inputs=Inputs(engine=engine)).ctx.model
     return {
         name: f"{name}[1]" if own.stage == "block" else name
         for name, own in COMPONENTS.items()
@@ -74,10 +74,10 @@ DOCUMENTS = {
 
 
 def run_on(lab, engine, body, optimizing=True, options="", batch_size=None):
-    checked = lab.checked(body, options, optimizing=optimizing, setting=Setting(engine=engine))
-    model = None if engine == "ndif" else lab.models.loaded(lab.model_folder, checked.program.model.dtype)
-    report = run_document(checked, None, RunOptions(engine, batch_size=batch_size, timeout=600), model)
-    return Measured(checked, report.finished, report.work)
+    compiled = lab.compiled(body, options, optimizing=optimizing, inputs=Inputs(engine=engine))
+    model = None if engine == "ndif" else lab.models.loaded(lab.model_folder, compiled.program.model.dtype)
+    report = run_document(compiled, None, RunOptions(engine, batch_size=batch_size, timeout=600), model)
+    return Measured(compiled, report.finished, report.work)
 
 
 def agree(got, wanted):

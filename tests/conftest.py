@@ -41,8 +41,8 @@ for _row, _answer, _wrong, _kind in zip(ROWS, ["cat", " dog", "bird", "fish"], [
 class Measured(dict):
     """Each saved value as a tensor over its axes and dimensions, with NaN where it is ineligible."""
 
-    def __init__(self, checked, finished, work):
-        self.checked, self.finished, self.work = checked, finished, work
+    def __init__(self, compiled, finished, work):
+        self.compiled, self.finished, self.work = compiled, finished, work
         self.states = {}
         for series in (series for file in finished.manifest.files for series in file.series):
             results = [finished.results[point.output] for point in series.points]
@@ -109,10 +109,10 @@ class Lab:
     def compile(self, body, options="", **settings):
         return compile_document(self.write(body, options), **settings)
 
-    def checked(self, body, options="", **settings):
+    def compiled(self, body, options="", **settings):
         compilation = self.compile(body, options, **settings)
-        assert compilation.checked, render_all(compilation.errors, compilation.texts)
-        return compilation.checked
+        assert compilation.compiled, render_all(compilation.errors, compilation.texts)
+        return compilation.compiled
 
     def refusal(self, body, options=""):
         errors = self.compile(body, options).errors
@@ -120,13 +120,13 @@ class Lab:
         return errors[0]
 
     def warnings(self, body):
-        return [warning.code for warning in self.checked(body).warnings]
+        return [warning.code for warning in self.compiled(body).warnings]
 
     def run(self, body, options="", optimizing=True, batch_size=None, model=None):
-        checked = self.checked(body, options, optimizing=optimizing)
-        model = model or self.models.loaded(self.model_folder, checked.program.model.dtype)
-        report = run_document(checked, None, RunOptions(batch_size=batch_size), model)
-        return Measured(checked, report.finished, report.work)
+        compiled = self.compiled(body, options, optimizing=optimizing)
+        model = model or self.models.loaded(self.model_folder, compiled.program.model.dtype)
+        report = run_document(compiled, None, RunOptions(batch_size=batch_size), model)
+        return Measured(compiled, report.finished, report.work)
 
     def both(self, body, options="", **settings):
         """The optimized results, once they are seen to equal the plain ones."""

@@ -59,7 +59,7 @@ def test_a_result_or_a_refusal(lab, seed):
     for _ in range(150):
         document = f'{PRELUDE}save v={expression(generator, generator.choice([1, 1, 2, 3]))} to "v.json"'
         print(document.splitlines()[-1])
-        if lab.compile(document).checked is None:
+        if lab.compile(document).compiled is None:
             continue
         outcomes = []
         for optimizing in (True, False):

@@ -68,7 +68,7 @@ ORDINARY = [
 
 
 def warned_rows(lab, expression, before=""):
-    found = lab.checked(f'{before}\nsave x={expression} to "x.json"').warnings
+    found = lab.compiled(f'{before}\nsave x={expression} to "x.json"').warnings
     assert {each.code for each in found} <= {"answer_boundary"}
     return [row for each in found for row in each.fields["rows"]]
 
@@ -106,7 +106,7 @@ def test_a_number_that_goes_on(lab):
         save b=token_prob(run("to the year 1733").logits @ -2, "33") to "b.json"
         save c=prob_mass(run("to the year 17"), exact(["33", "34"])) to "c.json"
     """)
-    found = compile_document(path).checked.warnings
+    found = compile_document(path).compiled.warnings
     assert [(each.code, each.span.line) for each in found] == [("answer_boundary", 2), ("answer_boundary", 3)]
 
 
@@ -129,7 +129,7 @@ def test_a_position_inside_a_chat_has_no_rule_of_its_own(lab, prompt, position, 
         q = "The capital of France is"
         save p=token_prob(run({prompt}, generate=8).logits @ {position}, {answer}) to "p.json"
     """)
-    assert [each.code for each in compile_document(lab.folder / "doc.tl").checked.warnings] == [
+    assert [each.code for each in compile_document(lab.folder / "doc.tl").compiled.warnings] == [
         "answer_boundary"
     ] * warns
 

@@ -56,7 +56,7 @@ def saved_ids(got, name):
 
 
 def codes(got):
-    return [each.code for each in got.checked.warnings]
+    return [each.code for each in got.compiled.warnings]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -150,7 +150,7 @@ def test_a_prefill_pairs_with_rows(templated):
 def test_going_on_after_a_closed_turn_warns(templated, expression, warns):
     lab = templated("tags")
     (lab.folder / "t.json").write_text(json.dumps([{"turns": ASKED}, {"turns": BEGUN}]))
-    found = lab.checked(f'p = data("t").turns\nsave x={expression} to "x.json"').warnings
+    found = lab.compiled(f'p = data("t").turns\nsave x={expression} to "x.json"').warnings
     assert [(each.code, each.fields["rows"], "prefill" in each.remedy) for each in found] == [
         ("closed_turn", [1], True)
     ] * warns
@@ -247,7 +247,7 @@ def test_a_json_document_warns_of_its_space_after_a_template_that_has_none(templ
             json.dumps([{"clean": ASKED, "corrupt": [*BEGUN, *ASKED], "answer": "a"}])
         )
         (lab.folder / "doc.json").write_text(json.dumps(PLAN | {"model": {"key": str(lab.model_folder)}}))
-        assert [each.code for each in compile_document(lab.folder / "doc.json").checked.warnings] == wanted
+        assert [each.code for each in compile_document(lab.folder / "doc.json").compiled.warnings] == wanted
 
 
 def test_bos_false_leaves_the_tag_of_a_turn(templated):

@@ -75,8 +75,8 @@ def test_a_revision_of_a_folder_is_warned_of(lab):
     with pytest.warns(TracelangWarning, match="is a folder, so revision `step1000` is not used"):
         results = tracelang.run(f'model "{lab.model_folder}" revision="step1000"\n{LOGITS}')
     close(results["x"].tensor[0], own_logits(lab.model_folder))
-    assert lab.checked(LOGITS, 'revision="main"').warnings == []
-    assert lab.checked(LOGITS, overrides=[("model.revision", "a")]).warnings[0].fields == {"revision": "a"}
+    assert lab.compiled(LOGITS, 'revision="main"').warnings == []
+    assert lab.compiled(LOGITS, overrides=[("model.revision", "a")]).warnings[0].fields == {"revision": "a"}
     plan = json_documents.PLAN | {"model": {"key": str(lab.model_folder), "revision": "step1000"}}
     (lab.folder / "doc.json").write_text(json.dumps(plan))
     assert [each.code for each in compile_document(lab.folder / "doc.json").diagnostics] == ["unused_binding"]

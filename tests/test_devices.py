@@ -63,11 +63,11 @@ def one_kernel(query, *_, **__):
 
 
 def counted(path, **overrides):
-    checked = compile_document(path, overrides=list(overrides.items())).checked
+    compiled = compile_document(path, overrides=list(overrides.items())).compiled
     with torch.device("meta"):
-        config = transformers.AutoConfig.from_pretrained(checked.checkpoint.folder)
+        config = transformers.AutoConfig.from_pretrained(compiled.checkpoint.folder)
         model = transformers.AutoModelForCausalLM.from_config(config)
-    model.loaded_by_tracelang, program = True, checked.program
+    model.loaded_by_tracelang, program = True, compiled.program
     with (
         mock.patch.object(attention, "scaled_dot_product_attention", one_kernel),
         hooks_engine(model, program.model, str) as engine,
@@ -107,7 +107,7 @@ def test_a_sweep_scored_by_kl_fills_its_calls_on_a_large_model(tmp_path):
         sweep head in heads
         save x=mean(kl(run(prompts), run(prompts) { attention_z[layer, head=head] <- 0 })) to "x.json"
     """)
-    program = compile_document(tmp_path / "doc.tl").checked.program
+    program = compile_document(tmp_path / "doc.tl").compiled.program
     budget = budget_within(SPARE, program.model, None)
     assert budget.tokens == 32768
     assert planned_work(program, budget)["model_calls"] <= 2 + -(-1024 * 8 * 15 // budget.tokens)
@@ -294,9 +294,9 @@ def test_a_stage_that_fits_the_device_runs_whole(lab, monkeypatch):
     monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
     with mock.patch("tracelang.runtime.core.interpreter._Interpreter._windows") as in_windows:
         got = lab.both(document)
-    assert "Windows" in {type(each).__name__ for each in got.checked.program.instructions}
+    assert "Windows" in {type(each).__name__ for each in got.compiled.program.instructions}
     assert not in_windows.called
-    assert got.work == planned_work(got.checked.program, Budget())
+    assert got.work == planned_work(got.compiled.program, Budget())
 
 
 def test_the_record_names_the_device(lab, cli):

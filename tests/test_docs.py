@@ -7,7 +7,7 @@ import pytest
 from conftest import ROOT
 
 from tracelang.cli.render import render_all
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.driver.compilation import compile_document
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +19,7 @@ EXAMPLES += [path.read_text(encoding="utf-8") for path in sorted((ROOT / "docume
 def test_documents_compile_without_warnings(tmp_path, text):
     (tmp_path / "doc.tl").write_text(text, encoding="utf-8")
     tables = "tracelang/starters" if 'data("patching")' in text else "documents/data"
-    compilation = compile_document(tmp_path / "doc.tl", setting=Setting(ROOT / tables))
+    compilation = compile_document(tmp_path / "doc.tl", inputs=Inputs(ROOT / tables))
     assert render_all(compilation.diagnostics, compilation.texts) == ""
 
 

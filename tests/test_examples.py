@@ -27,10 +27,10 @@ def expected(name):
 
 
 def measure(models, path, optimizing=True, **overrides):
-    checked = compile_document(path, optimizing=optimizing, overrides=list(overrides.items())).checked
-    checked.checkpoint.fetch_weights()
-    report = run_document(checked, None, RunOptions(), models.loaded(checked.checkpoint.folder, "fp32"))
-    return Measured(checked, report.finished, report.work)
+    compiled = compile_document(path, optimizing=optimizing, overrides=list(overrides.items())).compiled
+    compiled.checkpoint.fetch_weights()
+    report = run_document(compiled, None, RunOptions(), models.loaded(compiled.checkpoint.folder, "fp32"))
+    return Measured(compiled, report.finished, report.work)
 
 
 def example(models, name, **options):
@@ -76,7 +76,7 @@ def test_ioi_paths(models):
 def test_ioi_attribution_takes_one_backward_pass(models):
     got = example(models, "ioi_attribution")
     matches(got["estimate"], expected("ioi_attribution")["estimate"])
-    assert sum(isinstance(each, Differentiate) for each in got.checked.program.instructions) == 1
+    assert sum(isinstance(each, Differentiate) for each in got.compiled.program.instructions) == 1
 
 
 def test_steering(models):

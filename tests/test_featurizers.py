@@ -308,7 +308,7 @@ def test_an_sae_that_is_not_understood_is_refused(lab, write):
 )
 def test_an_sae_is_held_to_its_site(lab, write, name):
     line = with_sae(lab, write, name)
-    assert lab.checked(f'{line}\nsave x=run("the").block_output[1] via f to "x.json"')
+    assert lab.compiled(f'{line}\nsave x=run("the").block_output[1] via f to "x.json"')
     assert lab.refusal(f'{line}\nsave x=run("the").block_output[0] via f to "x.json"').code == "artifact_mismatch"
 
 

@@ -12,7 +12,7 @@ from tracelang import limits
 from tracelang.compiler.forecast.census import Census
 from tracelang.compiler.forecast.rehearsal import Rehearsal
 from tracelang.compiler.frontend.base.observer import Observer
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.driver.compilation import compile_document
 from tracelang.ir.digests import Digests
 from tracelang.ir.nodes import Graph, Node
@@ -41,14 +41,14 @@ SHARING = {
 }  # fmt: skip
 
 
-def rehearsed(checked, draws):
+def rehearsed(compiled, draws):
     census = Census(draws)
-    Rehearsal(checked.ctx, checked.syntax[0], checked.source, {}).sample(census)
+    Rehearsal(compiled.ctx, compiled.syntax[0], compiled.source, {}).sample(census)
     return census
 
 
-def assert_only_real_nodes(checked, census):
-    real, met = list(checked.ctx.graph._nodes.values()), list(census.met)
+def assert_only_real_nodes(compiled, census):
+    real, met = list(compiled.ctx.graph._nodes.values()), list(census.met)
     digests = Digests([*real, *met], None)
     assert not Counter(digests[node] for node in met) - Counter(digests[node] for node in real)
     assert census.size().least <= len(real)
@@ -56,20 +56,20 @@ def assert_only_real_nodes(checked, census):
 
 @pytest.mark.parametrize("name", SHARING)
 def test_a_sample_meets_only_nodes_that_the_document_has(lab, name):
-    checked = lab.checked(X + SHARING[name])
+    compiled = lab.compiled(X + SHARING[name])
     for draws in (64, 2048):
-        census = rehearsed(checked, draws)
-        assert_only_real_nodes(checked, census)
+        census = rehearsed(compiled, draws)
+        assert_only_real_nodes(compiled, census)
     if name == "none":
-        assert census.size().least > 0.7 * len(checked.ctx.graph)
+        assert census.size().least > 0.7 * len(compiled.ctx.graph)
 
 
 def test_a_sample_of_each_example_meets_only_nodes_that_it_has():
     met = 0
     for path in EXAMPLES:
-        checked = compile_document(path).checked
-        census = rehearsed(checked, 64)
-        assert_only_real_nodes(checked, census)
+        compiled = compile_document(path).compiled
+        census = rehearsed(compiled, 64)
+        assert_only_real_nodes(compiled, census)
         met += len(census.met)
     assert met > 2000
 
@@ -102,17 +102,17 @@ def eager(monkeypatch):
 @pytest.mark.parametrize("name", ["none", "shifted copies", "a trainable for each item"])
 def test_a_document_that_just_fits_compiles_as_without_a_forecast(lab, eager, name):
     document = f'{X}{SHARING[name]}\nsave z={"y[0]" if "copies" in name else "y"} to "z.safetensors"'
-    plain = lab.checked(document, observer=Observer())
+    plain = lab.compiled(document, observer=Observer())
     eager(len(plain.ctx.graph))
-    checked = lab.checked(document)
-    assert len(checked.ctx.graph) == len(plain.ctx.graph)
+    compiled = lab.compiled(document)
+    assert len(compiled.ctx.graph) == len(plain.ctx.graph)
     eager(10**7)
-    assert checked.program == plain.program and checked.warnings == plain.warnings
+    assert compiled.program == plain.program and compiled.warnings == plain.warnings
 
 
 def test_a_sample_reads_no_file_that_the_document_does_not(lab, eager):
-    with mock.patch.object(Setting, "table", autospec=True, side_effect=Setting.table) as read:
-        lab.checked('sweep i in 0..100\nt = i + 1\nx = [data("rows" + "x" * k) for k in 0..32 if k < 1]')
+    with mock.patch.object(Inputs, "table", autospec=True, side_effect=Inputs.table) as read:
+        lab.compiled('sweep i in 0..100\nt = i + 1\nx = [data("rows" + "x" * k) for k in 0..32 if k < 1]')
     assert [call.args[1] for call in read.call_args_list] == ["rows", "rows"]
 
 
@@ -150,8 +150,8 @@ def test_a_json_sweep_that_cannot_fit_is_refused_before_it_is_built(lab, eager, 
 
 
 def test_a_json_sweep_that_just_fits_compiles_as_without_a_forecast(lab, eager):
-    plain = compile_document(swept(lab, 300)).checked
+    plain = compile_document(swept(lab, 300)).compiled
     eager(len(plain.ctx.graph))
-    checked = compile_document(swept(lab, 300)).checked
+    compiled = compile_document(swept(lab, 300)).compiled
     eager(10**7)
-    assert (checked.program, checked.manifest) == (plain.program, plain.manifest)
+    assert (compiled.program, compiled.manifest) == (plain.program, plain.manifest)

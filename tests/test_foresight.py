@@ -69,7 +69,7 @@ def steps_of(lab, document, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Evaluator, "_foresee", lambda *_: None)
         patch.setattr(Evaluator, "value", lambda *arguments: counted.append(1) or value(*arguments))
-        lab.checked(document)
+        lab.compiled(document)
     return len(counted)
 
 
@@ -77,7 +77,7 @@ def steps_of(lab, document, monkeypatch):
 def test_a_document_may_use_every_step(lab, monkeypatch, document):
     steps = steps_of(lab, document, monkeypatch)
     monkeypatch.setattr(limits, "STEPS", limits.STEPS._replace(most=steps))
-    lab.checked(document)
+    lab.compiled(document)
     monkeypatch.setattr(limits, "STEPS", limits.STEPS._replace(most=steps - 1))
     assert lab.refusal(document).code == "limit_exceeded"
 
@@ -87,7 +87,7 @@ def test_no_more_bytes_are_foreseen_than_are_spent(lab, monkeypatch, item):
     foreseen, spent, spend = [], [], limits.spend
     monkeypatch.setattr(limits, "foresee", lambda size, *_: (foreseen.append(size), spent.clear()))
     monkeypatch.setattr(limits, "spend", lambda size=0, visits=0: (spent.append(size), spend(size, visits)))
-    lab.checked(f"sweep i in 0..20\nsweep j in 0..10\n_x = [{item} for k in 0..10]")
+    lab.compiled(f"sweep i in 0..20\nsweep j in 0..10\n_x = [{item} for k in 0..10]")
     (size,) = foreseen
     assert size <= sum(spent) and bool(size) == ("[" not in item)
 

@@ -11,7 +11,7 @@ import huggingface_hub.constants
 import pytest
 
 from tracelang.cli.render import render_all
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.driver.compilation import compile_document
 
 CASES, FIRST = int(os.environ.get("FUZZ_CASES", "150")), int(os.environ.get("FUZZ_FIRST", "0"))
@@ -21,18 +21,18 @@ CASES, FIRST = int(os.environ.get("FUZZ_CASES", "150")), int(os.environ.get("FUZ
 def outcome_of(lab, monkeypatch):
     """A document's first refusal, or "ok". Whatever model it names, it gets the tiny one."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    setting = Setting()
-    checkpoint = setting.checkpoint(str(lab.model_folder), "main", lab.folder)
-    setting.checkpoint, setting.model = lambda *_: checkpoint, cache(setting.model)
+    inputs = Inputs()
+    checkpoint = inputs.checkpoint(str(lab.model_folder), "main", lab.folder)
+    inputs.checkpoint, inputs.model = lambda *_: checkpoint, cache(inputs.model)
 
     def outcome(path):
         signal.setitimer(signal.ITIMER_PROF, 60)  # so that a hang fails, and shows where it was
-        compilation = compile_document(path, setting=setting)
+        compilation = compile_document(path, inputs=inputs)
         assert all(each.remedy for each in compilation.diagnostics)
         render_all(compilation.diagnostics, compilation.texts).encode()
-        if compilation.checked is None:
+        if compilation.compiled is None:
             return compilation.errors[0].code
-        assert compilation.checked.program and compilation.checked.produced_by
+        assert compilation.compiled.program and compilation.compiled.produced_by
         return "ok"
 
     previous = signal.signal(signal.SIGPROF, lambda *_: pytest.fail("It hangs."))

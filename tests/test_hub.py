@@ -48,8 +48,8 @@ def document(body, options=""):
 
 
 def warnings_of(lab, body):
-    checked = lab.checked(body, overrides=[("model.key", KEY)])
-    return [each.message for each in checked.warnings if each.code == "incomplete_checkpoint"]
+    compiled = lab.compiled(body, overrides=[("model.key", KEY)])
+    return [each.message for each in compiled.warnings if each.code == "incomplete_checkpoint"]
 
 
 def test_a_partly_cached_model_stops_where_transformers_does(lab, hub, source):
@@ -174,7 +174,7 @@ def test_another_key_under_a_pinned_revision_names_the_revision(lab, hub, source
     (error,) = lab.compile(LOGITS, 'revision="step1000"', overrides=[("model.key", KEY)]).errors
     assert "revision `step1000`" in error.message
     assert "--set model.revision" in error.remedy
-    assert lab.checked(LOGITS, 'revision="step1000"', overrides=[("model.key", KEY), ("model.revision", "main")])
+    assert lab.compiled(LOGITS, 'revision="step1000"', overrides=[("model.key", KEY), ("model.revision", "main")])
 
 
 def publish_an_early_step(hub, source):

@@ -163,7 +163,7 @@ def test_the_logits_view_is_the_lens(lab, cli):
 
 def test_model_options(lab):
     options = {"model.dtype": "bf16", "model.bos": True, "model.attn_implementation": "eager"}
-    plain, own = compiled(lab).checked, compiled(lab, options).checked
+    plain, own = compiled(lab).compiled, compiled(lab, options).compiled
     assert (own.program.model.dtype, own.program.model.eager, plain.program.model.eager) == ("bf16", True, False)
     assert {prompts.ids[0][0] for prompts in own.ctx.notes.run_prompts.values()} == {0}
 
@@ -425,10 +425,10 @@ def test_points_share_their_work(lab, cli):
 
 
 def test_a_sweep_after_a_fit_trains_once(lab):
-    checked = compiled(
+    document = compiled(
         lab, through(kind="gate") | fitting() | {"steps.score.saves.0.file_path": {"sweep": ["a.json", "b.csv"]}}
-    ).checked
-    assert [type(node).__name__ for node in checked.nodes].count("Fit") == 1
+    ).compiled
+    assert [type(node).__name__ for node in document.nodes].count("Fit") == 1
 
 
 def test_two_runs_give_the_same_bytes(lab, cli):
@@ -452,17 +452,17 @@ def test_two_runs_give_the_same_bytes(lab, cli):
 
 
 def test_the_digest_is_of_the_experiment(lab):
-    digest = compiled(lab).checked.produced_by
+    digest = compiled(lab).compiled.produced_by
     same = {
         "header": {"description": "Other words."},
         "$schema": "plan.schema.json",
         "other.view": "raw",
         "put.pos": -1.0,
     }
-    assert compiled(lab, same).checked.produced_by == digest
-    assert compiled(lab, {"put.pos": -2}).checked.produced_by != digest
+    assert compiled(lab, same).compiled.produced_by == digest
+    assert compiled(lab, {"put.pos": -2}).compiled.produced_by != digest
     (lab.folder / "rows.json").write_text(json.dumps(RECORDS[:3]))
-    assert compiled(lab).checked.produced_by != digest
+    assert compiled(lab).compiled.produced_by != digest
 
 
 def test_set_replaces_a_dotted_path(lab, cli):

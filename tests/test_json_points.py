@@ -15,10 +15,10 @@ def sweep(*values):
     return {"sweep": list(values)}
 
 
-def digests(checked, folder):
-    files = [file for file in checked.manifest.files if file.path.startswith(f"{folder}/" if folder else "")]
-    named = Digests(checked.roots, None)
-    return [named[checked.roots[file.series[0].points[0].output]] for file in files]
+def digests(compiled, folder):
+    files = [file for file in compiled.manifest.files if file.path.startswith(f"{folder}/" if folder else "")]
+    named = Digests(compiled.roots, None)
+    return [named[compiled.roots[file.series[0].points[0].output]] for file in files]
 
 
 SITES = {"component": sweep("block_output", "mlp_output"), "layers": [sweep(0, 1.0)], "units": sweep(2, [3, 4])}
@@ -35,10 +35,10 @@ SITES = {"component": sweep("block_output", "mlp_output"), "layers": [sweep(0, 1
     ],
 )
 def test_each_point_is_its_own_document(lab, base, changes):
-    whole = json_documents.compiled(lab, changes, base).checked
+    whole = json_documents.compiled(lab, changes, base).compiled
     for point in whole.outline.points:
         (lab.folder / "one.json").write_text(json.dumps(point.document))
-        alone = compile_document(lab.folder / "one.json").checked
+        alone = compile_document(lab.folder / "one.json").compiled
         assert alone.produced_by == whole.produced_at(point)
         assert digests(alone, "") == digests(whole, point.folder) != []
 
@@ -59,5 +59,5 @@ def test_a_fault_at_the_last_point_alone_is_found(lab, changes, code):
 def test_a_part_is_validated_once_for_each_of_its_values(lab, monkeypatch):
     paths, record = [], typed_points.record_paths
     monkeypatch.setattr(typed_points, "record_paths", lambda part, path: (paths.append(path), record(part, path)))
-    assert json_documents.compiled(lab, {"sites.mid.layers": sweep(0, 1, 2), "put.pos": sweep(-1, -2, -3)}).checked
+    assert json_documents.compiled(lab, {"sites.mid.layers": sweep(0, 1, 2), "put.pos": sweep(-1, -2, -3)}).compiled
     assert len(paths) == 3 + 3

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from json_cases import GATE, JSON_DOCUMENTS, TRAINED
 from json_documents import PLAN, PROTOCOL, ROWS, WHO, changed, compiled, fitting, write
 
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.driver.compilation import compile_document
 from tracelang.errors import TracelangError
 from tracelang.grammar.json_format import plan as json_plan
@@ -83,7 +83,7 @@ def test_the_manuals_documents_compile(tmp_path):
     assert blocks
     for block in blocks:
         (tmp_path / "doc.json").write_text(block)
-        assert compile_document(tmp_path / "doc.json", setting=Setting(ROOT / "documents/data")).diagnostics == []
+        assert compile_document(tmp_path / "doc.json", inputs=Inputs(ROOT / "documents/data")).diagnostics == []
 
 
 @pytest.mark.parametrize("document", [RICH_PLAN, RICH_PROTOCOL], ids=["plan", "protocol"])
@@ -143,9 +143,9 @@ def test_a_bad_set_is_underlined_in_the_option(lab, cli):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_document_saved_on_windows(lab, encoding):
     path = write(lab)
-    digest = compile_document(path).checked.produced_by
+    digest = compile_document(path).compiled.produced_by
     path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert compile_document(path).checked.produced_by == digest
+    assert compile_document(path).compiled.produced_by == digest
 
 
 @settings(deadline=None, max_examples=60, database=None)

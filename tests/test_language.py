@@ -199,11 +199,11 @@ def test_set_replaces_a_binding_a_sweep_and_the_model(lab):
         ("model.key", str(lab.on("llama").model_folder)),
         ("model.dtype", "bf16"),
     ]
-    checked = lab.checked(body, overrides=overrides)
-    edited = lab.on("llama").checked(
+    compiled = lab.compiled(body, overrides=overrides)
+    edited = lab.on("llama").compiled(
         'k = 5 + 5\nsweep i in [3]\nsave x=k * i + len(kv_heads) to "x.json"', 'dtype="bf16"'
     )
-    assert checked.produced_by == edited.produced_by != lab.checked(body).produced_by
+    assert compiled.produced_by == edited.produced_by != lab.compiled(body).produced_by
 
 
 def test_every_problem_is_reported_once(lab):

@@ -95,7 +95,7 @@ def test_under_a_memory_cap(lab):
         archive.filelist[0].file_size = 1 << 30
     paths = [lab.write(body, name=f"{name}.tl") for name, body in MULTIPLIED.items()]
     paths.append(json_documents.write(lab, {"put.pos": {"sweep": {"range": [0, 1_900_000]}}}, name="points.json"))
-    lab.checked('save x=1 to "x.csv"')  # so that the model's description is in the cache
+    lab.compiled('save x=1 to "x.csv"')  # so that the model's description is in the cache
     done = subprocess.run([sys.executable, "-c", CAPPED, *paths], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {path.stem: ["limit_exceeded"] for path in paths}

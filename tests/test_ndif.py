@@ -74,8 +74,8 @@ def test_the_key_goes_only_to_the_api(lab, server, run):
 def test_the_status_is_shown_on_a_terminal(lab, server, capsys, monkeypatch):
     server.script = [None, (404, {}), (200, {"id": "1", "status": "QUEUED", "description": "Position 3."})]
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    checked = lab.checked(GOOD)
-    open_executor(checked, RunOptions("ndif")).execute(checked.program)
+    compiled = lab.compiled(GOOD)
+    open_executor(compiled, RunOptions("ndif")).execute(compiled.program)
     shown = capsys.readouterr().err
     assert shown.index("received") < shown.index("queued: Position 3.") < shown.index("completed")
 
@@ -165,7 +165,7 @@ def test_a_family_that_the_servers_transformers_cannot_run_is_refused(lab, monke
     lab = lab.on("gptj")
     model, tokenizer = lab.reference()
     monkeypatch.delattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS")  # as in transformers 5.15
-    refused = Outcome(*serve(lab.checked(GOOD).program, None, model, tokenizer, None)["outcome"]).refusal
+    refused = Outcome(*serve(lab.compiled(GOOD).program, None, model, tokenizer, None)["outcome"]).refusal
     assert refused["code"] == "version_mismatch"
     assert "GPT-J" in refused["message"] and "attention interface" in refused["message"]
 
@@ -177,11 +177,11 @@ def test_a_key_that_is_no_header_is_not_sent_or_shown(server, run, monkeypatch):
 
 
 def test_another_dtype_or_commit_is_a_warning(lab, server):
-    checked = lab.checked(GOOD)
+    compiled = lab.compiled(GOOD)
     reply = {"outcome": ([], [], {}, None), "dtype": str(torch.bfloat16), "commit": "b" * 40, "versions": {}}
     server.run = lambda *_: packed({"reply": reply})
-    executor = open_executor(checked, RunOptions("ndif"))
+    executor = open_executor(compiled, RunOptions("ndif"))
     executor.checkpoint = mock.Mock(commit="a" * 40)
-    executor.execute(checked.program)
+    executor.execute(compiled.program)
     assert [each.code for each in differences([executor.served])] == ["served_differently"] * 2
     assert executor.served["dtype"] == "torch.bfloat16"

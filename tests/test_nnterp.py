@@ -14,7 +14,7 @@ import torch
 from conformance import DOCUMENTS, agree, conforms, run_on
 from conftest import ROOT, ROWS, close, padded
 
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.errors import TracelangError
 from tracelang.runtime.engines.bridge import import_nnsight
 
@@ -136,7 +136,7 @@ SWEEP = 'sweep layer in layers\nsave x=entropy(run(rows.clean) { block_output[la
 def test_an_undeclared_family_is_cut_by_layer_and_never_by_token(lab, cli):
     lab = lab.on("mixtral")
     got = run_on(lab, "nnterp", SWEEP)
-    rectangles = [cone.rectangle for cone in got.checked.cones.values()]
+    rectangles = [cone.extent for cone in got.compiled.cones.values()]
     assert max(each.first for each in rectangles) == tiny.LAYERS - 1
     assert not any(any(each.starts) for each in rectangles)
     assert got.work["block_tokens"] < got.work["naive_block_tokens"]
@@ -144,7 +144,7 @@ def test_an_undeclared_family_is_cut_by_layer_and_never_by_token(lab, cli):
     assert "left out, as this family is not declared: starting at a later token" in said
     assert "--engine nnterp" in cli("explain", lab.write(SWEEP)).err
     assert cli("model", lab.model_folder, "--engine", "nnterp", "--json").json["components"]["attention_z"]["why"]
-    errors = lab.compile("x = attention_z[0]", setting=Setting(engine="nnterp")).errors
+    errors = lab.compile("x = attention_z[0]", inputs=Inputs(engine="nnterp")).errors
     assert [error.code for error in errors] == ["missing_component"]
 
 

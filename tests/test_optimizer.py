@@ -26,8 +26,8 @@ PAIR = 'a = run("the cat saw Ann and ran")\nb = run("the cat saw Bob and ran")\n
 def optimized(lab, body):
     document = f'{PAIR}{body}\nsave x to "x.json"'
     got = lab.both(document)
-    assert got.work == planned_work(got.checked.program, Budget())
-    return print_graph(got.checked.optimized), got.work
+    assert got.work == planned_work(got.compiled.program, Budget())
+    return print_graph(got.compiled.optimized), got.work
 
 
 def test_the_ir_has_a_stable_text(lab):
@@ -144,7 +144,7 @@ def test_logits_too_large_to_hold_are_made_inside_the_metric(family):
             save a=next_token_loss(r), b=kl(r.logits, run(rows.corrupt).logits), c=top_tokens(r.logits, 2) to "x.json"
             save d=entropy(unembed(mean(r.block_output[0] @ -1))) to "y.json"
         """)
-    assert print_graph(got.checked.optimized).count("head_metric") == 4
+    assert print_graph(got.compiled.optimized).count("head_metric") == 4
 
 
 @pytest.mark.parametrize("name", ["bidirectional", "longrope", "dynamic_rope"])
@@ -179,7 +179,7 @@ def test_a_batch_that_does_not_fit_is_halved(lab):
 
 
 def test_verify_names_the_pass_that_broke_the_graph(lab):
-    roots = lab.checked(f'{PAIR}save x=a.logits, y=entropy(b) to "x.json"').roots
+    roots = lab.compiled(f'{PAIR}save x=a.logits, y=entropy(b) to "x.json"').roots
     with pytest.raises(EngineError, match="After `swap`"):
         verify(Graph(), roots[::-1], roots, "swap", set())
 
@@ -243,7 +243,7 @@ def test_random_documents_agree_with_the_plain_path(lab, name, document, batch_s
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_points_that_share_a_prefix_attend_together_and_a_nan_stays_in_its_own(lab, name):
-    with mock.patch.object(lanes, "Bundles", wraps=lanes.Bundles) as bundled:
+    with mock.patch.object(lanes, "SharedPrefixLanes", wraps=lanes.SharedPrefixLanes) as bundled:
         got = lab.on(name).both("""
             sweep at in [-1, -2, 0]
             sweep divisor in [1, 0, 2, 3]

@@ -41,8 +41,8 @@ def test_a_rows_noise_depends_only_on_the_seed_and_its_index(family):
 @pytest.mark.parametrize("prompts", ['"the cat"', '"<s>the cat"', '"<s><s>the cat"', 'chat("the cat")', "ids([0, 9])"])
 def test_bos_is_exactly_one_or_none(family, prompts):
     for option, count in (("bos=true", 1), ("bos=false", 0)):
-        checked = family.checked(f'save x=run({prompts}).input_ids to "x.json"', option)
-        ids = checked.manifest.files[0].series[0].points[0].layout.tokens.ids[0]
+        compiled = family.compiled(f'save x=run({prompts}).input_ids to "x.json"', option)
+        ids = compiled.manifest.files[0].series[0].points[0].layout.tokens.ids[0]
         assert ids.count(0) == count
         assert (ids[0] == 0) == bool(count)
 

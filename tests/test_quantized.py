@@ -72,7 +72,7 @@ def test_checking_refuses_what_needs_a_quantized_weight(lab, name):
     for body in (*map(saving, (RESULT, DIRECTION, FROZEN)), written):
         (error,) = compiled(lab, folder, body).errors
         assert (error.code, error.fields) == ("unsupported", {"quantization": "fbgemm_fp8"})
-    assert compiled(lab, folder, saving("unembed(r.block_output[1])")).checked
+    assert compiled(lab, folder, saving("unembed(r.block_output[1])")).compiled
 
 
 def test_checking_refuses_a_gradient_that_a_kernel_may_drop(lab):
@@ -82,13 +82,13 @@ def test_checking_refuses_a_gradient_that_a_kernel_may_drop(lab):
     for body in (saving("grad(entropy(r), r.mlp_output[1])"), through):
         (error,) = compiled(lab, folder, body).errors
         assert (error.code, "gradient" in error.message, error.span.line) == ("unsupported", True, 3)
-    assert compiled(lab, folder, fitting.format("norm(run(rows.clean).block_output[0] @ -1 via s)")).checked
+    assert compiled(lab, folder, fitting.format("norm(run(rows.clean).block_output[0] @ -1 via s)")).compiled
 
 
 def test_a_quantized_head_is_applied_whole(lab):
     folder, (model, reference) = copied(lab, "llama", quantization_config=HEAD_TOO), quantized_and_reference(lab)
     body = f'{RUN}save few=r.logits[unit=[3, 5]], one=logit_diff(r, "cat", "dog") to "x.safetensors"'
-    few, one = run_document(compiled(lab, folder, body).checked, None, RunOptions(), model).finished.results
+    few, one = run_document(compiled(lab, folder, body).compiled, None, RunOptions(), model).finished.results
     logits, tokenizer = own_logits(folder, reference), lab.on("llama").reference()[1]
     cat, dog = tokenizer.convert_tokens_to_ids(["▁cat", "▁dog"])
     close(few.data[0], logits[:, [3, 5]])
@@ -113,8 +113,8 @@ def test_an_fp8_checkpoint_gives_its_own_numbers(lab):
         tensors[f"{name}_scale_inv"] = torch.full([size // 16 for size in tensors[name].shape], scale)
         tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
     store(folder, tensors)
-    assert compiled(lab, folder, saving(RESULT)).checked  # whether it can run depends on the device
-    assert compiled(lab, folder, saving(DIRECTION)).checked
+    assert compiled(lab, folder, saving(RESULT)).compiled  # whether it can run depends on the device
+    assert compiled(lab, folder, saving(DIRECTION)).compiled
 
     if torch.accelerator.is_available():  # a CPU needs no asking
         config = transformers.AutoConfig.from_pretrained(folder)

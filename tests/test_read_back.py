@@ -53,7 +53,7 @@ class Alone(NamedTuple):
 def execute(lab, path, out=None):
     """The results, and the figure behind each plot file. Only a run that writes files is optimized."""
     compilation = compile_document(path, optimizing=out is not None)
-    assert compilation.checked, render_all(compilation.errors, compilation.texts)
+    assert compilation.compiled, render_all(compilation.errors, compilation.texts)
     drawn, draw = {}, plots.draw
 
     def watched(file, finished):
@@ -61,7 +61,7 @@ def execute(lab, path, out=None):
         return drawn[file.path]
 
     with mock.patch.object(plots, "draw", watched):
-        report = run_document(compilation.checked, out, RunOptions(), lab.models.loaded(lab.model_folder, "fp32"))
+        report = run_document(compilation.compiled, out, RunOptions(), lab.models.loaded(lab.model_folder, "fp32"))
     return report.finished, drawn
 
 
@@ -333,16 +333,16 @@ def with_a_smaller_result(series):
 @pytest.mark.parametrize("extension", ["safetensors", "png", "html", "csv"])
 @pytest.mark.parametrize("damage", [without_last_point, with_a_stray_place, with_a_smaller_result])
 def test_a_missing_result_is_an_internal_error_and_never_padding(lab, extension, damage):
-    checked = lab.checked(f"""
+    compiled = lab.compiled(f"""
         sweep a in [1, 2]; sweep b in [3, 4]
         save one=1 to "one.json"
         save x=number([1, 2]) * a * b to "x.{extension}"
     """)
-    first, file = checked.manifest.files
-    damaged = checked.manifest._replace(files=(first, file._replace(series=(damage(file.series[0]),))))
-    object.__setattr__(checked, "manifest", damaged)
+    first, file = compiled.manifest.files
+    damaged = compiled.manifest._replace(files=(first, file._replace(series=(damage(file.series[0]),))))
+    object.__setattr__(compiled, "manifest", damaged)
     with pytest.raises(EngineError, match=r"`x`.* is missing") as caught:
-        run_document(checked, lab.folder / "out", RunOptions(), lab.models.loaded(lab.model_folder, "fp32"))
+        run_document(compiled, lab.folder / "out", RunOptions(), lab.models.loaded(lab.model_folder, "fp32"))
     assert caught.value.fields["code"] == "internal_error"
     assert not any((lab.folder / "out").glob("*"))
 

@@ -21,14 +21,14 @@ def used_at(line, place="block_output[1]", prompt="the"):
 
 
 def doubts(lab, line, options="", **use):
-    found = lab.checked(used_at(line, **use), options).warnings
+    found = lab.compiled(used_at(line, **use), options).warnings
     assert {each.code for each in found} <= {"doubtful_artifact"}
     return " ".join(each.message for each in found)
 
 
 def test_a_modules_path_gives_only_sites_that_hold_its_output(any_model):
     model, tokenizer = any_model.reference()
-    facts, outputs = any_model.checked("").ctx.model, {}
+    facts, outputs = any_model.compiled("").ctx.model, {}
     for name, module in model.named_modules():
         module.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
     model(**tokenizer("the cat saw Ann", return_tensors="pt"))

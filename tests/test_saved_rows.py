@@ -31,7 +31,7 @@ def test_its_own_rows_one_prompt_and_a_mean_are_quiet(lab, cli, rows):
 
 def test_other_rows_or_another_order_are_a_warning(lab, cli):
     save_from(lab, cli, NAMED)
-    (found,) = lab.checked(written(prompts='["a", "cat", "dog", "it"]')).warnings
+    (found,) = lab.compiled(written(prompts='["a", "cat", "dog", "it"]')).warnings
     assert (found.code, found.span.line) == ("doubtful_artifact", 2)
     assert "`case 0` there, and `0` here" in found.message
     (lab.folder / "rows.json").write_text(json.dumps(NAMED[::-1]))

@@ -157,7 +157,7 @@ def test_text_stays_text(lab, cli, out):
 
 def test_produced_by_follows_the_experiment_and_not_its_spelling(lab):
     def digest(body='save x=entropy(run(rows.clean)) to "x.json"', options="", on=lab):
-        return on.checked(body, options).produced_by
+        return on.compiled(body, options).produced_by
 
     first = digest()
     assert digest('# a note\nsave   x = entropy( run((rows.clean)) )  to "x.json"\n') == first
@@ -208,7 +208,7 @@ def test_a_save_cannot_follow_a_link_out_or_replace_an_input(lab, cli, out):
 
 def figure(lab, body):
     got = lab.run(body)
-    return draw(got.checked.manifest.files[0], got.finished), got
+    return draw(got.compiled.manifest.files[0], got.finished), got
 
 
 def test_a_heatmap_is_labelled_with_tokens_and_centred_on_zero(lab):

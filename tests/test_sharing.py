@@ -351,7 +351,7 @@ def test_ray_local_stays_here_under_uv_and_after_an_earlier_import(lab, monkeypa
         mock.patch("ray._private.runtime_env.uv_runtime_env_hook.hook", return_value={"working_dir": "."}),
         mock.patch("ray.init", init),
         mock.patch.object(cluster, "_Actors"),
-        cluster.cluster(lab.checked(PLAIN), RunOptions(ray="local")),
+        cluster.cluster(lab.compiled(PLAIN), RunOptions(ray="local")),
     ):
         assert seen == [(None, False)]
     assert ray_constants.ENABLE_RAY_CLUSTER and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV

@@ -86,7 +86,7 @@ def test_that_check_can_fail(source):
 
 
 def test_a_program_is_plain_data(lab):
-    program = lab.checked("""
+    program = lab.compiled("""
         r = run(rows.clean) { attention_probs[1, key=query - 1] <- it * this.attention_scores[0, key=0]; ln_final <- gaussian(it, seed=0) }
         save x=mean(shuffle(entropy(r), seed=0), by=rows.kind) to "x.json"
     """).program

@@ -15,7 +15,7 @@ import tracelang
 from tracelang.compiler.inputs.tables.reader import find_table, read_table, search_folders
 from tracelang.driver.compilation import compile_document
 from tracelang.errors import DataError, TracelangError
-from tracelang.lsp.project import EditorSetting, Project
+from tracelang.lsp.project import EditorInputs, Project
 from tracelang.lsp.text import Text
 
 RECORDS = [{"prompt": " café, “x”; y", "answer": "007"}, {"prompt": 'a "b"\nc', "answer": ""}]
@@ -95,11 +95,11 @@ def test_fields_numbers_and_ids(lab):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_documents_in_other_encodings(lab, encoding):
     path = lab.write('save x=entropy(run("café")) to "x.json"')
-    digest = compile_document(path).checked.produced_by
+    digest = compile_document(path).compiled.produced_by
     path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
-    checked = compile_document(path).checked
-    assert checked.produced_by == digest
-    assert [(each.code, each.span[1:3]) for each in checked.warnings] == [("assumed_encoding", (2, 24))] * (
+    compiled = compile_document(path).compiled
+    assert compiled.produced_by == digest
+    assert [(each.code, each.span[1:3]) for each in compiled.warnings] == [("assumed_encoding", (2, 24))] * (
         encoding == "cp1252"
     )
 
@@ -292,7 +292,7 @@ def test_a_file_that_is_not_unicode_gets_a_warning_that_names_the_encoding_used(
     (lab.folder / "t.csv").write_bytes("prompt\nПариж\n".encode("cp1251"))
     got = lab.run('save a=data("t").prompt, b=data("t", encoding="cp1251").prompt to "x.json"')
     assert got.column("value") == ["Ïàðèæ", "Париж"]
-    (doubt,) = got.checked.warnings
+    (doubt,) = got.compiled.warnings
     assert doubt.code == "assumed_encoding" and "read as Windows-1252" in doubt.message
     done = cli("data", lab.folder / "t")
     assert done.status == 0 and "warning[assumed_encoding]" in done.err
@@ -352,7 +352,7 @@ def test_a_filter_that_keeps_no_row_gets_one_warning(lab, value, count):
 
 
 def test_that_warning_shows_the_point_and_what_the_column_holds(lab):
-    (doubt,) = lab.checked('sweep k in ["x", "Y"]\nsave x=where(rows, rows.kind == k).who to "x.json"').warnings
+    (doubt,) = lab.compiled('sweep k in ["x", "Y"]\nsave x=where(rows, rows.kind == k).who to "x.json"').warnings
     assert doubt.message == "This condition keeps none of the 4 rows, at k=Y."
     assert doubt.remedy.endswith("`kind` holds: 'x', 'y'.")
 
@@ -371,8 +371,8 @@ def test_take_from_a_list(lab):
 def test_the_editor_reads_a_table_in_the_encoding_that_is_named_now(tmp_path):
     (tmp_path / "t.csv").write_bytes("prompt\nПариж\n".encode("cp1251"))
     project, path = Project(), tmp_path / "doc.tl"
-    setting = EditorSetting(project, Text(path, path.as_uri(), "", project.codec))
-    files = [setting.table("t", tmp_path, encoding) for encoding in (None, "cp1251")]
+    inputs = EditorInputs(project, Text(path, path.as_uri(), "", project.codec))
+    files = [inputs.table("t", tmp_path, encoding) for encoding in (None, "cp1251")]
     assert [(each.records[0]["prompt"], each.is_encoding_assumed) for each in files] == [
         ("Ïàðèæ", True),
         ("Париж", False),

@@ -13,10 +13,10 @@ from test_optimizer import documents
 
 from tracelang.ir.program import Forward, Windows
 from tracelang.ops.storage import InMemory, Joined, JoinedTensor
-from tracelang.runtime.core.activation_cache import ShelvedKept
+from tracelang.runtime.core.activation_cache import StoredActivationCache
 from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.schedule import Budget, planned_work
-from tracelang.runtime.saves.disk_storage import Spool
+from tracelang.runtime.saves.disk_storage import DiskStorage
 
 
 @pytest.fixture(params=[1, 22])
@@ -30,7 +30,7 @@ def cramped(request, monkeypatch):
 
 
 def stages(got):
-    return [each for each in got.checked.program.instructions if isinstance(each, Windows)]
+    return [each for each in got.compiled.program.instructions if isinstance(each, Windows)]
 
 
 PRELUDE = """
@@ -81,7 +81,7 @@ def test_stages_give_the_results_of_whole_tables(lab, cramped, value, count):
     got = lab.both(f'{PRELUDE}sweep l in layers\nsave v={value} to "v.json"')
     assert len(stages(got)) == count
     if "generate" not in value:
-        assert got.work == planned_work(got.checked.program, cramped)
+        assert got.work == planned_work(got.compiled.program, cramped)
 
 
 ACROSS_ROWS = [
@@ -147,7 +147,7 @@ def test_a_state_that_grows_between_windows_keeps_its_earlier_rows(monkeypatch):
     joined.add(torch.tensor([[1, 2, 3]]), 3)
     joined.add(torch.tensor([[4], [5]]), 1)
     joined.add(torch.tensor([[6]]), 1)
-    assert joined.shelf.whole().tolist() == [[1, 2, 3, 4, 6], [1, 2, 3, 5, 6]]
+    assert joined.storage.whole().tolist() == [[1, 2, 3, 4, 6], [1, 2, 3, 5, 6]]
 
 
 def test_pca_in_windows_is_that_of_all_the_rows(lab, cramped):
@@ -215,7 +215,9 @@ def test_a_large_base_of_a_fit_waits_on_disk_and_trains_the_same(lab, cli, monke
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
     monkeypatch.setattr("tracelang.runtime.core.forwards._MOST_IN_MEMORY", 0)
     monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
-    with mock.patch.object(ShelvedKept, "take", autospec=True, side_effect=ShelvedKept.take) as take:
+    with mock.patch.object(
+        StoredActivationCache, "take", autospec=True, side_effect=StoredActivationCache.take
+    ) as take:
         assert cli("run", document, "--out", lab.folder / "disk").status == 0
     assert {call.args[1][0] for call in take.call_args_list} == {"stream", "keys", "values"}
     for name in ("x.safetensors", "x.json"):
@@ -262,15 +264,15 @@ save lost to "x.csv", "x.parquet"
 
 def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
     monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
-    spool, whole = Spool(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
-    shelves = [spool.shelf((3, 5, 4), axis, "float32") for axis in (0, 1)]
-    for axis, shelf in enumerate(shelves):
+    spool, whole = DiskStorage(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
+    shelves = [spool.storage((3, 5, 4), axis, "float32") for axis in (0, 1)]
+    for axis, storage in enumerate(shelves):
         for first, part in zip((0, 2), whole.tensor_split([2], axis)):
-            shelf.put(first, part)
-    for shelf in shelves:
-        assert not shelf.whole().flags.owndata
-        close(shelf.whole().copy(), whole, 0)
-        close(shelf.take(torch.tensor([2, 0])), whole.index_select(shelf.axis, torch.tensor([2, 0])), 0)
+            storage.put(first, part)
+    for storage in shelves:
+        assert not storage.whole().flags.owndata
+        close(storage.whole().copy(), whole, 0)
+        close(storage.take(torch.tensor([2, 0])), whole.index_select(storage.axis, torch.tensor([2, 0])), 0)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -17,26 +17,26 @@ from tracelang.driver.executors import RunOptions
 from tracelang.driver.running import run_document
 
 
-def compiled(workload, model, folder):
+def compile_workload(workload, model, folder):
     path = Path(shutil.copy(Path(__file__).with_name(f"{workload}.tl"), folder))
     dtype = next(name for name, each in DTYPES.items() if each == model.dtype)
     compilation = compile_document(path, overrides=[("model.dtype", f'"{dtype}"')])
-    if not compilation.checked or not compilation.checked.program:
+    if not compilation.compiled or not compilation.compiled.program:
         raise SystemExit(render_all(compilation.errors, compilation.texts))
-    return compilation.checked
+    return compilation.compiled
 
 
-def values_of(checked, model):
-    finished = run_document(checked, None, RunOptions(), model).finished
+def values_of(compiled, model):
+    finished = run_document(compiled, None, RunOptions(), model).finished
     points = finished.manifest.files[0].series[0].points
     return np.concatenate([finished.results[point.output].data.ravel() for point in points]).tolist()
 
 
-def arithmetic(checked, model):
+def arithmetic(compiled, model):
     """The operations in matrix products. They are counted as they are issued, so no graph may replay them."""
     model.loaded_by_tracelang = False
     with FlopCounterMode(display=False) as counter:
-        values_of(checked, model)
+        values_of(compiled, model)
     counts = counter.get_flop_counts()["Global"]
     return sum(counts.get(each, 0) for each in (torch.ops.aten.mm, torch.ops.aten.addmm))
 
@@ -45,11 +45,11 @@ def measure(model, folder, workloads, repeats):
     found = {}
     for workload in workloads:
         start = time.perf_counter()
-        checked = compiled(workload, model, folder)
+        compiled = compile_workload(workload, model, folder)
         found[workload] = {"compiling": time.perf_counter() - start}
         model.loaded_by_tracelang = True
-        found[workload] |= timed(lambda checked=checked: values_of(checked, model), repeats)
-        found[workload]["flops"] = arithmetic(checked, model) if repeats else 0
+        found[workload] |= timed(lambda compiled=compiled: values_of(compiled, model), repeats)
+        found[workload]["flops"] = arithmetic(compiled, model) if repeats else 0
     return found
 
 

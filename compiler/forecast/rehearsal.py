@@ -27,9 +27,9 @@ from tracelang.compiler.sweeps.swept import (
     Swept,
     cells_of,
     each_point,
+    hoist_sweeps,
     point_count,
     select,
-    settle,
 )
 from tracelang.errors import Span, TracelangError
 from tracelang.grammar import syntax as s
@@ -121,12 +121,12 @@ class _DrawnContext(Context):
     axis: Axis = field(init=False)
     in_branch: Any = True  # the draws that take the branch that is being evaluated
 
-    def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
+    def map_points(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
         """Draws with equal operands get one result, or a table or a trainable would be a new one for each."""
-        settled = list(map(settle, values))
+        settled = list(map(hoist_sweeps, values))
         varying = [at for at, value in enumerate(settled) if type(value) is Swept]
         if not varying:
-            return super().lift(span, function, *settled)
+            return super().map_points(span, function, *settled)
         # A sweep evaluates a branch at all its points. A loop does not, and its other rounds may name other files.
         settled[varying[0]] = select(self.in_branch, settled[varying[0]], NO_POINT)
         made: dict[tuple[Any, ...], Any] = {}
@@ -138,7 +138,7 @@ class _DrawnContext(Context):
                 made[key] = function(ctx, *operands)
             return made[key]
 
-        result = super().lift(span, once, *settled)
+        result = super().map_points(span, once, *settled)
         origin = (*reversed(self.calls), *filter(None, [span]))
         for draw, cell in enumerate(result.cells):
             node = cell.node if type(cell) is RunValue else cell.value if type(cell) is Assignment else cell

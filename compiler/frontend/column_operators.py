@@ -31,7 +31,7 @@ def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[
         read = _texts
     else:
         return tensors.binary(ctx, name, left, right)
-    return ctx.once(("columns", name, first, second), lambda: _join(ctx, name == "+", first, second, read, apply))
+    return ctx.memo(("columns", name, first, second), lambda: _join(ctx, name == "+", first, second, read, apply))
 
 
 def _ids(column: Column) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def _ids(column: Column) -> tuple[Any, ...]:
 
 def _texts(column: Column) -> tuple[Any, ...]:
     found = convert(column, as_text, "text", "Pick one field of the cell.")
-    return ("",) if found == (None,) and column.table.rows.universal else found
+    return ("",) if found == (None,) and column.table.rows.broadcasts else found
 
 
 def _hold_numbers(*columns: Column) -> bool:

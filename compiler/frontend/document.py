@@ -152,7 +152,7 @@ class DocumentEvaluator:
 
     def _library(self, path: Path, shown: str) -> Scope:
         try:
-            source = self.ctx.setting.source(path)
+            source = self.ctx.inputs.source(path)
         except TracelangError as error:
             raise refusal(
                 "bad_import", error.message, "Check the path; it is relative to the importing file."

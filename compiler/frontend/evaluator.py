@@ -30,7 +30,7 @@ from tracelang.compiler.frontend.features.featurizers import as_used
 from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
 from tracelang.compiler.frontend.interventions.tensors import is_measured
 from tracelang.compiler.frontend.least_work import LeastWork, Work
-from tracelang.compiler.sweeps.swept import NO_POINT, Failed, Swept, cells_of, each_point, gather, select, settle
+from tracelang.compiler.sweeps.swept import NO_POINT, Failed, Swept, cells_of, each_point, gather, hoist_sweeps, select
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import syntax as s
 from tracelang.ir.nodes import Tensor
@@ -94,7 +94,7 @@ class Evaluator:
         return tuple([self.value(item, scope) for item in node.items])
 
     def _slice(self, node: s.Slice, scope: Scope) -> Any:
-        return self.ctx.lift(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
+        return self.ctx.map_points(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
 
     def _lookup(self, node: s.Name, scope: Scope) -> Any:
         name = node.name
@@ -163,11 +163,11 @@ class Evaluator:
         return self._checked(select(condition, then, otherwise))
 
     def _condition(self, node: s.Expression, scope: Scope) -> Any:
-        return self.ctx.lift(node.span, _truth, self.value(node, scope))
+        return self.ctx.map_points(node.span, _truth, self.value(node, scope))
 
     def _unrolled(self, items: Any, span: Span) -> Iterator[tuple[Any, Any]]:
         """Each item of a swept list, beside the points at which the list is that long."""
-        lengths = self.ctx.lift(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
+        lengths = self.ctx.map_points(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
         for at in range(max(1, max(cells_of(lengths), default=0))):
             yield (
                 each_point(lambda n, at=at: n if type(n) is Failed else at < n, lengths),
@@ -228,12 +228,12 @@ class Evaluator:
     def _on_list(self, span: Span, function: Callable[..., Any], *values: Any) -> Any:
         """For what only rearranges a list, so that each item keeps just its own axes."""
         if Swept in map(type, values):
-            return self.ctx.lift(span, function, *values)
+            return self.ctx.map_points(span, function, *values)
         self.ctx.span = span
         return function(self.ctx, *values)
 
     def _unary(self, node: s.Unary, scope: Scope) -> Any:
-        return self.ctx.lift(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
+        return self.ctx.map_points(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
 
     def _chain(self, node: s.Chain, scope: Scope) -> Any:
         result = self.value(node.first, scope)
@@ -259,9 +259,11 @@ class Evaluator:
             per_cell = is_measured(first) or isinstance(first, Column)
             return operators.apply_binary(ctx, operator, first, second) if per_cell else second
 
-        needed = self.ctx.lift(span, undecided, left)
+        needed = self.ctx.map_points(span, undecided, left)
         second = self._where(needed, right)
-        return self._checked(select(needed, second is NO_POINT or self.ctx.lift(span, combine, left, second), left))
+        return self._checked(
+            select(needed, second is NO_POINT or self.ctx.map_points(span, combine, left, second), left)
+        )
 
     def _comparison(self, node: s.Comparison, scope: Scope) -> Any:
         sides = [self.value(node.first, scope)]
@@ -279,7 +281,7 @@ class Evaluator:
         target, name = self.value(node.target, scope), node.name.name
         if not any(isinstance(cell, (RunValue, This)) for cell in cells_of(target)):
             return self._on_list(node.name.span, operators.attribute, as_used(self.ctx, target), name)
-        return self.ctx.lift(node.span, _reading, target, self._place_named(node.name, scope))
+        return self.ctx.map_points(node.span, _reading, target, self._place_named(node.name, scope))
 
     def _place_named(self, node: s.Name, scope: Scope) -> Any:
         def is_place(value: Any) -> bool:
@@ -313,7 +315,7 @@ class Evaluator:
                 self.ctx.observer.picking(argument, axis, index)
                 by_axis.setdefault(axis, {})[str(argument.name)] = index
                 continue
-            apply = self._on_list if is_list(result) else self.ctx.lift
+            apply = self._on_list if is_list(result) else self.ctx.map_points
             result = apply(argument.span, operators.subscript, result, argument.name, index)
         for axis, wanted in by_axis.items():
             result = self._at_item(node.span, result, axis, wanted)
@@ -338,7 +340,7 @@ class Evaluator:
         def choose(_: Context, cells: dict[tuple[int, ...], Any], *labels: Any) -> Any:
             return cells.get((indexing.item_of_axis(axis, dict(zip(wanted, labels))),), NO_POINT)
 
-        result = self.ctx.lift(span, choose, Swept(others, groups) if others else groups[0], *wanted.values())
+        result = self.ctx.map_points(span, choose, Swept(others, groups) if others else groups[0], *wanted.values())
         if isinstance(result, Failed):
             raise result.error or refusal("unknown_dimension", "The sweep has no such point.", "Pick one that it has.")
         return result
@@ -377,7 +379,7 @@ class Evaluator:
         call = with_names if named else function.function
         if function.lifting == "whole":
             return call(ctx, *positional, *named.values())
-        apply = self._on_list if function.lifting == "list" else ctx.lift
+        apply = self._on_list if function.lifting == "list" else ctx.map_points
         return apply(node.span, call, *positional, *named.values())
 
     def _expand(self, span: Span, function: Closure, positional: list[Any], named: dict[str, Any]) -> Any:
@@ -411,25 +413,25 @@ class Evaluator:
     # The block after run(…)
 
     def _run_block(self, node: s.Call, block: s.Block, started: Any, scope: Scope) -> Any:
-        lift = self.ctx.lift
+        map_points = self.ctx.map_points
 
         def assignments_of(run: Any) -> Any:
             self._blocks += 1
             try:
-                this = lift(
+                this = map_points(
                     node.span,
                     lambda _, r: This(require(r, RunValue, "What a block follows").prompts, self._blocks),
                     run,
                 )
-                return settle(self._checked(gather(self._block(block, scope.new_child({"this": this}), this))))
+                return hoist_sweeps(self._checked(gather(self._block(block, scope.new_child({"this": this}), this))))
             finally:
                 self._blocks -= 1
 
         assignments = assignments_of(started)
-        if any(run.prompts.rows.universal for run in cells_of(started)):
-            started = lift(node.span, runs.widen, started, assignments)
+        if any(run.prompts.rows.broadcasts for run in cells_of(started)):
+            started = map_points(node.span, runs.widen, started, assignments)
             assignments = assignments_of(started)
-        return lift(node.span, runs.finish_run, started, assignments)
+        return map_points(node.span, runs.finish_run, started, assignments)
 
     def _block(self, block: s.Block, scope: Scope, this: Any) -> Parts:
         parts: Parts = []
@@ -441,7 +443,7 @@ class Evaluator:
         return parts
 
     def _writes(self, statement: s.Write | s.For | s.If, scope: Scope, this: Any) -> Parts:
-        lift = self.ctx.lift
+        map_points = self.ctx.map_points
         if isinstance(statement, s.If):
             condition = self._condition(statement.condition, scope)
             then = self._under(condition, lambda: self._block(statement.then, scope.new_child(), this))
@@ -461,14 +463,14 @@ class Evaluator:
 
         def write(inner: Scope, target: Any) -> Parts:
             if any(layer is not band for layer, band in cells_of(target)):
-                inner["this"] = lift(statement.place.span, runs.within_band, this, target)
-            if self.ctx.once(("uses it", id(statement)), lambda: s.mentions(statement.value, "it")):
-                inner["it"] = lift(statement.place.span, runs.current_value, this, target)
+                inner["this"] = map_points(statement.place.span, runs.within_band, this, target)
+            if self.ctx.memo(("uses it", id(statement)), lambda: s.mentions(statement.value, "it")):
+                inner["it"] = map_points(statement.place.span, runs.current_value, this, target)
             value = self.value(statement.value, inner)
             assign = partial(runs.assign, span=statement.span)
-            return [(True, lift(statement.value.span, assign, this, target, value))]
+            return [(True, map_points(statement.value.span, assign, this, target, value))]
 
-        layers = lift(statement.place.span, runs.targets, self.value(statement.place, scope))
+        layers = map_points(statement.place.span, runs.targets, self.value(statement.place, scope))
         return self._loop(None, layers, statement.place.span, scope, (), write)
 
 

@@ -11,11 +11,11 @@ from tracelang.compiler.frontend.base.columns import as_text, convert, field_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import (
     Column,
-    Cut,
     Featurizer,
     Place,
     Position,
     Reading,
+    SliceValue,
     Table,
     as_featurizer,
     is_list,
@@ -105,7 +105,7 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
 def binary_at_points(ctx: Context, span: Span, name: str, left: Any, right: Any) -> Any:
     """`apply_binary` at each point. Arithmetic that no point can refuse is done for all of them at once."""
     if (type(left) is not Swept and type(right) is not Swept) or not _is_safe_arithmetic(name, left, right):
-        return ctx.lift(span, apply_binary, name, left, right)
+        return ctx.map_points(span, apply_binary, name, left, right)
     ctx.span, axes = span, axes_of(left, right)
     ctx.observer.spreading(axes)
     limits.spend(POINT_BYTES * point_count(axes))  # for the new numbers
@@ -231,7 +231,7 @@ def _via(ctx: Context, value: Any, featurizer: Featurizer) -> Any:
 def _some_features(featurizer: Featurizer, index: Any) -> Featurizer:
     if isinstance(featurizer, Dictionary):
         return featurizer.narrowed(index)
-    if not isinstance(index, Cut):
+    if not isinstance(index, SliceValue):
         for each in index if is_list(index) else (index,):
             require(each, int, "A feature")
     return Stack(featurizer, Keep(index))
@@ -286,7 +286,7 @@ def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
 
 
 def _item(items: Any, index: Any) -> Any:
-    if isinstance(index, Cut):
+    if isinstance(index, SliceValue):
         _spend_on_copy(items, len(index.of(range(len(items)))))
         part = index.of(items)
         return labelled(part, index.of(items.labels), items.ticks) if isinstance(items, Labelled) else part
@@ -296,8 +296,8 @@ def _item(items: Any, index: Any) -> Any:
     return items[index]
 
 
-def make_cut(_: Context, *bounds: Any) -> Cut:
-    cut = Cut(*(None if bound is None else require(bound, int, "A slice's bound") for bound in bounds))
+def make_cut(_: Context, *bounds: Any) -> SliceValue:
+    cut = SliceValue(*(None if bound is None else require(bound, int, "A slice's bound") for bound in bounds))
     if cut.step == 0:
         raise refusal("bad_value", "A slice's step is 0.", "Use another integer, or leave it out.")
     return cut

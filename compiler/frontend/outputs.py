@@ -27,16 +27,16 @@ from tracelang.compiler.sweeps.swept import (
     axes_and_cells,
     cells_of,
     describe_point,
+    hoist_sweeps,
     labelled,
     points,
-    settle,
 )
 from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
 from tracelang.ir import manifest
 from tracelang.ir.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
 from tracelang.ir.nodes import Op, Tensor
-from tracelang.ir.types import Anchor, TensorType
+from tracelang.ir.types import TensorType, TokenPositions
 
 SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 
@@ -57,12 +57,12 @@ class Outputs:
             if name is None or any(name == each.name for each in series):
                 message = "This value has no name." if name is None else f"Two values are saved as `{name}`."
                 raise bad_save(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
-            if all(map(is_bundle, cells_of(settle(value)))):
-                self._save_bundles(statement, name, settle(value))
+            if all(map(is_bundle, cells_of(hoist_sweeps(value)))):
+                self._save_bundles(statement, name, hoist_sweeps(value))
                 self._warn_of_options(statement)
                 return
             series += [
-                self._series(own, self.ctx.lift(written.value.span, _savable, part), written.span)
+                self._series(own, self.ctx.map_points(written.value.span, _savable, part), written.span)
                 for own, part in _parts(name, value)
             ]
         self.ctx.span = statement.span
@@ -130,8 +130,8 @@ class Outputs:
 
     def expect(self, statement: s.Expect, condition: Any) -> None:
         span = statement.condition.span
-        tensor = self.ctx.lift(span, _claim, condition)
-        sides = [self.ctx.lift(span, _side, tensor, at) for at in range(_side_count(tensor))]
+        tensor = self.ctx.map_points(span, _claim, condition)
+        sides = [self.ctx.map_points(span, _side, tensor, at) for at in range(_side_count(tensor))]
         self.claims.append(
             Claim(self._series("expect", tensor, span), tuple(self._series("side", each, span) for each in sides))
         )
@@ -220,7 +220,7 @@ def _side(_: Context, condition: Tensor, at: int) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _layout(value: TensorType) -> Layout:
-    def positions(anchor: Anchor | None) -> Positions | None:
+    def positions(anchor: TokenPositions | None) -> Positions | None:
         if anchor is None:
             return None
         return Positions(anchor.positions, anchor.prompts.ids if anchor.prompts else None, anchor.first_ids())
@@ -229,7 +229,7 @@ def _layout(value: TensorType) -> Layout:
         value.names,
         tuple(dim.labels for dim in value.dims),
         value.rows.example_ids if value.rows is not None else (),
-        value.rows is not None and value.rows.universal,
+        value.rows is not None and value.rows.broadcasts,
         positions(value.tokens),
         positions(value.keys),
         value.kind,

@@ -9,7 +9,7 @@ from tracelang.compiler.inputs.documents import Source, read_source
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, read_table, search_folders
 
 
-class Setting:
+class Inputs:
     """Files and the hub. A caller that holds its inputs in memory overrides the methods."""
 
     def __init__(self, data_root: Path | None = None, engine: str = "hooks"):

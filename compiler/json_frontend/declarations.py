@@ -9,7 +9,7 @@ from tracelang import limits
 from tracelang.compiler.frontend.base.columns import field_of, keys_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import mismatch
-from tracelang.compiler.frontend.base.values import Column, Cut, Featurizer, Place, Position, Table
+from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Position, SliceValue, Table
 from tracelang.compiler.frontend.builtins import featurizing
 from tracelang.compiler.frontend.builtins.files import open_tensor_file
 from tracelang.compiler.frontend.builtins.where import segment, var
@@ -41,7 +41,7 @@ class Declarations:
     outputs: dict[str, Any] = field(default_factory=dict)
     _places: dict[str, Place] = field(default_factory=dict)
 
-    def once(self, key: Any, part: object, compute: Callable[..., T], *arguments: Any) -> T:
+    def memo(self, key: Any, part: object, compute: Callable[..., T], *arguments: Any) -> T:
         """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
         known = self.shared.get((key, id(part)))
         if known is None:
@@ -55,12 +55,12 @@ class Declarations:
         if name not in self._places or self.problems.errors:
             site = self.plan.sites[name]
             self.problems.skip_if_refused(site)
-            self._places[name] = self.once("site", site, self._new_site, site)
+            self._places[name] = self.memo("site", site, self._new_site, site)
         return self._places[name]
 
     def _new_site(self, site: j.Site) -> Place:
         ctx, layers = self.ctx, _indices(site.layers)
-        place = ctx.once(("site", site.component, layers), self._at_layers, site, layers)
+        place = ctx.memo(("site", site.component, layers), self._at_layers, site, layers)
         if site.heads is not None:
             place = self._narrowed(
                 site, place, "heads", COMPONENTS[site.component].heads or "head", _indices(site.heads)
@@ -84,12 +84,12 @@ class Declarations:
 
     def position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         """Checked against the prompts."""
-        return self.once(("position", prompts), access, self._new_position, access, prompts)
+        return self.memo(("position", prompts), access, self._new_position, access, prompts)
 
     def _new_position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
         with self.problems.at(self.ctx, access.path("pos")):
             written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
-            position = self.ctx.once(("position", written), lambda: position_of(self.ctx, access.pos))
+            position = self.ctx.memo(("position", written), lambda: position_of(self.ctx, access.pos))
             positions.plans(self.ctx, position, prompts)
             return position
 
@@ -104,7 +104,7 @@ class Declarations:
         # Points that agree on all this share one featurizer, and so share the work that is done with it.
         key = ("featurizer", name, own.model_dump_json(), seed, site and site.model_dump_json())
         with self.problems.at(self.ctx, own.path("file_path")):
-            return self.ctx.once(key, lambda: _new_featurizer(self.ctx, own, seed))
+            return self.ctx.memo(key, lambda: _new_featurizer(self.ctx, own, seed))
 
 
 def _indices(given: int | list[int] | None) -> tuple[int, ...]:
@@ -142,7 +142,7 @@ def position_of(ctx: Context, pos: int | j.Where) -> Position:
         return positions.cut(within, pos.index)
     start, stop = pos.span or (-(pos.last or 0), 0)
     if not has_fixed_width(pos):
-        return positions.cut(within, Cut(start, stop))
+        return positions.cut(within, SliceValue(start, stop))
     # Listed one by one: a slice would quietly give a short row fewer tokens.
     limits.LIST_LENGTH.check(stop - start)
     return positions.cut(within, start if stop - start == 1 else tuple(range(start, stop)))
@@ -157,7 +157,7 @@ def has_fixed_width(pos: int | j.Where) -> bool:
 
 def column_at(ctx: Context, table: Table, path: str) -> Column:
     """A column whose own name has dots or brackets wins over the path that it spells."""
-    return ctx.once(("column", table, path), lambda: _column_at(ctx, table, path))
+    return ctx.memo(("column", table, path), lambda: _column_at(ctx, table, path))
 
 
 def _column_at(ctx: Context, table: Table, path: str) -> Column:

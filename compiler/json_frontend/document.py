@@ -146,9 +146,9 @@ class JsonCompiler:
         self.files += files
         if len(self._distinct_results) < 2:
             self._distinct_results.add(tuple(map(_contents, files)))
-        declared.once("idle writes", plan.interventions, _warn_of_idle_writes, ctx, plan, point)
+        declared.memo("idle writes", plan.interventions, _warn_of_idle_writes, ctx, plan, point)
         tables = frozenset(steps.tables_read)
-        digests = declared.once(tables, plan.featurizers, _digests_of_files, ctx, plan, tables)
+        digests = declared.memo(tables, plan.featurizers, _digests_of_files, ctx, plan, tables)
         self.outline.points.append(PointOutline(point, document, tuple(plan.steps), digests))
         self.outline.steps += [point.folder] if point.folder else list(plan.steps)
         self.outline.held_out_saves |= steps.held_out_saves

@@ -62,7 +62,7 @@ class Experiment:
         if made is None:
             table, count = self._table(role), own.decode if generating else None
             prompt = self.declared.plan.roles[role]
-            made = self.declared.once((table, count), prompt, self._started, prompt, table, count)
+            made = self.declared.memo((table, count), prompt, self._started, prompt, table, count)
             if model is not None:
                 made = self._with_writes(made, name, model)
             self._ctx.notes.run_names.setdefault(made.node, f"{name} on {role} ({table.name})")
@@ -80,7 +80,7 @@ class Experiment:
         ctx = self._ctx
         with self._problems.at(ctx, role.path("field")):
             prompts = column_at(ctx, table, role.field)
-            return ctx.once(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
+            return ctx.memo(("started", prompts, count), lambda: run(ctx, prompts, generate=count))
 
     def _with_writes(self, started: RunValue, name: str, model: j.IntervenedModel) -> RunValue:
         with self._problems.at(self._ctx, model.path(), of_key=True):
@@ -151,7 +151,7 @@ class Experiment:
             self._problems.skip_if_refused(metric)
             with self._problems.at(ctx, metric.path("of")):
                 logits = self._logits(metric.of)
-            scoring = self.declared.once((self._table(BASE), logits.type), metric, self._scoring, metric, logits)
+            scoring = self.declared.memo((self._table(BASE), logits.type), metric, self._scoring, metric, logits)
             self._metrics[name] = scoring.on(ctx.graph, logits)
         return self._metrics[name]
 
@@ -188,7 +188,7 @@ class Experiment:
         prompts = logits.type.anchor("token").prompts
         if prompts is None or not prompts.is_chat:
             return column
-        return self._ctx.once(("space prefixed", column), lambda: replace(column, spaced=True))
+        return self._ctx.memo(("space prefixed", column), lambda: replace(column, spaced=True))
 
     def generated_names(self) -> list[str]:
         own = self.intervention

@@ -29,7 +29,7 @@ class PointOutputs(Outputs):
 
         # The checks see only the value's type and the paths so far, which most points have in common.
         alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
-        key, file, folders = self.ctx.once(alike, first_time)
+        key, file, folders = self.ctx.memo(alike, first_time)
         self.files[key] = file
         self._own[key] = self._point((), value)
         self._folders |= folders

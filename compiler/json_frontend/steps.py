@@ -30,7 +30,7 @@ class Steps:
         self.held_out_saves: set[Span] = set()
         self._declared, self._outputs = declared, outputs
         self._ctx, self._plan, self._problems = declared.ctx, declared.plan, declared.problems
-        self._sites = dict(declared.once("homes", self._plan.interventions, featurizer_sites, self._plan))
+        self._sites = dict(declared.memo("homes", self._plan.interventions, featurizer_sites, self._plan))
         self._awaited: dict[str, str] = {}  # by featurizer: the step, still to come, that first fits it
 
     def compile(self) -> None:
@@ -66,7 +66,7 @@ class Steps:
         intervention = next(iter(known.values())) if step.intervention is None else known[step.intervention]
         if self._awaited:
             self._check_fitted([each.featurizer for each in accesses(intervention)])
-        tables = self._declared.once(("tables", *self._plan.roles), rows, self._tables, rows)
+        tables = self._declared.memo(("tables", *self._plan.roles), rows, self._tables, rows)
         self.tables_read.update(rows.rows.values())
         experiment = Experiment(self._declared, intervention, tables, title)
         experiment.check_everything()

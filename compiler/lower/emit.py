@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
-from tracelang.compiler.lower.plan_runs import Cone, kept_cells, writes_within
+from tracelang.compiler.lower.plan_runs import RunPlan, kept_cells, writes_within
 from tracelang.compiler.lower.window_rows import Stage, staged
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
@@ -19,7 +19,7 @@ _LARGE = 1 << 26  # numbers
 
 
 def emit(
-    roots: tuple[Tensor, ...], cones: dict[Run, Cone], model: ModelFacts, in_windows: bool
+    roots: tuple[Tensor, ...], cones: dict[Run, RunPlan], model: ModelFacts, in_windows: bool
 ) -> tuple[tuple[p.Instruction, ...], tuple[p.Output, ...]]:
     """A run with no cone becomes the model's own whole forward pass."""
     emitter = _Emitter(cones, model)
@@ -29,7 +29,7 @@ def emit(
 
 
 class _Emitter:
-    def __init__(self, cones: dict[Run, Cone], model: ModelFacts):
+    def __init__(self, cones: dict[Run, RunPlan], model: ModelFacts):
         self.cones, self.model = cones, model
         self._inside: dict[Node, list[list[Node]]] = {}
         self.slot: Callable[[Any], int] = defaultdict(itertools.count().__next__).__getitem__
@@ -40,7 +40,7 @@ class _Emitter:
 
     def writes(self, run: Run) -> Sequence[ir.Write]:
         cone = self.cones.get(run)
-        return run.writes if cone is None else writes_within(run, cone.rectangle, self.model.layers)
+        return run.writes if cone is None else writes_within(run, cone.extent, self.model.layers)
 
     def needs(self, node: Any) -> tuple[Node, ...]:
         """What must be computed before this node, leaving out what is computed inside it."""
@@ -98,7 +98,7 @@ class _Emitter:
         if isinstance(node, Tensor):
             return node.type.cells
         cone = self.cones.get(node) if isinstance(node, Run) else None
-        return kept_cells(cone.rectangle, cone.keep, self.model) if cone and cone.keep else 0
+        return kept_cells(cone.extent, cone.keep, self.model) if cone and cone.keep else 0
 
     def instructions(
         self, nodes: Sequence[Node | Stage], probes: Sequence[ir.Gradient] = ()
@@ -159,7 +159,7 @@ class _Emitter:
             patches=tuple(map(self.patch, self.writes(run))),
             captures=tuple(map(self.capture, reads)),
             included=self.slot(run.inputs[-1]) if run.filtered else None,
-            rectangle=cone.rectangle if cone else None,
+            extent=cone.extent if cone else None,
             base=self.slot(cone.base) if cone and cone.base else None,
             keep=cone.keep if cone else None,
             args=tuple(map(self.slot, self.needs(run))),
@@ -187,11 +187,13 @@ class _Emitter:
     def patch(self, write: ir.Write) -> p.Patch:
         part = ir.live_part(write)
         if not part:
-            return p.Patch(self.region(write.cells), write.floor, self.slot(write.value), (), (), (), _span(write))
-        leaves = [node for node in part if isinstance(node, ir.Live)]
+            return p.Patch(
+                self.region(write.cells), write.first_token, self.slot(write.value), (), (), (), _span(write)
+            )
+        leaves = [node for node in part if isinstance(node, ir.OwnRead)]
         return p.Patch(
             region=self.region(write.cells),
-            floor=write.floor,
+            first_token=write.first_token,
             value=self.slot(write.value),
             it=tuple(self.capture(node) for node in leaves if node.is_it),
             this=tuple(self.capture(node) for node in leaves if not node.is_it),
@@ -199,7 +201,7 @@ class _Emitter:
             span=_span(write),
         )
 
-    def capture(self, node: Read | ir.Live | ir.Gradient) -> p.Capture:
+    def capture(self, node: Read | ir.OwnRead | ir.Gradient) -> p.Capture:
         return p.Capture(self.slot(node), self.region(node.cells))
 
     def region(self, cells: ir.Cells) -> p.Region:

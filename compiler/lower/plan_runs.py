@@ -25,7 +25,7 @@ from tracelang.ir.nodes import (
     of_kind,
     walk,
 )
-from tracelang.ir.program import Keep, Rectangle
+from tracelang.ir.program import CacheSpec, Extent
 from tracelang.models.components import FROM_TOKENS, boundaries
 
 # A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
@@ -33,35 +33,35 @@ _MOST_KEPT = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
-class Cone:
-    rectangle: Rectangle
+class RunPlan:
+    extent: Extent
     base: Run | None = None
-    demands: list[Rectangle] = field(default_factory=list)  # of the runs whose base this is
+    demands: list[Extent] = field(default_factory=list)  # of the runs whose base this is
 
     @cached_property
     def block_tokens(self) -> int:
-        return block_tokens(self.rectangle)
+        return block_tokens(self.extent)
 
     @cached_property
-    def keep(self) -> Keep | None:
+    def keep(self) -> CacheSpec | None:
         return _keep(self.demands) if self.demands else None
 
 
-def block_tokens(rectangle: Rectangle) -> int:
-    return (rectangle.last - max(rectangle.first, 0)) * (sum(rectangle.stops) - sum(rectangle.starts))
+def block_tokens(extent: Extent) -> int:
+    return (extent.last - max(extent.first, 0)) * (sum(extent.stops) - sum(extent.starts))
 
 
-def kept_cells(rectangle: Rectangle, keep: Keep, model: ModelFacts) -> int:
+def kept_cells(extent: Extent, keep: CacheSpec, model: ModelFacts) -> int:
     per_token = len(keep.boundaries) * model.d_model + len(keep.layers) * 2 * model.kv_heads * model.d_head
-    return sum(rectangle.stops) * per_token
+    return sum(extent.stops) * per_token
 
 
-def writes_within(run: Run, rectangle: Rectangle, layers: int) -> list[Write]:
+def writes_within(run: Run, extent: Extent, layers: int) -> list[Write]:
     return [
         write
         for write in run.writes
         for entry, leave in [boundaries(write.cells.site, layers)]
-        if entry >= rectangle.first and leave <= rectangle.last
+        if entry >= extent.first and leave <= extent.last
     ]
 
 
@@ -74,7 +74,7 @@ def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
     return counts
 
 
-def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, Cone]:
+def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, RunPlan]:
     """A cone for each causal run, and for each base that had to be added."""
     layers, repeated = model.layers, repeats(nodes)
     wanted: dict[Run, list[Cells]] = {}
@@ -86,19 +86,19 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
     # Most runs of a sweep differ only in heads, units or values. One of them stands for all those with its outline.
     outlines: dict[tuple[object, ...], Run] = {}
     like = {run: outlines.setdefault(_outline(run, cells), run) for run, cells in wanted.items()}
-    alone = {run: Cone(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
+    alone = {run: RunPlan(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
     cones = {run: alone[like[run]] for run in wanted}
 
     @cache
-    def offer(run: Run, shared: int) -> Rectangle:
-        rectangle = _after(run, shared, wanted[run], layers)
+    def offer(run: Run, shared: int) -> Extent:
+        extent = _after(run, shared, wanted[run], layers)
         # The attention of a family that is not declared cannot be handed a base's keys.
-        return rectangle if model.declared else rectangle._replace(starts=(0,) * len(run.ids))
+        return extent if model.declared else extent._replace(starts=(0,) * len(run.ids))
 
     bases: set[Run] = set()
     for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
         base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
-        offers = {run: Cone(offer(run, count), base) for run in {like[run] for run in members if run not in bases}}
+        offers = {run: RunPlan(offer(run, count), base) for run in {like[run] for run in members if run not in bases}}
         gains = {
             run: gain * repeated.get(run, 1)
             for run in members
@@ -106,14 +106,14 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
         }
         if not gains:
             continue
-        demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].rectangle)]
+        demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].extent)]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
         price = block_tokens(grown) - (cones[base].block_tokens if base in cones else 0)
         kept = kept_cells(grown, _keep(demands), model)
         fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
         if sum(gains.values()) > price and fits:
             bases.add(base)
-            cones[base] = Cone(grown)
+            cones[base] = RunPlan(grown)
             cones.update({run: offers[like[run]] for run in gains})
     return _with_bases_grown(cones, wanted, layers)
 
@@ -128,20 +128,20 @@ def _outline(run: Run, reads: list[Cells]) -> tuple[object, ...]:
     return tuple(outline)
 
 
-def _demands(run: Run, rectangle: Rectangle) -> list[Rectangle]:
+def _demands(run: Run, extent: Extent) -> list[Extent]:
     """A generated token attends to the prompt at every layer, also those before the rectangle."""
-    return [rectangle, *([rectangle._replace(first=FROM_TOKENS, starts=rectangle.stops)] if run.generation else [])]
+    return [extent, *([extent._replace(first=FROM_TOKENS, starts=extent.stops)] if run.generation else [])]
 
 
-def _with_bases_grown(cones: dict[Run, Cone], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, Cone]:
+def _with_bases_grown(cones: dict[Run, RunPlan], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, RunPlan]:
     """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
-    demands: dict[Run, list[Rectangle]] = {}
+    demands: dict[Run, list[Extent]] = {}
     for cone, run in {cone: run for run, cone in cones.items()}.items():  # runs with one outline share a cone
         if cone.base is not None:
-            demands.setdefault(cone.base, []).extend(_demands(run, cone.rectangle))
+            demands.setdefault(cone.base, []).extend(_demands(run, cone.extent))
     planned = {run: cones[run] for run in wanted}
     for base, own in demands.items():
-        planned[base] = Cone(_whole_prefix(base, wanted.get(base, []), own, layers), None, own)
+        planned[base] = RunPlan(_whole_prefix(base, wanted.get(base, []), own, layers), None, own)
     return planned
 
 
@@ -165,22 +165,22 @@ def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[in
     return sorted(shared, key=lambda group: group[0])
 
 
-def _keep(demands: list[Rectangle]) -> Keep:
+def _keep(demands: list[Extent]) -> CacheSpec:
     spans = {(max(each.first, 0), each.last) for each in demands if any(each.starts)}
     layers = {layer for first, last in spans for layer in range(first, last)}
-    return Keep(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
+    return CacheSpec(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
 
 
-def _whole_prefix(run: Run, reads: list[Cells], demands: list[Rectangle], layers: int) -> Rectangle:
+def _whole_prefix(run: Run, reads: list[Cells], demands: list[Extent], layers: int) -> Extent:
     """From the first token and the embedding, as far as anything needs."""
     lasts = [boundaries(cells.site, layers)[1] for cells in reads]
     lasts += [each.last if any(each.starts) else max(each.first, 0) for each in demands]
     needed = {ends(cells.selection.tokens) for cells in reads} | {each.stops for each in demands}
     zeros = (0,) * len(run.ids)
-    return _closed(run, Rectangle(FROM_TOKENS, max(lasts), zeros, tuple(map(max, zeros, *needed))), layers)
+    return _closed(run, Extent(FROM_TOKENS, max(lasts), zeros, tuple(map(max, zeros, *needed))), layers)
 
 
-def _after(run: Run, shared: int, reads: list[Cells], layers: int) -> Rectangle:
+def _after(run: Run, shared: int, reads: list[Cells], layers: int) -> Extent:
     """Given the cells of a run that has only the first `shared` writes."""
     own = run.writes[shared:]
     sites = [boundaries(cells.site, layers) for cells in reads]
@@ -188,12 +188,12 @@ def _after(run: Run, shared: int, reads: list[Cells], layers: int) -> Rectangle:
     tokens = {cells.selection.tokens for cells in reads}
     starts = map(min, *{firsts(each) for each in (*tokens, *map(written_tokens, own))}, (NOWHERE,) * len(run.ids))
     stops = map(max, *map(ends, tokens), (0,) * len(run.ids))
-    return _closed(run, Rectangle(first, max(leave for _, leave in sites), tuple(starts), tuple(stops)), layers)
+    return _closed(run, Extent(first, max(leave for _, leave in sites), tuple(starts), tuple(stops)), layers)
 
 
-def _closed(run: Run, rectangle: Rectangle, layers: int) -> Rectangle:
+def _closed(run: Run, extent: Extent, layers: int) -> Extent:
     """Grown to hold whatever its writes read through `it` and `this`, which may be at any token."""
-    first, last, starts, stops = rectangle
+    first, last, starts, stops = extent
     needed = [stop > 0 for stop in stops]
     last = layers if run.generation else last
     for write in reversed(run.writes):
@@ -207,4 +207,4 @@ def _closed(run: Run, rectangle: Rectangle, layers: int) -> Rectangle:
         starts = tuple(min(start, stop - 1) for start, stop in zip(starts, stops))
     if not all(needed):
         starts, stops = (tuple(each * keep for each, keep in zip(bounds, needed)) for bounds in (starts, stops))
-    return Rectangle(first, last, starts, stops)
+    return Extent(first, last, starts, stops)

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
-from tracelang.ir.nodes import Cells, Graph, Live, Node, Read, Roots, Run, Write
+from tracelang.ir.nodes import Cells, Graph, Node, OwnRead, Read, Roots, Run, Write
 from tracelang.ir.types import Ragged
 from tracelang.models.components import order
 
@@ -20,11 +20,11 @@ def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     @cache  # the runs of a sweep often share most of their writes
     def trimmed(write: Write, ids: Ragged, changed: Floor) -> tuple[Write | None, Floor]:
         """What is left of a write, and for each row, the first token that it or an earlier one has changed."""
-        floor, tokens = _unchanged_below(write, ids, changed), write.cells.selection.tokens
-        if floor is not None and (left := _share_left(tokens, floor)) != "all":
+        first_token, tokens = _unchanged_below(write, ids, changed), write.cells.selection.tokens
+        if first_token is not None and (left := _share_left(tokens, first_token)) != "all":
             if left == "none":
                 return None, changed
-            write = graph.add(Write(write.inputs, write.span, write.cells, floor))
+            write = graph.add(Write(write.inputs, write.span, write.cells, first_token))
         return write, _least(changed, firsts(written_tokens(write)))
 
     def on_run(run: Run, _: Node) -> Node:
@@ -43,18 +43,18 @@ def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
 
 def _unchanged_below(write: Write, ids: Ragged, changed: Floor) -> Floor | None:
     source, target = write.value, write.cells
-    if isinstance(source, Live) and source.is_it and source.cells == target:
+    if isinstance(source, OwnRead) and source.is_it and source.cells == target:
         return (NOWHERE,) * len(ids)
     if not isinstance(source, Read) or _but_for_tokens(source.cells) != _but_for_tokens(target):
         return None
     donor = source.run
     if not donor.causal or len(donor.ids) not in (1, len(ids)):
         return None
-    floor = _least(changed, _alike(ids, donor.ids, target.selection.tokens, source.cells.selection.tokens))
+    first_token = _least(changed, _alike(ids, donor.ids, target.selection.tokens, source.cells.selection.tokens))
     for other in donor.writes:
         if order(other.cells.site) <= order(target.site):
-            floor = _least(floor, firsts(written_tokens(other)) * (len(ids) // len(donor.ids)))
-    return floor
+            first_token = _least(first_token, firsts(written_tokens(other)) * (len(ids) // len(donor.ids)))
+    return first_token
 
 
 def _but_for_tokens(cells: Cells) -> tuple[object, ...]:
@@ -68,11 +68,11 @@ def _least(first: Floor, second: Floor) -> Floor:
 
 
 @lru_cache(maxsize=1024)
-def _share_left(tokens: Ragged, floor: Floor) -> str:
+def _share_left(tokens: Ragged, first_token: Floor) -> str:
     """Whether "all", "some" or "none" of these tokens are at or above the floor."""
-    if all(low >= end for low, end in zip(floor, ends(tokens))):
+    if all(low >= end for low, end in zip(first_token, ends(tokens))):
         return "none"
-    return "some" if any(low > first for low, first in zip(floor, firsts(tokens))) else "all"
+    return "some" if any(low > first for low, first in zip(first_token, firsts(tokens))) else "all"
 
 
 @lru_cache(maxsize=4096)

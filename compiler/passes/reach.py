@@ -11,13 +11,13 @@ NOWHERE = 1 << 30  # the first written token of a row that is not written
 
 
 @lru_cache(maxsize=4096)
-def _above(tokens: Ragged, floor: tuple[int, ...]) -> Ragged:
-    return Ragged(tuple(t for t in row if t >= low) for row, low in zip(tokens, floor))
+def _above(tokens: Ragged, first_token: tuple[int, ...]) -> Ragged:
+    return Ragged(tuple(t for t in row if t >= low) for row, low in zip(tokens, first_token))
 
 
 def written_tokens(write: Write) -> Ragged:
     tokens = write.cells.selection.tokens
-    return tokens if write.floor is None else _above(tokens, write.floor)
+    return tokens if write.first_token is None else _above(tokens, write.first_token)
 
 
 @lru_cache(maxsize=4096)

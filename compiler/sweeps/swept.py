@@ -125,7 +125,7 @@ def first_failure(cells: Iterable[Any]) -> Failed | None:
     return None
 
 
-def settle(value: Any) -> Any:
+def hoist_sweeps(value: Any) -> Any:
     """Turns a list with swept items into a swept list, so that each point's value is whole."""
     if type(value) not in _LISTS or _is_flat(value):
         return value
@@ -171,7 +171,7 @@ def _settled(value: Any) -> Any:
 
 def each_point(function: Callable[..., Any], *values: Any) -> Any:
     """Applies a function that cannot fail at each point. It sees `Failed` cells as they are."""
-    settled = [settle(value) for value in values]
+    settled = [hoist_sweeps(value) for value in values]
     axes = axes_of(*settled)
     if not axes:
         return function(*settled)

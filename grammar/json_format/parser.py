@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tracelang import limits
 from tracelang.errors import Span, TracelangError, refusal
-from tracelang.grammar.cutting import Cut
 from tracelang.grammar.json_format.syntax import bracket_ends, lex_json, syntax_errors
+from tracelang.grammar.scanner import Tokens
 
 FieldPath = tuple[str | int, ...]
 
@@ -43,7 +43,7 @@ def parse_json(text: str, file: str) -> ParsedJson:
     return ParsedJson(reader.read(0, 0), cache(reader.written), reader.duplicates)
 
 
-def sound_tokens(text: str, file: str) -> Cut:
+def sound_tokens(text: str, file: str) -> Tokens:
     """The first syntax error is raised, with the rest as its `others`."""
     if not text.strip():
         raise refusal("syntax_error", "The text is empty.", "Write a JSON object in it.", Span(file, 1, 1, 1, 2))
@@ -57,7 +57,7 @@ def sound_tokens(text: str, file: str) -> Cut:
 class _Reader:
     """A value is known by the index of its first token. Few spans are ever asked for, so each is made only then."""
 
-    def __init__(self, tokens: Cut, file: str):
+    def __init__(self, tokens: Tokens, file: str):
         self.tokens, self.texts, self.file = tokens, tokens.texts, file
         self.duplicates: list[TracelangError] = []
         self.scalars: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar.cutting import MOST_SYNTAX_ERRORS, Cut, cut
+from tracelang.grammar.scanner import MOST_SYNTAX_ERRORS, Tokens, cut
 
 _QUOTES = "'“”„‘’"
 _STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
@@ -62,7 +62,7 @@ class _Misfit(NamedTuple):
     bracket: int  # the innermost one that is open, or -1
 
 
-def lex_json(text: str) -> Cut:
+def lex_json(text: str) -> Tokens:
     """A token's kind is "string", "scalar", "comment", "stray", or else its text."""
     return cut(text, _TOKEN, _kind)
 
@@ -72,7 +72,7 @@ def _kind(text: str) -> str:
     return str(found.lastgroup) if found else text if text in "[]{}:," else "stray"
 
 
-def syntax_errors(tokens: Cut, file: str) -> list[TracelangError]:
+def syntax_errors(tokens: Tokens, file: str) -> list[TracelangError]:
     errors = [_worded(tokens, each, file) for each in islice(_mistakes(tokens), MOST_SYNTAX_ERRORS)]
     in_doubt = {error.span.line for error in errors if error.span}  # a lost quote turns the strings inside out
     errors += islice(_bad_strings(tokens, in_doubt, file), MOST_SYNTAX_ERRORS)
@@ -101,7 +101,7 @@ def _misfits(kinds: list[str]) -> Iterator[_Misfit]:
             place = "colon" if place == "key" or place == "{" else after_value
 
 
-def _mistakes(tokens: Cut) -> Iterator[_Misfit]:
+def _mistakes(tokens: Tokens) -> Iterator[_Misfit]:
     """The first misfit, and those after it that no earlier one can have caused."""
     kinds, lines = [*tokens.kinds, "end"], [*tokens.lines, tokens.lines[-1]]
     misfits = _misfits(tokens.kinds)
@@ -150,7 +150,7 @@ def bracket_ends(kinds: list[str]) -> dict[int, int]:
     return {} if opened else ends
 
 
-def _worded(tokens: Cut, misfit: _Misfit, file: str) -> TracelangError:
+def _worded(tokens: Tokens, misfit: _Misfit, file: str) -> TracelangError:
     at, wanted = misfit.at, _WANTED[misfit.place][1]
     if at == len(tokens.texts):
         span = tokens.span(file, at - 1, at - 1)
@@ -166,7 +166,7 @@ def _worded(tokens: Cut, misfit: _Misfit, file: str) -> TracelangError:
     return refusal("syntax_error", f"Did not expect `{text}`.", remedy, span)
 
 
-def _bad_strings(tokens: Cut, skipped_lines: set[int], file: str) -> Iterator[TracelangError]:
+def _bad_strings(tokens: Tokens, skipped_lines: set[int], file: str) -> Iterator[TracelangError]:
     for at in (at for at, kind in enumerate(tokens.kinds) if kind == "string"):
         text = tokens.texts[at]
         if ("\\" in text or not text.isprintable()) and tokens.lines[at] not in skipped_lines:

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelang.ir.program import Keep
-from tracelang.ops.storage import NewShelf, Shelf
+from tracelang.ir.program import CacheSpec
+from tracelang.ops.storage import NewStorage, Storage
 from tracelang.ops.values import CPU, integers, ranges, uploaded
 from tracelang.runtime.core.schedule import Lane, shared_cells
 
 
-class Kept:
+class ActivationCache:
     """Streams, keys and values, after any writes: each row's tokens, end to end.
 
     `sizes` is by row for a base run, and by forward and row for the cache of a batch that generates.
     """
 
-    def __init__(self, sizes: dict[Any, int], keep: Keep):
+    def __init__(self, sizes: dict[Any, int], keep: CacheSpec):
         self.keep, self.size = keep, sum(sizes.values())
         self.offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
         self.tensors: dict[tuple[str, int], Tensor] = {}
@@ -45,13 +45,13 @@ class Kept:
         return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
 
 
-class ShelvedKept(Kept):
+class StoredActivationCache(ActivationCache):
     """On shelves, in fp32, which holds every narrower dtype exactly. Each of `tensors` is an empty one of its kind."""
 
-    def __init__(self, sizes: dict[Any, int], keep: Keep, new_shelf: NewShelf):
-        Kept.__init__(self, sizes, keep)
-        self.new_shelf = new_shelf
-        self.shelves: dict[tuple[str, int], Shelf] = {}
+    def __init__(self, sizes: dict[Any, int], keep: CacheSpec, new_storage: NewStorage):
+        ActivationCache.__init__(self, sizes, keep)
+        self.new_storage = new_storage
+        self.shelves: dict[tuple[str, int], Storage] = {}
 
     def as_index(self, cells: Tensor, device: torch.device) -> Tensor:
         return cells
@@ -59,7 +59,7 @@ class ShelvedKept(Kept):
     def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
         if name not in self.tensors:
             self.tensors[name] = flat.new_empty(0)
-            self.shelves[name] = self.new_shelf((self.size, *flat.shape[1:]), 0, "float32")
+            self.shelves[name] = self.new_storage((self.size, *flat.shape[1:]), 0, "float32")
         gaps = ((cells.diff() != 1).nonzero()[:, 0] + 1).tolist()
         for stretch, part in zip(cells.tensor_split(gaps), flat.to(CPU, torch.float32).tensor_split(gaps)):
             self.shelves[name].put(int(stretch[0]), part)
@@ -87,12 +87,14 @@ def sharing(lanes: Sequence[Lane]) -> Shared | None:
 class Sink:
     """The stretch of a batch's flat tokens that goes into one store."""
 
-    def __init__(self, kept: Kept, lanes: Sequence[Lane], first: int, shared: Shared | None, device: torch.device):
+    def __init__(
+        self, kept: ActivationCache, lanes: Sequence[Lane], first: int, shared: Shared | None, device: torch.device
+    ):
         self.kept, cells = kept, kept.cells(lanes)
         tokens = torch.arange(first, first + len(cells), device=CPU)
         tokens = tokens if shared is None else shared.cells[tokens]
         # If the batch has everything that a base run keeps, one gather makes each tensor of the store.
-        self.fills_store = type(kept) is Kept and len(cells) == kept.size
+        self.fills_store = type(kept) is ActivationCache and len(cells) == kept.size
         self.tokens = uploaded(tokens[cells.argsort()] if self.fills_store else tokens, device)
         self.cells, self.first, self.is_shared = kept.as_index(cells, device), first, shared is not None
 

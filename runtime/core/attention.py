@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tracelang.models.components import Site
-from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.engine import Layout, SiteHandler
 
 _PATTERNS = ("attention_scores", "attention_probs")
 _MASK_ALIGNMENT = 16  # torch's fused kernels copy a mask, at every call, unless each row of it starts on a multiple
@@ -74,7 +74,7 @@ def additive_mask(visible: Tensor, groups: int, like: Tensor) -> Tensor:
 
 def attend(
     lanes: Layout,
-    taps: Taps,
+    handler: SiteHandler,
     layer: int,
     projected: tuple[Tensor, Tensor, Tensor],
     mask: Tensor | None,
@@ -83,14 +83,14 @@ def attend(
     """From queries, keys and values as transformers passes them, to z as (token, head, feature)."""
     names = ("attention_query", "attention_key", "attention_value")
     query, key, value = (
-        taps.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
+        handler.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
-    shows_pattern = scoring.eager or any(taps.wants(Site(name, layer)) for name in _PATTERNS)
+    shows_pattern = scoring.eager or any(handler.wants(Site(name, layer)) for name in _PATTERNS)
     bundles = None if shows_pattern or torch.is_grad_enabled() else lanes.bundled()
     layout = bundles or lanes
     key, value = (each.transpose(1, 2) for each in layout.keys_and_values(layer, key, value))
     query = layout.padded(query).transpose(1, 2)  # all three are now (sequence, head, token, feature)
-    probs, is_written = _pattern(layout, taps, layer, query, key, mask, scoring) if shows_pattern else (None, False)
+    probs, is_written = _pattern(layout, handler, layer, query, key, mask, scoring) if shows_pattern else (None, False)
     if probs is not None and (scoring.eager or is_written):
         mixed = (_by_key_head(probs.to(value.dtype), key) @ value).reshape(*query.shape[:3], -1)
     else:  # also where the pattern was only read, so that the read does not change how the run rounds
@@ -99,7 +99,7 @@ def attend(
     z = layout.flat(mixed.transpose(1, 2))
     if bundles is not None:
         bundles.sums.append(z.sum(dtype=torch.float32))
-    return taps.visit(Site("attention_z", layer), z)
+    return handler.visit(Site("attention_z", layer), z)
 
 
 def _by_key_head(tensor: Tensor, key: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scali
 
 
 def _pattern(
-    lanes: Layout, taps: Taps, layer: int, query: Tensor, key: Tensor, mask: Tensor | None, scoring: Scoring
+    lanes: Layout, handler: SiteHandler, layer: int, query: Tensor, key: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> tuple[Tensor, bool]:
     """The attention pattern, and whether the taps changed it or its scores."""
     visible, grouped = lanes.visible(layer, mask, query.device), _by_key_head(query, key)
@@ -128,15 +128,15 @@ def _pattern(
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     scores = scores.reshape(*query.shape[:3], -1).masked_fill(~visible[:, None], -math.inf)
-    new_scores = _visit_pattern(lanes, taps, Site("attention_scores", layer), scores, visible)
+    new_scores = _visit_pattern(lanes, handler, Site("attention_scores", layer), scores, visible)
     probs = new_scores.softmax(-1, dtype=torch.float32).to(query.dtype)
-    new_probs = _visit_pattern(lanes, taps, Site("attention_probs", layer), probs, visible)
+    new_probs = _visit_pattern(lanes, handler, Site("attention_probs", layer), probs, visible)
     return new_probs, new_scores is not scores or new_probs is not probs
 
 
-def _visit_pattern(lanes: Layout, taps: Taps, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:
-    if not taps.wants(site):
+def _visit_pattern(lanes: Layout, handler: SiteHandler, site: Site, pattern: Tensor, visible: Tensor) -> Tensor:
+    if not handler.wants(site):
         return pattern
     flat = lanes.flat(pattern.transpose(1, 2))
-    visited = taps.visit(site, flat, lanes.flat(visible))
+    visited = handler.visit(site, flat, lanes.flat(visible))
     return pattern if visited is flat else lanes.padded(visited).transpose(1, 2)

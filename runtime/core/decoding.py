@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tracelang.ir.program import Keep
+from tracelang.ir.program import CacheSpec
 from tracelang.ops.values import integers, uploaded
-from tracelang.runtime.core.activation_cache import Kept
+from tracelang.runtime.core.activation_cache import ActivationCache
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
 from tracelang.runtime.core.generation import settings_of
 from tracelang.runtime.core.schedule import Lane
@@ -15,15 +15,15 @@ from tracelang.runtime.core.schedule import Lane
 _KEYS_AT_ONCE = 256  # attention takes a multiple of this many, so that its shapes seldom change
 
 
-class Cache(Kept):
+class Cache(ActivationCache):
     """Our own store, filled after any writes: the model's cache would be updated before them.
 
     Every lane has a slot of the same capacity, so attention reads the store where it is.
     """
 
-    def __init__(self, lanes: Sequence[Lane], base: Kept | None, layers: int, device: torch.device):
+    def __init__(self, lanes: Sequence[Lane], base: ActivationCache | None, layers: int, device: torch.device):
         self.capacity, self.device = max(lane.stop + settings_of(lane).tokens - 1 for lane in lanes), device
-        self._assign(lanes, Keep((), tuple(range(layers))))
+        self._assign(lanes, CacheSpec((), tuple(range(layers))))
         if base is not None:  # the prompt's rectangle then overwrites its own part
             prompts = [lane._replace(start=0) for lane in lanes]
             ours, theirs = self.as_index(self.cells(prompts), device), base.as_index(base.cells(prompts), device)
@@ -31,8 +31,8 @@ class Cache(Kept):
                 if name[0] != "stream":
                     self.put(name, ours, base.take(name, theirs))
 
-    def _assign(self, lanes: Sequence[Lane], keep: Keep) -> None:
-        Kept.__init__(self, {(lane.forward.out, lane.row): self.capacity for lane in lanes}, keep)
+    def _assign(self, lanes: Sequence[Lane], keep: CacheSpec) -> None:
+        ActivationCache.__init__(self, {(lane.forward.out, lane.row): self.capacity for lane in lanes}, keep)
 
     def slots(self, lanes: Sequence[Lane]) -> list[int]:
         return [self.offsets[lane.forward.out, lane.row] // self.capacity for lane in lanes]

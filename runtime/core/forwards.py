@@ -14,9 +14,9 @@ from torch import Tensor
 from tracelang.ir.program import Forward, ModelSpec
 from tracelang.models.components import FROM_TOKENS, Site
 from tracelang.ops.engine import Engine
-from tracelang.ops.storage import InMemory, NewShelf
+from tracelang.ops.storage import InMemory, NewStorage
 from tracelang.ops.values import integers, uploaded
-from tracelang.runtime.core.activation_cache import Kept, ShelvedKept, Sink
+from tracelang.runtime.core.activation_cache import ActivationCache, Sink, StoredActivationCache
 from tracelang.runtime.core.decoding import Cache, Decoding
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended
@@ -24,7 +24,7 @@ from tracelang.runtime.core.halving import Halving
 from tracelang.runtime.core.lanes import PackedLanes
 from tracelang.runtime.core.regions import Buffers, Geometry
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
-from tracelang.runtime.core.site_handler import BatchTaps, fill_generated
+from tracelang.runtime.core.site_handler import BatchSiteHandler, fill_generated
 from tracelang.runtime.core.writes import This, Writer
 
 _MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps, on a CPU
@@ -32,10 +32,15 @@ _MOST_IN_MEMORY = 1 << 25  # numbers that one base run keeps, on a CPU
 
 class Forwards:
     def __init__(
-        self, engine: Engine, model: ModelSpec, budget: Budget, progress: Callable[[int], object], new_shelf: NewShelf
+        self,
+        engine: Engine,
+        model: ModelSpec,
+        budget: Budget,
+        progress: Callable[[int], object],
+        new_storage: NewStorage,
     ):
         self.engine, self.model, self.budget, self.progress = engine, model, budget, progress
-        self.new_shelf = new_shelf
+        self.new_storage = new_storage
         self.geometry, self.halving = Geometry(engine.device), Halving()
         self.work = {"model_calls": 0, "block_tokens": 0}
 
@@ -45,9 +50,9 @@ class Forwards:
             frame.values[forward.out] = self._kept(forward, frame)
             buffers.add(forward.captures, rows_of(forward, frame.rows))
 
-        def new_taps(lanes: list[Lane], careful: bool, this: This | None = None) -> BatchTaps:
+        def new_taps(lanes: list[Lane], careful: bool, this: This | None = None) -> BatchSiteHandler:
             writer = Writer(self.engine, self.geometry, frame, {} if this is None else this, self.budget, careful)
-            return BatchTaps(writer, lanes, buffers)
+            return BatchSiteHandler(writer, lanes, buffers)
 
         def run_batch(lanes: list[Lane]) -> None:
             if lanes[0].forward.generation:
@@ -70,33 +75,37 @@ class Forwards:
                 self.halving.run(lanes, run_carefully)
         frame.values.update(buffers.values())
 
-    def _kept(self, forward: Forward, frame: Frame) -> Kept | None:
-        if not forward.keep or not forward.rectangle:
+    def _kept(self, forward: Forward, frame: Frame) -> ActivationCache | None:
+        if not forward.keep or not forward.extent:
             return None
-        sizes = {row: forward.rectangle.stops[row] for row in rows_of(forward, frame.rows)}
+        sizes = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
         # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
         is_large = frame.rows is None and len(sizes) > 1 and forward.cells > self.budget.scale * _MOST_IN_MEMORY
-        if is_large and self.new_shelf is not InMemory:
-            return ShelvedKept(sizes, forward.keep, self.new_shelf)
-        return Kept(sizes, forward.keep)
+        if is_large and self.new_storage is not InMemory:
+            return StoredActivationCache(sizes, forward.keep, self.new_storage)
+        return ActivationCache(sizes, forward.keep)
 
     def _generate(
-        self, lanes: list[Lane], frame: Frame, buffers: Buffers, new_taps: Callable[[list[Lane], bool], BatchTaps]
+        self,
+        lanes: list[Lane],
+        frame: Frame,
+        buffers: Buffers,
+        new_taps: Callable[[list[Lane], bool], BatchSiteHandler],
     ) -> None:
         """With a cache, each step computes one token a row. Without, it runs the whole sequence again."""
         leader = lanes[0].forward
         base = None if leader.base is None else frame.get(leader.base)
-        cache = Cache(lanes, base, self.model.layers, self.engine.device) if leader.rectangle else None
+        cache = Cache(lanes, base, self.model.layers, self.engine.device) if leader.extent else None
         decoding: Decoding | None = None
         ended: list[Lane] = []
         while True:
-            taps = new_taps(lanes, False)
-            doubt = self._call(taps, cache, decoding)
+            handler = new_taps(lanes, False)
+            doubt = self._call(handler, cache, decoding)
             if doubt is not None and bool(doubt):
-                taps = new_taps(lanes, True)
-                self._call(taps, cache, decoding)
+                handler = new_taps(lanes, True)
+                self._call(handler, cache, decoding)
             self._count(lanes)
-            chosen, lanes = zip(lanes, choose(taps.next_logits(), lanes, self.budget.scale)), []
+            chosen, lanes = zip(lanes, choose(handler.next_logits(), lanes, self.budget.scale)), []
             for lane, token in chosen:
                 ids, start = (*lane.ids, token), lane.stop if cache else 0
                 if has_ended(lane, token):
@@ -110,16 +119,18 @@ class Forwards:
                     decoding = Decoding(cache, lanes, self.model.windows)
                 decoding.advance(lanes)
 
-    def _call(self, taps: BatchTaps, cache: Cache | None = None, decoding: Decoding | None = None) -> Tensor | None:
+    def _call(
+        self, handler: BatchSiteHandler, cache: Cache | None = None, decoding: Decoding | None = None
+    ) -> Tensor | None:
         """Gives a flag on the device that says whether the batch is in doubt, or None if it cannot be."""
-        lanes, device, doubts = taps.lanes, self.engine.device, taps.writer.doubts
-        if lanes[0].forward.rectangle is None:
-            self.engine.whole(integers([lane.ids for lane in lanes], device), taps)
+        lanes, device, doubts = handler.lanes, self.engine.device, handler.writer.doubts
+        if lanes[0].forward.extent is None:
+            self.engine.whole(integers([lane.ids for lane in lanes], device), handler)
         else:
-            self._rectangles(taps, cache, decoding)
-        taps.check_fired()
+            self._rectangles(handler, cache, decoding)
+        handler.check_fired()
         if lanes[0].forward.probes:
-            taps.writer.frame.probed.append(taps)
+            handler.writer.frame.probed.append(handler)
         return torch.stack([each.to(device) for each in doubts]).any() if doubts else None
 
     def _count(self, lanes: list[Lane]) -> None:
@@ -128,12 +139,14 @@ class Forwards:
         self.work["block_tokens"] += done
         self.progress(done)
 
-    def _rectangles(self, taps: BatchTaps, cache: Cache | None, decoding: Decoding | None) -> None:
+    def _rectangles(self, handler: BatchSiteHandler, cache: Cache | None, decoding: Decoding | None) -> None:
         """Each lane joins the batch at its own boundary. All leave at the same one."""
-        engine, lanes, frame, shared = self.engine, taps.lanes, taps.writer.frame, taps.shared
+        engine, lanes, frame, shared = self.engine, handler.lanes, handler.writer.frame, handler.shared
         leader, last, device = lanes[0].forward, lanes[0].last, engine.device
         base = None if leader.base is None else frame.get(leader.base)
-        keeping = [(frame.get(each.forward.out), each.lanes, each.first) for each in taps.pieces if each.forward.keep]
+        keeping = [
+            (frame.get(each.forward.out), each.lanes, each.first) for each in handler.segments if each.forward.keep
+        ]
         keeping += [(cache, lanes, 0)] if cache and not decoding else []
         sinks = [Sink(kept, own, first, shared, device) for kept, own, first in keeping]
         joining: dict[int, list[Lane]] = {}
@@ -143,7 +156,7 @@ class Forwards:
         positions = integers([token for lane in lanes for token in range(lane.start, lane.stop)])
         if shared is not None:
             ids, positions = ids[shared.tokens], positions[shared.tokens]
-        embedded, passed = engine.embed(uploaded(ids, device), uploaded(positions, device), taps)
+        embedded, passed = engine.embed(uploaded(ids, device), uploaded(positions, device), handler)
         joined = len(joining.get(FROM_TOKENS, []))
         stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in lanes[:joined])]
         # The base's cells for each flat token, of which only those of the lanes that resume are used.
@@ -158,19 +171,21 @@ class Forwards:
             for sink in sinks:
                 sink.offer("stream", boundary, stream)
             if boundary > 0:
-                stream = taps.visit(Site("block_output", boundary - 1), stream)
-            stream = taps.visit(Site("block_input", boundary), stream)
+                stream = handler.visit(Site("block_output", boundary - 1), stream)
+            stream = handler.visit(Site("block_input", boundary), stream)
             if boundary < last:
                 if layout is None:
                     entering = [lane for lane in lanes if lane.first < last]
                     layout = PackedLanes(entering, base, sinks, self.model.windows, device, shared)
-                    layout.may_bundle = not taps.writer.careful
+                    layout.may_bundle = not handler.writer.careful
                 if isinstance(layout, PackedLanes):
                     layout.admit(joined, len(stream))
                 at_end = boundary == last - 1 and not any(last in sink.kept.keep.boundaries for sink in sinks)
-                needed = taps.needed_after_mlp(boundary, len(stream)) if at_end and not decoding else None
-                stream = engine.block(boundary, stream, passed, layout, taps, needed)
+                needed = handler.needed_after_mlp(boundary, len(stream)) if at_end and not decoding else None
+                stream = engine.block(boundary, stream, passed, layout, handler, needed)
         if last == self.model.layers:
-            engine.finish(stream, taps)
+            engine.finish(stream, handler)
         if isinstance(layout, PackedLanes) and layout.bundles is not None:
-            taps.writer.doubts.append(~torch.stack([each.to(device) for each in layout.bundles.sums]).isfinite().all())
+            handler.writer.doubts.append(
+                ~torch.stack([each.to(device) for each in layout.bundles.sums]).isfinite().all()
+            )

@@ -7,7 +7,7 @@ import torch
 
 from tracelang.ir.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
 from tracelang.ops.engine import Engine
-from tracelang.ops.storage import InMemory, Joined, NewShelf, few_at_a_time
+from tracelang.ops.storage import InMemory, Joined, NewStorage, few_at_a_time
 from tracelang.ops.streaming import gatherer_for
 from tracelang.ops.values import (
     CPU,
@@ -57,12 +57,12 @@ class Outcome(NamedTuple):
 
 
 def execute(
-    program: Program, engine: Engine, budget: Budget, progress: Progress, new_shelf: NewShelf = InMemory
+    program: Program, engine: Engine, budget: Budget, progress: Progress, new_storage: NewStorage = InMemory
 ) -> Outcome:
     """The results' data go on shelves."""
     try:
         with torch.no_grad(), engine.faster_kernels() if program.fuse else nullcontext():
-            return _Interpreter(program, engine, budget, progress, new_shelf).run()
+            return _Interpreter(program, engine, budget, progress, new_storage).run()
     except Refused as refused:
         return Outcome([], [], {}, refused.args[0])
     except (MemoryError, RuntimeError) as error:
@@ -73,11 +73,11 @@ def execute(
 
 
 class _Interpreter:
-    def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress, new_shelf: NewShelf):
+    def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress, new_storage: NewStorage):
         self.program, self.engine, self.budget, self.progress = program, engine, budget, progress
-        self.forwards = Forwards(engine, program.model, budget, progress.update, new_shelf)
+        self.forwards = Forwards(engine, program.model, budget, progress.update, new_storage)
         self.schedules: dict[int, list[Step]] = {}
-        self.new_shelf, self.backward_halving = new_shelf, Halving()
+        self.new_storage, self.backward_halving = new_storage, Halving()
         self.wanted = {output.slot: output.dims for output in program.outputs}
         self.results: dict[int, Value] = {}
 
@@ -106,14 +106,14 @@ class _Interpreter:
 
     def _shelved(self, slot: int, value: Value | Deferred) -> Value:
         if isinstance(value, Deferred):
-            joined = Joined(value.rows, self.new_shelf)
+            joined = Joined(value.rows, self.new_storage)
             for rows in few_at_a_time(value.rows, value.take(integers([0])).data.numel()):
                 joined.add(self._as_result(slot, value.take(rows)), len(rows))
             return joined.shelved()
         value = self._as_result(slot, value)
-        shelf = self.new_shelf(tuple(value.data.shape), 0, "float32")
-        shelf.put(0, value.data)
-        return value._replace(data=shelf.whole())
+        storage = self.new_storage(tuple(value.data.shape), 0, "float32")
+        storage.put(0, value.data)
+        return value._replace(data=storage.whole())
 
     def _whole_stage(self, stage: Windows, outer: Frame) -> None:
         frame, saved = Frame(outer), set(stage.saved)
@@ -127,9 +127,9 @@ class _Interpreter:
         outer.values[stage.out] = None
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
-        gathered = {each.out: gatherer_for(each, stage.rows, self.new_shelf) for each in stage.pooled}
-        gathered |= {slot: Joined(stage.rows, self.new_shelf) for slot in stage.joined}
-        saved = {slot: Joined(stage.rows, self.new_shelf) for slot in stage.saved}
+        gathered = {each.out: gatherer_for(each, stage.rows, self.new_storage) for each in stage.pooled}
+        gathered |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined}
+        saved = {slot: Joined(stage.rows, self.new_storage) for slot in stage.saved}
         steps = schedule_stage(stage, self.budget)
         for rows in windows_of(stage, self.budget):
             frame = Frame(outer, rows)
@@ -183,15 +183,15 @@ class _Interpreter:
         buffers.add(forward.probes, rows_of(forward, outer.rows))
 
         def run_batch(lanes: list[Lane]) -> None:
-            frame = Frame(outer, [lane.place for lane in lanes])
+            frame = Frame(outer, [lane.frame_row for lane in lanes])
             try:
                 with torch.enable_grad():
                     metric = self._evaluate(backward.metric, frame)
                     total = torch.where(metric.state == ELIGIBLE, metric.data, 0.0).sum()
                     if total.requires_grad:
                         total.backward()
-                for taps in frame.probed:
-                    taps.collect_gradients(buffers)
+                for handler in frame.probed:
+                    handler.collect_gradients(buffers)
             finally:
                 frame.probed.clear()  # each holds the frame, and the cycle would keep the batch's tensors
 

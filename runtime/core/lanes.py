@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tracelang.ops.values import CPU, integers, ranges, uploaded
-from tracelang.runtime.core.activation_cache import Kept, Shared, Sink
+from tracelang.runtime.core.activation_cache import ActivationCache, Shared, Sink
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
 from tracelang.runtime.core.schedule import Lane
 
@@ -26,7 +26,7 @@ class PackedLanes:
     def __init__(
         self,
         lanes: Sequence[Lane],
-        base: Kept | None,
+        base: ActivationCache | None,
         sinks: list[Sink],
         windows: Sequence[int | None],
         device: torch.device,
@@ -49,7 +49,7 @@ class PackedLanes:
         self.reach = int((starts + lengths).max())
         self.prefix: tuple[Tensor, Tensor] | None = None
         self.masks: dict[tuple[int | None, torch.device, bool], Tensor] = {}
-        self.bundles: Bundles | None = None
+        self.bundles: SharedPrefixLanes | None = None
         self.may_bundle = True
 
     def admit(self, lanes: int, tokens: int) -> None:
@@ -57,14 +57,14 @@ class PackedLanes:
         self.shape, self.tokens = (lanes, self.width), tokens
         self.has_prefix = lanes > self.first_with_prefix
 
-    def bundled(self) -> "Bundles | None":
+    def bundled(self) -> "SharedPrefixLanes | None":
         """Made on first use, where that would at least halve the number of sequences."""
         if not self.has_prefix:
             return None
         if self.may_bundle:
             self.may_bundle, bundles = False, _bundles(self.lanes)
             if 2 * len(bundles) <= len(self.lanes):
-                self.bundles = Bundles(self, bundles)
+                self.bundles = SharedPrefixLanes(self, bundles)
         if self.bundles is not None:
             self.bundles.admit(self.bundles.count_by_lanes[self.shape[0]], self.tokens)
         return self.bundles
@@ -134,7 +134,7 @@ def _bundles(lanes: Sequence[Lane]) -> list[list[int]]:
     return bundles
 
 
-class Bundles(PackedLanes):
+class SharedPrefixLanes(PackedLanes):
     """The same lanes, with several of a row in one sequence, so that the row's prefix is copied once for them all.
 
     Only the mask keeps those lanes apart, and a NaN would cross it. So attention leaves the sum of each output in

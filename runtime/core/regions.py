@@ -20,30 +20,30 @@ _Made = TypeVar("_Made")
 _MOST_REMEMBERED = 1024
 
 
-class Piece:
+class Segment:
     """One forward's adjacent lanes in a batch, from the flat token `first`."""
 
     def __init__(self, lanes: Sequence[Lane], first: int):
         self.lanes, self.first = lanes, first
         self.forward: Forward = lanes[0].forward
-        self.key = tuple((lane.row, lane.place, lane.start, lane.stop) for lane in lanes)
+        self.key = tuple((lane.row, lane.frame_row, lane.start, lane.stop) for lane in lanes)
 
 
-def pieces_of(lanes: Sequence[Lane]) -> list[Piece]:
-    pieces, first = [], 0
+def pieces_of(lanes: Sequence[Lane]) -> list[Segment]:
+    segments, first = [], 0
     for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
-        pieces.append(Piece(list(group), first))
-        first += sum(stop - start for _, _, start, stop in pieces[-1].key)
-    return pieces
+        segments.append(Segment(list(group), first))
+        first += sum(stop - start for _, _, start, stop in segments[-1].key)
+    return segments
 
 
 class Target(NamedTuple):
     """A region, in the lanes of one piece."""
 
     region: Region
-    piece: Piece
+    segment: Segment
     point: int = 0  # its place in the stack of values that the cells come from or go to
-    floor: tuple[int, ...] | None = None  # per row, the tokens below this are left out
+    first_token: tuple[int, ...] | None = None  # per row, the tokens below this are left out
 
 
 class Hits(NamedTuple):
@@ -119,13 +119,13 @@ class Geometry:
         return self.remembered(("state", id(state), *rows), lambda: state[integers(rows, self.device)])
 
     def hits(self, target: Target) -> Hits:
-        region, lanes = target.region, target.piece.key
-        floor = target.floor and tuple(target.floor[lane[0]] for lane in lanes)
+        region, lanes = target.region, target.segment.key
+        first_token = target.first_token and tuple(target.first_token[lane[0]] for lane in lanes)
 
         def find() -> Hits:
             table, keys, _ = self._table(region)
             rows, places, starts, stops = integers(lanes).T
-            lows = starts if floor is None else torch.maximum(starts, integers(floor))
+            lows = starts if first_token is None else torch.maximum(starts, integers(first_token))
             positions = table[rows]
             lane, nth = ((positions >= lows[:, None]) & (positions < stops[:, None])).nonzero().T
             flat = ((stops - starts).cumsum(0) - stops)[lane] + positions[lane, nth]
@@ -133,7 +133,7 @@ class Geometry:
                 torch.stack([lane, places[lane], nth, flat], 1), None if keys is None else keys[rows[lane], nth]
             )
 
-        return self.remembered((id(region.tokens), id(region.keys), lanes, floor), find)
+        return self.remembered((id(region.tokens), id(region.keys), lanes, first_token), find)
 
     def flat_tokens(self, targets: Sequence[Target]) -> Tensor:
         """Of all the targets' hits, on the CPU."""
@@ -142,7 +142,7 @@ class Geometry:
     def _joined(self, targets: Sequence[Target], hits: Sequence[Hits]) -> Tensor:
         """By (column, hit): the first five fields of `Located`, then the place of the hit's target among these."""
         table = torch.nn.functional.pad(torch.cat([each.table for each in hits]), (0, 2))
-        added = integers([(0, 0, 0, each.piece.first, each.point, at) for at, each in enumerate(targets)])
+        added = integers([(0, 0, 0, each.segment.first, each.point, at) for at, each in enumerate(targets)])
         if len(targets) > 1:
             added = added.repeat_interleave(integers([each.table.shape[0] for each in hits]), 0)
         return (table + added).T
@@ -181,10 +181,10 @@ class Geometry:
         index = tuple(each.to(cells.device) for each in index)
         return Located(lane, place, nth, flat, point, index, int(table[2].max()) + 1)
 
-    def past_the_end(self, region: Region, piece: Piece) -> Tensor:
+    def past_the_end(self, region: Region, segment: Segment) -> Tensor:
         """By (lane, token, 1, key): the cells that would have come after the lane's last token."""
         positions, keys, _ = self._table(region)
-        rows, _, _, stops = integers(piece.key).T
+        rows, _, _, stops = integers(segment.key).T
         past = positions[rows][:, :, None] >= stops[:, None, None]
         if keys is not None and "key" in region.dims:
             past = past | (keys[rows] >= stops[:, None, None])
@@ -283,12 +283,12 @@ class Buffers:
             self.places[slot] = (self.alike[key], len(self.alike[key].states))
             self.alike[key].states.append(state)
 
-    def fill(self, reads: Sequence[tuple[Piece, Capture]], shown: Shown, rows: Tensor | None = None) -> None:
+    def fill(self, reads: Sequence[tuple[Segment, Capture]], shown: Shown, rows: Tensor | None = None) -> None:
         """`rows` maps the rows of the batch's frame to those of the buffers, if they differ."""
         targets: dict[Buffer, list[Target]] = {}
-        for piece, (slot, region) in reads:
+        for segment, (slot, region) in reads:
             buffer, point = self.places[slot]
-            targets.setdefault(buffer, []).append(Target(region, piece, point))
+            targets.setdefault(buffer, []).append(Target(region, segment, point))
         for buffer, own in targets.items():
             if at := self.geometry.locate(own, shown):
                 buffer.fill(at, at.place if rows is None else rows[at.place], at.nth, shown)

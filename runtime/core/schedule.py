@@ -50,11 +50,11 @@ class Step(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """One row of one forward. `place` is that row in the current frame."""
+    """One row of one forward. `frame_row` is that row in the current frame."""
 
     forward: Forward
     row: int
-    place: int
+    frame_row: int
     ids: tuple[int, ...]
     start: int
     stop: int
@@ -155,13 +155,13 @@ def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, la
     """Batches. Within one, a forward's lanes are adjacent, and those that start at an earlier layer come first."""
     groups: dict[tuple[object, ...], list[Lane]] = {}
     outlines: dict[tuple[int, int], list[tuple[Any, ...]]] = {}  # the points of a sweep have only a few
-    for forward in sorted(forwards, key=lambda each: each.rectangle.first if each.rectangle else 0):
-        rectangle, outline = forward.rectangle, (id(forward.ids), id(forward.rectangle))
+    for forward in sorted(forwards, key=lambda each: each.extent.first if each.extent else 0):
+        extent, outline = forward.extent, (id(forward.ids), id(forward.extent))
         if outline not in outlines:
             outlines[outline] = _outline(forward, rows, layers)
         lanes = [Lane(forward, *each) for each in outlines[outline]]
-        if rectangle and lanes:
-            key = (forward.base, rectangle.last, forward.generation is None, _is_plain(forward))
+        if extent and lanes:
+            key = (forward.base, extent.last, forward.generation is None, _is_plain(forward))
             groups.setdefault(key, []).extend(lanes)
         else:  # a whole forward takes rows of one length, so it needs no padding, and no mask of ours
             for lane in lanes:
@@ -173,10 +173,10 @@ def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, la
 def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[tuple[Any, ...]]:
     """The fields of a forward's lanes after the first, shortest lane first."""
     ids = forward.ids
-    first, last, starts, stops = forward.rectangle or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
+    first, last, starts, stops = forward.extent or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
     lanes = [
-        Lane(forward, row, place, ids[row], starts[row], stops[row], first, last)
-        for place, row in enumerate(rows_of(forward, rows))
+        Lane(forward, row, frame_row, ids[row], starts[row], stops[row], first, last)
+        for frame_row, row in enumerate(rows_of(forward, rows))
         if stops[row] > starts[row]
     ]
     return [lane[1:] for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop))]
@@ -207,7 +207,7 @@ def _most_lanes(queries: int, keys: int, generating: bool, budget: Budget) -> fl
 
 
 def _is_plain(forward: Forward) -> bool:
-    return forward.rectangle is not None and forward.base is None and not forward.patches and not forward.probes
+    return forward.extent is not None and forward.base is None and not forward.patches and not forward.probes
 
 
 def shared_cells(batch: Sequence[Lane]) -> list[int] | None:
@@ -246,7 +246,7 @@ def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget
     for step in steps:
         for batch in pack(step.forwards, rows, budget, layers):
             more = [later_steps(lane.forward.generation) for lane in batch] if batch[0].forward.generation else [0]
-            later = [n if lane.forward.rectangle else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, more)]
+            later = [n if lane.forward.extent else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, more)]
             parts.append((1 + max(more), block_tokens(batch) + layers * sum(later)))
         for each in step.nested:
             if isinstance(each, Windows):

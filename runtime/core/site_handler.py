@@ -9,7 +9,7 @@ from tracelang.ir.program import Capture
 from tracelang.models.components import NO_LAYER, Site
 from tracelang.ops.values import CPU, integers, refuse, uploaded
 from tracelang.runtime.core.activation_cache import sharing
-from tracelang.runtime.core.regions import Buffers, Geometry, Piece, Shown, Target, masked_fill_of, pieces_of
+from tracelang.runtime.core.regions import Buffers, Geometry, Segment, Shown, Target, masked_fill_of, pieces_of
 from tracelang.runtime.core.schedule import Lane
 from tracelang.runtime.core.writes import Write, Writer
 
@@ -23,9 +23,9 @@ class _Visit:
     def __init__(self, tokens: Tensor | None) -> None:
         self.before: list[tuple[Write, Capture]] = []  # `this`, for a write at this very site
         self.writes: list[Write] = []
-        self.probes: list[tuple[Piece, Capture]] = []
+        self.probes: list[tuple[Segment, Capture]] = []
         self.after: list[tuple[Write, Capture]] = []  # `this`, for a write at a later site
-        self.reads: list[tuple[Piece, Capture]] = []
+        self.reads: list[tuple[Segment, Capture]] = []
         self.fired = 0
         self.tokens = tokens  # this and `heads` are as in `Shown`
         self.heads: tuple[int, ...] | None = None
@@ -33,41 +33,41 @@ class _Visit:
 
     def looked_at(self) -> list[Target]:
         """The cells whose values, as the model made them, can matter."""
-        found = [*self.reads, *self.probes, *((write.piece, each) for write, each in (*self.before, *self.after))]
-        found += [(write.piece, each) for write in self.writes for each in write.patch.it]
-        return [Target(capture.region, piece) for piece, capture in found]
+        found = [*self.reads, *self.probes, *((write.segment, each) for write, each in (*self.before, *self.after))]
+        found += [(write.segment, each) for write in self.writes for each in write.patch.it]
+        return [Target(capture.region, segment) for segment, capture in found]
 
 
-class BatchTaps:
+class BatchSiteHandler:
     def __init__(self, writer: Writer, lanes: list[Lane], buffers: Buffers):
         self.writer, self.lanes, self.buffers = writer, lanes, buffers
         self.engine, self.geometry = writer.engine, writer.geometry
         self.visits: dict[Site, _Visit] = {}
         self.shared = sharing(lanes)
-        self.pieces = pieces_of(lanes)
-        for piece in self.pieces:
-            self._plan(piece)
+        self.segments = pieces_of(lanes)
+        for segment in self.segments:
+            self._plan(segment)
         self.choosing: Site | None = None
         self.last_tokens: Tensor | None = None
         if lanes[0].forward.generation:
-            needs_head = lanes[0].forward.rectangle is None or any(
+            needs_head = lanes[0].forward.extent is None or any(
                 site.component in ("lm_head", "logits") for site in self.visits
             )
             self.choosing = Site("logits" if needs_head else "ln_final", NO_LAYER)
             self._at(self.choosing)
 
-    def _plan(self, piece: Piece) -> None:
-        for number, patch in enumerate(piece.forward.patches):
-            write = Write(piece, number, patch)
+    def _plan(self, segment: Segment) -> None:
+        for number, patch in enumerate(segment.forward.patches):
+            write = Write(segment, number, patch)
             self._at(patch.region.site).writes.append(write)
             for capture in patch.this:
                 visit = self._at(capture.region.site)
                 (visit.before if capture.region.site == patch.region.site else visit.after).append((write, capture))
-        for capture in piece.forward.probes:
-            self._at(capture.region.site).probes.append((piece, capture))
-        for capture in piece.forward.captures:
+        for capture in segment.forward.probes:
+            self._at(capture.region.site).probes.append((segment, capture))
+        for capture in segment.forward.captures:
             if capture.region.site.component not in _TOKEN_IDS:
-                self._at(capture.region.site).reads.append((piece, capture))
+                self._at(capture.region.site).reads.append((segment, capture))
 
     def _at(self, site: Site) -> _Visit:
         if site not in self.visits:
@@ -82,7 +82,7 @@ class BatchTaps:
 
     def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
         visit = self.visits[site]
-        targets = [*visit.looked_at(), *(Target(write.patch.region, write.piece) for write in visit.writes)]
+        targets = [*visit.looked_at(), *(Target(write.patch.region, write.segment) for write in visit.writes)]
         flat = self.geometry.flat_tokens(targets)
         tokens, places = self._computed(flat).unique(return_inverse=True)
         count = sum(lane.stop - lane.start for lane in self.lanes)
@@ -168,11 +168,11 @@ class BatchTaps:
 def fill_generated(geometry: Geometry, ended: Sequence[Lane], buffers: Buffers) -> None:
     """Gives the reads of token ids their values, and ends every read where its row did."""
     lanes = [lane._replace(start=0) for lane in sorted(ended, key=lambda lane: lane.forward.out)]
-    reads = [(piece, capture) for piece in pieces_of(lanes) for capture in piece.forward.captures]
+    reads = [(segment, capture) for segment in pieces_of(lanes) for capture in segment.forward.captures]
     for component, ahead in _TOKEN_IDS.items():
-        if own := [(piece, capture) for piece, capture in reads if capture.region.site.component == component]:
+        if own := [(segment, capture) for segment, capture in reads if capture.region.site.component == component]:
             ids = integers([token for lane in lanes for token in lane.ids[ahead : lane.stop + ahead]], geometry.device)
             buffers.fill(own, Shown(ids[:, None, None]))
-    for piece, (slot, region) in reads:
+    for segment, (slot, region) in reads:
         buffer, point = buffers.places[slot]
-        buffer.end_rows(point, [lane.place for lane in piece.lanes], geometry.past_the_end(region, piece))
+        buffer.end_rows(point, [lane.frame_row for lane in segment.lanes], geometry.past_the_end(region, segment))

@@ -15,7 +15,7 @@ from tracelang.runtime.core.regions import (
     Buffer,
     Geometry,
     Located,
-    Piece,
+    Segment,
     Shown,
     Target,
     has_own_states,
@@ -28,7 +28,7 @@ This = dict[tuple[int, int, int], Buffer]  # what writes read of their own run, 
 
 
 class Write(NamedTuple):
-    piece: Piece
+    segment: Segment
     number: int  # its place among the forward's patches
     patch: Patch
 
@@ -63,20 +63,20 @@ class Writer:
 
     def note_this(self, write: Write, capture: Capture, shown: Shown) -> None:
         """Under generation a later step may need it, so it is then held for all of the frame's rows."""
-        piece, region, generating = write.piece, capture.region, write.piece.forward.generation
-        key = (piece.forward.out, write.number, capture.out)
+        segment, region, generating = write.segment, capture.region, write.segment.forward.generation
+        key = (segment.forward.out, write.number, capture.out)
         if key not in self.this:
-            rows = rows_of(piece.forward, self.frame.rows) if generating else [lane.row for lane in piece.lanes]
+            rows = rows_of(segment.forward, self.frame.rows) if generating else [lane.row for lane in segment.lanes]
             self.this[key] = Buffer(region, [self.geometry.state(region, rows)])
-        if at := self.geometry.locate([Target(region, piece)], shown):
+        if at := self.geometry.locate([Target(region, segment)], shown):
             self.this[key].fill(at, at.place if generating else at.lane, at.nth, shown)
 
     def write(self, writes: Sequence[Write], shown: Shown) -> None:
         """Changes the shown cells in place. Pieces share no token, so only the order within a piece matters."""
         turns: dict[int, dict[Hashable, list[Write]]] = {}  # the first write of each piece, then the second, and so on
-        made: dict[Piece, int] = {}
+        made: dict[Segment, int] = {}
         for write in writes:
-            turn = made[write.piece] = made.get(write.piece, -1) + 1
+            turn = made[write.segment] = made.get(write.segment, -1) + 1
             likeness = self._likeness(write) if len(writes) > 1 else None
             turns.setdefault(turn, {}).setdefault(likeness, []).append(write)
         for groups in turns.values():
@@ -90,15 +90,15 @@ class Writer:
         """Writes for which this is equal can be made together."""
         steps, inputs = self._recipe(write)
         if steps is None or self.careful:
-            return write.piece
+            return write.segment
         operands = [
             (value.dims, value.data.shape)
             if isinstance(value, Value) and value.data.numel() <= self.most_copied
             else slot
             for slot, value in zip(inputs, map(self.frame.find, inputs))
         ]
-        lanes = write.piece.key if write.patch.it else None
-        return kind_of(write.patch.region), write.piece.forward.included, steps, lanes, *operands
+        lanes = write.segment.key if write.patch.it else None
+        return kind_of(write.patch.region), write.segment.forward.included, steps, lanes, *operands
 
     def _inputs(self, writes: list[Write]) -> Frame:
         """A frame in which each input of the first write holds those of all the writes."""
@@ -109,8 +109,10 @@ class Writer:
         return frame
 
     def _write_together(self, writes: list[Write], shown: Shown) -> None:
-        targets = [Target(patch.region, piece, point, patch.floor) for point, (piece, _, patch) in enumerate(writes)]
-        at, (piece, _, patch), cells = self.geometry.locate(targets, shown), writes[0], shown.cells
+        targets = [
+            Target(patch.region, segment, point, patch.first_token) for point, (segment, _, patch) in enumerate(writes)
+        ]
+        at, (segment, _, patch), cells = self.geometry.locate(targets, shown), writes[0], shown.cells
         if at is None:
             return
         if patch.it or patch.this:
@@ -119,13 +121,13 @@ class Writer:
             found = operand_cells(patch.region, self._inputs(writes).get(patch.value), at, at.place, at.nth)
         data, state = found[0].to(cells.device, cells.dtype), found[1].to(cells.device)
         # An ineligible value is no fault at a key that is masked, or on a row that a `where` left out.
-        if shown.seen is not None or piece.forward.included is not None:
+        if shown.seen is not None or segment.forward.included is not None:
             writable = state == ELIGIBLE
             if shown.seen is not None:
                 seen = shown.seen[at.cells]
                 writable, state = writable & seen, torch.where(seen, state, ELIGIBLE)
-            if piece.forward.included is not None:
-                included = self.frame.get(piece.forward.included).state
+            if segment.forward.included is not None:
+                included = self.frame.get(segment.forward.included).state
                 included = included[at.place] if len(included) > 1 else included
                 state = torch.where(included.to(cells.device)[:, None, None] == ELIGIBLE, state, ELIGIBLE)
             data = torch.where(writable, data, cells[at.cells])
@@ -137,22 +139,22 @@ class Writer:
 
     def _computed(self, writes: list[Write], targets: list[Target], at: Located, shown: Shown) -> tuple[Tensor, Tensor]:
         """Runs the first write's steps on the `it` of all the writes, and gives the result at their hits."""
-        piece, number, patch = writes[0]
-        forward, outer = piece.forward, self._inputs(writes)
-        state, one_token = self.geometry.state(patch.region, [lane.row for lane in piece.lanes]), None
-        if forward.generation and all(stop == start + 1 for _, _, start, stop in piece.key):
+        segment, number, patch = writes[0]
+        forward, outer = segment.forward, self._inputs(writes)
+        state, one_token = self.geometry.state(patch.region, [lane.row for lane in segment.lanes]), None
+        if forward.generation and all(stop == start + 1 for _, _, start, stop in segment.key):
             # A step of generation computes its own token, not the whole row again.
-            lane, _, nth, _ = self.geometry.hits(Target(patch.region, piece)).table.T
+            lane, _, nth, _ = self.geometry.hits(Target(patch.region, segment)).table.T
             one_token = torch.zeros(len(state), dtype=torch.long, device=CPU).index_copy(0, lane, nth)
             state = state.take_along_dim(uploaded(one_token, state.device)[:, None, None, None], 1)
             at = at._replace(nth=torch.zeros_like(at.nth), length=1)
-        inner = Frame(outer, [lane.place for lane in piece.lanes], one_token)
+        inner = Frame(outer, [lane.frame_row for lane in segment.lanes], one_token)
         this = {each.out: self.this[forward.out, number, each.out].values()[0] for each in patch.this}
         (outer if forward.generation else inner).values.update(this)
         if patch.it:
             buffer, whole = Buffer(patch.region, [state] * len(writes)), at
-            if any(each.floor for each in targets):  # `it` also has the tokens that the write leaves alone
-                whole = self.geometry.locate([each._replace(floor=None) for each in targets], shown) or at
+            if any(each.first_token for each in targets):  # `it` also has the tokens that the write leaves alone
+                whole = self.geometry.locate([each._replace(first_token=None) for each in targets], shown) or at
             buffer.fill(whole, whole.lane, whole.nth if one_token is None else torch.zeros_like(whole.nth), shown)
             it = buffer.stacked() if len(writes) > 1 else buffer.values()[0]
             inner.values.update({capture.out: it for capture in patch.it})
@@ -167,7 +169,7 @@ class Writer:
 
 def _unresolved(write: Write, at: Located, state: Tensor) -> Exception:
     worst = stretched(state.flatten(1).amax(1), 0, len(at.lane)).tolist()
-    rows = sorted({write.piece.lanes[lane].row for lane, own in zip(at.lane.tolist(), worst) if own != ELIGIBLE})
+    rows = sorted({write.segment.lanes[lane].row for lane, own in zip(at.lane.tolist(), worst) if own != ELIGIBLE})
     reasons = {REASONS[each] if each < len(REASONS) else "out_of_range" for each in worst} - {""}
     message = f"This write's value is ineligible ({', '.join(sorted(reasons))}) on rows {rows}, and perhaps others."
     remedy = "Run on `where(rows, …)` with the same condition, or weight by the condition instead of filtering."

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from tracelang.ir.program import ModelSpec
 from tracelang.models.families import FAMILIES
-from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.engine import Layout, SiteHandler
 from tracelang.runtime.core.decoding import Decoding
 from tracelang.runtime.engines.kernels import faster_kernels
 from tracelang.runtime.engines.replay import Arguments, Replay, can_replay
-from tracelang.runtime.engines.sites import Decode, SiteEngine, Stop, borrowed, edited_output
+from tracelang.runtime.engines.sites import Decode, Hook, SiteEngine, borrowed, edited_output
 
 _IMPLEMENTATION = "tracelang"
 
@@ -62,18 +62,20 @@ class HooksEngine(SiteEngine):
         return can_replay(self.model)
 
     def block(
-        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
     ) -> Tensor:
         def run(stream: Tensor, arguments: Arguments) -> Tensor:
-            return SiteEngine.block(self, layer, stream, arguments, lanes, taps, needed)
+            return SiteEngine.block(self, layer, stream, arguments, lanes, handler, needed)
 
         if not isinstance(lanes, Decoding) or not self.replays:
             return run(stream, embedded)
         if not isinstance(lanes.recording, Replay):
             lanes.recording = Replay(stream, embedded)
-        return run(stream, embedded) if taps.wants_inside(layer) else lanes.recording.run(layer, stream, embedded, run)
+        return (
+            run(stream, embedded) if handler.wants_inside(layer) else lanes.recording.run(layer, stream, embedded, run)
+        )
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
+    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
         """Hooks on one module fire in the order that they are added."""
         attentions = {stop.module: stop.edit for stop in stops if stop.side == "attention"}
         with ExitStack() as hooks:
@@ -82,7 +84,7 @@ class HooksEngine(SiteEngine):
                     hooks.enter_context(self._hook(stop))
             return module(*args, **options, **({"tracelang": attentions} if attentions else {}))
 
-    def _hook(self, stop: Stop) -> Any:
+    def _hook(self, stop: Hook) -> Any:
         def before(_: Any, args: tuple[Any, ...]) -> Any:
             return (stop.edit(args[0]), *args[1:])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracelang.models.components import NO_LAYER, Site
 from tracelang.models.families import Family
-from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.engine import Layout, SiteHandler
 from tracelang.ops.values import integers, refuse
 from tracelang.runtime.core.attention import EqualRows, Scoring, attend
 from tracelang.runtime.engines.modules import Modules
@@ -17,7 +17,7 @@ from tracelang.runtime.engines.modules import Modules
 Decode = Callable[[Sequence[int]], str]
 
 
-class Stop(NamedTuple):
+class Hook(NamedTuple):
     """At a module's "input" or "output", `edit` maps that tensor to the one to go on with.
 
     At "attention", it is called in place of the module's attention function.
@@ -60,27 +60,27 @@ class SiteEngine(Modules):
         self.heads: int = model.config.get_text_config().num_attention_heads
         self.attended = 0
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
+    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
         """The module's output. The stops are in forward order."""
         raise NotImplementedError
 
     def faster_kernels(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def whole(self, ids: Tensor, taps: Taps) -> None:
+    def whole(self, ids: Tensor, handler: SiteHandler) -> None:
         self.reset_rotary()
         rows = EqualRows(*ids.shape)
-        stops = visiting(self.embedding, "output", taps, Site("embeddings", NO_LAYER))
+        stops = visiting(self.embedding, "output", handler, Site("embeddings", NO_LAYER))
         for layer, block in enumerate(self.blocks):
-            stops += visiting(block, "input", taps, Site("block_input", layer))
-            stops += self.block_stops(layer, rows, taps, None, 0)
-            stops += visiting(block, "output", taps, Site("block_output", layer))
-        stops += visiting(self.norm, "output", taps, Site("ln_final", NO_LAYER))
-        stops += visiting(self.lm_head, "output", taps, Site("lm_head", NO_LAYER))
+            stops += visiting(block, "input", handler, Site("block_input", layer))
+            stops += self.block_stops(layer, rows, handler, None, 0)
+            stops += visiting(block, "output", handler, Site("block_output", layer))
+        stops += visiting(self.norm, "output", handler, Site("ln_final", NO_LAYER))
+        stops += visiting(self.lm_head, "output", handler, Site("lm_head", NO_LAYER))
         output = self.attending(self.model, (), {"input_ids": ids, "use_cache": False}, stops)
-        taps.visit(Site("logits", NO_LAYER), output.logits.flatten(0, 1))
+        handler.visit(Site("logits", NO_LAYER), output.logits.flatten(0, 1))
 
-    def attending(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
+    def attending(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
         """Attention that went its own way would mix the rows of a batch, and say nothing."""
         self.attended = 0
         output = self.call(module, args, options, stops)
@@ -95,12 +95,12 @@ class SiteEngine(Modules):
             start = torch.zeros(1, dtype=torch.long, device=self.device)
             self.shown_to_blocks(start, start, [])
 
-    def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
-        stops = visiting(self.embedding, "output", taps, Site("embeddings", NO_LAYER))
+    def embed(self, ids: Tensor, positions: Tensor, handler: SiteHandler) -> tuple[Tensor, Any]:
+        stops = visiting(self.embedding, "output", handler, Site("embeddings", NO_LAYER))
         shown = self.shown_to_blocks(ids, positions, stops)
         return shown[0][0][0][0], shown
 
-    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Stop]) -> list[Any]:
+    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Hook]) -> list[Any]:
         """The trunk's own code embeds the tokens, and works out what each block needs to know of their positions."""
         # A 4-D mask is passed through as it is, which spares building one. Our attention has its own.
         unused_mask = torch.zeros(1, 1, 1, 1, dtype=self.dtype, device=self.device)
@@ -130,36 +130,38 @@ class SiteEngine(Modules):
         return found
 
     def block(
-        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
     ) -> Tensor:
         args, options = embedded[layer]
-        stops = self.block_stops(layer, lanes, taps, needed, len(stream))
+        stops = self.block_stops(layer, lanes, handler, needed, len(stream))
         options = {name: _first_tokens(each, len(stream)) for name, each in options.items()}
         args = (stream[None], *_first_tokens(args[1:], len(stream)))
         return first(self.attending(self.blocks[layer], args, options, stops))[0]
 
-    def finish(self, stream: Tensor, taps: Taps) -> None:
+    def finish(self, stream: Tensor, handler: SiteHandler) -> None:
         sites = [Site(name, NO_LAYER) for name in ("ln_final", "lm_head", "logits")]
-        if any(map(taps.wants, sites)):
-            normed = taps.visit(sites[0], self._through(self.norm, stream))
-            if any(map(taps.wants, sites[1:])):
-                taps.visit(sites[2], self.capped(taps.visit(sites[1], self.uncapped_logits(normed))))
+        if any(map(handler.wants, sites)):
+            normed = handler.visit(sites[0], self._through(self.norm, stream))
+            if any(map(handler.wants, sites[1:])):
+                handler.visit(sites[2], self.capped(handler.visit(sites[1], self.uncapped_logits(normed))))
 
-    def block_stops(self, layer: int, lanes: Layout, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
+    def block_stops(
+        self, layer: int, lanes: Layout, handler: SiteHandler, needed: Tensor | None, count: int
+    ) -> list[Hook]:
         family = self.family
 
-        def at(path: str | None, side: str, component: str, heads: int | None = None) -> list[Stop]:
-            if path is None or not taps.wants(Site(component, layer)):
+        def at(path: str | None, side: str, component: str, heads: int | None = None) -> list[Hook]:
+            if path is None or not handler.wants(Site(component, layer)):
                 return []
-            return visiting(self.in_block(layer, path), side, taps, Site(component, layer), heads)
+            return visiting(self.in_block(layer, path), side, handler, Site(component, layer), heads)
 
-        before_mlp, after_mlp = self.stream_stops(layer, taps)
+        before_mlp, after_mlp = self.stream_stops(layer, handler)
         narrowing = [] if needed is None else self._narrowing(layer, needed, count)
         return [
             *at(family.attention_norm, "output", "attention_input_norm"),
-            self._attention(layer, lanes, taps),
+            self._attention(layer, lanes, handler),
             *at(family.attention_projection, "input", "attention_premix", self.heads),
-            *(self._results(layer, taps) if taps.wants(Site("attention_result", layer)) else []),
+            *(self._results(layer, handler) if handler.wants(Site("attention_result", layer)) else []),
             *at(family.attention_post_norm or family.attention_projection, "output", "attention_output"),
             *before_mlp,
             *at(family.mlp_norm, "output", "mlp_input_norm"),
@@ -172,21 +174,21 @@ class SiteEngine(Modules):
             *after_mlp,
         ]
 
-    def stream_stops(self, layer: int, taps: Taps) -> tuple[list[Stop], list[Stop]]:
+    def stream_stops(self, layer: int, handler: SiteHandler) -> tuple[list[Hook], list[Hook]]:
         """What `block_mid` needs before the MLP, and after it."""
         module = self.in_block(layer, self.family.mlp_norm or self.family.mlp)
-        return [_in_place(stop) for stop in visiting(module, "input", taps, Site("block_mid", layer))], []
+        return [_in_place(stop) for stop in visiting(module, "input", handler, Site("block_mid", layer))], []
 
-    def _attention(self, layer: int, lanes: Layout, taps: Taps) -> Stop:
+    def _attention(self, layer: int, lanes: Layout, handler: SiteHandler) -> Hook:
         def edit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> tuple[Tensor, None]:
             self.attended += 1
             scoring = Scoring(options["scaling"], options.get("softcap"), self.eager, self.family.fp32_scores)
-            z = attend(lanes, taps, layer, (query, key, value), mask, scoring)
+            z = attend(lanes, handler, layer, (query, key, value), mask, scoring)
             return z.reshape(query.shape[0], query.shape[2], *z.shape[1:]), None
 
-        return Stop(self.in_block(layer, self.family.attention_projection.partition(".")[0]), "attention", edit)
+        return Hook(self.in_block(layer, self.family.attention_projection.partition(".")[0]), "attention", edit)
 
-    def _narrowing(self, layer: int, needed: Tensor, count: int) -> list[Stop]:
+    def _narrowing(self, layer: int, needed: Tensor, count: int) -> list[Hook]:
         """The MLP treats each token alone. It sees just these, and adds nothing to the others."""
 
         def narrow(given: Tensor) -> Tensor:
@@ -197,11 +199,11 @@ class SiteEngine(Modules):
             return zeros.index_copy(-2, needed.to(output.device), output)
 
         return [
-            Stop(self.in_block(layer, self.family.mlp), "input", narrow),
-            Stop(self.in_block(layer, self.family.down_projection), "output", widen),
+            Hook(self.in_block(layer, self.family.mlp), "input", narrow),
+            Hook(self.in_block(layer, self.family.down_projection), "output", widen),
         ]
 
-    def _results(self, layer: int, taps: Taps) -> list[Stop]:
+    def _results(self, layer: int, handler: SiteHandler) -> list[Hook]:
         """The model never forms each head's result, so we form those that are wanted.
 
         A write adds its difference to the sum of the heads.
@@ -213,10 +215,10 @@ class SiteEngine(Modules):
             return tensor
 
         def visit(output: Tensor) -> Tensor:
-            tokens, heads = taps.narrow(site)
+            tokens, heads = handler.narrow(site)
             tokens, chosen = tokens.to(output.device), slice(None) if heads is None else integers(heads, output.device)
             results = self.head_results(layer, _flat(seen[0], self.heads)[tokens], _flat(seen[1])[tokens], chosen)
-            written = taps.visit(site, results)
+            written = handler.visit(site, results)
             if written is results:
                 return output
             changed = (_flat(output)[tokens] + (written - results).sum(1)).to(output.dtype)
@@ -224,7 +226,7 @@ class SiteEngine(Modules):
 
         projection = self.in_block(layer, self.family.attention_projection)
         last = self.in_block(layer, self.family.attention_post_norm or self.family.attention_projection)
-        return [Stop(projection, "input", note), Stop(projection, "output", note), Stop(last, "output", visit)]
+        return [Hook(projection, "input", note), Hook(projection, "output", note), Hook(last, "output", visit)]
 
 
 def first(output: Any) -> Tensor:
@@ -232,20 +234,20 @@ def first(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output  # type: ignore[no-any-return]
 
 
-def edited_output(stop: Stop, output: Any) -> Any:
+def edited_output(stop: Hook, output: Any) -> Any:
     edited = stop.edit(first(output))
     return (edited, *output[1:]) if isinstance(output, tuple) else edited
 
 
-def visiting(module: Any, side: str, taps: Taps, site: Site, heads: int | None = None) -> list[Stop]:
+def visiting(module: Any, side: str, handler: SiteHandler, site: Site, heads: int | None = None) -> list[Hook]:
     """The stop that shows a site to the taps, if they want it."""
 
     def visit(tensor: Tensor) -> Tensor:
         flat = _flat(tensor, heads)
-        visited = taps.visit(site, flat)
+        visited = handler.visit(site, flat)
         return tensor if visited is flat else visited.reshape(tensor.shape)
 
-    return [Stop(module, side, visit)] if taps.wants(site) else []
+    return [Hook(module, side, visit)] if handler.wants(site) else []
 
 
 def _flat(tensor: Tensor, heads: int | None = None) -> Tensor:
@@ -253,7 +255,7 @@ def _flat(tensor: Tensor, heads: int | None = None) -> Tensor:
     return flat if heads is None else flat.reshape(len(flat), heads, -1)
 
 
-def _in_place(stop: Stop) -> Stop:
+def _in_place(stop: Hook) -> Hook:
     """The block holds this very tensor as its residual, so only a change in place reaches both paths."""
 
     def edit(stream: Tensor) -> Tensor:

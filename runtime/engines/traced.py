@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracelang.models.families import Family
 from tracelang.ops.values import Refused, refuse
-from tracelang.runtime.engines.sites import Decode, SiteEngine, Stop, edited_output
+from tracelang.runtime.engines.sites import Decode, Hook, SiteEngine, edited_output
 
 
 class TracedEngine(SiteEngine):
@@ -21,7 +21,7 @@ class TracedEngine(SiteEngine):
         self.operations: dict[Any, Any] = {}
         super().__init__(root._module, family, eager, decode)
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
+    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
         counts, output = self.root.interleaver.counts, []
         places = {f"{self.envoys[stop.module].path}.input" for stop in stops}
         before = {place: counts.get(place, 0) for place in places}
@@ -43,13 +43,13 @@ class TracedEngine(SiteEngine):
         finally:
             interleaver.interleaving = tracing
 
-    def open_attention(self, stops: list[Stop]) -> None:
+    def open_attention(self, stops: list[Hook]) -> None:
         """nnsight can open a module's source only before the module is entered."""
         for stop in stops:
             if stop.side == "attention" and stop.module not in self.operations:
                 self.operations[stop.module] = _attention_call(self.envoys[stop.module])
 
-    def follow(self, stops: list[Stop]) -> None:
+    def follow(self, stops: list[Hook]) -> None:
         """Inside a trace: waits at each stop in turn."""
         self.open_attention(stops)
         for stop in stops:

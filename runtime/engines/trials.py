@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tracelang.ir.program import Capture, Forward, Keep, ModelSpec, Rectangle, Region
+from tracelang.ir.program import CacheSpec, Capture, Extent, Forward, ModelSpec, Region
 from tracelang.models.components import FROM_TOKENS, NO_LAYER, Site
 from tracelang.models.families import FAMILIES
 from tracelang.ops.storage import InMemory
@@ -118,9 +118,7 @@ def _resumed_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...
     middle, stops = spec.layers // 2, (_LENGTH,) * len(ids)
     with hooks_engine(model, spec, str) as engine, torch.no_grad(), engine.faster_kernels():
         whole = _forward(ids, "ln_final", spec.d_model)
-        keep = Keep((middle,), tuple(range(middle, spec.layers)))
-        base = whole._replace(
-            out=2, captures=(), rectangle=Rectangle(FROM_TOKENS, spec.layers, (0, 0), stops), keep=keep
-        )
-        resumed = whole._replace(rectangle=Rectangle(middle, spec.layers, _RESUMED_AT, stops), base=base.out)
+        keep = CacheSpec((middle,), tuple(range(middle, spec.layers)))
+        base = whole._replace(out=2, captures=(), extent=Extent(FROM_TOKENS, spec.layers, (0, 0), stops), keep=keep)
+        resumed = whole._replace(extent=Extent(middle, spec.layers, _RESUMED_AT, stops), base=base.out)
         return engine.head(_read(engine, spec, [base, resumed]), "logits")

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from tracelang.models.components import NO_LAYER, Site
 from tracelang.models.families import UNDECLARED
-from tracelang.ops.engine import Layout, Taps
+from tracelang.ops.engine import Layout, SiteHandler
 from tracelang.ops.values import Refused, integers, refuse
 from tracelang.runtime.core.attention import EqualRows
 from tracelang.runtime.core.halving import is_out_of_memory
-from tracelang.runtime.engines.sites import Decode, Finished, Stop, first, visiting
+from tracelang.runtime.engines.sites import Decode, Finished, Hook, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 
 _SUBLAYERS = (
@@ -172,8 +172,10 @@ class UndeclaredEngine(TracedEngine):
                 return True
         return False
 
-    def block_stops(self, layer: int, lanes: Layout, taps: Taps, needed: Tensor | None, count: int) -> list[Stop]:
-        wanted = [each for each in _SUBLAYERS if taps.wants(Site(each[0], layer))]
+    def block_stops(
+        self, layer: int, lanes: Layout, handler: SiteHandler, needed: Tensor | None, count: int
+    ) -> list[Hook]:
+        wanted = [each for each in _SUBLAYERS if handler.wants(Site(each[0], layer))]
         if wanted:
             cause = "the outputs of attention and the MLP are not what a block adds to the stream"
             self._require(self._adds_up, cause, "Use `block_input` and `block_output`.")
@@ -181,22 +183,22 @@ class UndeclaredEngine(TracedEngine):
         return [
             _on_rows(stop, lanes)
             for component, name, side in wanted
-            for stop in visiting(getattr(block, name)._module, side, taps, Site(component, layer))
+            for stop in visiting(getattr(block, name)._module, side, handler, Site(component, layer))
         ]
 
-    def embed(self, ids: Tensor, positions: Tensor, taps: Taps) -> tuple[Tensor, Any]:
+    def embed(self, ids: Tensor, positions: Tensor, handler: SiteHandler) -> tuple[Tensor, Any]:
         """Each stretch of consecutive positions is embedded in a row of its own."""
         rows = (positions.diff(prepend=positions[:1]) != 1).cumsum(0) - 1
         grid = ids.new_zeros(int(rows[-1]) + 1, int(positions.max()) + 1).index_put((rows, positions), ids)
 
         def visit(embeddings: Tensor) -> Tensor:
-            visited = taps.visit(Site("embeddings", NO_LAYER), embeddings[rows, positions])
+            visited = handler.visit(Site("embeddings", NO_LAYER), embeddings[rows, positions])
             return embeddings.index_put((rows, positions), visited)
 
-        shown = self._shown(grid, [Stop(self.embedding, "output", visit)])
+        shown = self._shown(grid, [Hook(self.embedding, "output", visit)])
         return shown[0][0][0][rows, positions], {tuple(grid.shape): shown}
 
-    def _shown(self, ids: Tensor, stops: list[Stop]) -> list[Any]:
+    def _shown(self, ids: Tensor, stops: list[Hook]) -> list[Any]:
         """Each block's arguments, from a pass that skips them all."""
         shown: list[Any] = []
         self.reset_rotary()
@@ -205,7 +207,7 @@ class UndeclaredEngine(TracedEngine):
             self._skip_blocks(shown)
         return shown
 
-    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Stop]) -> list[Any]:
+    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Hook]) -> list[Any]:
         """Only `reset_rotary` asks, and one token's pass does what it needs."""
         self._forward(ids[None])
         return []
@@ -222,25 +224,27 @@ class UndeclaredEngine(TracedEngine):
             self.envoys[block].skip((stream, None, None) if self.tuples else stream)
 
     def block(
-        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, taps: Taps, needed: Tensor | None
+        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
     ) -> Tensor:
         if bool(lanes.visible(layer, None, self.device)[:, 0, 1:].any()):
             raise LookupError("this model's runs must start at their first token")
-        return self._resumed(layer, stream, embedded, lanes, taps)
+        return self._resumed(layer, stream, embedded, lanes, handler)
 
-    def _resumed(self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Layout, taps: Taps) -> Tensor:
+    def _resumed(
+        self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Layout, handler: SiteHandler
+    ) -> Tensor:
         """Rows are padded on the right, where no real token looks."""
         rows = lanes.padded(stream)
         shape = tuple(rows.shape[:2])
         if shape not in shown:
             shown[shape] = self._shown(torch.zeros(shape, dtype=torch.long), [])
         args, options = shown[shape][layer]
-        stops = self.block_stops(layer, lanes, taps, None, 0)
+        stops = self.block_stops(layer, lanes, handler, None, 0)
         # Cloned, since a block may add to its input in place.
         return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, stops)))
 
 
-def _on_rows(stop: Stop, lanes: Layout) -> Stop:
+def _on_rows(stop: Hook, lanes: Layout) -> Hook:
     def edit(tensor: Tensor) -> Tensor:
         flat = lanes.flat(tensor.reshape(*lanes.shape, -1))
         visited = stop.edit(flat)

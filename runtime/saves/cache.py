@@ -11,7 +11,7 @@ import numpy as np
 
 from tracelang.errors import refusal
 from tracelang.runtime.saves.disk_storage import Array, chunks
-from tracelang.runtime.saves.results import Piece
+from tracelang.runtime.saves.results import CachedResult
 from tracelang.runtime.saves.staging import staging
 from tracelang.runtime.saves.tensor_file import DTYPES, streamed, write_safetensors
 
@@ -32,7 +32,7 @@ class Cache:
     def _path(self, digest: str) -> Path:
         return self.folder / digest[:2] / f"{digest}.safetensors"
 
-    def get(self, digest: str) -> Piece | None:
+    def get(self, digest: str) -> CachedResult | None:
         """None if it is missing or damaged."""
         try:
             return read_entry(self._path(digest))
@@ -42,7 +42,7 @@ class Cache:
                 raise refusal("output_failed", f"Cannot read {self.folder}: too many open files.", remedy) from error
             return None
 
-    def put(self, digest: str, piece: Piece) -> None:
+    def put(self, digest: str, piece: CachedResult) -> None:
         about = json.dumps({"format": FORMAT, "dims": piece.dims, "texts": piece.texts, "served": piece.served})
         metadata = {"about": about, "checksum": _checksum(digest, about, piece.arrays)}
         try:
@@ -56,7 +56,7 @@ class Cache:
         return refusal("output_failed", f"Cannot write to {self.folder}: {error.strerror or error}.", remedy)
 
 
-def read_entry(path: Path) -> Piece:
+def read_entry(path: Path) -> CachedResult:
     with path.open("rb") as file:
         large = os.fstat(file.fileno()).st_size >= _LEAST_MAPPED
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
@@ -70,7 +70,7 @@ def read_entry(path: Path) -> Piece:
     about = json.loads(metadata["about"])
     if about["format"] != FORMAT or metadata["checksum"] != _checksum(path.stem, metadata["about"], arrays):
         raise ValueError("the entry is damaged")
-    return Piece(tuple(about["dims"]), arrays, tuple(about["texts"]), about["served"])
+    return CachedResult(tuple(about["dims"]), arrays, tuple(about["texts"]), about["served"])
 
 
 def _checksum(digest: str, about: str, arrays: dict[str, Array]) -> str:

@@ -20,7 +20,7 @@ _MOST_IN_MEMORY = 1 << 25  # bytes, in all results together
 _SEGMENT_BYTES = 1 << 30
 
 
-class Spool:
+class DiskStorage:
     """Nameless files in or above a folder, which the system removes however the process ends."""
 
     def __init__(self, near: Path):
@@ -29,7 +29,7 @@ class Spool:
         self.segment: _Segment | None = None
         self.mappings: WeakSet[_Mapping] = WeakSet()
 
-    def shelf(self, shape: tuple[int, ...], axis: int, dtype: str) -> "_Shelf":
+    def storage(self, shape: tuple[int, ...], axis: int, dtype: str) -> "_Shelf":
         size = -(-math.prod(shape) * np.dtype(dtype).itemsize // 8) * 8  # so that the next is aligned
         if self.in_memory + size <= _MOST_IN_MEMORY:
             self.in_memory += size

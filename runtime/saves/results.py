@@ -34,7 +34,7 @@ class Result(NamedTuple):
             yield Result(self.data[index], self.state[index], {name: each[index] for name, each in self.extras.items()})
 
 
-class Piece(NamedTuple):
+class CachedResult(NamedTuple):
     """A result as an engine or the cache gives it."""
 
     dims: tuple[str, ...]
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
     served: dict[str, Any]  # what `run.json` says of the engine that computed it
 
 
-def to_results(pieces: Sequence[Piece]) -> tuple[list[Result], list[str]]:
+def to_results(pieces: Sequence[CachedResult]) -> tuple[list[Result], list[str]]:
     """And the one list that the results of text then index."""
     results, texts = [], list[str]()
     for _, arrays, own, _ in pieces:
@@ -54,7 +54,7 @@ def to_results(pieces: Sequence[Piece]) -> tuple[list[Result], list[str]]:
     return results, texts
 
 
-def settled(manifest: Manifest, results: Sequence[Result], texts: Sequence[str]) -> Manifest:
+def with_final_labels(manifest: Manifest, results: Sequence[Result], texts: Sequence[str]) -> Manifest:
     """With the texts, positions and token ids that only generation decided. It refuses if a result is missing."""
     categories = tuple(texts)
 

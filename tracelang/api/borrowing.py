@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tracelang.api.given_model import GivenModel, unsupported
-from tracelang.driver.compiled import Checked
-from tracelang.ir.nodes import Gradient, Live, Read, Write
+from tracelang.driver.compiled import CompiledDocument
+from tracelang.ir.nodes import Gradient, OwnRead, Read, Write
 from tracelang.runtime.engines.modules import Modules
 
 _PROBE_SCALE = 256.0  # a power of two, which rounds nothing, and large, so that a bias does not swamp the weights
@@ -23,9 +23,9 @@ _ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}  # in bf16, batching alon
 
 
 @contextmanager
-def borrowed(given: GivenModel, checked: Checked) -> Iterator[None]:
+def borrowed(given: GivenModel, compiled: CompiledDocument) -> Iterator[None]:
     core, family, facts = given.core, given.family, given.facts
-    sites = {node.cells.site for node in checked.nodes if isinstance(node, Read | Write | Live | Gradient)}
+    sites = {node.cells.site for node in compiled.nodes if isinstance(node, Read | Write | OwnRead | Gradient)}
     split = [site.layer for site in sites if site.component == "attention_result"]
     with ExitStack() as restore:
         for module in given.whole.modules():

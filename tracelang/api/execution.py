@@ -11,23 +11,23 @@ import transformers
 from tracelang.api.borrowing import agree, borrowed, own_logits
 from tracelang.api.documents import UNNAMED_MODEL, source_from_text
 from tracelang.api.given_model import GivenModel, unsupported
-from tracelang.api.setting import GivenSetting
+from tracelang.api.inputs import GivenInputs
 from tracelang.driver.compilation import compile_document
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.executors import RunOptions
 from tracelang.driver.running import Report, run_document
 from tracelang.errors import TracelangError
 from tracelang.runtime.core.halving import is_out_of_memory
 
 
-def execute(checked: Checked, setting: GivenSetting, out: Path | None, options: RunOptions) -> Report:
+def execute(compiled: CompiledDocument, inputs: GivenInputs, out: Path | None, options: RunOptions) -> Report:
     with _as_on_the_command_line():
-        if setting.given is None:
-            return run_document(checked, out, options)
-        checked.ctx.model_identity()  # now, before any of its layers has a stand-in
-        with borrowed(setting.given, checked):
-            _check_forward(setting.given, setting)
-            return run_document(checked, out, options, setting.given.core)
+        if inputs.given is None:
+            return run_document(compiled, out, options)
+        compiled.ctx.model_identity()  # now, before any of its layers has a stand-in
+        with borrowed(inputs.given, compiled):
+            _check_forward(inputs.given, inputs)
+            return run_document(compiled, out, options, inputs.given.core)
 
 
 @contextmanager
@@ -45,18 +45,18 @@ def _as_on_the_command_line() -> Iterator[None]:
         yield
 
 
-def _check_forward(given: GivenModel, setting: GivenSetting) -> None:
+def _check_forward(given: GivenModel, inputs: GivenInputs) -> None:
     """Two short prompts, run block by block as an experiment is, must give what the model itself gives."""
     prompts = [[(7 + 31 * at) % given.facts.vocab for at in own] for own in (range(4), range(4, 7))]
     attention = 'attn="eager"' if given.core.config.get_text_config()._attn_implementation == "eager" else ""
     text = f'model "{UNNAMED_MODEL}" {attention}\nsave logits=run(ids({prompts})).logits to "x.safetensors"'
-    probing = copy.copy(setting)
+    probing = copy.copy(inputs)
     probing.document = source_from_text(text, "<check>")
     try:
-        checked = compile_document(probing.document.path, setting=probing).checked
-        if checked is None:
+        compiled = compile_document(probing.document.path, inputs=probing).compiled
+        if compiled is None:
             raise ValueError("the prompts are refused")
-        found = run_document(checked, None, RunOptions(), given.core).finished.results[0].data
+        found = run_document(compiled, None, RunOptions(), given.core).finished.results[0].data
         dtype = given.core.get_input_embeddings().weight.dtype
         same = all(
             agree(torch.tensor(row[: len(ids)]), own_logits(given, ids), dtype) for row, ids in zip(found, prompts)

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracelang.api.documents import Document, overrides_of, source_of
+from tracelang.api.inputs import GivenInputs
 from tracelang.api.replies import ExpectationFailed, Explanation, Validation, annotated, warn
-from tracelang.api.setting import GivenSetting
 from tracelang.api.tables import by_name
 from tracelang.cli.render import harmless
 from tracelang.compiler.inputs.documents import Source
 from tracelang.driver.compilation import compile_document
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.engine_names import check_engine
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
@@ -77,7 +77,7 @@ def validate(
         TracelangError: The first problem. `fields["diagnostics"]` lists them all.
     """
     prepared = prepare(document, set, tables, model, tokenizer, engine, data_root, True)
-    return Validation(prepared.format, [file.path for file in prepared.checked.manifest.files], prepared.warnings)
+    return Validation(prepared.format, [file.path for file in prepared.compiled.manifest.files], prepared.warnings)
 
 
 def explain(
@@ -96,8 +96,8 @@ def explain(
 
 
 class Prepared(NamedTuple):
-    checked: Checked
-    setting: GivenSetting
+    compiled: CompiledDocument
+    inputs: GivenInputs
     format: str
     texts: dict[str, str]
     warnings: list[Diagnostic]
@@ -125,18 +125,18 @@ def prepare(
         if dict(assignments).get("model.dtype", given.dtype).strip('"') != given.dtype:
             message = f"`set` asks for another dtype, and `model` runs as it is, in {given.dtype}."
             raise refusal("bad_override", message, "Convert the model itself, with `.to(dtype)`.")
-    setting = GivenSetting(source, by_name(tables), given, tokenizer, _folder(data_root), engine)
-    compilation = compile_document(source.path, overrides=assignments, setting=setting, optimizing=optimize)
-    checked = compilation.checked
-    if checked is None:
+    inputs = GivenInputs(source, by_name(tables), given, tokenizer, _folder(data_root), engine)
+    compilation = compile_document(source.path, overrides=assignments, inputs=inputs, optimizing=optimize)
+    compiled = compilation.compiled
+    if compiled is None:
         first = compilation.errors[0]
         error = compilation.first_error or refusal(first.code, first.message, first.remedy, first.span, **first.fields)
         raise annotated(error, compilation.errors, compilation.texts).with_traceback(None)
     if given is not None:  # so that nothing reports the checkpoint that the document names
-        checked.ctx.options = replace(checked.ctx.options, key=given.key, revision="", dtype=given.dtype)
-    found = checked.warnings + [_unread(name, checked) for name in setting.unread_tables]
+        compiled.ctx.options = replace(compiled.ctx.options, key=given.key, revision="", dtype=given.dtype)
+    found = compiled.warnings + [_unread(name, compiled) for name in inputs.unread_tables]
     warn(found)
-    return Prepared(checked, setting, str(compilation.format), compilation.texts, found)
+    return Prepared(compiled, inputs, str(compilation.format), compilation.texts, found)
 
 
 def _folder(given: Folder | None) -> Path | None:
@@ -145,16 +145,16 @@ def _folder(given: Folder | None) -> Path | None:
     return None if given is None else Path(given).expanduser()
 
 
-def _unread(name: str, checked: Checked) -> Diagnostic:
+def _unread(name: str, compiled: CompiledDocument) -> Diagnostic:
     """Under a misspelt ref, a file of the right name may have been read in its place."""
-    remedy = suggest(name, checked.ctx.notes.files, "Give it the ref that the document uses, or leave it out.")
+    remedy = suggest(name, compiled.ctx.notes.files, "Give it the ref that the document uses, or leave it out.")
     return warning("unused_binding", f"The document reads no table called `{name}`.", remedy).diagnostic
 
 
 def explain_prepared(prepared: Prepared) -> Explanation:
     from tracelang.cli.explain import explain as explained
 
-    keys = explained(prepared.checked, prepared.texts)
+    keys = explained(prepared.compiled, prepared.texts)
     return Explanation(harmless(keys["text"]), keys["steps"], keys["work"], keys["files"])
 
 
@@ -167,12 +167,12 @@ def run_prepared(
     cache: Folder | None,
     kept: dict[Any, Any] | None = None,
 ) -> Results:
-    checked, setting = prepared.checked, prepared.setting
+    compiled, inputs = prepared.compiled, prepared.inputs
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
         raise refusal("bad_value", f"`batch_size` cannot be {batch_size!r}.", "Give a whole number, 1 or more.")
     if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0):
         raise refusal("bad_value", f"`timeout` cannot be {timeout!r}.", "Give a number of seconds above 0.")
-    if device_map is not None and setting.given is not None:
+    if device_map is not None and inputs.given is not None:
         raise refusal("bad_device", "`model` runs where it is.", "Leave out `device_map`, and move the model itself.")
 
     from tracelang.api.execution import execute
@@ -180,17 +180,19 @@ def run_prepared(
     from tracelang.driver.executors import RunOptions
 
     device = None if device_map is None else str(device_map)
-    options = RunOptions(setting.engine, device, batch_size, timeout, _folder(cache), kept=kept)
+    options = RunOptions(inputs.engine, device, batch_size, timeout, _folder(cache), kept=kept)
     try:
-        report = execute(checked, setting, _folder(out), options)
+        report = execute(compiled, inputs, _folder(out), options)
     except TracelangError as error:
-        worded = checked.worded(error.diagnostic)
+        worded = compiled.worded(error.diagnostic)
         error.message, error.fields["remedy"] = worded.message, worded.remedy
         annotated(error, [worded], prepared.texts)
         raise
     failures = [each for each in report.findings if each.severity == "error"]
     doubts = [each for each in report.findings if each.severity != "error"]
-    digests = {point.folder: checked.produced_at(point) for point in checked.outline.points} if checked.outline else {}
+    digests = (
+        {point.folder: compiled.produced_at(point) for point in compiled.outline.points} if compiled.outline else {}
+    )
     results = Results(report.finished, digests, report.written, report.work, prepared.warnings + doubts)
     warn(doubts)
     if failures:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tracelang.compiler.collector import collector_paused
-from tracelang.compiler.lower.plan_runs import Cone
-from tracelang.driver.compiled import Checked
+from tracelang.compiler.lower.plan_runs import RunPlan
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, counted, listing, name_rows
 from tracelang.ir.manifest import SavedFile
 from tracelang.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
@@ -20,53 +20,53 @@ _MOST_FILES = 12
 
 
 @collector_paused()
-def explain(checked: Checked, texts: dict[str, str]) -> dict[str, Any]:
-    work = planned_work(checked.program, Budget())
+def explain(compiled: CompiledDocument, texts: dict[str, str]) -> dict[str, Any]:
+    work = planned_work(compiled.program, Budget())
     groups: dict[str, list[Run]] = {}
-    for run in of_kind(checked.nodes, Run):
-        groups.setdefault(_name(checked, run), []).append(run)
+    for run in of_kind(compiled.nodes, Run):
+        groups.setdefault(_name(compiled, run), []).append(run)
     groups = dict(sorted(groups.items(), key=lambda group: group[1][0].span or ()))
-    reads = reads_by_run(checked.nodes)
+    reads = reads_by_run(compiled.nodes)
     sections = [
-        _heading(checked),
-        *(_runs(checked, name, runs, reads) for name, runs in groups.items()),
-        _fits(checked),
-        [f"answer  {name} is {piece!r} on the first row" for name, piece in checked.ctx.notes.answers.items()][:8],
-        _outputs(checked, texts),
-        _work(checked, work),
+        _heading(compiled),
+        *(_runs(compiled, name, runs, reads) for name, runs in groups.items()),
+        _fits(compiled),
+        [f"answer  {name} is {piece!r} on the first row" for name, piece in compiled.ctx.notes.answers.items()][:8],
+        _outputs(compiled, texts),
+        _work(compiled, work),
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
-    steps = checked.outline.steps if checked.outline else list(groups)
-    return {"text": text, "steps": steps, "work": work, "files": [file.path for file in checked.manifest.files]}
+    steps = compiled.outline.steps if compiled.outline else list(groups)
+    return {"text": text, "steps": steps, "work": work, "files": [file.path for file in compiled.manifest.files]}
 
 
-def _name(checked: Checked, run: Run) -> str:
+def _name(compiled: CompiledDocument, run: Run) -> str:
     """One line inside a function makes a run for each table that it is called with."""
-    table = checked.ctx.notes.run_prompts[run].column.table.name
-    return checked.ctx.notes.run_names.get(run) or f"line {run.span.line if run.span else '?'}, on {table}"
+    table = compiled.ctx.notes.run_prompts[run].column.table.name
+    return compiled.ctx.notes.run_names.get(run) or f"line {run.span.line if run.span else '?'}, on {table}"
 
 
-def _fits(checked: Checked) -> list[str]:
+def _fits(compiled: CompiledDocument) -> list[str]:
     lines = Counter(
         f"fit     line {node.span.line if node.span else '?'}: {counted(node.training.epochs, 'epoch')}"
         + (f" of {counted(len(rows), 'row')}, {node.training.pairs} an update" if (rows := node.training.rows) else "")
-        for node in of_kind(checked.nodes, Fit)
+        for node in of_kind(compiled.nodes, Fit)
     )
     return [line + (f", {count:,} times" if count > 1 else "") for line, count in lines.items()][:_MOST_FILES]
 
 
-def _heading(checked: Checked) -> list[str]:
-    model, spec = checked.ctx.model, checked.program.model
+def _heading(compiled: CompiledDocument) -> list[str]:
+    model, spec = compiled.ctx.model, compiled.program.model
     shape = f"{FAMILIES[model.family].title}, {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}"
-    series = [each for file in checked.manifest.files for each in file.series] + [
-        c.condition for c in checked.manifest.claims
+    series = [each for file in compiled.manifest.files for each in file.series] + [
+        c.condition for c in compiled.manifest.claims
     ]
     axes = dict.fromkeys(axis for each in series for axis in each.axes)
     sweeps = [f"sweep   {', '.join(axis.variables)}: {_summary([_item(item) for item in axis.items])}" for axis in axes]
-    if checked.outline is not None:
-        steps = checked.outline.steps
+    if compiled.outline is not None:
+        steps = compiled.outline.steps
         shown = "  ".join(steps[:6]) + (f"  and {len(steps) - 6} more" if len(steps) > 6 else "")
-        sweeps = [f"{'points' if checked.outline.points[0].folder else 'steps':<8}{shown}"]
+        sweeps = [f"{'points' if compiled.outline.points[0].folder else 'steps':<8}{shown}"]
     return [f"model   {spec.key} ({shape}), {spec.dtype}, {'eager' if spec.eager else 'SDPA'} attention", *sweeps]
 
 
@@ -84,8 +84,8 @@ def _summary(items: Sequence[Any]) -> str:
     return listing(items, 6)
 
 
-def _runs(checked: Checked, name: str, runs: list[Run], reads: dict[Run, list[Read]]) -> list[str]:
-    prompts: Prompts = checked.ctx.notes.run_prompts[runs[0]]
+def _runs(compiled: CompiledDocument, name: str, runs: list[Run], reads: dict[Run, list[Read]]) -> list[str]:
+    prompts: Prompts = compiled.ctx.notes.run_prompts[runs[0]]
     lengths = sorted({length for ids in {run.ids for run in runs} for length in ids.lengths}) or [0]
     tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
     source = f"`{prompts.column.name}`, " if prompts.column.path else ""
@@ -97,17 +97,17 @@ def _runs(checked: Checked, name: str, runs: list[Run], reads: dict[Run, list[Re
     # The runs' prompts may differ, and a position is shown in those that it was found in.
     sources: dict[Selection, Prompts] = {}
     for run in runs:
-        own_prompts = checked.ctx.notes.run_prompts[run]
+        own_prompts = compiled.ctx.notes.run_prompts[run]
         for access in (*run.writes, *reads.get(run, ())):
             sources.setdefault(access.cells.selection, own_prompts)
     read = [each.cells for run in runs for each in reads.get(run, ())]
     for verb, group in [*(("write", own) for own in writes.values()), ("read", read)]:
         for component in dict.fromkeys(cells.site.component for cells in group):
-            lines += _places(checked, sources, verb, [cells for cells in group if cells.site.component == component])
+            lines += _places(compiled, sources, verb, [cells for cells in group if cells.site.component == component])
     return lines
 
 
-def _places(checked: Checked, sources: dict[Selection, Prompts], verb: str, group: list[Cells]) -> list[str]:
+def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb: str, group: list[Cells]) -> list[str]:
     component = SITES[group[0].site.component]
     parts = {
         "layer": {cells.site.layer for cells in group} - {NO_LAYER},
@@ -117,7 +117,7 @@ def _places(checked: Checked, sources: dict[Selection, Prompts], verb: str, grou
     chosen = "; ".join(f"{name} {_summary(sorted(values))}" for name, values in parts.items() if values)
     selections = list(dict.fromkeys(cells.selection for cells in group))
     shown = selections if len(selections) <= 4 else [selections[0], selections[1], selections[-1]]
-    hits = [_hit(checked, sources[selection], selection) for selection in shown]
+    hits = [_hit(compiled, sources[selection], selection) for selection in shown]
     if len(shown) < len(selections):
         hits.insert(2, f"… {len(selections) - 3} more positions")
     heading = f"          {verb:<5} {component.name}" + (f" ({chosen})" if chosen else "")
@@ -128,25 +128,25 @@ def _places(checked: Checked, sources: dict[Selection, Prompts], verb: str, grou
     )
 
 
-def _hit(checked: Checked, prompts: Prompts, selection: Selection) -> str:
+def _hit(compiled: CompiledDocument, prompts: Prompts, selection: Selection) -> str:
     """The tokens that a position hit on the first row that has any."""
     row = next((row for row, tokens in enumerate(selection.tokens) if tokens), 0)
     tokens, ids = selection.tokens[row], prompts.ids.of_row(row) if row < len(prompts.ids) else ()
-    pieces = [repr(checked.ctx.tokenizer.piece(ids[token])) for token in tokens if token < len(ids)]
+    pieces = [repr(compiled.ctx.tokenizer.piece(ids[token])) for token in tokens if token < len(ids)]
     shown = " ".join(pieces if len(pieces) <= 6 else [*pieces[:3], "…", *pieces[-2:]])
-    written = checked.ctx.notes.positions.get(selection)
+    written = compiled.ctx.notes.positions.get(selection)
     heading = "every token" if written == "all" else f"@ {written}" if written else "@"
     reasons = listing(sorted({REASONS[state] for _, state in selection.missing}))
     lost = f"; {reasons} on {name_rows(row for row, _ in selection.missing)}" if selection.missing else ""
     return f"{heading} → {_summary(tokens) or 'nothing'}: {shown}{lost}"
 
 
-def _outputs(checked: Checked, texts: dict[str, str]) -> list[str]:
-    files = checked.manifest.files
+def _outputs(compiled: CompiledDocument, texts: dict[str, str]) -> list[str]:
+    files = compiled.manifest.files
     lines = [f"save    {file.path}: {_contents(file)}" for file in files[:_MOST_FILES]]
     if len(files) > _MOST_FILES:
         lines.append(f"        and {counted(len(files) - _MOST_FILES, 'more file')}")
-    for claim in checked.manifest.claims:
+    for claim in compiled.manifest.claims:
         span = Span(*claim.condition.span)
         line = texts[span.file].split("\n")[span.line - 1]
         lines.append(f"expect  {line[span.column - 1 : span.end_column - 1 if span.end_line == span.line else None]}")
@@ -161,34 +161,34 @@ def _contents(file: SavedFile) -> str:
     return "; ".join(described)
 
 
-def _work(checked: Checked, work: dict[str, int]) -> list[str]:
+def _work(compiled: CompiledDocument, work: dict[str, int]) -> list[str]:
     done, naive = work["block_tokens"], work["naive_block_tokens"]
     share = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
-    may_stop_early = of_kind(checked.nodes, Fit) or any(run.generation for run in of_kind(checked.nodes, Run))
+    may_stop_early = of_kind(compiled.nodes, Fit) or any(run.generation for run in of_kind(compiled.nodes, Run))
     most = "at most " if may_stop_early else ""
     lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
-    return lines + [f"          {line}" for line in _optimizations(checked, list(checked.cones.values()))]
+    return lines + [f"          {line}" for line in _optimizations(compiled, list(compiled.cones.values()))]
 
 
-def _optimizations(checked: Checked, cones: list[Cone]) -> Iterable[str]:
-    if not checked.optimizing:
+def _optimizations(compiled: CompiledDocument, cones: list[RunPlan]) -> Iterable[str]:
+    if not compiled.optimizing:
         yield "not optimized: each run is one whole forward pass"
         return
-    nodes, layers = checked.optimized_nodes, checked.ctx.model.layers
-    written, left = of_kind(checked.nodes, Write), of_kind(nodes, Write)
+    nodes, layers = compiled.optimized_nodes, compiled.ctx.model.layers
+    written, left = of_kind(compiled.nodes, Write), of_kind(nodes, Write)
     counts = {
         "dropped: {} that cannot change a result": (len(written) - len(left), "write"),
-        "trimmed: {}, at tokens where the prompts agree": (sum(bool(write.floor) for write in left), "write"),
-        "started at the first layer that they touch: {}": (sum(cone.rectangle.first > 0 for cone in cones), "run"),
-        "started at the first token that they touch: {}": (sum(any(cone.rectangle.starts) for cone in cones), "run"),
-        "stopped after the last layer that is read: {}": (sum(cone.rectangle.last < layers for cone in cones), "run"),
+        "trimmed: {}, at tokens where the prompts agree": (sum(bool(write.first_token) for write in left), "write"),
+        "started at the first layer that they touch: {}": (sum(cone.extent.first > 0 for cone in cones), "run"),
+        "started at the first token that they touch: {}": (sum(any(cone.extent.starts) for cone in cones), "run"),
+        "stopped after the last layer that is read: {}": (sum(cone.extent.last < layers for cone in cones), "run"),
         "computed whole, as attention here is not plainly causal: {}": (
             sum(not run.causal for run in of_kind(nodes, Run)),
             "run",
         ),
     }
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
-    if not checked.ctx.model.declared:
+    if not compiled.ctx.model.declared:
         yield "left out, as this family is not declared: starting at a later token, and keeping keys to generate"
     names = {op.name for op in of_kind(nodes, Op)}
     if names & {"head", "head_column", "head_metric"}:

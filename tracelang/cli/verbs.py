@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 
 def _compile(path: Path, args: Namespace) -> Compilation:
-    from tracelang.compiler.inputs.sources import Setting
+    from tracelang.compiler.inputs.sources import Inputs
     from tracelang.driver.compilation import compile_document
 
-    setting = Setting(args.data_root, args.engine)
+    inputs = Inputs(args.data_root, args.engine)
     optimizing = not getattr(args, "no_optimize", False)
-    compilation = compile_document(path, overrides=args.set, setting=setting, optimizing=optimizing)
+    compilation = compile_document(path, overrides=args.set, inputs=inputs, optimizing=optimizing)
     if args.traceback and compilation.first_error is not None:
         raise compilation.first_error
     return compilation
@@ -31,14 +31,14 @@ def validate(args: Namespace) -> Reply:
     results, remarks, diagnostics, documents = [], [], [], []
     for path in args.documents:
         compilation = _compile(path, args)
-        checked = compilation.checked
-        if checked is not None:
-            files = f"{counted(len(checked.manifest.files), 'file')} to save"
-            size = counted(len(checked.outline.steps), "step") if checked.outline else files
+        compiled = compilation.compiled
+        if compiled is not None:
+            files = f"{counted(len(compiled.manifest.files), 'file')} to save"
+            size = counted(len(compiled.outline.steps), "step") if compiled.outline else files
             results.append(f"ok: {path} is a valid {compilation.format} document, {size}")
         remarks.append(render_all(compilation.diagnostics, compilation.texts))
         diagnostics += compilation.diagnostics
-        documents.append({"path": str(path), "ok": checked is not None, "format": compilation.format})
+        documents.append({"path": str(path), "ok": compiled is not None, "format": compilation.format})
     status = DONE if all(each["ok"] for each in documents) else REFUSED
     keys = {"format": documents[0]["format"], "documents": documents}
     return Reply(status, "\n".join(results), "\n\n".join(filter(None, remarks)), diagnostics, keys)
@@ -48,15 +48,15 @@ def explain(args: Namespace) -> Reply:
     from tracelang.cli.explain import explain
 
     compilation = _compile(args.document, args)
-    if compilation.checked is None:
+    if compilation.compiled is None:
         return refused(compilation.errors, compilation.texts)
-    keys, warnings = explain(compilation.checked, compilation.texts), compilation.diagnostics
+    keys, warnings = explain(compilation.compiled, compilation.texts), compilation.diagnostics
     return Reply(DONE, harmless(keys.pop("text")), render_all(warnings, compilation.texts), warnings, keys)
 
 
 def run(args: Namespace) -> Reply:
     compilation = _compile(args.document, args)
-    if compilation.checked is None:
+    if compilation.compiled is None:
         return refused(compilation.errors, compilation.texts)
     warnings = compilation.diagnostics
     if warnings and not args.json:  # now, while there is still time to stop a long run
@@ -73,13 +73,13 @@ def run(args: Namespace) -> Reply:
     )
     try:
         if args.shard is not None:
-            work = run_shard(compilation.checked, options, args.shard)
+            work = run_shard(compilation.compiled, options, args.shard)
             return Reply(DONE, diagnostics=warnings, keys={"written": [], "work": work})
-        report = run_document(compilation.checked, args.out, options)
+        report = run_document(compilation.compiled, args.out, options)
     except TracelangError as error:
         if args.traceback:
             raise
-        return refused([compilation.checked.worded(error.diagnostic)], compilation.texts)
+        return refused([compilation.compiled.worded(error.diagnostic)], compilation.texts)
     written = [str(path) for path in report.written]
     status = EXPECT_FAILED if any(each.severity == "error" for each in report.findings) else DONE
     remarks = render_all(report.findings, compilation.texts)

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from tracelang.compiler.inputs.checkpoints.files import GENERATION_CONFIG
 from tracelang.compiler.inputs.checkpoints.snapshots import listed_files
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, TracelangError, TracelangWarning, listing, warning
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, dependants, of_kind, walk
 
 _FETCH = "Run `tracelang validate` on the document once while the hub can be reached."
 
 
-def missing_files(checked: Checked, model_span: Span) -> Iterator[TracelangWarning]:
+def missing_files(compiled: CompiledDocument, model_span: Span) -> Iterator[TracelangWarning]:
     """Of files that could not be fetched. Without a list of the commit's files, only of those that most models have."""
-    checkpoint = checked.checkpoint
+    checkpoint = compiled.checkpoint
     lacking = checkpoint.not_fetched()
     if not lacking:
         return
@@ -21,7 +21,7 @@ def missing_files(checked: Checked, model_span: Span) -> Iterator[TracelangWarni
     if tokenizer_files := [name for name in lacking if name in expected and name != GENERATION_CONFIG]:
         message = f"The download cache lacks {listing(tokenizer_files)} of `{checkpoint.key}`, so tokens may differ."
         yield warning("incomplete_checkpoint", message, _FETCH, model_span, files=tokenizer_files)
-    generating = [run for run in of_kind(checked.nodes, Run) if run.generation is not None]
+    generating = [run for run in of_kind(compiled.nodes, Run) if run.generation is not None]
     if generating and GENERATION_CONFIG in lacking:
         message = (
             f"The download cache has no {GENERATION_CONFIG} for `{checkpoint.key}`. "
@@ -30,12 +30,12 @@ def missing_files(checked: Checked, model_span: Span) -> Iterator[TracelangWarni
         yield warning("incomplete_checkpoint", message, _FETCH, generating[0].span, files=[GENERATION_CONFIG])
 
 
-def lost_gradient(checked: Checked) -> TracelangError | None:
+def lost_gradient(compiled: CompiledDocument) -> TracelangError | None:
     """The refusal of a gradient that would have to pass through quantized layers that have no backward pass."""
-    quantization = checked.ctx.model.quantization
+    quantization = compiled.ctx.model.quantization
     if quantization is None or quantization.differentiable:
         return None
-    for node in of_kind(checked.nodes, Backward, Fit):
+    for node in of_kind(compiled.nodes, Backward, Fit):
         if isinstance(node, Backward) or (isinstance(node, Fit) and _trains_through_model(node, quantization.head)):
             error = quantization.refuse("This needs a gradient through layers that may have no backward pass")
             error.span = node.span

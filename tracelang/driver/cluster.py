@@ -19,7 +19,7 @@ import torch
 from tqdm import tqdm
 
 from tracelang.compiler.inputs.checkpoints.files import WEIGHTS_INDEX, Checkpoint, cache_home, find_checkpoint
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.executors import LocalExecutor, RunOptions, load_for
 from tracelang.driver.provenance import code_digest
 from tracelang.driver.verdicts import Verdicts
@@ -82,7 +82,7 @@ class Worker:
 
 
 @contextmanager
-def cluster(checked: Checked, options: RunOptions) -> Iterator["_Actors"]:
+def cluster(compiled: CompiledDocument, options: RunOptions) -> Iterator["_Actors"]:
     with ExitStack() as stack:
         local = options.ray == "local"
         stack.enter_context(redirect_stdout(io.StringIO()))  # Ray reports a lost worker there, among our results
@@ -91,8 +91,8 @@ def cluster(checked: Checked, options: RunOptions) -> Iterator["_Actors"]:
             ray = _connect(str(options.ray))
         stack.callback(ray.shutdown)
         if local:  # once, rather than in each worker
-            checked.checkpoint.fetch_weights()
-        yield _Actors(ray, checked, options, local)
+            compiled.checkpoint.fetch_weights()
+        yield _Actors(ray, compiled, options, local)
 
 
 def _kept_to_this_machine(stack: ExitStack) -> dict[str, str]:
@@ -161,7 +161,7 @@ def _gist(error: BaseException) -> str:
 
 
 class _Actors:
-    def __init__(self, ray: Any, checked: Checked, options: RunOptions, local: bool):
+    def __init__(self, ray: Any, compiled: CompiledDocument, options: RunOptions, local: bool):
         self.ray, self.timeout = ray, options.timeout
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus, cores = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
@@ -169,16 +169,16 @@ class _Actors:
         smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
         self.threads = 1 if gpus else max(1, min(smallest, cores // self.count))
         self.remote = ray.remote(num_cpus=self.threads, num_gpus=1 if gpus else 0)(Worker)
-        checkpoint = replace(checked.checkpoint, folder=checked.checkpoint.folder.absolute())
+        checkpoint = replace(compiled.checkpoint, folder=compiled.checkpoint.folder.absolute())
         files = None if local or checkpoint.commit else self._shipped(checkpoint)
         self.loading = (
             code_digest(),
             checkpoint,
             files,
-            checked.ctx.options.dtype,
-            checked.ctx.tokenizer.decode,
+            compiled.ctx.options.dtype,
+            compiled.ctx.tokenizer.decode,
             options,
-            Verdicts(checked.ctx.model_identity()),
+            Verdicts(compiled.ctx.model_identity()),
         )
         self.idle: list[Any] = []
         self.busy: dict[Any, tuple[Any, tuple[int, Program] | None]] = {}  # an actor, and its share unless it loads

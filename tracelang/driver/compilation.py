@@ -16,10 +16,10 @@ from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source, is_json_document
 from tracelang.compiler.inputs.memory import memory_budget
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.driver.checkpoint_checks import lost_gradient, missing_files
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
@@ -28,9 +28,9 @@ from tracelang.ir.manifest import Manifest
 
 @dataclass
 class Compilation:
-    """`checked` is None exactly when there are errors. `texts` holds each source that a span can name."""
+    """`compiled` is None exactly when there are errors. `texts` holds each source that a span can name."""
 
-    checked: Checked | None = None
+    compiled: CompiledDocument | None = None
     errors: list[Diagnostic] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
     first_error: TracelangError | None = None
@@ -38,7 +38,7 @@ class Compilation:
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
-        return self.checked.warnings if self.checked else self.errors
+        return self.compiled.warnings if self.compiled else self.errors
 
 
 @memory_budget()
@@ -46,17 +46,17 @@ def compile_document(
     path: Path,
     *,
     overrides: Sequence[tuple[str, str]] = (),
-    setting: Setting | None = None,
+    inputs: Inputs | None = None,
     optimizing: bool = True,
     observer: Observer | None = None,
 ) -> Compilation:
-    setting = setting or Setting()
+    inputs = inputs or Inputs()
     compilation = Compilation(texts={source_name(name): text for name, text in overrides})
     try:
-        source = setting.source(path)
+        source = inputs.source(path)
         compilation.texts[str(path)] = source.text
         if is_json_document(path, source.text):
-            return _compile_json(source, compilation.texts, overrides, setting, optimizing, observer or Observer())
+            return _compile_json(source, compilation.texts, overrides, inputs, optimizing, observer or Observer())
         compilation.format = "tl"
         with collector_paused():
             document, unparsed = recover_document(source.text, str(path))
@@ -68,7 +68,7 @@ def compile_document(
         return replace(compilation, errors=[error.diagnostic], first_error=error)
     try:
         options, span = model_options(document, str(path))
-        checkpoint, ctx = _open_model(options, span, path, overrides, setting, observer or Observer())
+        checkpoint, ctx = _open_model(options, span, path, overrides, inputs, observer or Observer())
     except TracelangError as error:
         # The `model` line may be the one that did not parse.
         in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
@@ -83,20 +83,20 @@ def compile_document(
         outputs = evaluator.outputs
         manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
         syntax = (document, *evaluator.libraries)
-        compilation.checked = Checked(
+        compilation.compiled = CompiledDocument(
             source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
         )
     return _with_unparsed(_held_to_checkpoint(compilation, span), unparsed)
 
 
 def _held_to_checkpoint(compilation: Compilation, model_span: Span) -> Compilation:
-    checked = compilation.checked
-    if checked is None:
+    compiled = compilation.compiled
+    if compiled is None:
         return compilation
-    if error := lost_gradient(checked):
-        return replace(compilation, checked=None, errors=[error.diagnostic], first_error=error)
-    for each in missing_files(checked, model_span):
-        checked.ctx.warn(each)
+    if error := lost_gradient(compiled):
+        return replace(compilation, compiled=None, errors=[error.diagnostic], first_error=error)
+    for each in missing_files(compiled, model_span):
+        compiled.ctx.warn(each)
     return compilation
 
 
@@ -111,7 +111,7 @@ def _compile_json(
     source: Source,
     texts: dict[str, str],
     overrides: Sequence[tuple[str, str]],
-    setting: Setting,
+    inputs: Inputs,
     optimizing: bool,
     observer: Observer,
 ) -> Compilation:
@@ -120,7 +120,7 @@ def _compile_json(
     opened: list[tuple[Checkpoint, Span]] = []
 
     def open_model(options: ModelOptions, span: Span) -> Context:
-        checkpoint, ctx = _open_model(options, span, source.path, overrides, setting, observer)
+        checkpoint, ctx = _open_model(options, span, source.path, overrides, inputs, observer)
         opened.append((checkpoint, span))
         return ctx
 
@@ -135,10 +135,10 @@ def _compile_json(
         return Compilation(None, [error.diagnostic for error in errors], texts, errors[0], compiler.format)
     roots, manifest = tuple(outputs.roots), Manifest(tuple(compiler.files), ())
     checkpoint, span = opened[0]
-    checked = Checked(
+    compiled = CompiledDocument(
         source, dict(overrides), (), checkpoint, outputs.ctx, roots, manifest, optimizing, compiler.outline
     )
-    return _held_to_checkpoint(Compilation(checked, [], texts, None, compiler.format), span)
+    return _held_to_checkpoint(Compilation(compiled, [], texts, None, compiler.format), span)
 
 
 def _open_model(
@@ -146,12 +146,12 @@ def _open_model(
     span: Span,
     path: Path,
     overrides: Sequence[tuple[str, str]],
-    setting: Setting,
+    inputs: Inputs,
     observer: Observer,
 ) -> tuple[Checkpoint, Context]:
     try:
-        checkpoint = setting.checkpoint(options.key, options.revision, path.parent)
-        model, tokenizer = setting.model(checkpoint)
+        checkpoint = inputs.checkpoint(options.key, options.revision, path.parent)
+        model, tokenizer = inputs.model(checkpoint)
         if model.caps_scores and options.attn == "sdpa":
             raise refusal(
                 "needs_eager", "This model caps its attention scores, and SDPA cannot.", 'Remove `attn="sdpa"`.'
@@ -165,7 +165,7 @@ def _open_model(
             kept = "`--set model.key` keeps the document's revision, so you may need `--set model.revision` too."
             error.fields["remedy"] = f"{kept} {error.fields['remedy']}"
         raise
-    ctx = Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, setting, observer)
+    ctx = Context(options, model, tokenizer, cache(checkpoint.identity), path.parent, inputs, observer)
     # A model that the caller has loaded has a key of its own, and takes the place of the whole statement.
     if checkpoint.key == options.key and (unused := checkpoint.unused_revision(options.revision, span)):
         ctx.warn(unused)

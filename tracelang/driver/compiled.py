@@ -13,7 +13,7 @@ from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
 from tracelang.compiler.lower.emit import emit
-from tracelang.compiler.lower.plan_runs import Cone, plan_cones, repeats
+from tracelang.compiler.lower.plan_runs import RunPlan, plan_cones, repeats
 from tracelang.compiler.passes import Optimizer
 from tracelang.errors import Diagnostic
 from tracelang.grammar import syntax as s
@@ -24,7 +24,7 @@ from tracelang.ir.types import Ragged
 
 
 @dataclass(frozen=True)
-class Checked:
+class CompiledDocument:
     """A document that has no errors."""
 
     source: Source
@@ -54,7 +54,7 @@ class Checked:
         return self.ctx.graph.needed_by(self.optimized)
 
     @cached_property
-    def cones(self) -> dict[Run, Cone]:
+    def cones(self) -> dict[Run, RunPlan]:
         return plan_cones(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
 
     @cached_property
@@ -113,7 +113,7 @@ class Checked:
         def digest() -> str:
             return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
 
-        return self.ctx.once(("produced at", point.folder), digest)
+        return self.ctx.memo(("produced at", point.folder), digest)
 
     @cached_property
     def produced_by(self) -> str:

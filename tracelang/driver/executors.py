@@ -12,13 +12,13 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.engine_names import check_engine
 from tracelang.driver.verdicts import Verdicts
 from tracelang.errors import refusal
 from tracelang.ir.program import Program
 from tracelang.models.families import FAMILIES, UNDECLARED
-from tracelang.ops.storage import InMemory, NewShelf
+from tracelang.ops.storage import InMemory, NewStorage
 from tracelang.ops.values import Refused, Value
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import planned_work
@@ -45,33 +45,33 @@ class Executor(Protocol):
     # The dtype, the engine's own versions, and how it differs from the document. A remote one learns them as it runs.
     served: dict[str, Any]
 
-    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+    def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
         """The document's whole program, or a part of it. It may be called many times."""
 
 
-def open_executor(checked: Checked, options: RunOptions, model: Any = None) -> Executor:
+def open_executor(compiled: CompiledDocument, options: RunOptions, model: Any = None) -> Executor:
     """A `model` that is already loaded is borrowed for each program, and handed back unchanged."""
     check_engine(options.engine)
-    if options.engine != "nnterp" and not checked.ctx.model.declared:
+    if options.engine != "nnterp" and not compiled.ctx.model.declared:
         raise refusal("unsupported_model", "This model's family is not declared.", "Use `--engine nnterp`.")
     if options.engine == "ndif":
         if model is not None:
             message = "The ndif engine runs the server's model, not one that is loaded here."
             raise refusal("unsupported", message, "Leave the model out, or use the hooks engine.")
-        return _Remote(checked, options)
+        return _Remote(compiled, options)
     if model is None:
-        model = _kept_or_loaded(checked, options)
-        return LocalExecutor(checked.ctx.tokenizer.decode, options, model, Verdicts(checked.ctx.model_identity()))
-    return LocalExecutor(checked.ctx.tokenizer.decode, options, model)
+        model = _kept_or_loaded(compiled, options)
+        return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, Verdicts(compiled.ctx.model_identity()))
+    return LocalExecutor(compiled.ctx.tokenizer.decode, options, model)
 
 
-def _kept_or_loaded(checked: Checked, options: RunOptions) -> Any:
-    dtype, kept = checked.ctx.options.dtype, options.kept
+def _kept_or_loaded(compiled: CompiledDocument, options: RunOptions) -> Any:
+    dtype, kept = compiled.ctx.options.dtype, options.kept
     if kept is None:
-        return load_for(checked.checkpoint, dtype, options)
-    key = (checked.ctx.model_identity(), dtype, options.device_map)
+        return load_for(compiled.checkpoint, dtype, options)
+    key = (compiled.ctx.model_identity(), dtype, options.device_map)
     if key not in kept:
-        kept[key] = load_for(checked.checkpoint, dtype, options)
+        kept[key] = load_for(compiled.checkpoint, dtype, options)
     return kept[key]
 
 
@@ -110,7 +110,7 @@ class LocalExecutor:
         self.served: dict[str, Any] = {"dtype": str(model.dtype), "versions": versions, "differences": []}
         self.served["devices"] = device_names(model)
 
-    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+    def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
         model, decode = self.model, self.decode
         lent = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
         try:
@@ -120,7 +120,7 @@ class LocalExecutor:
                 total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
                 shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
                 with tqdm(total=total, disable=not total, leave=False, bar_format=shape, file=sys.stderr) as bar:
-                    return execute(program, engine, budget, bar, new_shelf)
+                    return execute(program, engine, budget, bar, new_storage)
         except Refused as refused:  # by an engine that tried the model first
             return Outcome([], [], {}, refused.args[0])
 
@@ -140,11 +140,11 @@ class LocalExecutor:
 class _Remote:
     """Each program is one job. No weights are loaded here."""
 
-    def __init__(self, checked: Checked, options: RunOptions):
-        self.checkpoint, self.options = checked.checkpoint, options
+    def __init__(self, compiled: CompiledDocument, options: RunOptions):
+        self.checkpoint, self.options = compiled.checkpoint, options
         self.served: dict[str, Any] = {}
 
-    def execute(self, program: Program, new_shelf: NewShelf = InMemory) -> Outcome:
+    def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
         from tracelang.runtime.engines.remote.ndif import Job
         from tracelang.runtime.engines.remote.shipping import request_body
 

@@ -10,18 +10,18 @@ import torch
 from tqdm import tqdm
 
 from tracelang.compiler.lower.split_jobs import Pieces, with_held
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, refusal
 from tracelang.ir.digests import Digests
 from tracelang.ir.nodes import Node, Tensor
 from tracelang.ir.program import ELIGIBLE, Program
 from tracelang.ops.engine import Engine
-from tracelang.ops.storage import NewShelf
+from tracelang.ops.storage import NewStorage
 from tracelang.ops.values import Value
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import Budget
 from tracelang.runtime.saves.cache import Cache
-from tracelang.runtime.saves.results import Piece
+from tracelang.runtime.saves.results import CachedResult
 
 Served = dict[str, Any]
 
@@ -34,12 +34,12 @@ class Workers(Protocol):
 
 
 class Computed(NamedTuple):
-    pieces: list[Piece]  # one for each of the document's results; none from a shard
+    pieces: list[CachedResult]  # one for each of the document's results; none from a shard
     work: dict[str, int]
     served: list[Served]
 
 
-def pieces_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list[Piece]:
+def pieces_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list[CachedResult]:
     """Raises the outcome's refusal, if it has one."""
     if outcome.refusal is not None:
         parts = dict(outcome.refusal)
@@ -48,42 +48,42 @@ def pieces_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list
     return [_piece(value, root, outcome.texts, served) for value, root in zip(outcome.results, roots, strict=True)]
 
 
-def _piece(value: Value, root: Tensor, texts: Sequence[str], served: Served) -> Piece:
+def _piece(value: Value, root: Tensor, texts: Sequence[str], served: Served) -> CachedResult:
     arrays = {
         name: np.asarray(each) for name, each in {"data": value.data, "state": value.state, **value.extras}.items()
     }
     if root.type.kind != "text":
-        return Piece(value.dims, arrays, (), served)
+        return CachedResult(value.dims, arrays, (), served)
     # Numbered in the order of its own cells, which does not depend on what else was generated, or when.
     data, counts = arrays["data"], np.broadcast_to(arrays["state"] == ELIGIBLE, arrays["data"].shape)
     arrays["data"] = np.zeros_like(data)
     arrays["data"][counts] = np.arange(counts.sum())
-    return Piece(value.dims, arrays, tuple(texts[int(at)] for at in data[counts]), served)
+    return CachedResult(value.dims, arrays, tuple(texts[int(at)] for at in data[counts]), served)
 
 
 def compute_in_shares(
-    checked: Checked,
+    compiled: CompiledDocument,
     open_workers: Callable[[], AbstractContextManager[Workers]],
     cache: Cache | None,
     context: Any,
     shard: tuple[int, int] | None,
-    new_shelf: NewShelf,
+    new_storage: NewStorage,
 ) -> Computed:
     """No model is loaded unless a piece is missing. `context` is what, besides the graph, the results depend on."""
-    plan, held = Pieces(checked.roots), dict[Node, Piece]()
-    digests = Digests(checked.roots if cache else (), context)
+    plan, held = Pieces(compiled.roots), dict[Node, CachedResult]()
+    digests = Digests(compiled.roots if cache else (), context)
     constants: dict[Node, Callable[[], Any]] = {}
-    work = {"model_calls": 0, "block_tokens": 0, "naive_block_tokens": checked.naive_block_tokens}
+    work = {"model_calls": 0, "block_tokens": 0, "naive_block_tokens": compiled.naive_block_tokens}
 
-    def hold(node: Node, piece: Piece | None) -> bool:
+    def hold(node: Node, piece: CachedResult | None) -> bool:
         if piece is not None:
             held[node], constants[node] = piece, partial(_as_options, piece)
         return piece is not None
 
     def program_for(roots: Sequence[Tensor]) -> Program:
-        return checked.program_for(with_held(roots, constants))
+        return compiled.program_for(with_held(roots, constants))
 
-    wanted = checked.roots if shard is None else plan.of_shard(*shard)
+    wanted = compiled.roots if shard is None else plan.of_shard(*shard)
     missing = plan.missing(wanted, lambda node: hold(node, cache.get(digests[node]) if cache else None))
     if missing:
         with open_workers() as workers:
@@ -98,14 +98,14 @@ def compute_in_shares(
     served_by = list({repr(piece.served): piece.served for piece in held.values()}.values())
     if shard is not None:
         return Computed([], work, served_by)
-    rest = [root for root in dict.fromkeys(checked.roots) if root not in held]
-    engine = cast(Engine, _NoModel(checked.ctx.tokenizer.decode))
-    outcome = execute(program_for(rest), engine, Budget(), tqdm(disable=True), new_shelf)
+    rest = [root for root in dict.fromkeys(compiled.roots) if root not in held]
+    engine = cast(Engine, _NoModel(compiled.ctx.tokenizer.decode))
+    outcome = execute(program_for(rest), engine, Budget(), tqdm(disable=True), new_storage)
     held.update(zip(rest, pieces_of(outcome, rest, {})))
-    return Computed([held[root] for root in checked.roots], work, served_by)
+    return Computed([held[root] for root in compiled.roots], work, served_by)
 
 
-def _as_options(piece: Piece) -> tuple[Any, ...]:
+def _as_options(piece: CachedResult) -> tuple[Any, ...]:
     return piece.dims, tuple((name, a.dtype.name, a.shape, a.tobytes()) for name, a in piece.arrays.items())
 
 

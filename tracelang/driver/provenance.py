@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tracelang
 from tracelang import compiler, grammar, ir, models, ops, runtime, stdlib
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Diagnostic, warning
 
 if TYPE_CHECKING:
@@ -26,21 +26,21 @@ def differences(served: Sequence[dict[str, Any]]) -> list[Diagnostic]:
     return [warning("served_differently", message, remedy).diagnostic for message, remedy in found]
 
 
-def stamp(checked: Checked, options: RunOptions) -> dict[str, str]:
+def stamp(compiled: CompiledDocument, options: RunOptions) -> dict[str, str]:
     """For each saved file."""
     return {
-        "produced_by": checked.produced_by,
-        "model_key": _portable(checked.checkpoint.key),
-        "model_revision": checked.ctx.model_identity(),
-        "model_dtype": checked.ctx.options.dtype,
+        "produced_by": compiled.produced_by,
+        "model_key": _portable(compiled.checkpoint.key),
+        "model_revision": compiled.ctx.model_identity(),
+        "model_dtype": compiled.ctx.options.dtype,
         "engine": options.engine,
     }
 
 
-def cache_context(checked: Checked, options: RunOptions) -> tuple[Any, ...]:
+def cache_context(compiled: CompiledDocument, options: RunOptions) -> tuple[Any, ...]:
     """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
-    model = (checked.ctx.model_identity(), checked.ctx.options.dtype, checked.ctx.options.attn)
-    return *model, options.engine, checked.optimizing, code_digest(), library_versions()
+    model = (compiled.ctx.model_identity(), compiled.ctx.options.dtype, compiled.ctx.options.attn)
+    return *model, options.engine, compiled.optimizing, code_digest(), library_versions()
 
 
 def library_versions() -> tuple[str, ...]:
@@ -53,26 +53,26 @@ def _portable(path: str) -> str:
     return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
 
 
-def record(checked: Checked, options: RunOptions, served: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def record(compiled: CompiledDocument, options: RunOptions, served: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """For `run.json`."""
     return {
         "engine": options.engine,
         "remote": options.engine == "ndif",
         "batch_size": options.batch_size,
-        "optimized": checked.optimizing,
+        "optimized": compiled.optimizing,
         "versions": {name: metadata.version(name) for name in _VERSIONS}
         | {name: version for each in served for name, version in each["versions"].items()},
         "tracelang": code_digest(),
         "served_dtype": ", ".join(sorted({each["dtype"] for each in served})) or None,
         "devices": sorted({name for each in served for name in each.get("devices", ())}),
         "model": {
-            "key": _portable(checked.checkpoint.key),
-            "revision": checked.ctx.options.revision,
-            "commit": checked.ctx.model_identity(),
+            "key": _portable(compiled.checkpoint.key),
+            "revision": compiled.ctx.options.revision,
+            "commit": compiled.ctx.model_identity(),
         },
-        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(checked.ctx.notes.files.items())},
-        "set": {name: _portable(text) for name, text in checked.overrides.items()},
-        "produced_by": checked.produced_by,
+        "tables": {_portable(ref): digest for ref, (_, digest) in sorted(compiled.ctx.notes.files.items())},
+        "set": {name: _portable(text) for name, text in compiled.overrides.items()},
+        "produced_by": compiled.produced_by,
     }
 
 

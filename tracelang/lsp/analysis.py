@@ -15,7 +15,7 @@ from tracelang.errors import Diagnostic, Span, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
 from tracelang.grammar.tokens import scan
-from tracelang.lsp.project import EditorSetting, Project, stamps
+from tracelang.lsp.project import EditorInputs, Project, stamps
 from tracelang.lsp.sampling import Resample, Sampler
 from tracelang.lsp.text import Text
 
@@ -80,7 +80,7 @@ class Sightings(Observer):
 @dataclass
 class Analysis:
     text: Text
-    setting: EditorSetting
+    inputs: EditorInputs
     compilation: Compilation
     seen: Sightings
     diagnostics: list[Diagnostic]
@@ -112,10 +112,10 @@ def analyse(project: Project, text: Text, previous: Analysis | None, is_stale: C
 
 
 def _compile(project: Project, text: Text, seen: Sightings) -> Analysis:
-    setting = EditorSetting(project, text)
+    inputs = EditorInputs(project, text)
     try:
         with without_downloads():
-            compilation = compile_document(text.path, setting=setting, observer=seen)
+            compilation = compile_document(text.path, inputs=inputs, observer=seen)
         diagnostics = compilation.diagnostics
     except (Resample, Superseded):
         raise
@@ -131,7 +131,7 @@ def _compile(project: Project, text: Text, seen: Sightings) -> Analysis:
     diagnostics = [
         replace(each, severity="warning") if each.code == "model_unavailable" else each for each in diagnostics
     ]
-    return Analysis(text, setting, compilation, seen, diagnostics)
+    return Analysis(text, inputs, compilation, seen, diagnostics)
 
 
 def _is_library(text: Text) -> bool:
@@ -145,4 +145,4 @@ def _watch_tensor_files(analysis: Analysis, ctx: Context) -> None:
     if any("artifact" in each.code for each in analysis.diagnostics):
         strings = {token.text.strip('"') for token in scan(analysis.text.content) if token.kind == "string"}
         paths += [ctx.folder / each for each in strings if each]
-    analysis.setting.watch(lambda: stamps(paths))
+    analysis.inputs.watch(lambda: stamps(paths))

@@ -78,7 +78,7 @@ class Checker:
                 gc.collect()
             for uri, document in list(self.documents.items()):
                 if document.check and document.check.done() and document.analysis:
-                    changed = await asyncio.to_thread(document.analysis.setting.has_changed)
+                    changed = await asyncio.to_thread(document.analysis.inputs.has_changed)
                     if changed and self.documents.get(uri) is document:
                         self.update(document.text, document.version)
 

@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.base.values import Column, Place, Position, Rea
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.interventions import places, positions
 from tracelang.compiler.frontend.interventions.tensors import as_tensor
-from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_cells, cells_of, describe_point, settle
+from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_cells, cells_of, describe_point, hoist_sweeps
 from tracelang.errors import TracelangError, counted, listing, name_point, name_rows
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import REASONS
@@ -24,7 +24,7 @@ _ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80
 
 
 def describe(ctx: Context, sampler: Sampler, value: Any) -> list[str]:
-    value = settle(value)
+    value = hoist_sweeps(value)
     cells = cells_of(value)
     if not isinstance(value, Swept):
         return [_one(ctx, value)]
@@ -108,10 +108,10 @@ def _selections(ctx: Context, position: Any, cell: Any, on: list[Prompts]) -> It
         if position.prompts and not position.pending:
             yield position.prompts, Selection(position.positions, cell.type.missing, False)
         return
-    used = [prompts for whole, prompts in ctx.done_once("resolve") if _is_part(position, whole)]
+    used = [prompts for whole, prompts in ctx.memo_keys("resolve") if _is_part(position, whole)]
     own = [cell.source.prompts] if isinstance(cell, Reading) else on
     for prompts in dict.fromkeys(own or used or ctx.notes.run_prompts.values()):
-        if prompts.generation is None or positions.is_settled(position):
+        if prompts.generation is None or positions.known_before_generation(position):
             with contextlib.suppress(TracelangError):  # the diagnostics say why, where it matters
                 yield prompts, positions.resolve(ctx, position, prompts)
 

@@ -17,7 +17,7 @@ from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.completion import item
 from tracelang.lsp.documentation import predefined
 from tracelang.lsp.json_outline import Field, field_at, fields_of, usable
-from tracelang.lsp.project import EditorSetting, Project
+from tracelang.lsp.project import EditorInputs, Project
 from tracelang.lsp.text import Cursor, Text
 from tracelang.models.components import COMPONENTS
 
@@ -104,7 +104,7 @@ def _columns(project: Project, text: Text) -> Iterator[str]:
     )
     for name in dict.fromkeys(each.word.partition("#")[0] for each in refs):
         try:
-            yield from keys_of(EditorSetting(project, text).table(name, text.path.parent).records)
+            yield from keys_of(EditorInputs(project, text).table(name, text.path.parent).records)
         except TracelangError:  # which the diagnostics report
             continue
 

@@ -30,22 +30,22 @@ def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
 
 def _measured(analysis: Analysis, field: Field) -> list[str]:
     """On a read or a write, or its `pos`: the dimensions, and the tokens, at the first point."""
-    checked, fields = analysis.compilation.checked, fields_of(analysis.text)
+    compiled, fields = analysis.compilation.compiled, fields_of(analysis.text)
     owner = declaration_of(analysis.text, field)
     if "pos" in field.path:
         owner = next((each for each in fields if each.path == field.path[: field.path.index("pos")]), None)
-    if checked is None or owner is None or owner.declares not in ("reads", "writes"):
+    if compiled is None or owner is None or owner.declares not in ("reads", "writes"):
         return []
     last = [each for each in fields if each.path[: len(owner.path)] == owner.path][-1].span
     extent = owner.span._replace(end_line=last.end_line + 1, end_column=1)
     after = [each.span for each in fields if each.span > last][:1]
     extent = extent._replace(end_line=after[0].line, end_column=after[0].column) if after else extent
-    for node in checked.nodes:
+    for node in compiled.nodes:
         run = node.run if isinstance(node, Read) else node
         for each in (node,) if isinstance(node, Read) else node.writes if isinstance(node, Run) else ():
-            prompts = checked.ctx.notes.run_prompts.get(run)
+            prompts = compiled.ctx.notes.run_prompts.get(run)
             if each.span and prompts and encloses(extent, each.span):
-                hits = hit_lines(checked.ctx, prompts, each.cells.selection)
+                hits = hit_lines(compiled.ctx, prompts, each.cells.selection)
                 return [dimensions(each.type), *hits] if isinstance(each, Read) else hits
     return []
 
@@ -77,7 +77,7 @@ def rename(project: Project, analysis: Analysis, cursor: Cursor, new: str) -> ty
     """The compiler has the last word, since some names have a meaning of their own, as `base` and `original` do."""
     text, written = analysis.text, json.dumps(new, ensure_ascii=False)[1:-1]
     spans = [each.inner for each in uses_of(text, renamable(text, cursor)[1])]
-    if analysis.compilation.checked is None:
+    if analysis.compilation.compiled is None:
         raise cannot("Mend the document's errors first, so that the result can be checked.")
     for error in analyse(project, replace(text, content=text.replaced(spans, written)), None, bool).compilation.errors:
         raise cannot(f"That would break the document. {error.message}")

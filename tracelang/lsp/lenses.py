@@ -7,7 +7,7 @@ from lsprotocol import types
 
 from tracelang.cli.explain import explain
 from tracelang.cli.render import harmless, render_all
-from tracelang.driver.compiled import Checked
+from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, counted
 from tracelang.grammar import syntax as s
 from tracelang.ir.manifest import Manifest, SavedFile
@@ -18,35 +18,35 @@ EXPLAIN = "tracelang.explainDocument"
 
 
 def saves(analysis: Analysis) -> dict[Span, list[SavedFile]]:
-    checked = analysis.compilation.checked
-    if checked is None:
+    compiled = analysis.compilation.compiled
+    if compiled is None:
         return {}
-    statements = [each.span for document in checked.syntax[:1] for each in document if isinstance(each, s.Save)]
+    statements = [each.span for document in compiled.syntax[:1] for each in document if isinstance(each, s.Save)]
     found: dict[Span, list[SavedFile]] = {}
-    for file in checked.manifest.files:
+    for file in compiled.manifest.files:
         span = Span(*file.span)
         found.setdefault(next((each for each in statements if encloses(each, span)), span), []).append(file)
     return found
 
 
-def lens(analysis: Analysis, checked: Checked, span: Span, files: list[SavedFile]) -> types.CodeLens:
+def lens(analysis: Analysis, compiled: CompiledDocument, span: Span, files: list[SavedFile]) -> types.CodeLens:
     """The work is what this save would take alone. Saves that need the same runs share them."""
     outputs = {point.output for file in files for series in file.series for point in series.points}
     needed = frozenset(outputs.union(*(file.bundle.tensors.values() for file in files if file.bundle)))
     if needed not in analysis.work:
-        alone = replace(checked, roots=tuple(checked.roots[at] for at in sorted(needed)), manifest=Manifest((), ()))
+        alone = replace(compiled, roots=tuple(compiled.roots[at] for at in sorted(needed)), manifest=Manifest((), ()))
         analysis.work[needed] = explain(alone, analysis.compilation.texts)["work"]
     work = analysis.work[needed]
     title = f"{counted(work['block_tokens'], 'block token')} in {counted(work['model_calls'], 'model call')}"
     command = types.Command(
-        f"{_points(analysis, checked, span, files)} · {title}", EXPLAIN, arguments=[analysis.text.uri]
+        f"{_points(analysis, compiled, span, files)} · {title}", EXPLAIN, arguments=[analysis.text.uri]
     )
     return types.CodeLens(analysis.text.range(span), command)
 
 
-def _points(analysis: Analysis, checked: Checked, span: Span, files: list[SavedFile]) -> str:
+def _points(analysis: Analysis, compiled: CompiledDocument, span: Span, files: list[SavedFile]) -> str:
     sampler = analysis.seen.sampler
-    if checked.outline is not None:
+    if compiled.outline is not None:
         checked_here, whole = len(files), sampler.points
     else:
         # A path with a placeholder makes a file for each item, and its series lacks that axis.
@@ -56,7 +56,7 @@ def _points(analysis: Analysis, checked: Checked, span: Span, files: list[SavedF
                 by_path[file.span, name] = by_path.get((file.span, name), 0) + count
         saved = [
             each.value.span
-            for own in checked.syntax[0]
+            for own in compiled.syntax[0]
             if isinstance(own, s.Save) and own.span == span
             for each in own.values
         ]
@@ -70,8 +70,8 @@ def _points(analysis: Analysis, checked: Checked, span: Span, files: list[SavedF
 
 def explanation(analysis: Analysis) -> str:
     compilation = analysis.compilation
-    if compilation.checked is None:
+    if compilation.compiled is None:
         return render_all(compilation.errors, compilation.texts)
-    text: str = explain(compilation.checked, compilation.texts)["text"]
+    text: str = explain(compilation.compiled, compilation.texts)["text"]
     notice = analysis.sample_notice
     return harmless(f"{notice} `tracelang explain` covers them all.\n\n{text}" if notice else text)

@@ -14,7 +14,7 @@ from tracelang.compiler.inputs.checkpoints.files import DESCRIPTION_FILES, Check
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
 from tracelang.errors import TracelangError
 from tracelang.lsp.text import Text
@@ -60,7 +60,7 @@ class Project:
         return self.text(in_stdlib.get(file, Path(file)))
 
 
-class EditorSetting(Setting):
+class EditorInputs(Inputs):
     """For one check of one document. It notes what it reads, to tell later whether the check is out of date."""
 
     def __init__(self, project: Project, text: Text):
@@ -133,12 +133,12 @@ def _identity(checkpoint: Checkpoint, _stamps: Any) -> str:
 
 @lru_cache(maxsize=16)
 def _table(data_root: Path | None, name: str, beside: Path, encoding: str | None, _stamps: Hashable) -> TableFile:
-    return Setting(data_root).table(name, beside, encoding)
+    return Inputs(data_root).table(name, beside, encoding)
 
 
 @lru_cache(maxsize=4)
 def _model(engine: str, checkpoint: Checkpoint, _stamps: Any) -> tuple[ModelFacts, Tokenizer] | TracelangError:
     try:
-        return Setting(engine=engine).model(checkpoint)
+        return Inputs(engine=engine).model(checkpoint)
     except TracelangError as error:  # it takes seconds to learn that a checkpoint is damaged
         return error

@@ -199,7 +199,7 @@ async def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.Co
         for span, files in lenses.saves(analysis).items():
             if ls.text_of(params) is not analysis.text:
                 break
-            found.append(await ls.checker.on_thread(lenses.lens, analysis, analysis.compilation.checked, span, files))
+            found.append(await ls.checker.on_thread(lenses.lens, analysis, analysis.compilation.compiled, span, files))
         if ls.text_of(params) is analysis.text:
             return found
     return None

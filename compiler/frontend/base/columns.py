@@ -109,7 +109,7 @@ def field_of(ctx: Context, parent: Table | Column, step: str | int) -> Column:
         known = keys_of(cells)
         raise refusal("unknown_column", f"{owner} has no field `{step}`.", suggest(step, known), known=known)
 
-    return ctx.once(("field", parent, step), find)
+    return ctx.memo(("field", parent, step), find)
 
 
 def as_column(ctx: Context, value: Any, what: str) -> Column:
@@ -127,9 +127,9 @@ def as_column(ctx: Context, value: Any, what: str) -> Column:
     def make() -> Column:
         limits.spend(160 * len(cells) + size)
         records: tuple[Record, ...] = ({},) * len(cells)
-        return Column(Table("list", records, Rows.numbered(cells, universal=single), records), (), cells)
+        return Column(Table("list", records, Rows.numbered(cells, broadcasts=single), records), (), cells)
 
-    return ctx.once(("list", repr(cells), single), make)
+    return ctx.memo(("list", repr(cells), single), make)
 
 
 def _size_in_print(cell: Any) -> int:

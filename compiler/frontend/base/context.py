@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.sweeps.swept import (
     Failed,
     Labelled,
@@ -20,7 +20,7 @@ from tracelang.compiler.sweeps.swept import (
     axes_of,
     describe_point,
     first_failure,
-    settle,
+    hoist_sweeps,
     spread,
 )
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
@@ -63,7 +63,7 @@ class Context:
     tokenizer: Tokenizer
     model_identity: Callable[[], str]
     folder: Path
-    setting: Setting
+    inputs: Inputs
     observer: Observer = field(default_factory=Observer)
     graph: Graph = field(default_factory=Graph)
     notes: Notes = field(default_factory=Notes)
@@ -82,17 +82,17 @@ class Context:
     def beside(cls, other: Context, observer: Observer) -> Self:
         """For the same model and files, with nothing else in common."""
         return cls(
-            other.options, other.model, other.tokenizer, other.model_identity, other.folder, other.setting, observer
+            other.options, other.model, other.tokenizer, other.model_identity, other.folder, other.inputs, observer
         )
 
-    def once(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
+    def memo(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
         """Work that is per row is done once, not at each sweep point."""
         known = self._memo.get(key, _NOT_YET)
         if known is _NOT_YET:
             known = self._memo[key] = compute(*arguments)
         return known  # type: ignore[no-any-return]
 
-    def done_once(self, kind: str) -> list[tuple[Any, ...]]:
+    def memo_keys(self, kind: str) -> list[tuple[Any, ...]]:
         """The rest of each key of `once` that starts with `kind`."""
         return [key[1:] for key in self._memo if isinstance(key, tuple) and key[0] == kind]
 
@@ -134,14 +134,14 @@ class Context:
     def _settle(self, value: Any) -> Any:
         """A long list is searched for swept items once, though each use counts towards the limit on visits."""
         if type(value) is not tuple or len(value) < _LONG_LIST:
-            return settle(value)
+            return hoist_sweeps(value)
         if id(value) not in self._flat_lists and not _MAY_VARY.isdisjoint(map(type, value)):
-            return settle(value)
+            return hoist_sweeps(value)
         self._flat_lists[id(value)] = value
         limits.spend(visits=len(value))
         return value
 
-    def lift(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
+    def map_points(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
         """`function(self, *values)`, at each point of the values' axes."""
         self.span = span
         if _MAY_VARY.isdisjoint(map(type, values)):

@@ -18,7 +18,7 @@ def grouping(ctx: Context, by: Any, rows: Rows) -> tuple[Ragged, Missing, Tensor
     column = as_column(ctx, by, "`by`")
     if len(column.cells) != len(rows):
         raise row_count_mismatch(len(rows), len(column.cells))
-    return *ctx.once(("groups", column), lambda: _groups(column)), column.table.included
+    return *ctx.memo(("groups", column), lambda: _groups(column)), column.table.included
 
 
 def _groups(column: Column) -> tuple[Ragged, Missing]:

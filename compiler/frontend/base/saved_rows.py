@@ -26,11 +26,11 @@ class SavedRows(Rows):
 
 def check_pairing(ctx: Context, paired: Iterable[Rows | None], span: Span | None) -> None:
     """Rows pair by index, so any that are equally many fit. Each such pair is warned of once."""
-    distinct = [rows for rows in dict.fromkeys(paired) if rows is not None and not rows.universal]
+    distinct = [rows for rows in dict.fromkeys(paired) if rows is not None and not rows.broadcasts]
     saved = next((rows for rows in distinct if isinstance(rows, SavedRows)), None)
     for rows in distinct:
         if saved is not None and rows is not saved and len(rows) == len(saved):
-            ctx.once(("paired rows", saved, rows), _warn_if_unrelated, ctx, saved, rows, span)
+            ctx.memo(("paired rows", saved, rows), _warn_if_unrelated, ctx, saved, rows, span)
 
 
 def _warn_if_unrelated(ctx: Context, saved: SavedRows, rows: Rows, span: Span | None) -> None:

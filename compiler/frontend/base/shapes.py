@@ -14,11 +14,11 @@ from tracelang.ir.program import Missing
 from tracelang.ir.types import (
     BUILTIN_DIMS,
     RAGGED_DIMS,
-    Anchor,
     Dim,
     Ragged,
     Rows,
     TensorType,
+    TokenPositions,
     in_order,
     merge_missing,
     row_dim,
@@ -76,18 +76,18 @@ def check_order(first: Dim, second: Dim) -> None:
 def common_rows(first: Rows | None, second: Rows | None) -> Rows | None:
     if first is None or second is None:
         return second if first is None else first
-    if not first.universal and not second.universal and len(first) != len(second):
+    if not first.broadcasts and not second.broadcasts and len(first) != len(second):
         raise row_count_mismatch(len(first), len(second))
-    return second if first.universal else first
+    return second if first.broadcasts else first
 
 
 def missing_in(value: TensorType, rows: Rows | None) -> Missing:
-    if rows is not None and value.missing and value.rows is not None and value.rows.universal:
+    if rows is not None and value.missing and value.rows is not None and value.rows.broadcasts:
         return tuple((row, value.missing[0][1]) for row in range(len(rows)))
     return value.missing
 
 
-def _leading_anchor(name: str, *types: TensorType) -> Anchor | None:
+def _leading_anchor(name: str, *types: TensorType) -> TokenPositions | None:
     """The first operand's positions, unless only a later one has the dimension, or a position for each row."""
     anchors = [(each, each.tokens if name == "token" else each.keys) for each in types]
     ranked = [
@@ -98,7 +98,7 @@ def _leading_anchor(name: str, *types: TensorType) -> Anchor | None:
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
-def check_lengths(name: str, anchors: Sequence[Anchor], rows: Rows | None, missing: Missing) -> None:
+def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | None, missing: Missing) -> None:
     unknown = any(anchor.pending and not anchor.pending.settled for anchor in anchors)
     if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
         return
@@ -119,7 +119,7 @@ def check_lengths(name: str, anchors: Sequence[Anchor], rows: Rows | None, missi
         raise refusal("shape_mismatch", message + along, _UNEQUAL_TOKENS, rows=bad)
 
 
-def shared_positions(name: str, anchor: Anchor, rows: Iterable[int]) -> tuple[int, ...]:
+def shared_positions(name: str, anchor: TokenPositions, rows: Iterable[int]) -> tuple[int, ...]:
     """What labels a ragged dimension once these rows are pooled: their positions, or if those differ, 0..n."""
     found = {row: tokens for row in rows if (tokens := anchor.positions.of_row(row))}
     first_row, first = next(iter(found.items()), (0, ()))
@@ -149,11 +149,11 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
     if "row" not in names or value.rows is None:
         return result
 
-    def pooled(name: str) -> Anchor | None:
+    def pooled(name: str) -> TokenPositions | None:
         if name not in result.names:
             return None
         anchor = value.anchor(name)
-        return Anchor(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
+        return TokenPositions(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
 
     taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells", "keys"})
     return replace(
@@ -163,7 +163,7 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
         keys=pooled("key"),
         missing=(),
         filters=frozenset(),
-        reduced_over=None if value.rows.universal else taken,
+        reduced_over=None if value.rows.broadcasts else taken,
     )
 
 
@@ -192,7 +192,7 @@ def _stacked(types: tuple[TensorType, ...], dim: Dim) -> TensorType:
     always = set.intersection(*({row for row, _ in missing_in(each, merged.rows)} for each in types))
     missing = tuple(pair for pair in merged.missing if pair[0] in always)
 
-    def anchor(name: str) -> Anchor | None:
+    def anchor(name: str) -> TokenPositions | None:
         leading = merged.tokens if name == "token" else merged.keys
         if name not in merged.names:
             return leading if all(each.tokens == leading for each in types) else None

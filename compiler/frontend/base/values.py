@@ -46,7 +46,7 @@ class Column:
         return "".join(parts).lstrip(".") or "[…]"
 
 
-class Cut(NamedTuple):
+class SliceValue(NamedTuple):
     """`[start:stop:step]`. A slice that can be hashed."""
 
     start: int | None
@@ -177,7 +177,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (int, "an integer"),
     (float, "a number"),
     (str, "a string"),
-    (Cut, "a slice"),
+    (SliceValue, "a slice"),
     (Place, "a place"),
     (tuple, "a list"),
     (Table, "a table"),

@@ -31,19 +31,19 @@ def chat(
     source = as_column(ctx, column, "What `chat` takes")
     opening: list[Message] = [] if system is None else [{"role": "system", "content": require(system, str, "`system`")}]
     values = {name: _keyword(ctx, name, value) for name, value in keywords.items()}
-    made = ctx.once(("chat", source, system, repr(values)), _conversations, source, opening, values)
+    made = ctx.memo(("chat", source, system, repr(values)), _conversations, source, opening, values)
     if prefill is None or prefill is False:
         return made
     if prefill is True:
-        return ctx.once(("left open", made), _left_open, made)
+        return ctx.memo(("left open", made), _left_open, made)
     starts = as_column(ctx, prefill, "`prefill`")
-    return ctx.once(("prefilled", made, starts), _prefilled, ctx, made, starts)
+    return ctx.memo(("prefilled", made, starts), _prefilled, ctx, made, starts)
 
 
 def _keyword(ctx: Context, name: str, value: object) -> object:
     if name in _REMEDIES:
         raise refusal("bad_call", f"`chat` has no argument `{name}`.", _REMEDIES[name])
-    read = ctx.once(("template variables",), template_variables, ctx.tokenizer)
+    read = ctx.memo(("template variables",), template_variables, ctx.tokenizer)
     if name not in read:
         known = ["system", "prefill", *(each for each in read if each not in _REMEDIES)]
         message = f"`chat` has no argument `{name}`, and this model's chat template never reads it."
@@ -85,10 +85,10 @@ def _left_open(source: Column) -> Column:
 def _prefilled(ctx: Context, source: Column, starts: Column) -> Column:
     """The two columns pair by row. A row that either of them lacks or leaves out has no prompt."""
     texts = convert(starts, as_text, "text", "Give the start of the assistant's reply.")
-    if starts.table.rows.universal and starts.cells == ("",):  # one that is typed in the document is meant
+    if starts.table.rows.broadcasts and starts.cells == ("",):  # one that is typed in the document is meant
         texts = ("",)
     rows = common_rows(source.table.rows, starts.table.rows)
-    is_led_by_starts = rows is not source.table.rows and not starts.table.rows.universal
+    is_led_by_starts = rows is not source.table.rows and not starts.table.rows.broadcasts
     leader, other = (starts, source) if is_led_by_starts else (source, starts)
     count = len(leader.cells)
     limits.spend(600 * count)

@@ -27,14 +27,14 @@ def data(ctx: Context, ref: Any, *, encoding: object = None) -> Table:
     name, has_split, split = require(ref, str, "A table's ref").partition("#")
 
     def read() -> Table:
-        file = ctx.setting.table(name, ctx.folder, named)
+        file = ctx.inputs.table(name, ctx.folder, named)
         if file.is_encoding_assumed:
             ctx.warn(assumed_encoding(file.path.name, NAME_THE_ENCODING))
         ctx.notes.files[name] = (file.path, file.digest)
         return columns.make_table(name, file.records)
 
-    whole = ctx.once(("data", name, named), read)
-    return ctx.once(("split", ref, named), lambda: _split(ctx, whole, ref, split)) if has_split else whole
+    whole = ctx.memo(("data", name, named), read)
+    return ctx.memo(("split", ref, named), lambda: _split(ctx, whole, ref, split)) if has_split else whole
 
 
 def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
@@ -57,14 +57,14 @@ def table(ctx: Context, **fields: Any) -> Table:
     given = {name: as_column(ctx, value, f"The column `{name}`") for name, value in fields.items()}
     if not given:
         raise refusal("bad_call", "This table has no columns.", 'Write `table(prompt=["…"], answer=["…"])`.')
-    full = [column for column in given.values() if not column.table.rows.universal]
+    full = [column for column in given.values() if not column.table.rows.broadcasts]
     count = len(full[0].cells) if full else 1
     for column in full:
         if len(column.cells) != count:
             raise columns.row_count_mismatch(count, len(column.cells))
 
     def build() -> Table:
-        shared = [each.cells[0] for each in given.values() if each.table.rows.universal]
+        shared = [each.cells[0] for each in given.values() if each.table.rows.broadcasts]
         limits.spend(count * (200 + 30 * len(given)), count * len(str(shared)) // 16)
         rows = zip(*(column.cells * (count // len(column.cells)) for column in given.values()))
         made = columns.make_table("table", (dict(zip(given, row)) for row in rows))
@@ -73,7 +73,7 @@ def table(ctx: Context, **fields: Any) -> Table:
             made, missing=merge_missing(*(column.table.missing for column in full)), included=included, given=given
         )
 
-    return ctx.once(("table", *given.items()), build)
+    return ctx.memo(("table", *given.items()), build)
 
 
 @builtin("Data")
@@ -89,7 +89,7 @@ def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column
         raise refusal("bad_value", f"`{source.name}` has {count} rows, not {n}.", f"Take at most {count}.")
     limits.spend(visits=n if seed is None else 4 * count)
     chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
-    taken = ctx.once(("take", source, chosen), lambda: _subset(ctx, source, chosen))
+    taken = ctx.memo(("take", source, chosen), lambda: _subset(ctx, source, chosen))
     if left_out := sum(state == FILTERED for _, state in taken.missing):
         message = (
             f"`take` also counts the rows that a `where` left out, so only {n - left_out} of these {n} are eligible."
@@ -97,7 +97,7 @@ def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column
         remedy = "To get a given number of matching rows, filter the file, or give it a `split` column."
         ctx.warn(warning("filtered_rows_taken", message, remedy, eligible=n - left_out))
     if isinstance(rows, Column):
-        return ctx.once(
+        return ctx.memo(
             ("take", rows, chosen), lambda: replace(rows, table=taken, cells=tuple(rows.cells[r] for r in chosen))
         )
     return taken
@@ -122,7 +122,7 @@ def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
 
 def _derived(ctx: Context, name: str, given: Any, make: Any, *options: Any) -> Column:
     column = as_column(ctx, given, f"What `{name}` takes")
-    return ctx.once((name, column, *options), lambda: make(column))  # type: ignore[no-any-return]
+    return ctx.memo((name, column, *options), lambda: make(column))  # type: ignore[no-any-return]
 
 
 @builtin("Data")
@@ -208,7 +208,7 @@ def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
             "ids",
         )
 
-    return ctx.once(("random_tokens", rows, n, as_seed(seed)), make)
+    return ctx.memo(("random_tokens", rows, n, as_seed(seed)), make)
 
 
 @builtin("Data")

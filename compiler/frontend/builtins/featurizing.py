@@ -85,7 +85,7 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
 
     `center=true` removes each token's mean first. Left out, it follows the SAE's config.
     """
-    found = ctx.once(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
+    found = ctx.memo(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
 
     def read() -> tuple[Dictionary, Training]:
         if found.suffix.lower() == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
@@ -94,7 +94,7 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
         ctx.notes.files[path] = (file.path, file.digest)
         return sae_origins.as_trained(ctx, path, dictionary_of(ctx, file), file.training), file.training
 
-    made, training = ctx.once(("sae", path), read)
+    made, training = ctx.memo(("sae", path), read)
     sae_origins.warn_of_doubts(ctx, path, training, center is None and made.rule.normalize != "layer_norm")
     return made if center is None else replace(made, rule=made.rule._replace(center=require(center, bool, "`center`")))
 
@@ -102,7 +102,7 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
 @builtin("Featurizers")
 def linear(ctx: Context, path: Any) -> Any:
     """An encoder and decoder pair from a safetensors file: `(x - b_dec) W_enc + b_enc`, and `h W_dec + b_dec`."""
-    return ctx.once(("linear", path), lambda: bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "linear"))
+    return ctx.memo(("linear", path), lambda: bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "linear"))
 
 
 @builtin("Featurizers")
@@ -110,7 +110,7 @@ def load(ctx: Context, path: Any) -> Any:
     """What `save` wrote to a safetensors file: a featurizer, a list of them, or a tensor."""
     file = open_tensor_file(ctx, path)
     return (
-        ctx.once(("load", path), lambda: bundles.from_bundle(ctx, path, file))
+        ctx.memo(("load", path), lambda: bundles.from_bundle(ctx, path, file))
         if "kind" in file.metadata
         else tensor(ctx, path)
     )
@@ -127,8 +127,8 @@ def encode(ctx: Context, f: Any, x: Any) -> Tensor:
 @builtin("Featurizers", "whole")
 def decode(ctx: Context, f: Any, h: Any) -> Any:
     """The activation that some features stand for."""
-    features = ctx.lift(ctx.span, as_numbers, h, "What `decode` takes")  # first, since a read gives `f` its width
-    return ctx.lift(ctx.span, _decode, as_used(ctx, f), features)
+    features = ctx.map_points(ctx.span, as_numbers, h, "What `decode` takes")  # first, since a read gives `f` its width
+    return ctx.map_points(ctx.span, _decode, as_used(ctx, f), features)
 
 
 def _decode(ctx: Context, f: Any, h: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_t
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import RAGGED_DIMS, Anchor, Dim, Ragged, Rows, TensorType, in_order
+from tracelang.ir.types import RAGGED_DIMS, Dim, Ragged, Rows, TensorType, TokenPositions, in_order
 
 
 def open_tensor_file(ctx: Context, path: Any) -> TensorFile:
-    file = ctx.once(("tensor file", require(path, str, "A path")), lambda: read_tensor_file(ctx.folder / path))
+    file = ctx.memo(("tensor file", require(path, str, "A path")), lambda: read_tensor_file(ctx.folder / path))
     ctx.notes.files[path] = (file.path, file.digest)
     return file
 
@@ -33,7 +33,7 @@ def tensor(ctx: Context, path: Any, *, key: Any = None, dims: Any = None) -> Ten
     names = (
         None if dims is None else tuple(require(each, str, "Each of `dims`") for each in require(dims, tuple, "`dims`"))
     )
-    return ctx.once(("tensor", file, name, names), lambda: _load(ctx, file, name, names))
+    return ctx.memo(("tensor", file, name, names), lambda: _load(ctx, file, name, names))
 
 
 def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | None) -> Tensor:
@@ -68,12 +68,12 @@ def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any], file
         raise ValueError(names)
     rows = Rows.numbered(range(sizes["row"]), stamp.get("serves_every_row", False)) if "row" in sizes else None
     if rows is not None and "example_ids" in stamp:
-        fields = (tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.universal)
+        fields = (tuple(stamp["example_ids"]), rows.indices, rows.contents, rows.broadcasts)
         if len(fields[0]) != len(rows):
             raise ValueError(names)
         rows = SavedRows(*fields, file, stamp.get("rows_digest")) if has_own_rows else Rows(*fields)
     tokens, keys = (
-        Anchor(Ragged(map(tuple, stamp.get(f"{name}_positions", [range(sizes[name])]))), None)
+        TokenPositions(Ragged(map(tuple, stamp.get(f"{name}_positions", [range(sizes[name])]))), None)
         if name in sizes
         else None
         for name in RAGGED_DIMS

@@ -174,7 +174,7 @@ def _rows(varying: list[Node], what: str) -> tuple[int, tuple[int, ...], frozens
     sources = [
         node.operands[0].type for node in varying if isinstance(node, Op) and node.name == "reduce" and mixes_rows(node)
     ]
-    tables = [(each.rows, present_rows(each)) for each in sources if each.rows is not None and not each.rows.universal]
+    tables = [(each.rows, present_rows(each)) for each in sources if each.rows is not None and not each.rows.broadcasts]
     counts = list(dict.fromkeys(len(rows) for rows, _ in tables))
     if len(counts) > 1 and what == "`minimize`":
         raise row_count_mismatch(*counts[:2])

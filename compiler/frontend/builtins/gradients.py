@@ -25,10 +25,10 @@ def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
         raise wrong_type("Where `grad` is taken", "an activation of a run, such as `r.block_output[3]`", place)
     read, layers, rows = place.source, place.place.layers, value.type.rows
     run = read
-    if read.prompts.rows.universal and rows is not None and not rows.universal:  # each row has a gradient of its own
+    if read.prompts.rows.broadcasts and rows is not None and not rows.broadcasts:  # each row has a gradient of its own
         run = finish_run(ctx, for_each_row(ctx, read, rows), ())
     at_head = place.place.component in ("lm_head", "logits")
-    backward = ctx.once(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
+    backward = ctx.memo(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
     parts = [_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))
     return masked(ctx, result, value if value.type.missing or value.type.filters else None)

@@ -14,7 +14,7 @@ from tracelang.compiler.frontend.interventions.tensors import is_measured, retyp
 from tracelang.errors import name_rows, refusal, warning
 from tracelang.ir.nodes import Cells, Read, Tensor
 from tracelang.ir.program import OUT_OF_RANGE
-from tracelang.ir.types import Anchor, Dim, TensorType, row_dim
+from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import Site
 
 
@@ -82,7 +82,7 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
         selection = selection_of((states.get(row) or tokens or OUT_OF_RANGE for row, tokens in enumerate(rows)), single)
         tokens = () if single else (Dim("token", range(selection.tokens.width)),)
         dims = (row_dim(prompts.rows), *tokens, Dim("feature", range(ctx.model.d_model)))
-        result = TensorType(dims, prompts.rows, Anchor(selection.tokens, prompts), missing=selection.missing)
+        result = TensorType(dims, prompts.rows, TokenPositions(selection.tokens, prompts), missing=selection.missing)
         return Cells(
             Site("block_output", ctx.model.layers - 1),
             selection,
@@ -93,7 +93,7 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
             (1, ctx.model.d_model),
         ), result
 
-    cells, result = ctx.once(("frozen", anchor, single, prompts, run.missing), place)
+    cells, result = ctx.memo(("frozen", anchor, single, prompts, run.missing), place)
     return masked(ctx, ctx.graph.add(Read((run.node,), ctx.span, result, cells)), run.included)
 
 

@@ -49,7 +49,7 @@ def clamp(ctx: Context, x: Any, lo: Any = None, hi: Any = None) -> Any:
 def gaussian(ctx: Context, x: Any, *, seed: Any, scale: Any = 1) -> Tensor:
     """`x` plus normal noise. A row's noise depends only on the seed and the row's index."""
     value = as_numbers(ctx, x, "What `gaussian` takes")
-    noise = ctx.once(("noise", value.type, as_seed(seed)), lambda: _noise(ctx, value.type, seed))
+    noise = ctx.memo(("noise", value.type, as_seed(seed)), lambda: _noise(ctx, value.type, seed))
     return binary(ctx, "+", value, binary(ctx, "*", noise, scale))
 
 
@@ -95,12 +95,12 @@ def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
 def where(ctx: Context, x: Any, condition: Any) -> Any:
     """`x`, ineligible where the condition is false. On a table or a column, runs and fits leave those rows out."""
     if isinstance(x, Table):
-        kept = ctx.once(("where", x, condition), lambda: _filter_table(ctx, x, condition))
+        kept = ctx.memo(("where", x, condition), lambda: _filter_table(ctx, x, condition))
         _warn_if_none_kept(ctx, condition, len(kept.rows), x.missing, kept.missing)
         return kept
     if isinstance(x, Column) and x.kind not in ("number", "bool"):
         table = where(ctx, x.table, condition)
-        return ctx.once(("where", x, condition), lambda: replace(x, table=table))
+        return ctx.memo(("where", x, condition), lambda: replace(x, table=table))
     value = as_tensor(ctx, x, "What `where` takes")
     result = masked(ctx, value, _status(ctx, condition))
     if result.type.rows is not None:
@@ -115,7 +115,7 @@ def _warn_if_none_kept(ctx: Context, condition: object, count: int, before: Miss
         return
     rows = f"the {counted(count - len(before), 'row')}{' still left' * bool(before)}"
     point = f", at {name_point(describe_point(axes, at))}" if axes else ""
-    cells = ctx.once(("cells shown", condition), _distinct_cells, condition)
+    cells = ctx.memo(("cells shown", condition), _distinct_cells, condition)
     remedy = "Check its spelling, case and spaces." + (f" `{condition.name}` holds: {cells}." if cells else "")
     ctx.warn(warning("no_rows_match", f"This condition keeps none of {rows}{point}.", remedy))
 

@@ -14,7 +14,7 @@ from tracelang.compiler.frontend.interventions.tensors import binary, featureles
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
-from tracelang.ir.types import Anchor, Dim, Ragged, TensorType, in_order, row_dim
+from tracelang.ir.types import Dim, Ragged, TensorType, TokenPositions, in_order, row_dim
 from tracelang.models.components import NEXT_TOKEN
 
 UNITS = {
@@ -105,18 +105,18 @@ def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
     shared = is_list(tokens) and not any(map(is_list, tokens))
     column = answers.every_row(ctx, tokens, what) if shared else as_column(ctx, tokens, what)
     if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
-        column = ctx.once(  # exact(["a", "b"])
+        column = ctx.memo(  # exact(["a", "b"])
             ("one set", tokens), lambda: replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)
         )
     answers.check_width(ctx, column, logits.type)
     anchor, spacings = logits.type.tokens, logits.type.spacings
-    sets = ctx.once(("token sets", column, anchor, spacings), lambda: _sets(ctx, column, anchor, spacings))
+    sets = ctx.memo(("token sets", column, anchor, spacings), lambda: _sets(ctx, column, anchor, spacings))
     return ctx.op(
         "metric", (logits, sets), _scored(logits.type, featureless(sets), "number", "prob_mass"), "prob_mass", ()
     )
 
 
-def _sets(ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool]) -> Tensor:
+def _sets(ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
     """Each row's token ids along "feature", filled out with -1."""
     table, rows = answers.token_sets(ctx, column, anchor, spacings, several=True)
     size, missing = Ragged(tuple(row or ()) for row in rows).width, missing_rows(table, rows)
@@ -170,7 +170,7 @@ def next_token_loss(ctx: Context, r: Any) -> Tensor:
     logits = reading.read(ctx, Reading(run, Place("logits")))
     if run.prompts.generation is not None:
         return _against(ctx, "cross_entropy", logits, Reading(run, Place(NEXT_TOKEN)), metric="next_token_loss")
-    targets = ctx.once(("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits), run.prompts.ids))
+    targets = ctx.memo(("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits), run.prompts.ids))
     return _against(ctx, "cross_entropy", logits, targets, metric="next_token_loss")
 
 

@@ -15,10 +15,10 @@ from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
 from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
-from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, points, settle
+from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, hoist_sweeps, points
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Anchor, Dim, Ragged, TensorType, merge_missing
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, Ragged, TensorType, TokenPositions, merge_missing
 
 _POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
 _ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {
@@ -89,7 +89,7 @@ def _declare(kind: str, meaning: str) -> None:
     def reduction(ctx: Context, x: Any, *more: Any, over: Any = None, by: Any = None) -> Any:
         if more and (kind not in ("min", "max") or any(isinstance(each, str) for each in more)):
             raise refusal("bad_call", f"`{kind}` takes one value.", f'Name the dimension: `{kind}(x, over="token")`.')
-        value, wanted = settle((x, *more) if more else x), _over("row" if over is None else over)
+        value, wanted = hoist_sweeps((x, *more) if more else x), _over("row" if over is None else over)
         known_axes = _axis_names(value)
         if kind == "argmax" and len(wanted.axes) > 1:
             raise _one_dimension()
@@ -102,7 +102,9 @@ def _declare(kind: str, meaning: str) -> None:
             )
             return _reduce(ctx, kind, tensor, _dimensions(tensor, wanted, names, known_axes), by)
 
-        return ctx.lift(ctx.span, at_point, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, by)
+        return ctx.map_points(
+            ctx.span, at_point, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, by
+        )
 
     reduction.__doc__ = meaning
     builtin("Reductions", "whole", kind)(reduction)
@@ -164,7 +166,7 @@ def _by_group(value: TensorType, groups: Ragged, ungrouped: Any) -> TensorType:
     donor_of = {row: donors[group[0]] for group in groups for row in group}
     missing = merge_missing(ungrouped, tuple((row, state) for row, state in value.missing if not donor_of.get(row)))
 
-    def anchor(name: str) -> Anchor | None:
+    def anchor(name: str) -> TokenPositions | None:
         if name not in value.names:
             return None
         own = value.anchor(name)
@@ -173,7 +175,9 @@ def _by_group(value: TensorType, groups: Ragged, ungrouped: Any) -> TensorType:
         if not states:
             return own
         sources = ([row] if row not in states else donor_of.get(row, []) for row in range(len(value.rows or ())))
-        return Anchor(Ragged(own.positions.of_row(rows[0]) if rows else () for rows in sources), None, own.first_ids())
+        return TokenPositions(
+            Ragged(own.positions.of_row(rows[0]) if rows else () for rows in sources), None, own.first_ids()
+        )
 
     return replace(value, missing=missing, tokens=anchor("token"), keys=anchor("key"))
 
@@ -194,7 +198,7 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
             result, numbers = replace(result, kind="label", categories=tuple(shown)), list(range(len(shown)))
         elif any(isinstance(label, float) for label in numbers):  # saves show the item, not its rounding to fp32
             result = replace(result, kind="number", categories=tuple(shown))
-        labels = ctx.once(
+        labels = ctx.memo(
             ("labels", dim, own.rows),
             lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),
         )
@@ -208,7 +212,7 @@ def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
     Cells that are equal only in theory, such as the tokens that two prompts begin with, may differ by rounding. Which
     of them is marked, here or by `argmax`, can then change with the machine, the batch size or `--no-optimize`.
     """
-    value, wanted, span = settle(x), _over(over), ctx.span
+    value, wanted, span = hoist_sweeps(x), _over(over), ctx.span
     known_axes = _axis_names(value)
 
     def mark(ctx: Context, given: Any, names: tuple[Any, ...], k: Any) -> Any:
@@ -217,7 +221,7 @@ def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
         marked = ctx.op("top", (tensor,), retyped(tensor.type, "bool"), at_least(k, 0, "`k`"), dims)
         return (marked, {point: at for at, point in enumerate(given)}) if wanted.axes else marked
 
-    marks = ctx.lift(span, mark, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, k)
+    marks = ctx.map_points(span, mark, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, k)
     if not wanted.axes:
         return marks
 
@@ -225,7 +229,7 @@ def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
         at = marked[1].get(point)
         return NO_POINT if at is None else indexing.take(ctx, marked[0], _POINTS, Picked((at,), True))
 
-    return ctx.lift(span, unstack, marks, Swept(wanted.axes, list(points(wanted.axes))))
+    return ctx.map_points(span, unstack, marks, Swept(wanted.axes, list(points(wanted.axes))))
 
 
 def _labels_of(items: tuple[Any, ...]) -> range | tuple[str, ...]:

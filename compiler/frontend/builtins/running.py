@@ -68,7 +68,7 @@ def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str
     like, answers = retyped(featureless(logits), "integer"), source.prompts.answers
     scores: Tensor = score(
         logits,
-        ctx.once(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
+        ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
     )
     result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
     return ctx.op("reduce", (scores,), result, reduction, ("token",))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import PLACE_KEYS, Header, mismatch, origin_at
-from tracelang.compiler.frontend.base.values import Cut, Featurizer, Origin, Picked, is_list
+from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, SliceValue, is_list
 from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
 from tracelang.compiler.frontend.features.featurizers import (
     Affine,
@@ -72,7 +72,7 @@ def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
     if isinstance(value, Keep):
         return {
             "kind": "keep",
-            "index": json.dumps({"slice": value.index} if isinstance(value.index, Cut) else value.index),
+            "index": json.dumps({"slice": value.index} if isinstance(value.index, SliceValue) else value.index),
         }, {}
     header = {"kind": value.kind, "parametrization": "cayley" if isinstance(value, Subspace) else ""}
     if isinstance(value, Dictionary):
@@ -166,7 +166,11 @@ def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: di
     if kind == "keep":
         index = json.loads(header["index"])
         return Keep(
-            Cut(*index["slice"]) if isinstance(index, dict) else tuple(index) if isinstance(index, list) else index
+            SliceValue(*index["slice"])
+            if isinstance(index, dict)
+            else tuple(index)
+            if isinstance(index, list)
+            else index
         )
     stamp = {key: _normal(key, header.get(key, "")) for key in PLACE_KEYS}
     origin = Origin(

@@ -121,7 +121,7 @@ class Dictionary(Featurizer):
     def _warn_past_context(self, ctx: Context, x: Tensor) -> None:
         if self.context is None or x.type.tokens is None:
             return
-        last = ctx.once(("last position", x.type.tokens.positions), _last_position, x.type.tokens.positions)
+        last = ctx.memo(("last position", x.type.tokens.positions), _last_position, x.type.tokens.positions)
         if last >= self.context:
             message = f"This SAE was trained on prompts of {self.context} tokens, and is used at position {last}."
             remedy = "Use earlier tokens, or see that it reconstructs these."

@@ -53,7 +53,7 @@ def as_trained(ctx: Context, path: str, made: Dictionary, training: Training) ->
 
 def warn_of_doubts(ctx: Context, path: str, training: Training, center_is_open: bool) -> None:
     """All in one warning, since an expression gets one of each code."""
-    doubts = ctx.once(("sae doubts", training, center_is_open), lambda: list(_doubts(ctx, training, center_is_open)))
+    doubts = ctx.memo(("sae doubts", training, center_is_open), lambda: list(_doubts(ctx, training, center_is_open)))
     if doubts:
         message = " ".join(f"{'It' if at else path} {fault}." for at, (fault, _) in enumerate(doubts))
         ctx.warn(warning("doubtful_artifact", message, " ".join(remedy for _, remedy in doubts), path=path))

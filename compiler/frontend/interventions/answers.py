@@ -15,7 +15,7 @@ from tracelang.compiler.frontend.interventions.indexing import take
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, is_measured
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import Anchor, Ending, Rows, TensorType
+from tracelang.ir.types import Ending, Rows, TensorType, TokenPositions
 
 TokenSets = tuple[list[int] | None, ...]
 
@@ -28,15 +28,15 @@ def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -
             raise refusal("wrong_type", f"{what} is measured, and not a token id.", "Use `input_ids`, or an `argmax`.")
         return tensor
     column = as_column(ctx, given, what)
-    return ctx.once(("answers", column, logits), lambda: _ids_for(ctx, column, logits))
+    return ctx.memo(("answers", column, logits), lambda: _ids_for(ctx, column, logits))
 
 
 def _ids_for(ctx: Context, column: Column, logits: TensorType | None) -> Tensor:
     check_width(ctx, column, logits)
     anchor, spacings = (logits.tokens, logits.spacings) if logits else (None, frozenset())
-    ids = ctx.once(("targets", column, anchor, spacings), lambda: _target_ids(ctx, column, anchor, spacings))
+    ids = ctx.memo(("targets", column, anchor, spacings), lambda: _target_ids(ctx, column, anchor, spacings))
     rowless = logits is None or logits.rows is None  # then one answer for every row must not bring rows back
-    return take(ctx, ids, "row", Picked((0,), True)) if rowless and ids.type.rows and ids.type.rows.universal else ids
+    return take(ctx, ids, "row", Picked((0,), True)) if rowless and ids.type.rows and ids.type.rows.broadcasts else ids
 
 
 def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None:
@@ -52,7 +52,7 @@ def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None
         raise refusal("shape_mismatch", message, remedy)
 
 
-def _target_ids(ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool]) -> Tensor:
+def _target_ids(ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
     if column.kind == "classes":
         labels = convert(column, column.classes.index, "class labels", "Use `classes(column)`.")
         return per_row(ctx, column.table, labels, "integer")
@@ -65,7 +65,7 @@ def _target_ids(ctx: Context, column: Column, anchor: Anchor | None, spacings: f
 
 
 def token_sets(
-    ctx: Context, column: Column, anchor: Anchor | None, spacings: frozenset[bool], several: bool
+    ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool], several: bool
 ) -> tuple[Table, TokenSets]:
     """Each row's answers as token ids, spelled as they would follow these positions; and the table of those rows."""
     ending, prompts = Ending(spaced=False not in spacings), anchor.prompts if anchor else None
@@ -75,7 +75,7 @@ def token_sets(
         column = _for_each(column, prompts.rows)
         spaces = [gets_space(column, each) for each in prompts.endings]
     key = ("token ids", column, several, tuple(spaces))
-    by_rule = {own: ctx.once((*key, own), _token_sets, ctx, column, several, own, spaces) for own in set(spaces)}
+    by_rule = {own: ctx.memo((*key, own), _token_sets, ctx, column, several, own, spaces) for own in set(spaces)}
     if len(spacings) > 1 and not is_by_row and _depends_on_rule(column):
         warn_of_mixed_rules(ctx)
     warn_of_boundary(ctx, column, anchor, ending)
@@ -84,7 +84,7 @@ def token_sets(
 
 def _for_each(column: Column, rows: Rows) -> Column:
     common_rows(rows, column.table.rows)
-    if not column.table.rows.universal:
+    if not column.table.rows.broadcasts:
         return column
     records = column.table.records * len(rows)
     return replace(column, table=Table(column.table.name, records, rows, records), cells=column.cells * len(rows))
@@ -126,7 +126,7 @@ def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, sp
     if faults:
         text, ids = next(iter(faults.values()))
         pieces = [ctx.tokenizer.piece(token) for token in ids]
-        where = "" if column.table.rows.universal else f" on {name_rows(faults)}"
+        where = "" if column.table.rows.broadcasts else f" on {name_rows(faults)}"
         remedy = "Choose answers of one token, or score several with `run(…, answer=column)` and `answer_logprob`."
         if is_spaced and column.kind != "ids" and len(encode(text[1:])) == 1:
             remedy += " Without the space it is one token, which `exact(…)` scores."
@@ -144,4 +144,4 @@ def every_row(ctx: Context, items: tuple[Any, ...], what: str) -> Column:
     """A list of answers that serves every row, where a plain list would give each row one."""
     source = as_column(ctx, items, what) if items else None
     one = as_column(ctx, "", what)
-    return ctx.once(("every row", source), lambda: replace(one, cells=(list(source.cells) if source else [],)))
+    return ctx.memo(("every row", source), lambda: replace(one, cells=(list(source.cells) if source else [],)))

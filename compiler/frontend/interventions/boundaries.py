@@ -9,7 +9,7 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.spelling import gets_space, texts_in
 from tracelang.compiler.frontend.base.values import Column
 from tracelang.errors import name_rows, warning
-from tracelang.ir.types import Anchor, Ending, Prompts
+from tracelang.ir.types import Ending, Prompts, TokenPositions
 
 _TAIL = 80  # how many of a prompt's last characters are looked at
 _TYPE_IT = "Wrap the answers in `exact(…)`, with the space if you mean it."
@@ -32,7 +32,7 @@ _BEFORE_NUMBER = re.compile(r"(\d[-+*/×^=]|(^|\D)[$€£¥₹]|\b\d\d?:|\d,\d+,
 _CLINGING = re.compile(r"[.,;:!?%)\]}”…。、，！？]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b|n['’]t\b|[^\S ]")
 
 
-def warn_of_closed_turn(ctx: Context, prompts: Prompts, anchor: Anchor | None = None) -> None:
+def warn_of_closed_turn(ctx: Context, prompts: Prompts, anchor: TokenPositions | None = None) -> None:
     """With an anchor, only of the rows where it has the prompt's last token."""
     rows = [
         row
@@ -45,7 +45,7 @@ def warn_of_closed_turn(ctx: Context, prompts: Prompts, anchor: Anchor | None = 
         ctx.warn(warning("closed_turn", message, remedy, rows=rows))
 
 
-def warn_of_boundary(ctx: Context, column: Column, anchor: Anchor | None, ending: Ending) -> None:
+def warn_of_boundary(ctx: Context, column: Column, anchor: TokenPositions | None, ending: Ending) -> None:
     """Of answers that are scored at these positions. `ending` stands in where their prompts are no longer known."""
     prompts = anchor.prompts if anchor else None
     if prompts is not None:
@@ -96,7 +96,7 @@ def _remedy(is_spaced: bool, causes: list[str]) -> str:
     )
 
 
-def _is_at_end(anchor: Anchor, prompts: Prompts, row: int) -> bool:
+def _is_at_end(anchor: TokenPositions, prompts: Prompts, row: int) -> bool:
     is_known = anchor.pending is None or anchor.pending.settled
     return is_known and len(prompts.offsets[row]) - 1 in anchor.positions.of_row(row)
 
@@ -110,7 +110,7 @@ def _start_of(ctx: Context, answer: str) -> str:
     return "space" if answer[0] == " " else "digit" if answer[0].isdigit() else "word"
 
 
-def _doubts(ctx: Context, start: str, is_spaced: bool, anchor: Anchor | None, row: int) -> Iterator[str]:
+def _doubts(ctx: Context, start: str, is_spaced: bool, anchor: TokenPositions | None, row: int) -> Iterator[str]:
     if is_spaced and start not in ("space", "digit", "word"):
         yield f"the answer begins with {start}"
     if anchor is None or anchor.prompts is None:
@@ -129,7 +129,7 @@ def _doubts(ctx: Context, start: str, is_spaced: bool, anchor: Anchor | None, ro
         yield _WITHIN_TEXT
 
 
-def _is_within_text(anchor: Anchor, prompts: Prompts, row: int) -> bool:
+def _is_within_text(anchor: TokenPositions, prompts: Prompts, row: int) -> bool:
     """Whether some position is neither the prompt's last token nor, like a turn's header, the end of a line."""
     offsets, text = prompts.offsets[row], prompts.texts[row]
     if anchor.pending is not None and not anchor.pending.settled:

@@ -16,13 +16,13 @@ from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Generation
 from tracelang.ir.types import (
-    Anchor,
     Dim,
     Ending,
     Pending,
     Prompts,
     Ragged,
     TensorType,
+    TokenPositions,
     merge_missing,
     row_dim,
 )
@@ -30,7 +30,7 @@ from tracelang.ir.types import (
 
 def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:
     column = as_column(ctx, given, "`answer`")
-    return ctx.once(("answered", prompts, column), lambda: _answered(ctx, prompts, column))
+    return ctx.memo(("answered", prompts, column), lambda: _answered(ctx, prompts, column))
 
 
 def _answered(ctx: Context, prompts: Prompts, column: Column) -> Prompts:
@@ -47,7 +47,7 @@ def _answered(ctx: Context, prompts: Prompts, column: Column) -> Prompts:
     answers = Ragged(() if row in left_out or answer is None else answer for row, answer in enumerate(found))
     ids = Ragged(prompt + answer if answer else () for prompt, answer in zip(prompts.ids, answers))
     check_fits(ctx, ids, column.name)
-    last = Anchor(Ragged((len(row) - 1,) for row in prompts.ids), prompts)
+    last = TokenPositions(Ragged((len(row) - 1,) for row in prompts.ids), prompts)
     warn_of_boundary(ctx, column, last, Ending(spaced=False not in prompts.spacings))
     first = next((answer for answer in answers if answer), ())
     ctx.notes.answers.setdefault(column.name, "|".join(map(ctx.tokenizer.piece, first)))
@@ -82,15 +82,15 @@ def generating(ctx: Context, prompts: Prompts, generation: Generation) -> Prompt
             prompts, generation=generation._replace(rows=prompts.rows.indices if generation.temperature else ())
         )
 
-    return ctx.once(("generating", prompts, generation), make)
+    return ctx.memo(("generating", prompts, generation), make)
 
 
-def pick_later(ctx: Context, value: Tensor, anchor: Anchor, pending: Pending, position: Position) -> Tensor:
+def pick_later(ctx: Context, value: Tensor, anchor: TokenPositions, pending: Pending, position: Position) -> Tensor:
     """The value at a position inside its own tokens, found once generation has ended."""
     own, prompts, single = value.type, _prompts_of(anchor), positions.is_single(position)
     width = 1 if single else _most_tokens(position, anchor.positions.width)
     placeholder = Ragged(tuple(range(width)) if tokens else () for tokens in anchor.positions)
-    narrowed = Anchor(placeholder, prompts, pending=Pending(position, pending.tokens, settled=False))
+    narrowed = TokenPositions(placeholder, prompts, pending=Pending(position, pending.tokens, settled=False))
     kept = () if single else (Dim("token", range(width)),)
     dims = tuple(each for dim in own.dims for each in (kept if dim.name == "token" else (dim,)))
     places = _locate(ctx, narrowed, pending, position, pending.position, kept)
@@ -102,13 +102,13 @@ def pick_later(ctx: Context, value: Tensor, anchor: Anchor, pending: Pending, po
     )
 
 
-def final_positions(ctx: Context, anchor: Anchor, pending: Pending) -> Tensor:
+def final_positions(ctx: Context, anchor: TokenPositions, pending: Pending) -> Tensor:
     """For saves: where a value's tokens turned out to be."""
     most = _prompts_of(anchor).longest
     return _locate(ctx, anchor, pending, pending.position, None, (Dim("token", range(most)),))
 
 
-def _prompts_of(anchor: Anchor) -> Prompts:
+def _prompts_of(anchor: TokenPositions) -> Prompts:
     if anchor.prompts is None:
         raise LookupError("a pending position has no prompts")
     return anchor.prompts
@@ -123,7 +123,12 @@ def _most_tokens(position: Position, within: int) -> int:
 
 
 def _locate(
-    ctx: Context, anchor: Anchor, pending: Pending, position: Position, within: Position | None, tokens: tuple[Dim, ...]
+    ctx: Context,
+    anchor: TokenPositions,
+    pending: Pending,
+    position: Position,
+    within: Position | None,
+    tokens: tuple[Dim, ...],
 ) -> Tensor:
     prompts = _prompts_of(anchor)
     plans = [None if each is None else positions.plans(ctx, each, prompts) for each in (position, within)]

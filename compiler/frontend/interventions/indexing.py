@@ -6,7 +6,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import refuse_across_rows, refuse_across_tokens, unknown_dimension
-from tracelang.compiler.frontend.base.values import Cut, Picked, Position, is_list, require
+from tracelang.compiler.frontend.base.values import Picked, Position, SliceValue, is_list, require
 from tracelang.compiler.frontend.interventions import positions
 from tracelang.compiler.frontend.interventions.generation import pick_later
 from tracelang.compiler.frontend.interventions.places import ragged_constant
@@ -17,10 +17,10 @@ from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import OUT_OF_RANGE
 from tracelang.ir.types import (
     RAGGED_DIMS,
-    Anchor,
     Dim,
     Ragged,
     TensorType,
+    TokenPositions,
     merge_missing,
     missing_among,
     row_dim,
@@ -57,7 +57,7 @@ def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:
 
 def by_label(dim: Dim, index: Any) -> Picked:
     labels = dim.labels
-    if isinstance(index, Cut):
+    if isinstance(index, SliceValue):
         numbers = [require(label, int, f'To be sliced, each label of "{dim.name}"') for label in labels]
         wanted = [label for label in index.of(range(max(numbers) + 1)) if label in labels]
     else:
@@ -74,7 +74,7 @@ def by_label(dim: Dim, index: Any) -> Picked:
         places.append(labels.index(label))
     if not places or len(set(places)) < len(places):
         raise refusal("bad_value", f'This selects nothing, or one "{dim.name}" twice.', "Name each once.")
-    return Picked(tuple(places), not (is_list(index) or isinstance(index, Cut)))
+    return Picked(tuple(places), not (is_list(index) or isinstance(index, SliceValue)))
 
 
 def _picked_type(value: TensorType, name: str, picked: Picked) -> TensorType:
@@ -93,13 +93,13 @@ def _picked_type(value: TensorType, name: str, picked: Picked) -> TensorType:
     return replace(value, dims=tuple(each for dim in value.dims for each in (kept if dim.name == name else (dim,))))
 
 
-def _rows_of(anchor: Anchor | None, rows: tuple[int, ...]) -> Anchor | None:
+def _rows_of(anchor: TokenPositions | None, rows: tuple[int, ...]) -> TokenPositions | None:
     if anchor is None:
         return None
     chosen = Ragged(anchor.positions.of_row(row) for row in rows)
     known = anchor.prompts.ids.of_row(rows[0]) if anchor.prompts and not anchor.pending else ()
     ticks = anchor.ticks or tuple(known[at] for at in chosen[0] if at < len(known))
-    return Anchor(chosen, None, ticks)
+    return TokenPositions(chosen, None, ticks)
 
 
 def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: bool = False) -> Tensor:
@@ -121,14 +121,14 @@ def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: b
         if anchor.pending is not None:
             inner = positions.inside(anchor.pending.position, index if counts_within else position)
             return pick_later(ctx, value, anchor, anchor.pending, inner)
-    result, places = ctx.once(
+    result, places = ctx.memo(
         ("tokens", value.type, name, position, counts_within),
         lambda: _token_places(ctx, value.type, name, position, counts_within),
     )
     return ctx.op("pick_tokens", (value, places), result, name)
 
 
-def _is_whole_run(anchor: Anchor) -> bool:
+def _is_whole_run(anchor: TokenPositions) -> bool:
     """With no first `@`, integers count in the prompt, also where the run goes on past it."""
     if anchor.pending is not None or anchor.prompts is None or anchor.prompts.answers is None:
         return anchor.pending is not None and anchor.pending.position == positions.EVERY_TOKEN
@@ -164,7 +164,7 @@ def _token_places(
     places = Ragged(tuple(map(tokens.index, chosen)) for tokens, chosen in zip(had, selection.tokens))
     kept = () if single else (Dim(name, range(places.width)),)
     ticks = tuple(anchor.ticks[place] for place in places[0]) if anchor.ticks else ()
-    narrowed = Anchor(selection.tokens, anchor.prompts, ticks)
+    narrowed = TokenPositions(selection.tokens, anchor.prompts, ticks)
     result = replace(
         value,
         dims=tuple(each for dim in value.dims for each in (kept if dim.name == name else (dim,))),
@@ -177,7 +177,7 @@ def _token_places(
     return result, ragged_constant(ctx, place_type, places)
 
 
-def _wanted(ctx: Context, anchor: Anchor, position: Position, rows: range) -> list[Found]:
+def _wanted(ctx: Context, anchor: TokenPositions, position: Position, rows: range) -> list[Found]:
     if anchor.prompts is not None:
         selection = positions.resolve(ctx, position, anchor.prompts)
         states, last = dict(selection.missing), len(selection.tokens) - 1

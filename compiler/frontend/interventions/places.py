@@ -7,13 +7,13 @@ from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.values import Cut, Picked, Place, Position, is_list, require
+from tracelang.compiler.frontend.base.values import Picked, Place, Position, SliceValue, is_list, require
 from tracelang.compiler.frontend.interventions import positions
 from tracelang.errors import listing, refusal
 from tracelang.ir.locating import find
 from tracelang.ir.nodes import Cells, KeySelection, Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, NO_KEY, Missing
-from tracelang.ir.types import Anchor, Dim, Prompts, Ragged, Selection, TensorType, merge_missing, row_dim
+from tracelang.ir.types import Dim, Prompts, Ragged, Selection, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.models.components import NO_LAYER, SITES, Site
 
 SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
@@ -94,7 +94,7 @@ def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
 def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
     if type(index) is int and among is None and 0 <= index < count:
         return Picked((index,), True)
-    if isinstance(index, Cut):
+    if isinstance(index, SliceValue):
         given = [each for each in index.of(range(count)) if among is None or each in among.indices]
     else:
         given = [require(each, int, f"A {name}") for each in (index if is_list(index) else (index,))]
@@ -147,7 +147,7 @@ def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ())
     # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
     parts = heads and (heads.single or heads), units and (units.single or units)
     alike = ("locate", component, parts, key, position, prompts, excluded)
-    selection, keys, widths, result = ctx.once(alike, _shape, ctx, place, prompts, excluded)
+    selection, keys, widths, result = ctx.memo(alike, _shape, ctx, place, prompts, excluded)
     site = _site(component, layers.indices[0] if layers else NO_LAYER)
     cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
     return cells, result
@@ -165,7 +165,7 @@ def _shape(
     keys = key_anchor = None
     if component.width == "key":
         key, queries = place.key or positions.EVERY_TOKEN, selection
-        keys, key_anchor, lost = ctx.once(("keys", key, queries, prompts), lambda: _keys(ctx, key, queries, prompts))
+        keys, key_anchor, lost = ctx.memo(("keys", key, queries, prompts), lambda: _keys(ctx, key, queries, prompts))
         excluded = merge_missing(selection.missing, excluded, lost)
     selection = without_rows(selection, excluded)
     if not selection.single:
@@ -185,9 +185,9 @@ def _shape(
 
 @lru_cache(maxsize=4096)
 def _type_of(
-    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: Anchor | None, partly: bool
+    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: TokenPositions | None, partly: bool
 ) -> TensorType:
-    tokens = Anchor(selection.tokens, prompts)
+    tokens = TokenPositions(selection.tokens, prompts)
     return TensorType(
         dims,
         prompts.rows,
@@ -211,14 +211,14 @@ def _without_rows(selection: Selection, excluded: Missing) -> Selection:
 
 def _keys(
     ctx: Context, key: Position, queries: Selection, prompts: Prompts
-) -> tuple[KeySelection, Anchor | None, Missing]:
+) -> tuple[KeySelection, TokenPositions | None, Missing]:
     single = positions.is_single(key)
-    if prompts.generation is not None and not positions.is_settled(key):
+    if prompts.generation is not None and not positions.known_before_generation(key):
         message = f"`key={positions.describe(key)}` is known only once generation has ended."
         raise refusal("bad_position", message, "Count keys from the start, or from `query`.")
     if not positions.mentions(key, "query"):
         chosen = positions.resolve(ctx, key, prompts)
-        anchor = None if single else Anchor(chosen.tokens, prompts)
+        anchor = None if single else TokenPositions(chosen.tokens, prompts)
         return KeySelection(tuple((row,) for row in chosen.tokens)), anchor, chosen.missing
 
     # Keys that move with the query keep their places in the whole row, with holes for the others.
@@ -232,7 +232,7 @@ def _keys(
     limits.spend(8 * count + 60 * sum(map(len, queries.tokens)))
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
-    return KeySelection(by_row), None if single else Anchor(whole, prompts), ()
+    return KeySelection(by_row), None if single else TokenPositions(whole, prompts), ()
 
 
 def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:

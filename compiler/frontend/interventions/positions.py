@@ -11,9 +11,9 @@ from tracelang.compiler.frontend.base.columns import FieldPath, as_text, convert
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import (
     Column,
-    Cut,
     Position,
     Reading,
+    SliceValue,
     is_list,
     not_constant,
     require,
@@ -46,7 +46,7 @@ def as_position(value: Any, what: str = "A position") -> Position:
 
 
 def is_cut(value: Any) -> bool:
-    return type(value) is int or isinstance(value, Cut) or is_list(value)
+    return type(value) is int or isinstance(value, SliceValue) or is_list(value)
 
 
 def cut(position: Position, index: Any) -> Position:
@@ -57,7 +57,7 @@ def cut(position: Position, index: Any) -> Position:
             fault = "names a token twice" if index else "is empty"
             raise refusal("bad_value", f"This list of positions {fault}.", "Name each token once.")
         return Position("items", (position, index))
-    if isinstance(index, Cut):
+    if isinstance(index, SliceValue):
         return Position("slice", (position, index))
     return _item(position, require(index, int, "The index of a position"))
 
@@ -87,7 +87,7 @@ def describe(position: Position) -> str:
     parts: list[Any] = [describe(part) if isinstance(part, Position) else part for part in position.args]
     match position.form, parts:
         case (("item" | "items" | "slice"), [source, index]):
-            if isinstance(index, Cut):
+            if isinstance(index, SliceValue):
                 bounds = index if index.step is not None else index[:2]
                 return f"{source}[{':'.join('' if bound is None else str(bound) for bound in bounds)}]"
             shown = json.dumps(index)
@@ -114,7 +114,7 @@ def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
         ctx.notes.positions.setdefault(selection, describe(position))
         return selection
 
-    return ctx.once(("resolve", position, prompts), compute)
+    return ctx.memo(("resolve", position, prompts), compute)
 
 
 def _select(ctx: Context, position: Position, prompts: Prompts) -> Selection:
@@ -127,7 +127,7 @@ def _select(ctx: Context, position: Position, prompts: Prompts) -> Selection:
 
     if _looks_at_text(position):
         return selection_of(map(in_row, range(len(own))), is_single(position))
-    alike = ctx.once(("alike", prompts), lambda: _first_alike(prompts))
+    alike = ctx.memo(("alike", prompts), lambda: _first_alike(prompts))
     found = {row: in_row(row) for row in set(alike)}
     return selection_of(map(found.__getitem__, alike), is_single(position))
 
@@ -161,17 +161,19 @@ def passes_prompt(position: Position) -> bool:
     return any(mentions(position, form) for form in ("all", "generated", "eos"))
 
 
-def is_settled(position: Position) -> bool:
+def known_before_generation(position: Position) -> bool:
     """Whether its tokens are known before generating, apart from those that a row stops short of."""
     if not passes_prompt(position) or position.form in ("all", "generated"):
         return True
     if position.form == "union":
-        return all(is_settled(part) and not (passes_prompt(part) and is_single(part)) for part in position.args)
+        return all(
+            known_before_generation(part) and not (passes_prompt(part) and is_single(part)) for part in position.args
+        )
     if position.form not in ("item", "slice"):
         return False
     source, index = position.args
-    bounds = index if isinstance(index, Cut) else (index,)
-    return is_settled(source) and all(bound is None or bound >= 0 for bound in bounds)
+    bounds = index if isinstance(index, SliceValue) else (index,)
+    return known_before_generation(source) and all(bound is None or bound >= 0 for bound in bounds)
 
 
 def within_generated(position: Position) -> bool:
@@ -200,7 +202,7 @@ def plans(ctx: Context, position: Position, prompts: Prompts) -> tuple[Plan, ...
         limits.spend(150 * position.size * len(rows))
         return tuple(("found", missing[row]) if row in missing else _plan(ctx, position, prompts, row) for row in rows)
 
-    return ctx.once(("plans", position, prompts), compute)
+    return ctx.memo(("plans", position, prompts), compute)
 
 
 def row_of(ctx: Context, prompts: Prompts, row: int, query: int = 0) -> Row:
@@ -222,7 +224,7 @@ def _plan(ctx: Context, position: Position, prompts: Prompts, row: int) -> Plan:
         return _search(ctx, position, prompts, row)
     inner = [_plan(ctx, part, prompts, row) for part in args if isinstance(part, Position)]
     own = next(
-        (tuple(part) if isinstance(part, Cut) else part for part in args if not isinstance(part, Position)), None
+        (tuple(part) if isinstance(part, SliceValue) else part for part in args if not isinstance(part, Position)), None
     )
     if form == "shift":
         own = (own, prompts.generation is not None and not passes_prompt(position) and not mentions(position, "query"))
@@ -236,7 +238,7 @@ def _search(ctx: Context, position: Position, prompts: Prompts, row: int) -> Pla
         raise row_count_mismatch(len(prompts.rows), len(source.rows))
     column, needle = source.column, name
     if position.form == "var":
-        needle = ctx.once(("variable", column, name), lambda: _variable(column, name))[row]
+        needle = ctx.memo(("variable", column, name), lambda: _variable(column, name))[row]
     if not needle or len(source.offsets[row]) != len(prompts.offsets[row]):
         return "found", ALIGNMENT_MISSING
     scope = _plan(ctx, within or PROMPT, prompts, row)

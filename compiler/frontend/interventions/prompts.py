@@ -27,13 +27,13 @@ _SHORTEN = "Shorten those prompts. They are never cut for you."
 
 def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
     column = as_column(ctx, value, what)
-    return ctx.once(("prompts", column), lambda: _tokenize(ctx, column))
+    return ctx.memo(("prompts", column), lambda: _tokenize(ctx, column))
 
 
 def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
     """One prompt, for each of these rows."""
     count, generation = len(rows), prompts.generation
-    return ctx.once(
+    return ctx.memo(
         ("repeated", prompts, rows),
         lambda: Prompts(
             rows,
@@ -86,7 +86,7 @@ def _ending(ctx: Context, conversation: Conversation, rendered: Rendered) -> End
         return Ending()
     if not rendered.header and not rendered.gap:
         return Ending(spaced=False, closed=conversation.is_closed)
-    gap = ctx.once(("gap", *rendered[2:]), ctx.tokenizer.space_between, rendered.header, rendered.gap)
+    gap = ctx.memo(("gap", *rendered[2:]), ctx.tokenizer.space_between, rendered.header, rendered.gap)
     return Ending(templated=True) if gap == " " else Ending(spaced=False, skipped=gap)
 
 
@@ -96,7 +96,7 @@ def _with_bos(ctx: Context, encoded: Encoded, is_chat: bool) -> Encoded:
     changed = tokenizer.with_bos(encoded, ctx.options.bos)
     cut = len(encoded.ids) - len(changed.ids)
     may_be_tag = not ctx.options.bos and cut and (is_chat or encoded.ids[0] in changed.ids)
-    if may_be_tag and ctx.once(("BOS opens turns",), bos_opens_turns, tokenizer):
+    if may_be_tag and ctx.memo(("BOS opens turns",), bos_opens_turns, tokenizer):
         return Encoded(encoded.ids[cut - 1 :], encoded.offsets[cut - 1 :])
     return changed
 

@@ -10,7 +10,7 @@ from tracelang.compiler.frontend.base.values import Featurizer, Place, Reading, 
 from tracelang.compiler.frontend.interventions import generation, positions
 from tracelang.compiler.frontend.interventions.places import locate, single_layers, token_values
 from tracelang.errors import refusal
-from tracelang.ir.nodes import Live, Read, Tensor
+from tracelang.ir.nodes import OwnRead, Read, Tensor
 from tracelang.ir.types import Dim, Pending, TensorType
 from tracelang.models.components import NEXT_TOKEN
 
@@ -66,10 +66,10 @@ def noted(ctx: Context, featurizer: Featurizer, place: Place | None, result: Ten
 
 def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
     stepwise = this.prompts.generation is not None
-    if stepwise and not positions.is_settled(place.position or positions.EVERY_TOKEN):
+    if stepwise and not positions.known_before_generation(place.position or positions.EVERY_TOKEN):
         raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
     cells, result = locate(ctx, place, this.prompts)
-    return ctx.graph.add(Live((), ctx.span, _live_type(result, this.depth, stepwise), cells, is_it))
+    return ctx.graph.add(OwnRead((), ctx.span, _live_type(result, this.depth, stepwise), cells, is_it))
 
 
 @lru_cache(maxsize=1024)
@@ -105,7 +105,7 @@ def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
         return ctx.graph.add(Read((run.node,), ctx.span, result, cells))
 
     position = place.position or positions.EVERY_TOKEN
-    settled = positions.is_settled(position)
+    settled = positions.known_before_generation(position)
     frame = (
         position if settled else positions.GENERATED if positions.within_generated(position) else positions.EVERY_TOKEN
     )

@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.interventions import indexing, places, position
 from tracelang.compiler.frontend.interventions.prompts import repeated
 from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import Span, TracelangError, name_rows, refusal
-from tracelang.ir.nodes import Cells, KeySelection, Live, Node, Run, Tensor, Write, live_part, made_outside
+from tracelang.ir.nodes import Cells, KeySelection, Node, OwnRead, Run, Tensor, Write, live_part, made_outside
 from tracelang.ir.program import REASONS, Missing
 from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, Rows, TensorType, merge_missing, row_dim
 from tracelang.models import components
@@ -64,7 +64,9 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
             raise refusal("shape_mismatch", message, "Read as many layers as are written.")
         check_order(Dim("layer", band.layers.indices), value.type.dim("layer"))
         value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
-    if this.prompts.generation is not None and not positions.is_settled(place.position or positions.EVERY_TOKEN):
+    if this.prompts.generation is not None and not positions.known_before_generation(
+        place.position or positions.EVERY_TOKEN
+    ):
         raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
     if place.featurizer is not None:
         check_place(place.featurizer, place)
@@ -86,9 +88,9 @@ def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tens
 
 def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
     """One prompt serves every row of the values that are written into it."""
-    if not run.prompts.rows.universal:
+    if not run.prompts.rows.broadcasts:
         return run
-    rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.universal), None)
+    rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.broadcasts), None)
     return run if rows is None else for_each_row(ctx, run, rows)
 
 
@@ -97,7 +99,7 @@ def for_each_row(ctx: Context, run: RunValue, rows: Rows) -> RunValue:
     copies: dict[Node, Node] = {}
     for node in (each for write in run.writes for each in (*live_part(write), write)):
         copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
-        if isinstance(copy, Live | Write):
+        if isinstance(copy, OwnRead | Write):
             copy = replace(copy, cells=repeated_cells(copy.cells, len(rows)))
         copies[node] = ctx.graph.add(copy)
     writes = tuple(cast(Write, copies[write]) for write in run.writes)
@@ -117,7 +119,7 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
     for assignment in assignments:
         try:
             key = ("write", run.prompts, run.skips, assignment, missing)  # most are the same at every point
-            write, missing = ctx.once(key, _write, ctx, run, assignment, missing)
+            write, missing = ctx.memo(key, _write, ctx, run, assignment, missing)
         except TracelangError as error:
             error.span = error.span or assignment.span
             raise
@@ -154,7 +156,7 @@ def _with_status(
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
     cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
     value = _one_token_squeezed(ctx, assignment.value, target)
-    missing = ctx.once(("fit", target, value.type), _check_fit, target, value.type)
+    missing = ctx.memo(("fit", target, value.type), _check_fit, target, value.type)
     check_pairing(ctx, (target.rows, value.type.rows), assignment.span)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
@@ -162,11 +164,11 @@ def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing
         cells = cells._replace(selection=places.without_rows(cells.selection, missing))
     write = ctx.graph.add(Write((value,), assignment.span, cells))
     for node in live_part(write):
-        if isinstance(node, Live) and components.order(node.cells.site) > components.order(cells.site):
+        if isinstance(node, OwnRead) and components.order(node.cells.site) > components.order(cells.site):
             later, here = components.describe(node.cells.site), components.describe(cells.site)
             remedy = "Read an earlier place with `this`, or take the value from another run."
             raise refusal("write_order", f"The model computes `{later}` after `{here}`, where this writes.", remedy)
-        if isinstance(node, Live) and node.type.stepwise and not _comes_in_time(node.cells, cells, run.prompts):
+        if isinstance(node, OwnRead) and node.type.stepwise and not _comes_in_time(node.cells, cells, run.prompts):
             message = "Under `generate=`, `this` can read only the prompt, or the very tokens that are written."
             raise refusal("write_order", message, "Give both the same position, or read another run.")
     return write, merge_missing(excused, missing)

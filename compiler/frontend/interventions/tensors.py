@@ -31,11 +31,11 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
         return ctx.constant(_TRUTH if isinstance(value, bool) else _SCALAR, [float(value)])
     if isinstance(value, Column) and value.kind == "classes":
         numbers = {label: at for at, label in enumerate(value.classes)}
-        return ctx.once(
+        return ctx.memo(
             ("numbers", value), lambda: per_row(ctx, value.table, tuple(map(numbers.get, value.cells)), "integer")
         )
     if isinstance(value, Column) and value.kind in ("number", "bool"):
-        return ctx.once(("numbers", value), lambda: per_row(ctx, value.table, numbers_of(value), value.kind))
+        return ctx.memo(("numbers", value), lambda: per_row(ctx, value.table, numbers_of(value), value.kind))
     raise wrong_type(what, "a number or a measured value", value, _how_to_measure(value))
 
 

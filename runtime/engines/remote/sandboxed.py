@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tracelang.models.components import Site
 from tracelang.models.families import Family
-from tracelang.ops.engine import Taps
+from tracelang.ops.engine import SiteHandler
 from tracelang.ops.values import Refused, refuse
-from tracelang.runtime.engines.sites import Decode, Stop, first, visiting
+from tracelang.runtime.engines.sites import Decode, Hook, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 
 
@@ -50,7 +50,7 @@ class SandboxedEngine(TracedEngine):
             raise results.pop()
         return results.pop()
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Stop]) -> Any:
+    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
         def body() -> Any:
             self.follow(stops)
             return self.root.output
@@ -59,7 +59,7 @@ class SandboxedEngine(TracedEngine):
             return self._trace(options, body)
         return self._trace(options, lambda: self._resume(module, args[0], stops))
 
-    def _resume(self, block: Any, stream: Tensor, stops: list[Stop]) -> Any:
+    def _resume(self, block: Any, stream: Tensor, stops: list[Hook]) -> Any:
         self.open_attention(stops)
         layer = self.blocks.index(block)
         self._skip(self.blocks[:layer], stream)
@@ -74,7 +74,7 @@ class SandboxedEngine(TracedEngine):
         for block in blocks:
             self.envoys[block].skip(stream if block is self.blocks[-1] else stream.new_zeros(1, 1, 1))
 
-    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Stop]) -> list[Any]:
+    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Hook]) -> list[Any]:
         """The trunk works out a block's other arguments again each time, so only its inputs are kept."""
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "logits_to_keep": 1}
 
@@ -86,10 +86,10 @@ class SandboxedEngine(TracedEngine):
 
         return [((self._trace(inputs, body),), inputs)] * len(self.blocks)
 
-    def stream_stops(self, layer: int, taps: Taps) -> tuple[list[Stop], list[Stop]]:
+    def stream_stops(self, layer: int, handler: SiteHandler) -> tuple[list[Hook], list[Hook]]:
         """A copy cannot be changed in place, so the skip connection gets the difference after the MLP."""
         module, changes = self.in_block(layer, self.family.mlp_norm or self.family.mlp), []
-        stops = visiting(module, "input", taps, Site("block_mid", layer))
+        stops = visiting(module, "input", handler, Site("block_mid", layer))
 
         def note(stream: Tensor) -> Any:
             visited = stops[0].edit(stream)
@@ -97,8 +97,8 @@ class SandboxedEngine(TracedEngine):
             return visited
 
         last = self.in_block(layer, self.family.mlp_post_norm or self.family.down_projection)
-        add = Stop(last, "output", lambda output: output + changes[0].reshape(output.shape))
-        return ([Stop(module, "input", note)], [add]) if stops else ([], [])
+        add = Hook(last, "output", lambda output: output + changes[0].reshape(output.shape))
+        return ([Hook(module, "input", note)], [add]) if stops else ([], [])
 
     def _through(self, module: Any, hidden: Tensor) -> Tensor:
         return hidden if module is None else self._called(module, hidden.to(self.dtype))

@@ -18,7 +18,7 @@ from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpo
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.inputs.sources import Setting
+from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.inputs.tables.reader import TableFile, read_table
 from tracelang.errors import TracelangError, refusal, suggest
 
@@ -36,7 +36,7 @@ class _Altered(Checkpoint):
         return self.digest()
 
 
-class GivenSetting(Setting):
+class GivenInputs(Inputs):
     def __init__(
         self,
         document: Source,

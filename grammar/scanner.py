@@ -15,7 +15,7 @@ _new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
 
 
 @dataclass(slots=True)
-class Cut:
+class Tokens:
     """Each token's text, kind and start. None goes on past the end of its line."""
 
     texts: list[str]
@@ -27,17 +27,17 @@ class Cut:
         end = self.columns[last] + len(self.texts[last])
         return _new_tuple(Span, (file, self.lines[first], self.columns[first], self.lines[last], end))
 
-    def between(self, start: int, stop: int) -> "Cut":
-        return Cut(self.texts[start:stop], self.kinds[start:stop], self.lines[start:stop], self.columns[start:stop])
+    def between(self, start: int, stop: int) -> "Tokens":
+        return Tokens(self.texts[start:stop], self.kinds[start:stop], self.lines[start:stop], self.columns[start:stop])
 
-    def where(self, kept: list[bool]) -> "Cut":
+    def where(self, kept: list[bool]) -> "Tokens":
         if all(kept):
             return self
         texts, kinds = list(compress(self.texts, kept)), list(compress(self.kinds, kept))
-        return Cut(texts, kinds, list(compress(self.lines, kept)), list(compress(self.columns, kept)))
+        return Tokens(texts, kinds, list(compress(self.lines, kept)), list(compress(self.columns, kept)))
 
 
-def cut(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Cut:
+def cut(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Tokens:
     """`token` is one group, with no others inside it. What it does not match is passed over."""
     parts = token.split(text)
     texts = parts[1::2]
@@ -45,4 +45,4 @@ def cut(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Cut
     line_ends = [-1, *(found.start() for found in re.finditer("\n", text))]
     lines = list(map(bisect, repeat([end + 1 for end in line_ends]), starts))
     columns = list(map(sub, starts, map([0, *line_ends].__getitem__, lines)))
-    return Cut(texts, list(map(cache(kind_of), texts)), lines, columns)
+    return Tokens(texts, list(map(cache(kind_of), texts)), lines, columns)
