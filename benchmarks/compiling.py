@@ -12,8 +12,8 @@ from tracelang.cli.process import own_process
 if __name__ == "__main__":
     start, found = time.perf_counter(), {}
     with own_process():
-        from tracelang.cli import explain
         from tracelang.cli.main import main
+        from tracelang.driver import explain
 
         def timed(program, budget, planned_work=explain.planned_work):
             found["compiled"] = time.perf_counter() - start

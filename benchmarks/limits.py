@@ -58,10 +58,7 @@ CASES = {
     "sweep points": Case(limits.SWEEP_POINTS, "sweep i in 0..2000\nsweep j in 0..2000\nx = i + j"),
     "steps: nested loops": Case(limits.STEPS, "x = [len([i + j for j in 0..2000]) for i in 0..2000]"),
     "steps: calls that double": Case(limits.STEPS, calling(40, "$(x) + $(x)")),
-    "steps: loops, not foreseen": Case(limits.STEPS, "x = [len([i + j for j in 0..i]) for i in 0..3000]"),
-    "steps: calls, not foreseen": Case(limits.STEPS, calling(40, "$(x) + $(x) if x else 0")),
     "visits": Case(limits.VISITS, "b = 0..1000000\nx = [-1 in b for i in 0..1000]"),
-    "visits, not foreseen": Case(limits.VISITS, "b = 0..1000000\nx = [-1 in b for i in 0..1000 if i]"),
     "table rows": Case(limits.TABLE_ROWS, "x = random_tokens(rows=5000001, n=1, seed=0)"),
     "random tokens": Case(limits.RANDOM_TOKENS, "x = random_tokens(rows=1000000, n=1000, seed=0)"),
     "parameters": Case(limits.PARAMETERS, "x = param(1000000, 1000)"),
@@ -71,17 +68,12 @@ CASES = {
     "memory: a long table": Case(limits.MEMORY, 'x = data("t")', ("t.csv", "a\n" + "1\n" * 5_000_001)),
     "memory: lists": Case(limits.MEMORY, "x = [0..1000000 for i in 0..100000]"),
     "memory: a loop over points": Case(limits.MEMORY, TWO_MILLION_POINTS + "x = [i + j + k for k in 0..1000]"),
-    "memory: points, not foreseen": Case(limits.MEMORY, TWO_MILLION_POINTS + "x = [i + j for k in 0..1000 if k]"),
     "memory: rows by positions": Case(limits.MEMORY, MANY_ROWS + "sweep p in 0..100000\nx = mean(r.logits @ p)"),
     "memory: rows by a position list": Case(limits.MEMORY, MANY_ROWS + "x = [mean(r.logits @ p) for p in 0..100000]"),
     # Under the cap, the bytes for compiling run out first, at about three million nodes.
     "graph nodes": Case(
         limits.GRAPH_NODES,
         'r = run("the cat").logits @ -1\nsweep i in 0..1000000\nx = sum([r * (i + k / 16) for k in 0..16])',
-    ),
-    "graph nodes, not foreseen": Case(
-        limits.GRAPH_NODES,
-        'r = run("the cat").logits @ -1\nsweep i in 0..100000\nx = sum([r * (i + k / 64) for k in 0..64 if k])',
     ),
     "graph nodes: every neuron": Case(
         limits.GRAPH_NODES,

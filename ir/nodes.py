@@ -193,7 +193,7 @@ N = TypeVar("N", bound=Node)
 
 Roots = tuple[Tensor, ...]
 
-NODE_BYTES, _NODES_AT_ONCE = 400, 64
+_NODES_AT_ONCE = 64
 
 
 class Graph:
@@ -208,7 +208,7 @@ class Graph:
         found: N = self._nodes.setdefault((type(node), node.inputs, node.key()), node)
         if found is node and not len(self._nodes) % _NODES_AT_ONCE:
             limits.GRAPH_NODES.check(len(self._nodes) - 1)
-            limits.spend(NODE_BYTES * _NODES_AT_ONCE)
+            limits.check_memory()
         return found
 
     def needed_by(self, roots: Roots) -> list[Node]:

@@ -4,7 +4,7 @@ import os
 
 from conftest import Measured, close
 
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.driver.executors import RunOptions
 from tracelang.driver.running import run_document
 from tracelang.models.components import COMPONENTS

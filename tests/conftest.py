@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from tracelang.cli.main import main
-from tracelang.cli.render import render_all
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.executors import RunOptions
+from tracelang.driver.render import render_all
 from tracelang.driver.running import run_document
 from tracelang.ir.program import ELIGIBLE
 from tracelang.runtime.engines.loading import load_model, resolve_device_map

@@ -6,9 +6,9 @@ import runpy
 import pytest
 from conftest import ROOT
 
-from tracelang.cli.render import render_all
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.driver.compilation import compile_document
+from tracelang.driver.render import render_all
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [block for page in PAGES for block in re.findall(r"(?s)```tl\n(.*?)```", page.read_text(encoding="utf-8"))]

@@ -10,9 +10,9 @@ import fuzzing
 import huggingface_hub.constants
 import pytest
 
-from tracelang.cli.render import render_all
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.driver.compilation import compile_document
+from tracelang.driver.render import render_all
 
 CASES, FIRST = int(os.environ.get("FUZZ_CASES", "150")), int(os.environ.get("FUZZ_FIRST", "0"))
 

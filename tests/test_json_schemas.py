@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from json_cases import GATE, JSON_DOCUMENTS, TRAINED
 from json_documents import PLAN, PROTOCOL, ROWS, WHO, changed, compiled, fitting, write
 
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.driver.compilation import compile_document
 from tracelang.errors import TracelangError
 from tracelang.grammar.json_format import plan as json_plan

@@ -53,15 +53,47 @@ def test_a_cell_cannot_nest_without_end(tmp_path):
             read_table(tmp_path / "t.json")
 
 
-def test_a_loop_is_not_judged_by_its_first_rounds():
-    with limits.budget(1000):
-        for round_ in limits.paced(range(10_000), 10_000):
-            limits.spend(250 if round_ < 2 else 0)
-        assert round_ == 9999
-    with limits.budget(1000), pytest.raises(TracelangError):
-        for round_ in limits.paced(range(10_000), 10_000):  # noqa: B007
-            limits.spend(10)
-    assert round_ < 10
+@pytest.mark.parametrize(
+    ("name", "document"),
+    [
+        ("STEPS", "_x = [i + j for i in 0..30 for j in 0..30]"),
+        ("STEPS", '_r = run("the cat") { for i in 0..30 { for j in 0..30 { embeddings <- 0 } } }'),
+        ("GRAPH_NODES", 'sweep i in 0..1000\n_x = run("the cat").logits * i'),
+    ],
+)
+def test_work_is_refused_when_it_reaches_a_limit(lab, monkeypatch, name, document):
+    assert lab.compile(document).errors == []
+    monkeypatch.setattr(limits, name, getattr(limits, name)._replace(most=1000))
+    assert f"1,000 {getattr(limits, name).what}" in lab.refusal(document).message
+
+
+def test_a_terminal_shows_progress_and_is_left_clean(lab, monkeypatch, capsys):
+    monkeypatch.setattr(limits, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(limits, "_SECONDS_BEFORE_PROGRESS", 600)
+    lab.compiled('save x=1 to "x.csv"')
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(limits, "_SECONDS_BEFORE_PROGRESS", 0)
+    lab.compiled('save x=1 to "x.csv"')
+    *_, shown, _, cleared, _ = capsys.readouterr().err.split("\r")
+    assert shown.startswith("Compiling: ") and cleared == " " * len(shown)
+
+
+def test_arithmetic_over_points_agrees_with_python_and_is_still_checked(lab):
+    sweeps = "sweep i in [1, -2, 2.5]\nsweep j in [3, 4]\nsweep k in [5, 6, 7]\n"
+    got = lab.run(f'{sweeps}save x=(k - i) * j + (i < j - 2) to "x.json"')["x"]
+    assert got.flatten().tolist() == [
+        (k - i) * j + (i < j - 2) for i in (1, -2, 2.5) for j in (3, 4) for k in (5, 6, 7)
+    ]
+    error = lab.refusal(f"sweep i in [1, {2**40}]\n_x = i * i")
+    assert (error.code, error.fields["point"]) == ("limit_exceeded", {"i": 2**40})
+
+
+def test_checking_stops_after_many_errors_and_says_so(lab, monkeypatch):
+    monkeypatch.setattr(limits, "ERRORS", limits.ERRORS._replace(most=3))
+    codes = [each.code for each in lab.compile("".join(f"x{i} = y{i}\n" for i in range(50))).errors]
+    assert codes == ["unknown_name"] * 4 + ["limit_exceeded"]
+    assert len(lab.compile("".join(f"x{i} = y{i}\n" for i in range(3)) + "_z = 1").errors) == 3
 
 
 CAPPED = """

@@ -14,7 +14,7 @@ import torch
 from conformance import DOCUMENTS, agree, conforms, run_on
 from conftest import ROOT, ROWS, close, padded
 
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError
 from tracelang.runtime.engines.bridge import import_nnsight
 

@@ -24,9 +24,9 @@ import safetensors
 from conftest import close
 from json_documents import FIT, PLAN, PROTOCOL, WHO, saves, through
 
-from tracelang.cli.render import render_all
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.executors import RunOptions
+from tracelang.driver.render import render_all
 from tracelang.driver.running import run_document
 from tracelang.errors import EngineError
 from tracelang.ir.program import ABSENT, ELIGIBLE, MASKED, REASONS

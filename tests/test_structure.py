@@ -8,16 +8,11 @@ from conftest import ROOT
 
 PLAIN_DATA = (
     "tracelang.ir.program",
-    "tracelang.ir.manifest",
-    "tracelang.models.families",
     "tracelang.ir.locating",
+    "tracelang.models.components",
+    "tracelang.models.families",
 )
-SHIPPED = [
-    *sorted((ROOT / "runtime/core").glob("*.py")),
-    ROOT / "ir/program.py",
-    ROOT / "ir/locating.py",
-    ROOT / "models/families.py",
-]
+SHIPPED = [*sorted((ROOT / "runtime/core").glob("*.py")), *sorted((ROOT / "ops").glob("*.py"))]
 
 
 def imports(tree):

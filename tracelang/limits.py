@@ -1,25 +1,28 @@
 """Bounds that keep a mistaken document from hanging the compiler. Each is far above real use.
 
-Past a limit, the refusal is `limit_exceeded`. The bytes for compiling are an estimate, added up before each list, text,
-table, prompt and sweep point is made, so they also bound sizes that multiply, such as rows times points. The process
-may use the least of the machine's memory, its container's and `ulimit`'s.
+Past a limit, the refusal is `limit_exceeded`. A size, a depth of nesting or a count of points is refused at once. The
+other limits are refused when they are reached. Once compiling has taken two seconds, a terminal shows its progress.
 
-A loop or a call that is certain to pass the limit on expressions, bytes or visits is refused before it starts. So is
-the rest of a loop or a sweep whose first rounds show that it would need twenty times the bytes or the visits, and a
-graph that a sample of its points shows to be too large. Anything else is refused when it reaches the limit.
-[Performance](performance.md#limits) has the times.
+The bytes for compiling are how much the process has grown since compiling began, so they also bound sizes that
+multiply, such as rows times points. The process may use the least of the machine's memory, its container's and
+`ulimit`'s. [Performance](performance.md#limits) has the times.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from tracelang.errors import Span, refusal
 
-T = TypeVar("T")
+_CONTAINER_CAPS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_PROGRESS = 0.01, 2
+_SMALL_BYTES = 1 << 20
 
 
 class Limit(NamedTuple):
@@ -56,84 +59,64 @@ ERRORS = Limit(1_000, "errors in a document, after which the rest is not checked
 MEMORY = Limit(8_000_000_000, "bytes for compiling, or if that is less, 60% of the memory that the process may use")
 
 
-@dataclass(slots=True)
-class _Budget:
-    memory: Limit
-    size: int = 0
-    visits: int = 0
+class _Usage:
+    """The memory, visits and time that one compilation has used."""
+
+    def __init__(self) -> None:
+        self.memory = Limit(min(MEMORY.most, _usable_memory() * 6 // 10), "bytes for compiling on this machine")
+        self.process, self.visits, self.progress = psutil.Process(), 0, ""
+        self.bytes_at_start = self.process.memory_info().rss
+        self.started = self.last_look = time.monotonic()
+
+    def look(self, coming: int) -> None:
+        self.last_look, grown = time.monotonic(), self.process.memory_info().rss - self.bytes_at_start
+        self.memory.check(grown + coming)
+        seconds = int(self.last_look - self.started)
+        if seconds >= _SECONDS_BEFORE_PROGRESS:
+            self.show(f"Compiling: {seconds} s, {grown / 1e9:.1f} of at most {self.memory.most / 1e9:.1f} GB")
+
+    def show(self, progress: str) -> None:
+        if progress != self.progress and sys.stderr.isatty():
+            print(f"\r{progress:{len(self.progress)}}\r", end="", file=sys.stderr, flush=True)
+            self.progress = progress
 
 
-_BUDGET: ContextVar[_Budget | None] = ContextVar("budget", default=None)
+_USAGE: ContextVar[_Usage | None] = ContextVar("usage", default=None)
 
 
 @contextmanager
-def budget(memory: int) -> Iterator[None]:
-    """Adds up what is spent inside, since sizes that are each within their limit can multiply past any machine."""
-    most = min(MEMORY.most, memory * 6 // 10)
-    token = _BUDGET.set(_BUDGET.get() or _Budget(Limit(most, "bytes for compiling on this machine")))
+def enforced() -> Iterator[None]:
+    """Applies the limits on memory and visits to the work inside. A nested use counts towards the outer one."""
+    usage = _USAGE.get() or _Usage()
+    token = _USAGE.set(usage)
     try:
         yield
     finally:
-        _BUDGET.reset(token)
+        _USAGE.reset(token)
+        usage.show("")
 
 
-def bytes_left() -> int:
-    own = _BUDGET.get()
-    return MEMORY.most if own is None else own.memory.most - own.size
+def check_memory(coming: int = 0) -> None:
+    """Refuses if the process has grown too much, or would with `coming` more bytes. It is cheap enough for a loop."""
+    usage = _USAGE.get()
+    if usage and (coming > _SMALL_BYTES or time.monotonic() - usage.last_look > _SECONDS_BETWEEN_LOOKS):
+        usage.look(coming)
 
 
-class Apart:
-    """A small budget of its own, for work that is thrown away."""
-
-    def __init__(self) -> None:
-        self._own = _Budget(Limit(min(bytes_left() // 6, 1 << 28), "bytes for a sample"))
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = _BUDGET.set(self._own)
-        try:
-            yield
-        finally:
-            _BUDGET.reset(token)
+def count_visits(visits: int) -> None:
+    """Bounds work that takes time and keeps no memory, such as searching a long list again and again."""
+    if usage := _USAGE.get():
+        usage.visits += visits
+        VISITS.check(usage.visits)
 
 
-def spend(size: int = 0, visits: int = 0) -> None:
-    """Called before the work, with roughly the bytes that it keeps and the items that it looks at."""
-    own = _BUDGET.get()
-    if own is not None:
-        size, visits = own.size + size, own.visits + visits
-        if size > own.memory.most or visits > VISITS.most:
-            own.memory.check(size)
-            VISITS.check(visits)
-        own.size, own.visits = size, visits
+def _usable_memory() -> int:
+    caps = [int(psutil.virtual_memory().total)]
+    if sys.platform != "win32":
+        import resource
 
-
-def foresee(size: int, visits: int, span: Span | None) -> None:
-    """Refuses now what is certain to spend this much more."""
-    own = _BUDGET.get()
-    if own is not None:
-        own.memory.check(own.size + size, span)
-        VISITS.check(own.visits + visits, span)
-
-
-def paced(items: Iterable[T], count: int) -> Iterator[T]:
-    """The items of a loop, which is refused early if at its present rate it would spend many times the budget.
-
-    The first rounds often do work that later ones share. So the rate is that of the latter half of the rounds so
-    far, and counts only once that half has itself spent a fair part of the budget.
-    """
-    return itertools.chain.from_iterable(_doubling(iter(items), count))
-
-
-def _doubling(rest: Iterator[T], count: int) -> Iterator[Iterator[T]]:
-    own = _BUDGET.get()
-    yield itertools.islice(rest, 2)
-    done = 2
-    while own is not None and 2 * done < count:
-        before = own.size, own.visits
-        yield itertools.islice(rest, done)
-        for limit, spent in ((own.memory, own.size - before[0]), (VISITS, own.visits - before[1])):
-            if 40 * spent > limit.most:
-                limit.check(spent * count // done // 20)
-        done *= 2
-    yield rest
+        caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for path in _CONTAINER_CAPS:
+        with suppress(OSError, ValueError):  # there is no container, or its cap is `max`
+            caps.append(int(Path(path).read_bytes()))
+    return min(cap for cap in caps if cap > 0)

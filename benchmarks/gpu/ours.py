@@ -11,9 +11,9 @@ from gpu.shapes import DTYPES
 from torch.utils.flop_counter import FlopCounterMode
 
 from tracelang.cli.process import own_process
-from tracelang.cli.render import render_all
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.executors import RunOptions
+from tracelang.driver.render import render_all
 from tracelang.driver.running import run_document
 
 

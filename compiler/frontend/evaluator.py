@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from tracelang import limits
-from tracelang.compiler.frontend import operators
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import (
     Builtin,
@@ -24,12 +22,11 @@ from tracelang.compiler.frontend.base.values import (
     truth,
     wrong_type,
 )
-from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS, operators
 from tracelang.compiler.frontend.calls import Signature, check_builtin_call, check_call, signature_of
 from tracelang.compiler.frontend.features.featurizers import as_used
 from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
 from tracelang.compiler.frontend.interventions.tensors import is_measured
-from tracelang.compiler.frontend.least_work import LeastWork, Work
 from tracelang.compiler.sweeps.swept import NO_POINT, Failed, Swept, cells_of, each_point, gather, hoist_sweeps, select
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import syntax as s
@@ -40,7 +37,6 @@ Scope = ChainMap[str, Any]
 Parts = list[tuple[Any, Any]]  # (the condition under which it counts, a value)
 
 BROKEN = object()  # what a name is bound to when its statement was refused
-_MANY_ROUNDS = 8  # looking ahead costs about as much as one round
 
 
 class AlreadyReported(Exception):
@@ -54,7 +50,6 @@ class Evaluator:
         self._signatures: dict[int, Signature] = {}  # likewise
         self._blocks = 0
         self._steps = 0
-        self._least = LeastWork(ctx)
         self._by_kind: dict[type, Callable[[Any, Scope], Any]] = {
             s.Literal: lambda node, _: node.value,
             s.Name: self._lookup,
@@ -75,20 +70,13 @@ class Evaluator:
             self._steps += 1
             if self._steps > limits.STEPS.most:
                 limits.STEPS.check(self._steps, node.span)
+            limits.check_memory()
             value = self._by_kind[type(node)](node, scope)
             self.ctx.observer.evaluated(node, value)
             return value
         except TracelangError as error:
             self.ctx.locate(error)
             raise
-
-    def _foresee(self, span: Span, least: Callable[[], Work], times: int = 1) -> None:
-        """Refuses what is bound to pass a limit. Not in a branch, where a refusal may cut it short and be ruled out."""
-        if not self.ctx.branches:
-            with suppress(RecursionError):  # evaluating it will tell
-                work = least()
-                limits.foresee(work.size * times, work.visits * times, span)
-                limits.STEPS.check(self._steps + work.steps * times, span)
 
     def _list(self, node: s.ListOf, scope: Scope) -> Any:
         return tuple([self.value(item, scope) for item in node.items])
@@ -188,11 +176,8 @@ class Evaluator:
         items: Any,
         span: Span,
         scope: Scope,
-        written: Sequence[s.Syntax],
         body: Callable[[Scope, Any], Parts],
     ) -> Parts:
-        """`body` evaluates what is `written` inside the loop."""
-
         def step(item: Any) -> Parts:
             inner = scope.new_child()
             if pattern is not None:
@@ -200,9 +185,7 @@ class Evaluator:
             return body(inner, item)
 
         if is_list(items):
-            if len(items) >= _MANY_ROUNDS:
-                self._foresee(span, partial(self._least.of_round, pattern, written, scope), len(items))
-            rounds: Iterator[Parts] = map(step, limits.paced(items, len(items)))
+            rounds: Iterator[Parts] = map(step, items)
         else:
             rounds = (self._under(present, partial(step, item)) for present, item in self._unrolled(items, span))
         parts: Parts = []
@@ -218,10 +201,7 @@ class Evaluator:
         if clause.pattern is None:
             return self._under(self._condition(clause.value, scope), lambda: self._comprehension(node, at + 1, scope))
         span, items = clause.value.span, self.value(clause.value, scope)
-        rest = (*node.clauses[at + 1 :], node.item)
-        return self._loop(
-            clause.pattern, items, span, scope, rest, lambda inner, _: self._comprehension(node, at + 1, inner)
-        )
+        return self._loop(clause.pattern, items, span, scope, lambda inner, _: self._comprehension(node, at + 1, inner))
 
     # Operators
 
@@ -384,16 +364,13 @@ class Evaluator:
 
     def _expand(self, span: Span, function: Closure, positional: list[Any], named: dict[str, Any]) -> Any:
         ctx, definition = self.ctx, function.definition
-        is_first_call = id(definition) not in self._signatures
-        if is_first_call:
+        if id(definition) not in self._signatures:
             self._signatures[id(definition)] = signature_of(function)
         arguments = function.defaults | check_call(self._signatures[id(definition)], positional, named)
         if id(definition) in self._active:
             remedy = "There is no recursion: use a `for`."
             raise refusal("recursion", f"`{function.name}` is entered again before it has returned.", remedy)
         limits.NESTING.check(len(self._active))
-        if is_first_call or not self._active:
-            self._foresee(span, partial(self._least.of_call, function))
         scope = function.scope.new_child(arguments)
         for parameter in definition.parameters:
             ctx.observer.evaluated(parameter.name, arguments[parameter.name.name])
@@ -457,7 +434,6 @@ class Evaluator:
                 items,
                 statement.items.span,
                 scope,
-                statement.body,
                 lambda inner, _: self._block(statement.body, inner, this),
             )
 
@@ -471,7 +447,7 @@ class Evaluator:
             return [(True, map_points(statement.value.span, assign, this, target, value))]
 
         layers = map_points(statement.place.span, runs.targets, self.value(statement.place, scope))
-        return self._loop(None, layers, statement.place.span, scope, (), write)
+        return self._loop(None, layers, statement.place.span, scope, write)
 
 
 def _truth(_: Context, value: Any) -> bool:

@@ -199,7 +199,7 @@ def _compared(node: Tensor) -> list[Tensor]:
     found: list[Tensor] = []
     pending = [node]
     while pending:
-        limits.spend(visits=100)  # `c and c` doubles the walk
+        limits.count_visits(100)  # `c and c` doubles the walk
         current = pending.pop()
         if isinstance(current, Op) and current.name in ("binary", "unary"):
             if current.options[0] in COMPARISONS:

@@ -4,10 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracelang.compiler.collector import collector_paused
-from tracelang.compiler.forecast.json_points import LARGE_GRAPH, Saved, forecast_sweep
 from tracelang.compiler.frontend.base.context import Context, ModelOptions
-from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.overrides import source_name
 from tracelang.compiler.inputs.documents import Source, encoding_warnings
 from tracelang.compiler.json_frontend.declarations import Declarations
@@ -73,7 +70,6 @@ class JsonCompiler:
         except TracelangError as error:
             self._report([error, *error.others], {})
 
-    @collector_paused()
     def _compile(self, parsed: ParsedJson, format_name: str) -> None:
         self._report(parsed.duplicates, {})
         misshapen = shape_errors(parsed.value, format_name, parsed.span)
@@ -82,7 +78,7 @@ class JsonCompiler:
             check_names(problems, format_name, well_formed=False)
             self._report(misshapen + problems.errors, {})
             return
-        failed, documents, is_forecast = 0, TypedPoints(format_name), False
+        failed, documents = 0, TypedPoints(format_name)
         for point in sweep_points(parsed, self.choose_points):
             self._points_tried += 1
             problems = Problems(point)
@@ -92,9 +88,6 @@ class JsonCompiler:
                 if problems.errors:
                     self._report(problems.errors, point.labels)
             if not problems.errors:
-                if not is_forecast and self.outputs and len(self.outputs.ctx.graph) > LARGE_GRAPH:
-                    is_forecast = True
-                    self._forecast(self.outputs.ctx, point.sweeps, documents, format_name)
                 continue
             failed += 1
             is_past_limit = any(error.fields["code"] == "limit_exceeded" for error in problems.errors)
@@ -102,19 +95,6 @@ class JsonCompiler:
                 return
         if self.outputs is not None and not self._errors:
             self._warn(self.outputs.ctx, parsed.span(("steps" if "steps" in parsed.value else "method",), of_key=True))
-
-    def _forecast(self, ctx: Context, sweeps: Sweeps, documents: TypedPoints, format_name: str) -> None:
-        outputs = PointOutputs(Context.beside(ctx, Observer()))
-        apart = JsonCompiler(self.open_model, self.choose_points, outputs=outputs)
-
-        def saved_at(point: SweepPoint) -> Saved | None:
-            problems = Problems(point)
-            apart.files.clear()
-            apart._point(documents.at(point), problems, format_name)
-            roots, series = outputs.by_index, [each for file in apart.files for each in file.series]
-            return None if problems.errors else [(Span(*each.span), roots[each.points[0].output]) for each in series]
-
-        forecast_sweep(ctx.graph, sweeps, self._points_tried, saved_at)
 
     def _report(self, errors: list[TracelangError], labels: dict[str, str]) -> None:
         for key, error in {(each.span, each.message): each for each in errors}.items():

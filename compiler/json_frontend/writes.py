@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend import operators
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, This
-from tracelang.compiler.frontend.builtins import mechanisms
+from tracelang.compiler.frontend.builtins import mechanisms, operators
 from tracelang.compiler.frontend.features.featurizers import Keep, head_dim, width_of
 from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
 from tracelang.compiler.json_frontend.declarations import Declarations

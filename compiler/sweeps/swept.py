@@ -48,7 +48,6 @@ class Failed:
 
 
 NO_POINT = Failed(None)
-POINT_BYTES = 16  # what spreading a value costs at each point
 
 
 class Labelled(tuple[Any, ...]):
@@ -85,17 +84,17 @@ def point_count(axes: Sequence[Axis]) -> int:
 def spread(value: Any, axes: tuple[Axis, ...]) -> Iterable[Any]:
     """The value at each point of `axes`, which include its own."""
     count = point_count(axes)
-    limits.spend(POINT_BYTES * count)
+    limits.count_visits(count // 2)
     if not isinstance(value, Swept):
         return itertools.repeat(value, count)
     if value.axes == axes:
-        return limits.paced(value.cells, count)
+        return value.cells
     cells, inside = value.cells, 1  # `inside` is how many points the axes after this one have
     for axis in reversed(axes):
         if axis not in value.axes:
             cells = _repeated(cells, inside, len(axis))
         inside *= len(axis)
-    return limits.paced(cells, count)
+    return cells
 
 
 def _repeated(cells: Sequence[Any], block: int, times: int) -> list[Any]:
@@ -129,12 +128,12 @@ def hoist_sweeps(value: Any) -> Any:
     """Turns a list with swept items into a swept list, so that each point's value is whole."""
     if type(value) not in _LISTS or _is_flat(value):
         return value
-    limits.spend(visits=8 * nested_items(value))
+    limits.count_visits(8 * nested_items(value))
     return _settled(value)
 
 
 def _is_flat(items: Sequence[Any]) -> bool:
-    limits.spend(visits=len(items))
+    limits.count_visits(len(items))
     return _HOLDERS.isdisjoint(map(type, items))
 
 
@@ -165,7 +164,7 @@ def _settled(value: Any) -> Any:
     def rebuild(cells: tuple[Any, ...]) -> Any:
         return labelled(cells, value.labels, value.ticks) if isinstance(value, Labelled) else cells
 
-    limits.spend(point_count(axes) * 40)
+    limits.check_memory(point_count(axes) * 8 * len(items))
     return Swept(axes, [first_failure(row) or rebuild(row) for row in zip(*(spread(i, axes) for i in items))])
 
 

@@ -113,7 +113,7 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     sizes = [len(next(iter(axis.fields.values()))) for axis in axes]
     first = parsed.span(next(iter(axes[0].fields))) if axes else None
     limits.SWEEP_POINTS.check(math.prod(sizes), first)
-    limits.spend(math.prod(sizes) * (_POINT_BYTES + _FIELD_BYTES * _field_count(parsed.value)))
+    limits.check_memory(math.prod(sizes) * (_POINT_BYTES + _FIELD_BYTES * _field_count(parsed.value)))
     labels = [_labels(axis, parsed) for axis in axes]
     folders = [[f"{name}={label}" for label in own] for name, own in zip((_safe(axis.name) for axis in axes), labels)]
     values = {path: own for axis in axes for path, own in axis.fields.items()}
@@ -122,7 +122,8 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     sweeps = Sweeps(
         parsed, values, [LabelledAxis(name, tuple(own), each) for (name, own), each in zip(axes, labels)], of_names
     )
-    for indices in limits.paced(choose(sizes), math.prod(sizes)):
+    for indices in choose(sizes):
+        limits.check_memory()
         folder = ",".join(map(operator.getitem, folders, indices))
         if len(folder.encode()) > _LONGEST_FOLDER:
             remedy = "Give the sweeps short names with `as`."

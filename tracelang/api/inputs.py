@@ -18,8 +18,8 @@ from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpo
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.inputs.tables.reader import TableFile, read_table
+from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError, refusal, suggest
 
 if TYPE_CHECKING:

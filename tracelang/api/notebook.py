@@ -11,7 +11,7 @@ from IPython.display import display
 from tracelang.api.documents import source_from_text
 from tracelang.api.replies import ExpectationFailed
 from tracelang.api.verbs import explain_prepared, prepare, run_prepared
-from tracelang.cli.render import render_all
+from tracelang.driver.render import render_all
 from tracelang.errors import TracelangError, TracelangWarning
 
 _kept: dict[Any, Any] = {}  # a kernel has one shell

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tracelang.cli.render import render_all
+from tracelang.driver.render import render_all
 from tracelang.errors import Diagnostic, TracelangError, counted, warning
 
 if TYPE_CHECKING:

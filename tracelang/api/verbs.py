@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -13,11 +15,12 @@ from tracelang.api.documents import Document, overrides_of, source_of
 from tracelang.api.inputs import GivenInputs
 from tracelang.api.replies import ExpectationFailed, Explanation, Validation, annotated, warn
 from tracelang.api.tables import by_name
-from tracelang.cli.render import harmless
 from tracelang.compiler.inputs.documents import Source
+from tracelang.driver import COLLECTOR_THRESHOLDS
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.engine_names import check_engine
+from tracelang.driver.render import harmless
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
 if TYPE_CHECKING:
@@ -103,6 +106,17 @@ class Prepared(NamedTuple):
     warnings: list[Diagnostic]
 
 
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    before = gc.get_threshold()
+    gc.set_threshold(*COLLECTOR_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_collecting_seldom()
 def prepare(
     document: Document | Source,
     overrides: Mapping[str, Any] | None,
@@ -151,8 +165,9 @@ def _unread(name: str, compiled: CompiledDocument) -> Diagnostic:
     return warning("unused_binding", f"The document reads no table called `{name}`.", remedy).diagnostic
 
 
+@_collecting_seldom()
 def explain_prepared(prepared: Prepared) -> Explanation:
-    from tracelang.cli.explain import explain as explained
+    from tracelang.driver.explain import explain as explained
 
     keys = explained(prepared.compiled, prepared.texts)
     return Explanation(harmless(keys["text"]), keys["steps"], keys["work"], keys["files"])

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, REFUSED, Reply
+from tracelang.driver.render import harmless, render_all
 from tracelang.errors import Diagnostic, TracelangError, counted, refusal
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tracelang import __version__
 from tracelang.cli import authoring, questions, starters, verbs
-from tracelang.cli.render import harmless
 from tracelang.cli.reply import INTERRUPTED, REFUSED, Reply, refused
 from tracelang.driver.engine_names import ENGINES
+from tracelang.driver.render import harmless
 from tracelang.errors import TracelangError, refusal
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from tracelang.driver import COLLECTOR_THRESHOLDS
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -21,8 +23,7 @@ def _keep_freed_memory() -> None:
 
 @contextmanager
 def own_process() -> Iterator[None]:
-    # Imports and a sweep's graph make millions of objects that all live on, and the usual collector revisits them.
-    gc.set_threshold(200_000, 10, 10)
+    gc.set_threshold(*COLLECTOR_THRESHOLDS)
     _keep_freed_memory()
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it looks for them in every installed package
     yield

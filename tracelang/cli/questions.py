@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, Reply
+from tracelang.driver.render import harmless, render_all
 from tracelang.errors import TracelangWarning, counted, refusal, suggest
 from tracelang.grammar.json_format import vocabulary as words
 

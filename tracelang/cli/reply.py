@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracelang.cli.render import render_all
+from tracelang.driver.render import render_all
 from tracelang.errors import Diagnostic
 
 DONE, REFUSED, EXPECT_FAILED, INTERRUPTED = 0, 1, 3, 130  # argparse exits with 2 on bad usage

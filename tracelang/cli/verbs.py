@@ -7,8 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracelang.cli.render import harmless, render_all
 from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
+from tracelang.driver.render import harmless, render_all
 from tracelang.errors import TracelangError, counted
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _compile(path: Path, args: Namespace) -> Compilation:
-    from tracelang.compiler.inputs.sources import Inputs
+    from tracelang.compiler.sources import Inputs
     from tracelang.driver.compilation import compile_document
 
     inputs = Inputs(args.data_root, args.engine)
@@ -45,7 +45,7 @@ def validate(args: Namespace) -> Reply:
 
 
 def explain(args: Namespace) -> Reply:
-    from tracelang.cli.explain import explain
+    from tracelang.driver.explain import explain
 
     compilation = _compile(args.document, args)
     if compilation.compiled is None:

@@ -1,13 +1,11 @@
 """Takes a document of either syntax through its front end."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from tracelang.compiler.collector import collector_paused
-from tracelang.compiler.forecast.rehearsal import forecast_if_large
+from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context, ModelOptions
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.document import DocumentEvaluator, name_errors
@@ -15,9 +13,8 @@ from tracelang.compiler.frontend.model_statement import model_options
 from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source, is_json_document
-from tracelang.compiler.inputs.memory import memory_budget
-from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.json_frontend.wording import in_json_terms
+from tracelang.compiler.sources import Inputs
 from tracelang.driver.checkpoint_checks import lost_gradient, missing_files
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal
@@ -41,7 +38,7 @@ class Compilation:
         return self.compiled.warnings if self.compiled else self.errors
 
 
-@memory_budget()
+@limits.enforced()
 def compile_document(
     path: Path,
     *,
@@ -58,8 +55,7 @@ def compile_document(
         if is_json_document(path, source.text):
             return _compile_json(source, compilation.texts, overrides, inputs, optimizing, observer or Observer())
         compilation.format = "tl"
-        with collector_paused():
-            document, unparsed = recover_document(source.text, str(path))
+        document, unparsed = recover_document(source.text, str(path))
         if unparsed and overrides:  # what they replace may be what did not parse
             return _with_unparsed(compilation, unparsed)
         for name, text in overrides:
@@ -75,9 +71,7 @@ def compile_document(
         errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
         return _with_unparsed(replace(compilation, errors=errors, first_error=error), unparsed)
     evaluator = DocumentEvaluator(ctx, compilation.texts)
-    # An editor's observer has it look at only a sample of a large sweep.
-    with nullcontext() if observer else forecast_if_large(ctx, document, source, compilation.texts):
-        evaluator.evaluate(document, source)
+    evaluator.evaluate(document, source)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
     if not compilation.errors and not unparsed:
         outputs = evaluator.outputs

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source
@@ -77,7 +76,6 @@ class CompiledDocument:
         )
 
     @cached_property
-    @collector_paused()
     def program(self) -> Program:
         emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
         causal = {(run.ids, later_steps(run.generation)) for run in of_kind(self.nodes, Run) if run.causal}
@@ -92,7 +90,6 @@ class CompiledDocument:
         return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program
 
     @cached_property
-    @collector_paused()
     def warnings(self) -> list[Diagnostic]:
         left = self.ctx.graph.needed_by(self._optimizer.without_idle_writes())
         found = idle_writes(self.nodes, left) + saves_on_watched_rows(self.nodes, self.roots, self.manifest)

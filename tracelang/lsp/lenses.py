@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from lsprotocol import types
 
-from tracelang.cli.explain import explain
-from tracelang.cli.render import harmless, render_all
 from tracelang.driver.compiled import CompiledDocument
+from tracelang.driver.explain import explain
+from tracelang.driver.render import harmless, render_all
 from tracelang.errors import Span, counted
 from tracelang.grammar import syntax as s
 from tracelang.ir.manifest import Manifest, SavedFile

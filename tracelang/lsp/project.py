@@ -14,8 +14,8 @@ from tracelang.compiler.inputs.checkpoints.files import DESCRIPTION_FILES, Check
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
-from tracelang.compiler.inputs.sources import Inputs
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
+from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError
 from tracelang.lsp.text import Text
 

@@ -41,7 +41,6 @@ def as_number(cell: Any) -> float:
 
 def make_table(name: str, records: Iterable[Record], whole: tuple[Record, ...] | None = None) -> Table:
     records = tuple(records)
-    limits.spend(160 * len(records))
     rows = Rows.numbered(
         [pair for pair in record.items() if pair[0] not in ("split", "example_id")] for record in records
     )
@@ -77,7 +76,6 @@ def folded(text: str) -> str:
 def follow(cells: tuple[Any, ...], path: FieldPath) -> tuple[Any, ...] | None:
     """The cells at a path, or None if no row has it."""
     for step in path:
-        limits.spend(8 * len(cells))
         if isinstance(step, int):
             has = [isinstance(cell, list | tuple) and -len(cell) <= step < len(cell) for cell in cells]
             if not any(has):
@@ -122,10 +120,9 @@ def as_column(ctx: Context, value: Any, what: str) -> Column:
         raise wrong_type(what, "a column, a string or a list of strings", value, remedy)
     cells = tuple(plain_cell(item, what) for item in ((value,) if single else value))
     size = _size_in_print(cells)
-    limits.spend(visits=len(cells) + size // 8)
+    limits.count_visits(len(cells) + size // 8)
 
     def make() -> Column:
-        limits.spend(160 * len(cells) + size)
         records: tuple[Record, ...] = ({},) * len(cells)
         return Column(Table("list", records, Rows.numbered(cells, broadcasts=single), records), (), cells)
 
@@ -141,7 +138,7 @@ def _size_in_print(cell: Any) -> int:
 
 def plain_cell(item: Any, what: str) -> Any:
     if is_list(item):
-        limits.spend(16 * len(item))
+        limits.check_memory()
         labels = getattr(item, "labels", None)
         parts = [plain_cell(part, what) for part in item]
         return dict(zip(labels, parts)) if labels and not item.ticks else parts
@@ -152,10 +149,10 @@ def plain_cell(item: Any, what: str) -> Any:
 
 def convert(column: Column, function: Callable[[Any], Any], wanted: str, remedy: str) -> tuple[Any, ...]:
     """Each cell through a function. Empty and filtered ones become None, and those that it rejects are named."""
-    limits.spend(24 * len(column.cells))
     converted, bad = [], []
     left_out = dict(column.table.missing)
     for row, cell in enumerate(column.cells):
+        limits.check_memory()
         try:
             converted.append(None if row in left_out or is_empty(cell) else function(cell))
         except TracelangError:
@@ -184,7 +181,6 @@ def per_row(
     ctx: Context, table: Table, values: tuple[float | None, ...], kind: str = "number", categories: tuple[Any, ...] = ()
 ) -> Tensor:
     """A constant with a value for each row; None makes the row ineligible."""
-    limits.spend(40 * len(values))
     missing = missing_rows(table, values)
     result = TensorType((row_dim(table.rows),), table.rows, missing=missing, kind=kind, categories=categories)
     states = dict(missing)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
-from tracelang.compiler.inputs.sources import Inputs
+from tracelang.compiler.sources import Inputs
 from tracelang.compiler.sweeps.swept import (
     Failed,
     Labelled,
@@ -78,13 +78,6 @@ class Context:
     _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
-    @classmethod
-    def beside(cls, other: Context, observer: Observer) -> Self:
-        """For the same model and files, with nothing else in common."""
-        return cls(
-            other.options, other.model, other.tokenizer, other.model_identity, other.folder, other.inputs, observer
-        )
-
     def memo(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
         """Work that is per row is done once, not at each sweep point."""
         known = self._memo.get(key, _NOT_YET)
@@ -138,7 +131,7 @@ class Context:
         if id(value) not in self._flat_lists and not _MAY_VARY.isdisjoint(map(type, value)):
             return hoist_sweeps(value)
         self._flat_lists[id(value)] = value
-        limits.spend(visits=len(value))
+        limits.count_visits(len(value))
         return value
 
     def map_points(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
@@ -158,6 +151,7 @@ class Context:
         for at, arguments in enumerate(zip(*(spread(value, axes) for value in settled))):
             self.point = (axes, at)
             try:
+                limits.check_memory()
                 cells.append((has_failures and first_failure(arguments)) or function(self, *arguments))
             except TracelangError as error:
                 self.locate(error)

@@ -104,7 +104,7 @@ def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | Non
         return
     if len(frozenset().union(*(anchor.positions.lengths for anchor in anchors))) < 2:
         return
-    limits.spend(visits=4 * len(rows or ()))
+    limits.count_visits(4 * len(rows or ()))
     skipped = dict(missing)
     lengths = {
         row: list(dict.fromkeys(n for anchor in anchors if (n := len(anchor.positions.of_row(row)))))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, plain_cell
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import common_rows, masked
@@ -60,7 +59,6 @@ def _conversations(source: Column, opening: list[Message], keywords: dict[str, o
         made = Conversation([*opening, *own], False, own.keywords | keywords)
         return _opened(made) if own.is_open else made
 
-    limits.spend(len(source.cells) * (500 + len(repr(keywords))))
     cells = convert(source, conversation, "text or conversations", remedy_for_prompts(source))
     return replace(source, cells=cells, kind="cells")
 
@@ -78,7 +76,6 @@ def _left_open(source: Column) -> Column:
         message = f"`prefill=true` leaves the assistant's last turn open, and on {name_rows(bad)} another role ends."
         remedy = 'End each conversation with an assistant turn, or give the start of one, as in `prefill="It is"`.'
         raise refusal("bad_cell", message, remedy, rows=bad)
-    limits.spend(300 * len(source.cells))
     return replace(source, cells=tuple(cell and _opened(cell) for cell in source.cells))
 
 
@@ -91,7 +88,6 @@ def _prefilled(ctx: Context, source: Column, starts: Column) -> Column:
     is_led_by_starts = rows is not source.table.rows and not starts.table.rows.broadcasts
     leader, other = (starts, source) if is_led_by_starts else (source, starts)
     count = len(leader.cells)
-    limits.spend(600 * count)
     cells = tuple(
         None if cell is None or text is None else _opened(cell, {"role": "assistant", "content": text})
         for cell, text in zip(source.cells * (count // len(source.cells)), texts * (count // len(texts)))

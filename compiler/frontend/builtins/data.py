@@ -65,7 +65,7 @@ def table(ctx: Context, **fields: Any) -> Table:
 
     def build() -> Table:
         shared = [each.cells[0] for each in given.values() if each.table.rows.broadcasts]
-        limits.spend(count * (200 + 30 * len(given)), count * len(str(shared)) // 16)
+        limits.count_visits(count * len(str(shared)) // 16)
         rows = zip(*(column.cells * (count // len(column.cells)) for column in given.values()))
         made = columns.make_table("table", (dict(zip(given, row)) for row in rows))
         included = next((column.table.included for column in full if column.table.included), None)
@@ -87,7 +87,7 @@ def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column
     count = len(source.rows)
     if at_least(n, 1, "`n`") > count:
         raise refusal("bad_value", f"`{source.name}` has {count} rows, not {n}.", f"Take at most {count}.")
-    limits.spend(visits=n if seed is None else 4 * count)
+    limits.count_visits(n if seed is None else 4 * count)
     chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
     taken = ctx.memo(("take", source, chosen), lambda: _subset(ctx, source, chosen))
     if left_out := sum(state == FILTERED for _, state in taken.missing):
@@ -110,7 +110,6 @@ def _sample(count: int, seed: int) -> list[int]:
 
 
 def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
-    limits.spend(80 * len(chosen))
     return replace(
         source,
         records=tuple(source.records[row] for row in chosen),
@@ -168,7 +167,6 @@ def ids(ctx: Context, column: Any) -> Column:
 
     def tokens(cell: Any) -> list[int]:
         if isinstance(cell, str):
-            limits.spend(40 * len(cell))
             listed = cell.strip().startswith("[") and not cell.strip("[], 0123456789")  # a list in a CSV cell
             cell = (
                 json.loads(cell)
@@ -197,7 +195,7 @@ def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
     limits.TABLE_ROWS.check(rows)
 
     def make() -> Column:
-        limits.spend(rows * (300 + 8 * n))
+        limits.check_memory(rows * (300 + 8 * n))
         pool = [token for token in ctx.tokenizer.ordinary_ids if token < ctx.model.vocab]
         generators = (random.Random(f"{as_seed(seed)} {row}") for row in range(rows))
         cells = tuple([pool[int(each.random() * len(pool))] for _ in range(n)] for each in generators)

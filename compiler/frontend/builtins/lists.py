@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Column, Table, require, wrong_type
+from tracelang.compiler.frontend.builtins.operators import integers
 from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
-from tracelang.compiler.frontend.operators import integers
 from tracelang.compiler.sweeps.swept import labelled
 from tracelang.errors import listing, refusal
 
@@ -34,15 +33,13 @@ def zip_(ctx: Context, *lists: Any) -> tuple[Any, ...]:
     lengths = [len(require(each, tuple, "What `zip` takes")) for each in lists]
     if len(set(lengths)) > 1:
         raise refusal("bad_value", f"These lists have {listing(lengths)} items.", "Cut them to one length.")
-    limits.spend(sum(lengths) * 8 + max(lengths, default=0) * 50)
     return tuple(zip(*lists))
 
 
 @builtin("Lists", "list")
 def enumerate_(ctx: Context, items: Any, start: Any = 0) -> tuple[Any, ...]:
     """Each item after its index."""
-    limits.spend(100 * len(require(items, tuple, "What `enumerate` takes")))
-    return tuple(enumerate(items, require(start, int, "`start`")))
+    return tuple(enumerate(require(items, tuple, "What `enumerate` takes"), require(start, int, "`start`")))
 
 
 @builtin("Lists")

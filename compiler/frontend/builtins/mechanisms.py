@@ -14,10 +14,10 @@ from tracelang.compiler.frontend.base.shapes import (
     unknown_dimension,
 )
 from tracelang.compiler.frontend.base.values import Column, Table, as_seed, is_number
+from tracelang.compiler.frontend.builtins.operators import apply_binary
 from tracelang.compiler.frontend.builtins.pointwise import norm
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
-from tracelang.compiler.frontend.operators import apply_binary
 from tracelang.compiler.sweeps.swept import describe_point
 from tracelang.errors import counted, listing, name_point, refusal, warning
 from tracelang.ir.nodes import Tensor

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, convert, per_row
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import common_rows
@@ -111,7 +110,6 @@ def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, sp
             raise refusal("bad_cell", message, "Wrap the set in `exact(…)`, and type each space that you mean.")
         return [(text, encode(text)) for text in texts if text] or None
 
-    limits.spend(300 * len(column.cells))
     own = replace(column, cells=tuple(cell if rule == is_spaced else None for cell, rule in zip(column.cells, spaces)))
     rows = convert(own, answers, "answers", "Give one word in each cell. For a set of them, use `prob_mass`.")
     if several:  # an empty set is no empty cell: its probability is 0

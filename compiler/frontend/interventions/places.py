@@ -98,8 +98,6 @@ def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
         given = [each for each in index.of(range(count)) if among is None or each in among.indices]
     else:
         given = [require(each, int, f"A {name}") for each in (index if is_list(index) else (index,))]
-    if len(given) > 1:
-        limits.spend(16 * len(given))
     if not given:
         raise refusal("bad_address", f"This selects no {name}.", f"Select at least one of 0 to {count - 1}.")
     for each in given:
@@ -229,7 +227,7 @@ def _keys(
         return found if single else tuple(token if token in found else NO_KEY for token in range(prompts.length(row)))
 
     count = sum(len(tokens) * (1 if single else prompts.length(row)) for row, tokens in enumerate(queries.tokens))
-    limits.spend(8 * count + 60 * sum(map(len, queries.tokens)))
+    limits.check_memory(8 * count + 60 * sum(map(len, queries.tokens)))
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
     return KeySelection(by_row), None if single else TokenPositions(whole, prompts), ()
@@ -244,7 +242,7 @@ def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tenso
 
 def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
     """A missing row keeps one cell, to hold its reason."""
-    limits.spend(32 * result.cells)
+    limits.check_memory(32 * result.cells)
     size = result.cells // len(rows)
     missing = dict(result.missing)
     values: list[float] = []

@@ -51,7 +51,7 @@ def is_cut(value: Any) -> bool:
 
 def cut(position: Position, index: Any) -> Position:
     if is_list(index):
-        limits.spend(8 * len(index), 4 * len(index))
+        limits.count_visits(4 * len(index))
         index = tuple(require(item, int, "Each item of a list of positions") for item in index)
         if not index or len(set(index)) < len(index):
             fault = "names a token twice" if index else "is empty"
@@ -121,9 +121,8 @@ def _select(ctx: Context, position: Position, prompts: Prompts) -> Selection:
     own = plans(ctx, position, prompts)
 
     def in_row(row: int) -> Found:
-        found = find(own[row], row_of(ctx, prompts, row))
-        limits.spend(0 if isinstance(found, int) else 50 + 16 * len(found))
-        return found
+        limits.check_memory()
+        return find(own[row], row_of(ctx, prompts, row))
 
     if _looks_at_text(position):
         return selection_of(map(in_row, range(len(own))), is_single(position))
@@ -148,11 +147,9 @@ def _first_alike(prompts: Prompts) -> list[int]:
 
 def selection_of(found: Iterable[Found], single: bool) -> Selection:
     rows: list[Any] = list(found)
-    limits.spend(8 * len(rows))
     if int not in set(map(type, rows)):
         return Selection(Ragged(rows), (), single)
     missing = tuple([(row, each) for row, each in enumerate(rows) if isinstance(each, int)])
-    limits.spend(100 * len(missing))
     return Selection(Ragged([() if isinstance(each, int) else each for each in rows]), missing, single)
 
 
@@ -196,10 +193,9 @@ def plans(ctx: Context, position: Position, prompts: Prompts) -> tuple[Plan, ...
     def compute() -> tuple[Plan, ...]:
         missing, rows = dict(prompts.missing), range(len(prompts.rows))
         if len(missing) < len(rows) and not _looks_at_text(position):
-            limits.spend(8 * len(rows))
             shared = _plan(ctx, position, prompts, 0)
             return tuple([("found", missing[row]) if row in missing else shared for row in rows])
-        limits.spend(150 * position.size * len(rows))
+        limits.check_memory(150 * position.size * len(rows))
         return tuple(("found", missing[row]) if row in missing else _plan(ctx, position, prompts, row) for row in rows)
 
     return ctx.memo(("plans", position, prompts), compute)

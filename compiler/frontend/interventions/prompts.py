@@ -107,7 +107,7 @@ def _check_length(ctx: Context, texts: list[str], name: str) -> None:
     if long := [row for row, text in enumerate(texts) if len(text) > most]:
         message = f"`{name}` has over {most:,} characters on {name_rows(long)}, far past the model's context."
         raise refusal("prompt_too_long", message, _SHORTEN, rows=long)
-    limits.spend(200 * len(texts) + sum(map(len, texts)) * _TOKEN_BYTES // 4)
+    limits.check_memory(200 * len(texts) + sum(map(len, texts)) * _TOKEN_BYTES // 4)
 
 
 def _prompt_cell(cell: object) -> str | Conversation:
@@ -133,7 +133,7 @@ def remedy_for_prompts(column: Column) -> str:
 
 
 def _from_ids(ctx: Context, cells: tuple[tuple[int, ...] | None, ...]) -> tuple[list[str], list[Encoded]]:
-    limits.spend(sum(300 + _TOKEN_BYTES * len(cell or ()) for cell in cells))
+    limits.check_memory(sum(300 + _TOKEN_BYTES * len(cell or ()) for cell in cells))
     decoded = [ctx.tokenizer.from_ids(cell or ()) for cell in cells]
     return [text for text, _ in decoded], [encoded for _, encoded in decoded]
 

@@ -50,12 +50,14 @@ class Rendered(NamedTuple):
 
 
 def render_chats(conversations: list[Conversation], tokenizer: Tokenizer) -> Iterator[Rendered]:
-    limits.spend(sum(200 + 2 * len(str(message["content"])) for messages in conversations for message in messages))
+    limits.check_memory(
+        sum(200 + 2 * len(str(message["content"])) for messages in conversations for message in messages)
+    )
     for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
         some = conversations[start : start + _CONVERSATIONS_AT_ONCE]
         plain = [(tokenizer.special_tokens | each.keywords, list(each), each.is_open) for each in some]
         for text, turns, header, gap in cast(list[_Prompt], _ask(tokenizer, "prompts", plain)):
-            limits.spend(len(text))
+            limits.check_memory(len(text))
             yield Rendered(text, tuple(Turn(*turn) for turn in turns), header, gap)
 
 

@@ -19,7 +19,7 @@ def read_delimited(text: str, usual: str) -> list[dict[str, Any]]:
     """Raises ValueError, naming the line, where the text is not one table."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = max(text.count("\n"), text.count("\r"))
-    limits.spend(400 * lines + 90 * max(map(text.count, _DELIMITERS)))
+    limits.check_memory(400 * lines + 90 * max(map(text.count, _DELIMITERS)))
     declared = re.match(r'sep=([^"\r\n])(?=[\r\n])', text)
     if declared:
         text, delimiter = text[declared.end() :], declared[1]

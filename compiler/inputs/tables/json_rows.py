@@ -12,7 +12,7 @@ _SPACE = re.compile(r"\s*")
 
 def read_json_rows(text: str) -> list[dict[str, Any]]:
     """Raises ValueError, with the cause, where the text is not objects, in an array or one after another."""
-    limits.spend(300 * text.count("{") + 60 * text.count("[") + 20 * text.count(",") + 60 * text.count('":'))
+    limits.check_memory(300 * text.count("{") + 60 * text.count("[") + 20 * text.count(",") + 60 * text.count('":'))
     values = _values(text)
     records = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     for index, record in enumerate(records):

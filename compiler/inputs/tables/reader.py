@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tracelang import limits
-from tracelang.compiler.inputs.memory import memory_budget
 from tracelang.compiler.inputs.tables.delimited import read_delimited
 from tracelang.compiler.inputs.tables.json_rows import read_json_rows
 from tracelang.compiler.inputs.tables.sheets import read_sheet
@@ -87,8 +86,8 @@ def read_table(path: Path, encoding: str | None = None) -> TableFile:
         if extension in _NOT_TEXT:
             raise refusal("bad_table", f"{path.name} is not a text file, so it takes no encoding.", "Name none.")
     try:
-        with memory_budget():
-            limits.spend(4 * path.stat().st_size)  # as bytes, as text and as cells
+        with limits.enforced():
+            limits.check_memory(4 * path.stat().st_size)  # as bytes, as text and as cells
             content = path.read_bytes()
             records = _records(content, extension, encoding)
             is_assumed = encoding is None and extension not in _NOT_TEXT and encoding_of(content) == ASSUMED
@@ -138,10 +137,10 @@ def _parquet(content: bytes) -> list[Record]:
         limits.TABLE_ROWS.check(about.num_rows)
         groups = [about.row_group(at) for at in range(about.num_row_groups)]
         values = sum(group.column(at).num_values for group in groups for at in range(group.num_columns))
-        limits.spend(200 * about.num_rows + 40 * values + sum(group.total_byte_size for group in groups))
+        limits.check_memory(200 * about.num_rows + 40 * values + sum(group.total_byte_size for group in groups))
         # A text that repeats is stored once, so the true size shows only as the rows are unpacked.
         for batch in file.iter_batches(batch_size=256, use_threads=False):
-            limits.spend(2 * batch.nbytes)
+            limits.check_memory(2 * batch.nbytes)
             records += batch.to_pylist()
     except (TracelangError, MemoryError):
         raise

@@ -61,7 +61,7 @@ def _has_columns(lines: list[Line]) -> bool:
 def _sheets(content: bytes) -> dict[str, list[Line]]:
     import openpyxl
 
-    limits.spend(4 * sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
+    limits.check_memory(4 * sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
     book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, keep_links=False)
     sheets = {sheet.title: dict(_rows(sheet)) for sheet in book.worksheets if sheet.sheet_state == "visible"}
     computed = [name for name, rows in sheets.items() if any(_FORMULA in cells for cells in rows.values())]
@@ -77,7 +77,7 @@ def _cells(sheet: Any) -> Iterator[tuple[int, Any]]:
     for number, row in enumerate(sheet.iter_rows(), 1):
         limits.TABLE_ROWS.check(number)
         if row:
-            limits.spend(300 + 100 * len(row))
+            limits.check_memory(300 + 100 * len(row))
             yield number, row
 
 
@@ -113,5 +113,5 @@ def _rectangle(rows: dict[int, list[Any]]) -> list[Line]:
     """The rows and columns that have something in them."""
     lines = [(number, cells) for number, cells in rows.items() if any(map(is_filled, cells))]
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell != ""})
-    limits.spend(8 * len(lines) * len(used))
+    limits.check_memory(8 * len(lines) * len(used))
     return [(number, [cells[at] if at < len(cells) else "" for at in used]) for number, cells in lines]

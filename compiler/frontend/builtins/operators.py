@@ -25,20 +25,18 @@ from tracelang.compiler.frontend.base.values import (
     truth,
     wrong_type,
 )
-from tracelang.compiler.frontend.column_operators import on_columns
+from tracelang.compiler.frontend.builtins.column_operators import on_columns
 from tracelang.compiler.frontend.features.dictionaries import Dictionary
 from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
 from tracelang.compiler.frontend.interventions.reading import through
 from tracelang.compiler.frontend.interventions.tensors import COMPARISONS, is_measured
 from tracelang.compiler.sweeps.swept import (
-    POINT_BYTES,
     Labelled,
     Swept,
     axes_and_cells,
     axes_of,
     labelled,
-    point_count,
     spread,
 )
 from tracelang.errors import Span, TracelangError, refusal, suggest
@@ -108,7 +106,6 @@ def binary_at_points(ctx: Context, span: Span, name: str, left: Any, right: Any)
         return ctx.map_points(span, apply_binary, name, left, right)
     ctx.span, axes = span, axes_of(left, right)
     ctx.observer.spreading(axes)
-    limits.spend(POINT_BYTES * point_count(axes))  # for the new numbers
     return Swept(axes, list(map(_PYTHON[name], spread(left, axes), spread(right, axes))))
 
 
@@ -126,13 +123,13 @@ def _range_end(value: Any) -> int:
 
 def integers(start: int, stop: int, step: int) -> tuple[int, ...]:
     limits.LIST_LENGTH.check((stop - start) // step)
-    limits.spend(40 * max(0, (stop - start) // step))
+    limits.count_visits(max(0, (stop - start) // step))
     return tuple(range(start, stop, step))
 
 
 def on_constants(name: str, left: Any, right: Any) -> Any:
     if name in ("==", "!="):
-        _spend_on_search(left, right)
+        _count_search(left, right)
         return _PYTHON[name](left, right)
     if is_number(left) and is_number(right):
         return _arithmetic(name, left, right)
@@ -140,12 +137,12 @@ def on_constants(name: str, left: Any, right: Any) -> Any:
     if name == "*" and sized.count(True) == 1 and int in (type(left), type(right)):
         items, times = (left, right) if sized[0] else (right, left)
         limits.LIST_LENGTH.check(len(items) * times)
-        _spend_on_copy(items, len(items) * max(times, 0))
+        _count_copy(items, len(items) * max(times, 0))
         return items * max(times, 0) if items else items
     if all(sized) and isinstance(left, str) == isinstance(right, str):
         if name == "+":
             limits.LIST_LENGTH.check(len(left) + len(right))
-            _spend_on_copy(left, len(left) + len(right))
+            _count_copy(left, len(left) + len(right))
             if isinstance(left, Labelled) and isinstance(right, Labelled) and left.ticks == right.ticks:
                 return labelled(left + right, left.labels + right.labels, left.ticks)
             return left + right
@@ -154,14 +151,14 @@ def on_constants(name: str, left: Any, right: Any) -> Any:
     raise _no_such_operation(name, left, right)
 
 
-def _spend_on_copy(like: Any, length: int) -> None:
-    limits.spend(length * (2 if isinstance(like, str) else 8))
+def _count_copy(like: Any, length: int) -> None:
+    limits.count_visits(length // (32 if isinstance(like, str) else 4))
 
 
-def _spend_on_search(*sides: Any) -> None:
+def _count_search(*sides: Any) -> None:
     """Python compares no more than the shorter side."""
     if all(isinstance(side, str | tuple) for side in sides):
-        limits.spend(visits=min(len(side) // 16 if isinstance(side, str) else len(side) for side in sides))
+        limits.count_visits(min(len(side) // 16 if isinstance(side, str) else len(side) for side in sides))
 
 
 def _no_such_operation(name: str, left: Any, right: Any) -> TracelangError:
@@ -193,7 +190,7 @@ def _contains(ctx: Context, items: Any, item: Any) -> Any:
             items, lambda cell: wanted in (cell if isinstance(cell, list) else as_text(cell)), "text", remedy
         )
         return replace(items, cells=found, kind="bool")
-    _spend_on_search(items)
+    _count_search(items)
     if isinstance(items, str):
         return require(item, str, "What is looked for in a string") in items
     require(items, tuple, "The right side of `in`")
@@ -287,7 +284,7 @@ def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
 
 def _item(items: Any, index: Any) -> Any:
     if isinstance(index, SliceValue):
-        _spend_on_copy(items, len(index.of(range(len(items)))))
+        _count_copy(items, len(index.of(range(len(items)))))
         part = index.of(items)
         return labelled(part, index.of(items.labels), items.ticks) if isinstance(items, Labelled) else part
     if not -len(items) <= require(index, int, "An index") < len(items):

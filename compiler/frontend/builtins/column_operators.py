@@ -63,7 +63,7 @@ def _join(
     sides = [read(column) * (len(leader.cells) // len(column.cells)) for column in (first, second)]
     if joins:
         length = sum(len(cell) for side in sides for cell in side if cell)
-        limits.spend(60 * len(leader.cells) + length * (16 if first.kind == "ids" else 2))
+        limits.check_memory(60 * len(leader.cells) + length * (16 if first.kind == "ids" else 2))
     cells = tuple(None if a is None or b is None else apply(a, b) for a, b in zip(*sides))
     included = leader.table.included
     if other.table.included not in (None, included):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracelang.compiler.collector import collector_paused
 from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, counted, listing, name_rows
@@ -19,7 +18,6 @@ from tracelang.runtime.core.schedule import Budget, planned_work
 _MOST_FILES = 12
 
 
-@collector_paused()
 def explain(compiled: CompiledDocument, texts: dict[str, str]) -> dict[str, Any]:
     work = planned_work(compiled.program, Budget())
     groups: dict[str, list[Run]] = {}
