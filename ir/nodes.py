@@ -7,32 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from tracelang import limits
 from tracelang.errors import Span
-from tracelang.ir.program import Generation, Training
-from tracelang.ir.types import Ragged, Selection, TensorType, immutable, record
-from tracelang.models.components import Site
-
-
-@record
-class KeySelection:
-    """By row, then by attending token (or once for all of them)."""
-
-    cells: tuple[tuple[tuple[int, ...], ...], ...]
-
-
-class Cells(NamedTuple):
-    """A place, resolved against some prompts."""
-
-    site: Site
-    selection: Selection
-    heads: tuple[int, ...] | None
-    units: tuple[int, ...] | None
-    keys: KeySelection | None
-    dims: tuple[str, ...]
-    widths: tuple[int, int]  # how many heads, and how many features or keys
+from tracelang.ir.program import Generation, Ragged, Region, Training
+from tracelang.ir.types import TensorType, immutable
 
 
 @immutable
@@ -82,22 +62,22 @@ class Op(Tensor):
 class OwnRead(Tensor):
     """`it`, or `this.place`: cells of the run whose write it feeds."""
 
-    cells: Cells
+    region: Region
     is_it: bool
 
     def key(self) -> tuple[Any, ...]:
-        return self.cells, self.is_it, self.type
+        return self.region, self.is_it, self.type
 
 
 @immutable
 class Write(Node):
     """Its input is the value. Tokens below a row's `first_token` are left alone."""
 
-    cells: Cells
+    region: Region
     first_token: tuple[int, ...] | None = None
 
     def key(self) -> tuple[Any, ...]:
-        return self.cells, self.first_token
+        return self.region, self.first_token
 
     @property
     def value(self) -> Tensor:
@@ -132,10 +112,10 @@ class Run(Node):
 
 @immutable
 class Read(Tensor):
-    cells: Cells
+    region: Region
 
     def key(self) -> tuple[Any, ...]:
-        return self.cells, self.type
+        return self.region, self.type
 
     @property
     def run(self) -> Run:
@@ -158,10 +138,10 @@ class Backward(Node):
 class Gradient(Tensor):
     """Its input is the backward pass."""
 
-    cells: Cells
+    region: Region
 
     def key(self) -> tuple[Any, ...]:
-        return self.cells, self.type
+        return self.region, self.type
 
     @property
     def run(self) -> Run:
@@ -307,8 +287,8 @@ def made_outside(write: Write) -> Sequence[Node]:
     return [each for part in live_part(write) for each in part.inputs if not is_live(each)]
 
 
-def live_reads(write: Write) -> list[Cells]:
-    return [node.cells for node in of_kind(live_part(write), OwnRead)] if write.value.type.live else []
+def live_reads(write: Write) -> list[Region]:
+    return [node.region for node in of_kind(live_part(write), OwnRead)] if write.value.type.live else []
 
 
 def reads_by_run(nodes: Iterable[object]) -> dict[Run, list[Read]]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tracelang.ir.nodes import Cells, Node, Op, OwnRead, Read, Run, Tensor, Write, walk
+from tracelang.ir.nodes import Node, Op, OwnRead, Read, Run, Tensor, Write, walk
+from tracelang.ir.program import Region
 from tracelang.models.components import describe
 
 
@@ -21,12 +22,12 @@ def _head(node: Node) -> str:
     if isinstance(node, Op):
         return " ".join([node.name, *(option for option in node.options if isinstance(option, str))])
     if isinstance(node, OwnRead):
-        return f"{'it' if node.is_it else 'this'} {_cells(node.cells)}"
+        return f"{'it' if node.is_it else 'this'} {_region(node.region)}"
     if isinstance(node, Write):
-        return f"write {_cells(node.cells)}" + (f" from {list(node.first_token)}" if node.first_token else "")
-    return f"read {_cells(node.cells)}" if isinstance(node, Read) else "run" if isinstance(node, Run) else "?"
+        return f"write {_region(node.region)}" + (f" from {list(node.first_token)}" if node.first_token else "")
+    return f"read {_region(node.region)}" if isinstance(node, Read) else "run" if isinstance(node, Run) else "?"
 
 
-def _cells(cells: Cells) -> str:
-    heads = f" heads {list(cells.heads)}" if cells.heads else ""
-    return f"{describe(cells.site)}{heads} @ {list(cells.selection.tokens[0])}"
+def _region(region: Region) -> str:
+    heads = f" heads {list(region.heads)}" if region.heads else ""
+    return f"{describe(region.site)}{heads} @ {list(region.tokens[0])}"

@@ -1,6 +1,7 @@
 """The program: plain data that the compiler makes and the interpreter runs. Values live in numbered slots."""
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from tracelang.models.components import Site
 
@@ -28,27 +29,61 @@ Label = str | int | float | bool | None
 SourceSpan = tuple[str, int, int, int, int]
 
 
+T = TypeVar("T")
+
+
+class HashedTuple(tuple[T, ...]):
+    """A tuple that works out its hash once. It may have an item for each row, and is looked up at each sweep point."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+
+class Ragged(HashedTuple[tuple[int, ...]]):
+    """Integers for each row: token ids, or positions."""
+
+    @cached_property
+    def width(self) -> int:
+        return max(1, *map(len, self))
+
+    @cached_property
+    def lengths(self) -> frozenset[int]:
+        """Those of the rows that are not empty."""
+        return frozenset(map(len, self)) - {0}
+
+    def of_row(self, row: int) -> tuple[int, ...]:
+        """One row serves every row."""
+        return self[row if len(self) > 1 else 0]
+
+
 class Region(NamedTuple):
-    """Some cells of a site. `None` is all heads or all units; `dims` are those of the value that is read."""
+    """A place, resolved against some prompts.
+
+    `None` is all heads or all units; `dims` are those of the value that is read.
+    """
 
     site: Site
-    tokens: PerRow
+    tokens: Ragged
     missing: Missing
     heads: tuple[int, ...] | None
     units: tuple[int, ...] | None
-    keys: tuple[PerRow, ...] | None  # by row, then by token (or once for all of them); see NO_KEY
+    keys: HashedTuple[PerRow] | None  # by row, then by token (or once for all of them); see NO_KEY
     dims: tuple[str, ...]
     widths: tuple[int, int]  # how many heads, and how many features or keys
 
 
 class Compute(NamedTuple):
-    """A tensor operation. `cells` is the size of its result, for the scheduler."""
+    """A tensor operation. `size` is how many numbers its result has, for the scheduler."""
 
     out: int
     op: str
     args: tuple[int, ...]
     options: tuple[Any, ...]
-    cells: int
+    size: int
     span: SourceSpan | None = None  # only for a result that is large enough not to fit in memory
 
 
@@ -116,7 +151,7 @@ class Forward(NamedTuple):
     base: int | None
     keep: CacheSpec | None
     args: tuple[int, ...]
-    cells: int
+    size: int
     generation: Generation | None = None  # then the rectangle is that of the prompt
     probes: tuple[Capture, ...] = ()  # where a backward pass takes its gradients
 
@@ -135,7 +170,7 @@ class Differentiate(NamedTuple):
     metric: Block
     forward: Forward
     args: tuple[int, ...]
-    cells: int
+    size: int
 
 
 class Training(NamedTuple):
@@ -160,7 +195,7 @@ class Train(NamedTuple):
     watch: Block | None
     span: SourceSpan | None
     args: tuple[int, ...]
-    cells: int
+    size: int
 
 
 class Windows(NamedTuple):
@@ -174,7 +209,7 @@ class Windows(NamedTuple):
     pooled: tuple[Compute, ...]  # operations across rows; in a window, each one's slot holds its operand
     held: int  # the most numbers at once, were a window all the rows
     args: tuple[int, ...]
-    cells: int
+    size: int
 
 
 Instruction = Compute | Forward | Differentiate | Train | Windows

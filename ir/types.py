@@ -9,7 +9,7 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
-from tracelang.ir.program import Generation, Label, Missing, later_steps
+from tracelang.ir.program import Generation, Label, Missing, Ragged, Region, later_steps
 
 T = TypeVar("T")
 
@@ -40,30 +40,6 @@ def record(cls: type[T]) -> type[T]:
 
     made.__hash__ = cached_hash
     return cls
-
-
-class Ragged(tuple[tuple[int, ...], ...]):
-    """Integers for each row: token ids, or positions."""
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        return tuple.__hash__(self)
-
-    @cached_property
-    def width(self) -> int:
-        return max(1, *map(len, self))
-
-    @cached_property
-    def lengths(self) -> frozenset[int]:
-        """Those of the rows that are not empty."""
-        return frozenset(map(len, self)) - {0}
-
-    def of_row(self, row: int) -> tuple[int, ...]:
-        """One row serves every row."""
-        return self[row if len(self) > 1 else 0]
 
 
 @record
@@ -146,6 +122,10 @@ class Selection:
     missing: Missing
     single: bool
 
+    @staticmethod
+    def of(region: Region) -> Selection:
+        return Selection(region.tokens, region.missing, "token" not in region.dims)
+
 
 @record
 class Pending:
@@ -203,7 +183,7 @@ class TensorType:
         return tuple(dim.name for dim in self.dims)
 
     @cached_property
-    def cells(self) -> int:
+    def size(self) -> int:
         return math.prod(map(len, self.dims))
 
     @cached_property

@@ -24,23 +24,23 @@ def verify(graph: Graph, roots: Roots, before: Sequence[Tensor], stage: str, sou
 
 
 def _run_fault(run: Run) -> str | None:
-    sites = [order(write.cells.site) for write in run.writes if len(write.cells.selection.tokens) == len(run.ids)]
+    sites = [order(write.region.site) for write in run.writes if len(write.region.tokens) == len(run.ids)]
     if sites != sorted(sites) or len(sites) < len(run.writes):
         return "a run's writes are out of order, or for other rows"
     return None
 
 
 def _write_fault(write: Write) -> str | None:
-    if not set(write.cells.dims).issuperset(write.value.type.names):
+    if not set(write.region.dims).issuperset(write.value.type.names):
         return "a write's value has a dimension that its place lacks"
-    for cells in live_reads(write):
-        if order(cells.site) > order(write.cells.site):
+    for region in live_reads(write):
+        if order(region.site) > order(write.region.site):
             return "a write reads a later site"
     return None
 
 
 def _read_fault(read: Read) -> str | None:
-    if read.type.names != read.cells.dims or len(read.cells.selection.tokens) != len(read.run.ids):
+    if read.type.names != read.region.dims or len(read.region.tokens) != len(read.run.ids):
         return "a read does not fit its run"
     return None
 

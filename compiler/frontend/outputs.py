@@ -151,7 +151,7 @@ class Outputs:
         for series in file.series:
             types = list(dict.fromkeys(self.by_index[point.output].type for point in series.points))
             if extension in manifest.TABLE_FORMATS:
-                limits.SAVED_LINES.check(sum(self.by_index[point.output].type.cells for point in series.points))
+                limits.SAVED_LINES.check(sum(self.by_index[point.output].type.size for point in series.points))
             elif extension != manifest.PAGE_FORMAT:  # which shows any value, in whatever ways suit it
                 check_one_shape(series, types, extension)
             if extension in manifest.PLOT_FORMATS:

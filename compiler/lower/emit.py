@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
-from tracelang.compiler.lower.plan_runs import RunPlan, kept_cells, writes_within
+from tracelang.compiler.lower.plan_runs import RunPlan, kept_size, writes_within
 from tracelang.compiler.lower.window_rows import Stage, staged
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
-from tracelang.ir.types import Ragged
+from tracelang.ir.program import Ragged
 
 _CALL_THE_MODEL = frozenset({Run, Fit, Backward})
 _LARGE = 1 << 26  # numbers
@@ -24,7 +24,7 @@ def emit(
     """A run with no cone becomes the model's own whole forward pass."""
     emitter = _Emitter(cones, model)
     nodes = emitter.in_order(roots)
-    instructions = emitter.instructions(staged(nodes, roots, emitter.needs, emitter.cells) if in_windows else nodes)
+    instructions = emitter.instructions(staged(nodes, roots, emitter.needs, emitter.size) if in_windows else nodes)
     return instructions, tuple(p.Output(emitter.slot(root), root.type.names) for root in roots)
 
 
@@ -34,8 +34,8 @@ class _Emitter:
         self._inside: dict[Node, list[list[Node]]] = {}
         self.slot: Callable[[Any], int] = defaultdict(itertools.count().__next__).__getitem__
         # One tuple for each distinct table of positions: the interpreter keys its caches on identity.
-        self.plain: Callable[[Ragged], p.PerRow] = cache(tuple)
-        self._regions: dict[ir.Cells, p.Region] = {}
+        self.interned: Callable[[Ragged], Ragged] = cache(lambda positions: positions)
+        self.region = cache(lambda region: region._replace(tokens=self.interned(region.tokens)))
         self._needs: dict[Node, tuple[Node, ...]] = {}
 
     def writes(self, run: Run) -> Sequence[ir.Write]:
@@ -93,12 +93,12 @@ class _Emitter:
                 goals[last].append(node)
         return ir.Indexed(walk(itertools.chain.from_iterable(goals), self.needs))
 
-    def cells(self, node: Node) -> int:
+    def size(self, node: Node) -> int:
         """Of a value, or of what a base run keeps."""
         if isinstance(node, Tensor):
-            return node.type.cells
+            return node.type.size
         cone = self.cones.get(node) if isinstance(node, Run) else None
-        return kept_cells(cone.extent, cone.keep, self.model) if cone and cone.keep else 0
+        return kept_size(cone.extent, cone.keep, self.model) if cone and cone.keep else 0
 
     def instructions(
         self, nodes: Sequence[Node | Stage], probes: Sequence[ir.Gradient] = ()
@@ -131,7 +131,7 @@ class _Emitter:
             elif isinstance(step, p.Forward) and step.out not in needed:  # it is a base only in another stage
                 steps[at] = step._replace(keep=None)
         joined, saved, args = (tuple(map(self.slot, nodes)) for nodes in (stage.joined, stage.saved, stage.needs))
-        cells = sum(map(self.cells, (*stage.joined, *stage.pooled)))
+        size = sum(map(self.size, (*stage.joined, *stage.pooled)))
         return p.Windows(
             self.slot(object()),
             stage.rows,
@@ -141,21 +141,21 @@ class _Emitter:
             tuple(pooled.values()),
             stage.held,
             args,
-            cells,
+            size,
         )
 
     def compute(self, op: Op) -> p.Compute:
         options = op.options
         if Ragged in map(type, options):
-            options = tuple(self.plain(each) if type(each) is Ragged else each for each in options)
-        span = _span(op) if op.type.cells >= _LARGE else None
-        return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.cells, span)
+            options = tuple(self.interned(each) if type(each) is Ragged else each for each in options)
+        span = _span(op) if op.type.size >= _LARGE else None
+        return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.size, span)
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
         cone = self.cones.get(run)
         return p.Forward(
             out=self.slot(run),
-            ids=self.plain(run.ids),
+            ids=self.interned(run.ids),
             patches=tuple(map(self.patch, self.writes(run))),
             captures=tuple(map(self.capture, reads)),
             included=self.slot(run.inputs[-1]) if run.filtered else None,
@@ -163,7 +163,7 @@ class _Emitter:
             base=self.slot(cone.base) if cone and cone.base else None,
             keep=cone.keep if cone else None,
             args=tuple(map(self.slot, self.needs(run))),
-            cells=sum(map(self.cells, reads), self.cells(run)),
+            size=sum(map(self.size, reads), self.size(run)),
             generation=run.generation,
             probes=tuple(map(self.capture, probes)),
         )
@@ -171,28 +171,26 @@ class _Emitter:
     def differentiate(self, backward: Backward, gradients: list[ir.Gradient]) -> p.Differentiate:
         steps = self.instructions(self._inside[backward][0], gradients)
         forward = next(step for step in steps if isinstance(step, p.Forward))
-        args, cells = tuple(map(self.slot, self.needs(backward))), sum(each.type.cells for each in gradients)
-        return p.Differentiate(self.slot(backward), p.Block(steps, self.slot(backward.inputs[0])), forward, args, cells)
+        args, size = tuple(map(self.slot, self.needs(backward))), sum(each.type.size for each in gradients)
+        return p.Differentiate(self.slot(backward), p.Block(steps, self.slot(backward.inputs[0])), forward, args, size)
 
     def train(self, fit: Fit) -> p.Train:
         loss, *watch = (
             p.Block(self.instructions(nodes), self.slot(goal)) for nodes, goal in zip(self._inside[fit], fit.goals)
         )
         weights, args = (tuple(map(self.slot, nodes)) for nodes in (fit.weights, self.needs(fit)))
-        cells = sum(weight.type.cells for weight in fit.weights)
-        return p.Train(
-            self.slot(fit), fit.training, weights, loss, watch[0] if watch else None, _span(fit), args, cells
-        )
+        size = sum(weight.type.size for weight in fit.weights)
+        return p.Train(self.slot(fit), fit.training, weights, loss, watch[0] if watch else None, _span(fit), args, size)
 
     def patch(self, write: ir.Write) -> p.Patch:
         part = ir.live_part(write)
         if not part:
             return p.Patch(
-                self.region(write.cells), write.first_token, self.slot(write.value), (), (), (), _span(write)
+                self.region(write.region), write.first_token, self.slot(write.value), (), (), (), _span(write)
             )
         leaves = [node for node in part if isinstance(node, ir.OwnRead)]
         return p.Patch(
-            region=self.region(write.cells),
+            region=self.region(write.region),
             first_token=write.first_token,
             value=self.slot(write.value),
             it=tuple(self.capture(node) for node in leaves if node.is_it),
@@ -202,16 +200,7 @@ class _Emitter:
         )
 
     def capture(self, node: Read | ir.OwnRead | ir.Gradient) -> p.Capture:
-        return p.Capture(self.slot(node), self.region(node.cells))
-
-    def region(self, cells: ir.Cells) -> p.Region:
-        region = self._regions.get(cells)
-        if region is None:
-            site, selection, heads, units, keys, dims, widths = cells
-            tokens, by_row = self.plain(selection.tokens), keys.cells if keys else None
-            region = p.Region(site, tokens, selection.missing, heads, units, by_row, dims, widths)
-            self._regions[cells] = region
-        return region
+        return p.Capture(self.slot(node), self.region(node.region))
 
 
 def _span(node: Node) -> Any:

@@ -11,21 +11,8 @@ from functools import cache, cached_property
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
-from tracelang.ir.nodes import (
-    Cells,
-    Fit,
-    Gradient,
-    Graph,
-    Node,
-    Read,
-    Run,
-    Write,
-    dependants,
-    live_reads,
-    of_kind,
-    walk,
-)
-from tracelang.ir.program import CacheSpec, Extent
+from tracelang.ir.nodes import Fit, Gradient, Graph, Node, Read, Run, Write, dependants, live_reads, of_kind, walk
+from tracelang.ir.program import CacheSpec, Extent, Region
 from tracelang.models.components import FROM_TOKENS, boundaries
 
 # A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
@@ -51,7 +38,7 @@ def block_tokens(extent: Extent) -> int:
     return (extent.last - max(extent.first, 0)) * (sum(extent.stops) - sum(extent.starts))
 
 
-def kept_cells(extent: Extent, keep: CacheSpec, model: ModelFacts) -> int:
+def kept_size(extent: Extent, keep: CacheSpec, model: ModelFacts) -> int:
     per_token = len(keep.boundaries) * model.d_model + len(keep.layers) * 2 * model.kv_heads * model.d_head
     return sum(extent.stops) * per_token
 
@@ -60,7 +47,7 @@ def writes_within(run: Run, extent: Extent, layers: int) -> list[Write]:
     return [
         write
         for write in run.writes
-        for entry, leave in [boundaries(write.cells.site, layers)]
+        for entry, leave in [boundaries(write.region.site, layers)]
         if entry >= extent.first and leave <= extent.last
     ]
 
@@ -77,15 +64,15 @@ def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
 def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, RunPlan]:
     """A cone for each causal run, and for each base that had to be added."""
     layers, repeated = model.layers, repeats(nodes)
-    wanted: dict[Run, list[Cells]] = {}
+    wanted: dict[Run, list[Region]] = {}
     reads: Sequence[Read | Gradient] = of_kind(nodes, Read, Gradient)
     for read in reads:
         run = read.run
         if run.causal and (model.declared or not run.generation):
-            wanted.setdefault(run, []).append(read.cells)
+            wanted.setdefault(run, []).append(read.region)
     # Most runs of a sweep differ only in heads, units or values. One of them stands for all those with its outline.
     outlines: dict[tuple[object, ...], Run] = {}
-    like = {run: outlines.setdefault(_outline(run, cells), run) for run, cells in wanted.items()}
+    like = {run: outlines.setdefault(_outline(run, region), run) for run, region in wanted.items()}
     alone = {run: RunPlan(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
     cones = {run: alone[like[run]] for run in wanted}
 
@@ -109,7 +96,7 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
         demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].extent)]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
         price = block_tokens(grown) - (cones[base].block_tokens if base in cones else 0)
-        kept = kept_cells(grown, _keep(demands), model)
+        kept = kept_size(grown, _keep(demands), model)
         fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
         if sum(gains.values()) > price and fits:
             bases.add(base)
@@ -118,13 +105,13 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
     return _with_bases_grown(cones, wanted, layers)
 
 
-def _outline(run: Run, reads: list[Cells]) -> tuple[object, ...]:
+def _outline(run: Run, reads: list[Region]) -> tuple[object, ...]:
     """All that a run's rectangles depend on."""
     outline: list[object] = [run.ids, run.generation is None]
-    for cells in reads:
-        outline += cells.site, cells.selection.tokens
+    for region in reads:
+        outline += region.site, region.tokens
     for write in run.writes:
-        outline.append((write.cells.site, written_tokens(write), *live_reads(write)))
+        outline.append((write.region.site, written_tokens(write), *live_reads(write)))
     return tuple(outline)
 
 
@@ -133,7 +120,7 @@ def _demands(run: Run, extent: Extent) -> list[Extent]:
     return [extent, *([extent._replace(first=FROM_TOKENS, starts=extent.stops)] if run.generation else [])]
 
 
-def _with_bases_grown(cones: dict[Run, RunPlan], wanted: dict[Run, list[Cells]], layers: int) -> dict[Run, RunPlan]:
+def _with_bases_grown(cones: dict[Run, RunPlan], wanted: dict[Run, list[Region]], layers: int) -> dict[Run, RunPlan]:
     """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
     demands: dict[Run, list[Extent]] = {}
     for cone, run in {cone: run for run, cone in cones.items()}.items():  # runs with one outline share a cone
@@ -171,21 +158,21 @@ def _keep(demands: list[Extent]) -> CacheSpec:
     return CacheSpec(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
 
 
-def _whole_prefix(run: Run, reads: list[Cells], demands: list[Extent], layers: int) -> Extent:
+def _whole_prefix(run: Run, reads: list[Region], demands: list[Extent], layers: int) -> Extent:
     """From the first token and the embedding, as far as anything needs."""
-    lasts = [boundaries(cells.site, layers)[1] for cells in reads]
+    lasts = [boundaries(region.site, layers)[1] for region in reads]
     lasts += [each.last if any(each.starts) else max(each.first, 0) for each in demands]
-    needed = {ends(cells.selection.tokens) for cells in reads} | {each.stops for each in demands}
+    needed = {ends(region.tokens) for region in reads} | {each.stops for each in demands}
     zeros = (0,) * len(run.ids)
     return _closed(run, Extent(FROM_TOKENS, max(lasts), zeros, tuple(map(max, zeros, *needed))), layers)
 
 
-def _after(run: Run, shared: int, reads: list[Cells], layers: int) -> Extent:
+def _after(run: Run, shared: int, reads: list[Region], layers: int) -> Extent:
     """Given the cells of a run that has only the first `shared` writes."""
     own = run.writes[shared:]
-    sites = [boundaries(cells.site, layers) for cells in reads]
-    first = min(boundaries(own[0].cells.site, layers)[0], *(entry for entry, _ in sites))
-    tokens = {cells.selection.tokens for cells in reads}
+    sites = [boundaries(region.site, layers) for region in reads]
+    first = min(boundaries(own[0].region.site, layers)[0], *(entry for entry, _ in sites))
+    tokens = {region.tokens for region in reads}
     starts = map(min, *{firsts(each) for each in (*tokens, *map(written_tokens, own))}, (NOWHERE,) * len(run.ids))
     stops = map(max, *map(ends, tokens), (0,) * len(run.ids))
     return _closed(run, Extent(first, max(leave for _, leave in sites), tuple(starts), tuple(stops)), layers)
@@ -197,11 +184,11 @@ def _closed(run: Run, extent: Extent, layers: int) -> Extent:
     needed = [stop > 0 for stop in stops]
     last = layers if run.generation else last
     for write in reversed(run.writes):
-        entry, leave = boundaries(write.cells.site, layers)
-        for cells in live_reads(write) if entry >= first and leave <= last else ():
-            first = min(first, boundaries(cells.site, layers)[0])
-            starts = tuple(map(min, starts, firsts(cells.selection.tokens)))
-            stops = tuple(map(max, stops, ends(cells.selection.tokens)))
+        entry, leave = boundaries(write.region.site, layers)
+        for region in live_reads(write) if entry >= first and leave <= last else ():
+            first = min(first, boundaries(region.site, layers)[0])
+            starts = tuple(map(min, starts, firsts(region.tokens)))
+            stops = tuple(map(max, stops, ends(region.tokens)))
     if run.generation:
         stops = tuple(map(len, run.ids))
         starts = tuple(min(start, stop - 1) for start, stop in zip(starts, stops))

@@ -51,14 +51,14 @@ class Stage:
 
 
 def staged(
-    nodes: Sequence[Node], roots: Sequence[Tensor], needs: Needs, cells: Callable[[Node], int]
+    nodes: Sequence[Node], roots: Sequence[Tensor], needs: Needs, size: Callable[[Node], int]
 ) -> Sequence[Node | Stage]:
-    """`nodes` are in the order to run them. `cells` is the size of a node's value."""
-    sizes = dict(zip(nodes, map(cells, nodes)))
+    """`nodes` are in the order to run them. `size` is the size of a node's value."""
+    sizes = dict(zip(nodes, map(size, nodes)))
     if sum(sizes.values()) <= MOST_WHOLE:
         return nodes
-    cells = sizes.__getitem__
-    windowed = _windowed(nodes, needs, cells)
+    size = sizes.__getitem__
+    windowed = _windowed(nodes, needs, size)
     if not windowed:
         return nodes
     pooled = {node: windowed[node.inputs[0]] for node in nodes if _pools_rows(node) and node.inputs[0] in windowed}
@@ -91,7 +91,7 @@ def staged(
         members = walk([*stage.joined, *stage.saved, *stage.pooled], lambda node: filter(is_own, needs(node)))
         stage.nodes = sorted(members, key=place.__getitem__)
         stage.needs = list(dict.fromkeys(need for node in stage.nodes for need in needs(node) if not is_own(need)))
-        stage.held = _most_held(stage.nodes, needs, cells)
+        stage.held = _most_held(stage.nodes, needs, size)
     whole = [node for node in nodes if node not in inside]
     return _in_order([node for node in whole if node in results or is_small(node)], stages, level, needs)
 
@@ -117,7 +117,7 @@ def _in_order(
     return ordered
 
 
-def _windowed(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> dict[Node, int]:
+def _windowed(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) -> dict[Node, int]:
     """The nodes to compute a window at a time, each with its number of rows."""
     # A fit draws its batches from all the rows of its base runs.
     bases = {need for fit in of_kind(nodes, Fit) for need in needs(fit) if isinstance(need, Run)}
@@ -128,7 +128,7 @@ def _windowed(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int])
     return {
         node: rows
         for rows, own in by_rows.items()
-        if rows > 1 and _most_held(own, needs, cells) > MOST_WHOLE
+        if rows > 1 and _most_held(own, needs, size) > MOST_WHOLE
         for node in own
     }
 
@@ -154,7 +154,7 @@ def _pools_rows(node: Node) -> bool:
     return "row" in node.options[1] if node.name in _OVER_NAMES else node.name in ("reduce_groups", "pca", "shuffle")
 
 
-def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]) -> int:
+def _most_held(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) -> int:
     """Found from the last node back: a value is held from its last use until the node that makes it."""
     unused = set(nodes)
     with_maker: dict[Node, int] = defaultdict(int)  # all of a run's reads come at once
@@ -163,11 +163,11 @@ def _most_held(nodes: Sequence[Node], needs: Needs, cells: Callable[[Node], int]
         for each in (node, *needs(node)):
             if each in unused:
                 unused.remove(each)
-                held += cells(each)
+                held += size(each)
         if held > most:
             most = held
         if type(node) in (Read, Gradient):
-            with_maker[node.inputs[0]] += cells(node)
+            with_maker[node.inputs[0]] += size(node)
         else:
-            held -= cells(node) + with_maker.pop(node, 0)
+            held -= size(node) + with_maker.pop(node, 0)
     return most

@@ -9,8 +9,8 @@ from functools import cache, lru_cache
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
-from tracelang.ir.nodes import Cells, Graph, Node, OwnRead, Read, Roots, Run, Write
-from tracelang.ir.types import Ragged
+from tracelang.ir.nodes import Graph, Node, OwnRead, Read, Roots, Run, Write
+from tracelang.ir.program import Ragged, Region
 from tracelang.models.components import order
 
 Floor = tuple[int, ...]  # a token for each row
@@ -20,11 +20,11 @@ def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     @cache  # the runs of a sweep often share most of their writes
     def trimmed(write: Write, ids: Ragged, changed: Floor) -> tuple[Write | None, Floor]:
         """What is left of a write, and for each row, the first token that it or an earlier one has changed."""
-        first_token, tokens = _unchanged_below(write, ids, changed), write.cells.selection.tokens
+        first_token, tokens = _unchanged_below(write, ids, changed), write.region.tokens
         if first_token is not None and (left := _share_left(tokens, first_token)) != "all":
             if left == "none":
                 return None, changed
-            write = graph.add(Write(write.inputs, write.span, write.cells, first_token))
+            write = graph.add(Write(write.inputs, write.span, write.region, first_token))
         return write, _least(changed, firsts(written_tokens(write)))
 
     def on_run(run: Run, _: Node) -> Node:
@@ -42,23 +42,23 @@ def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
 
 
 def _unchanged_below(write: Write, ids: Ragged, changed: Floor) -> Floor | None:
-    source, target = write.value, write.cells
-    if isinstance(source, OwnRead) and source.is_it and source.cells == target:
+    source, target = write.value, write.region
+    if isinstance(source, OwnRead) and source.is_it and source.region == target:
         return (NOWHERE,) * len(ids)
-    if not isinstance(source, Read) or _but_for_tokens(source.cells) != _but_for_tokens(target):
+    if not isinstance(source, Read) or _but_for_tokens(source.region) != _but_for_tokens(target):
         return None
     donor = source.run
     if not donor.causal or len(donor.ids) not in (1, len(ids)):
         return None
-    first_token = _least(changed, _alike(ids, donor.ids, target.selection.tokens, source.cells.selection.tokens))
+    first_token = _least(changed, _alike(ids, donor.ids, target.tokens, source.region.tokens))
     for other in donor.writes:
-        if order(other.cells.site) <= order(target.site):
+        if order(other.region.site) <= order(target.site):
             first_token = _least(first_token, firsts(written_tokens(other)) * (len(ids) // len(donor.ids)))
     return first_token
 
 
-def _but_for_tokens(cells: Cells) -> tuple[object, ...]:
-    site, _, *rest = cells
+def _but_for_tokens(region: Region) -> tuple[object, ...]:
+    site, _, _, *rest = region
     return site, rest
 
 

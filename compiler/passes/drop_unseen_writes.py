@@ -18,7 +18,7 @@ def drop_unseen_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     def on_run(run: Run, original: Run) -> Node:
         if not run.inputs or run.traced is not None:
             return run
-        return run.with_writes(seen_writes(run, [read.cells for read in reads[original]], model.layers))
+        return run.with_writes(seen_writes(run, [read.region for read in reads[original]], model.layers))
 
     def on_read(read: Read, original: Read) -> Node:
         run = read.run
@@ -26,7 +26,7 @@ def drop_unseen_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
         if not run.inputs or run.traced is not None or run.generation is not None or runs_on[run.ids] < 2:
             return read
         is_only_read = len(reads[original.run]) == 1  # then it sees a write, or `on_run` would have left none
-        if is_only_read or any(reaches(write, read.cells, model.layers, run.causal) for write in run.writes):
+        if is_only_read or any(reaches(write, read.region, model.layers, run.causal) for write in run.writes):
             return read
         return read.on((graph.add(run.with_writes(())),))
 

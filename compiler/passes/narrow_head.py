@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
-from tracelang.ir.nodes import Cells, Graph, Node, Op, Read, Roots, Tensor
+from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Tensor
+from tracelang.ir.program import Region
 from tracelang.ir.types import Dim, TensorType
 from tracelang.models.components import NO_LAYER, Site
 
@@ -19,7 +20,7 @@ _MOST_HELD = 1 << 24
 
 def narrow_head(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     def on_read(read: Read, _: Node) -> Node:
-        return _head_of_stream(graph, read, model) if read.cells.site.component in _HEAD else read
+        return _head_of_stream(graph, read, model) if read.region.site.component in _HEAD else read
 
     def on_op(op: Op, _: Node) -> Node:
         if op.name == "metric":
@@ -38,18 +39,18 @@ def narrow_head(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
 
 
 def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
-    run, cells = read.run, read.cells
+    run, region = read.run, read.region
     probed = run.traced is not None and run.traced[1]
-    if probed or "feature" not in cells.dims or any(write.cells.site.component in _HEAD for write in run.writes):
+    if probed or "feature" not in region.dims or any(write.region.site.component in _HEAD for write in run.writes):
         return read
-    if cells.units is not None and not _has_columns(model):
+    if region.units is not None and not _has_columns(model):
         return read
-    stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), _normed(cells, model.d_model)))
-    return Op((stream,), read.span, read.type, "head", (cells.site.component, cells.units))
+    stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), _normed(region, model.d_model)))
+    return Op((stream,), read.span, read.type, "head", (region.site.component, region.units))
 
 
 @lru_cache(maxsize=1024)
-def _normed(logits: Cells, d_model: int) -> Cells:
+def _normed(logits: Region, d_model: int) -> Region:
     return logits._replace(site=Site("ln_final", NO_LAYER), units=None, widths=(1, d_model))
 
 
@@ -69,7 +70,7 @@ def _narrow_metric(metric: Op, model: ModelFacts) -> Op:
     if metric.options[0] == "token_logit" and _has_columns(model) and (head := _whole_head(logits)):
         return Op((*logits.inputs, *metric.inputs[1:]), metric.span, metric.type, "head_column", (head,))
     parts = [_whole_head(each) for each in metric.operands]
-    if any(part and each.type.cells > _MOST_HELD for each, part in zip(metric.operands, parts)):
+    if any(part and each.type.size > _MOST_HELD for each, part in zip(metric.operands, parts)):
         hidden = tuple(each.inputs[0] if part else each for each, part in zip(metric.operands, parts))
         return replace(metric, inputs=hidden, name="head_metric", options=(*metric.options, tuple(parts)))
     return metric

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tracelang.ir.nodes import Cells, Run, Write, live_reads
-from tracelang.ir.types import Ragged
+from tracelang.ir.nodes import Run, Write, live_reads
+from tracelang.ir.program import Ragged, Region
 from tracelang.models.components import attention_between, order
 
 NOWHERE = 1 << 30  # the first written token of a row that is not written
@@ -16,7 +16,7 @@ def _above(tokens: Ragged, first_token: tuple[int, ...]) -> Ragged:
 
 
 def written_tokens(write: Write) -> Ragged:
-    tokens = write.cells.selection.tokens
+    tokens = write.region.tokens
     return tokens if write.first_token is None else _above(tokens, write.first_token)
 
 
@@ -30,12 +30,12 @@ def ends(tokens: Ragged) -> tuple[int, ...]:
     return tuple(max(row, default=-1) + 1 for row in tokens)
 
 
-def reaches(write: Write, cells: Cells, layers: int, causal: bool) -> bool:
+def reaches(write: Write, region: Region, layers: int, causal: bool) -> bool:
     """False only where it is certain that the write changes none of these cells."""
-    if order(cells.site) < order(write.cells.site):
+    if order(region.site) < order(write.region.site):
         return False
-    mixed = attention_between(write.cells.site, cells.site, layers)
-    return not causal or _tokens_reach(written_tokens(write), cells.selection.tokens, mixed)
+    mixed = attention_between(write.region.site, region.site, layers)
+    return not causal or _tokens_reach(written_tokens(write), region.tokens, mixed)
 
 
 @lru_cache(maxsize=4096)
@@ -45,14 +45,14 @@ def _tokens_reach(written: Ragged, read: Ragged, mixed: bool) -> bool:
     return any(not set(mine).isdisjoint(theirs) for mine, theirs in zip(written, read))
 
 
-def seen_writes(run: Run, reads: Iterable[Cells], layers: int) -> list[Write]:
+def seen_writes(run: Run, reads: Iterable[Region], layers: int) -> list[Write]:
     """The writes that these reads can see, in order. What one of them reads through `it` or `this` is a read too."""
     if run.generation is not None:  # every cell can change the next token, and so everything after it
         return list(run.writes)
     seen, kept = list(reads), []
     for write in reversed(run.writes):
-        for cells in reversed(seen):
-            if reaches(write, cells, layers, run.causal):
+        for region in reversed(seen):
+            if reaches(write, region, layers, run.causal):
                 kept.append(write)
                 seen += live_reads(write)
                 break

@@ -80,7 +80,7 @@ class Forwards:
             return None
         sizes = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
         # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
-        is_large = frame.rows is None and len(sizes) > 1 and forward.cells > self.budget.scale * _MOST_IN_MEMORY
+        is_large = frame.rows is None and len(sizes) > 1 and forward.size > self.budget.scale * _MOST_IN_MEMORY
         if is_large and self.new_storage is not InMemory:
             return StoredActivationCache(sizes, forward.keep, self.new_storage)
         return ActivationCache(sizes, forward.keep)

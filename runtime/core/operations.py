@@ -121,10 +121,10 @@ def _compute_alone(engine: Engine, instruction: Compute, frame: Frame) -> None:
     except (MemoryError, RuntimeError) as error:
         if instruction.span is None or torch.is_grad_enabled() or not is_out_of_memory(error):
             raise
-        size = f"{instruction.cells:,} numbers ({4 * instruction.cells / 1e9:,.1f} GB)"
+        size = f"{instruction.size:,} numbers ({4 * instruction.size / 1e9:,.1f} GB)"
         remedy = "Reduce or pick from its operands first, or take one of its dimensions as a sweep."
         message = f"{engine.device} ran out of memory for this value, which has {size}."
-        raise refuse("out_of_memory", message, remedy, instruction.span, numbers=instruction.cells) from error
+        raise refuse("out_of_memory", message, remedy, instruction.span, numbers=instruction.size) from error
 
 
 def _fused(engine: Engine, members: list[tuple[Compute, list[Value]]], frame: Frame) -> None:

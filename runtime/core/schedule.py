@@ -98,11 +98,11 @@ def _stretches(instructions: Sequence[Instruction], most_cells: int) -> Iterator
     stretch: list[Instruction] = []
     cells = 0
     for instruction in instructions:
-        if stretch and (cells + instruction.cells > most_cells or len(stretch) == _STRETCH_INSTRUCTIONS):
+        if stretch and (cells + instruction.size > most_cells or len(stretch) == _STRETCH_INSTRUCTIONS):
             yield stretch
             stretch, cells = [], 0
         stretch.append(instruction)
-        cells += instruction.cells
+        cells += instruction.size
     yield stretch
 
 
@@ -136,7 +136,7 @@ def windows_of(stage: Windows, budget: Budget) -> list[list[int]]:
 
 def fits_whole(stage: Windows, budget: Budget) -> bool:
     """The compiler cuts a large table's work into stages without knowing the device, which may have room for it all."""
-    return stage.held + stage.cells <= budget.scale * _WINDOW_CELLS
+    return stage.held + stage.size <= budget.scale * _WINDOW_CELLS
 
 
 def schedule_stage(stage: Windows, budget: Budget) -> list[Step]:

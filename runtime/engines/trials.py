@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from tracelang.ir.program import CacheSpec, Capture, Extent, Forward, ModelSpec, Region
+from tracelang.ir.program import CacheSpec, Capture, Extent, Forward, ModelSpec, Ragged, Region
 from tracelang.models.components import FROM_TOKENS, NO_LAYER, Site
 from tracelang.models.families import FAMILIES
 from tracelang.ops.storage import InMemory
@@ -96,7 +96,7 @@ def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
 def _forward(ids: tuple[tuple[int, ...], ...], component: str, width: int) -> Forward:
     """A whole forward pass in slot 0, which reads the last token into slot 1."""
     last = ((_LENGTH - 1,),) * len(ids)
-    region = Region(Site(component, NO_LAYER), last, (), None, None, None, ("row", "feature"), (1, width))
+    region = Region(Site(component, NO_LAYER), Ragged(last), (), None, None, None, ("row", "feature"), (1, width))
     return Forward(0, ids, (), (Capture(1, region),), None, None, None, None, (), 0)
 
 

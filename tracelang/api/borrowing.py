@@ -25,7 +25,7 @@ _ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}  # in bf16, batching alon
 @contextmanager
 def borrowed(given: GivenModel, compiled: CompiledDocument) -> Iterator[None]:
     core, family, facts = given.core, given.family, given.facts
-    sites = {node.cells.site for node in compiled.nodes if isinstance(node, Read | Write | OwnRead | Gradient)}
+    sites = {node.region.site for node in compiled.nodes if isinstance(node, Read | Write | OwnRead | Gradient)}
     split = [site.layer for site in sites if site.component == "attention_result"]
     with ExitStack() as restore:
         for module in given.whole.modules():

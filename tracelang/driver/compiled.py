@@ -18,8 +18,7 @@ from tracelang.errors import Diagnostic
 from tracelang.grammar import syntax as s
 from tracelang.ir.manifest import Manifest
 from tracelang.ir.nodes import Graph, Node, Run, Tensor, of_kind, walk
-from tracelang.ir.program import ModelSpec, Program, later_steps
-from tracelang.ir.types import Ragged
+from tracelang.ir.program import ModelSpec, Program, Ragged, later_steps
 
 
 @dataclass(frozen=True)

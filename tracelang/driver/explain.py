@@ -8,8 +8,8 @@ from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, counted, listing, name_rows
 from tracelang.ir.manifest import SavedFile
-from tracelang.ir.nodes import Cells, Fit, Op, Read, Run, Write, of_kind, reads_by_run
-from tracelang.ir.program import REASONS
+from tracelang.ir.nodes import Fit, Op, Read, Run, Write, of_kind, reads_by_run
+from tracelang.ir.program import REASONS, Region
 from tracelang.ir.types import Prompts, Selection
 from tracelang.models.components import NO_LAYER, SITES
 from tracelang.models.families import FAMILIES
@@ -89,31 +89,33 @@ def _runs(compiled: CompiledDocument, name: str, runs: list[Run], reads: dict[Ru
     source = f"`{prompts.column.name}`, " if prompts.column.path else ""
     points = f", at {len(runs):,} points" if len(runs) > 1 else ""
     lines = [f"run     {name}: {source}{counted(len(prompts.rows), 'row')} of {tokens}{points}"]
-    writes: dict[Span | None, list[Cells]] = {}
+    writes: dict[Span | None, list[Region]] = {}
     for write in dict.fromkeys(write for run in runs for write in run.writes):
-        writes.setdefault(write.span, []).append(write.cells)
+        writes.setdefault(write.span, []).append(write.region)
     # The runs' prompts may differ, and a position is shown in those that it was found in.
     sources: dict[Selection, Prompts] = {}
     for run in runs:
         own_prompts = compiled.ctx.notes.run_prompts[run]
         for access in (*run.writes, *reads.get(run, ())):
-            sources.setdefault(access.cells.selection, own_prompts)
-    read = [each.cells for run in runs for each in reads.get(run, ())]
+            sources.setdefault(Selection.of(access.region), own_prompts)
+    read = [each.region for run in runs for each in reads.get(run, ())]
     for verb, group in [*(("write", own) for own in writes.values()), ("read", read)]:
-        for component in dict.fromkeys(cells.site.component for cells in group):
-            lines += _places(compiled, sources, verb, [cells for cells in group if cells.site.component == component])
+        for component in dict.fromkeys(region.site.component for region in group):
+            lines += _places(
+                compiled, sources, verb, [region for region in group if region.site.component == component]
+            )
     return lines
 
 
-def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb: str, group: list[Cells]) -> list[str]:
+def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb: str, group: list[Region]) -> list[str]:
     component = SITES[group[0].site.component]
     parts = {
-        "layer": {cells.site.layer for cells in group} - {NO_LAYER},
-        str(component.heads): {head for cells in group for head in cells.heads or ()},
-        "unit": {unit for cells in group for unit in cells.units or ()},
+        "layer": {region.site.layer for region in group} - {NO_LAYER},
+        str(component.heads): {head for region in group for head in region.heads or ()},
+        "unit": {unit for region in group for unit in region.units or ()},
     }
     chosen = "; ".join(f"{name} {_summary(sorted(values))}" for name, values in parts.items() if values)
-    selections = list(dict.fromkeys(cells.selection for cells in group))
+    selections = list(dict.fromkeys(Selection.of(region) for region in group))
     shown = selections if len(selections) <= 4 else [selections[0], selections[1], selections[-1]]
     hits = [_hit(compiled, sources[selection], selection) for selection in shown]
     if len(shown) < len(selections):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from lsprotocol import types
 
 from tracelang.ir.nodes import Read, Run
+from tracelang.ir.types import Selection
 from tracelang.lsp.analysis import Analysis, analyse
 from tracelang.lsp.describing import dimensions, hit_lines
 from tracelang.lsp.documentation import predefined
@@ -45,7 +46,7 @@ def _measured(analysis: Analysis, field: Field) -> list[str]:
         for each in (node,) if isinstance(node, Read) else node.writes if isinstance(node, Run) else ():
             prompts = compiled.ctx.notes.run_prompts.get(run)
             if each.span and prompts and encloses(extent, each.span):
-                hits = hit_lines(compiled.ctx, prompts, each.cells.selection)
+                hits = hit_lines(compiled.ctx, prompts, Selection.of(each.region))
                 return [dimensions(each.type), *hits] if isinstance(each, Read) else hits
     return []
 

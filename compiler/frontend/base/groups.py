@@ -7,8 +7,8 @@ from tracelang.compiler.frontend.base.columns import as_column, convert, missing
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Column
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Missing
-from tracelang.ir.types import Ragged, Rows
+from tracelang.ir.program import Missing, Ragged
+from tracelang.ir.types import Rows
 
 
 def grouping(ctx: Context, by: Any, rows: Rows) -> tuple[Ragged, Missing, Tensor | None]:

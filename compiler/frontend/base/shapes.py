@@ -10,12 +10,11 @@ from tracelang.compiler.frontend.base.columns import row_count_mismatch
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.errors import TracelangError, name_rows, refusal, suggest
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Missing
+from tracelang.ir.program import Missing, Ragged
 from tracelang.ir.types import (
     BUILTIN_DIMS,
     RAGGED_DIMS,
     Dim,
-    Ragged,
     Rows,
     TensorType,
     TokenPositions,

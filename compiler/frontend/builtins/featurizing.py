@@ -64,7 +64,7 @@ def pca(ctx: Context, x: Any, k: Any) -> Featurizer:
     """
     flat = flattened(ctx, x)
     refuse_across_rows(flat.type, "`pca`")
-    most = min(width_of(flat), flat.type.cells // width_of(flat) - 1)
+    most = min(width_of(flat), flat.type.size // width_of(flat) - 1)
     if at_least(k, 1, "`k`") > most:
         raise refusal(
             "bad_value", f"These vectors vary in at most {most} directions, not {k}.", "Lower `k`, or add rows."

@@ -11,7 +11,8 @@ from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_t
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import RAGGED_DIMS, Dim, Ragged, Rows, TensorType, TokenPositions, in_order
+from tracelang.ir.program import Ragged
+from tracelang.ir.types import RAGGED_DIMS, Dim, Rows, TensorType, TokenPositions, in_order
 
 
 def open_tensor_file(ctx: Context, path: Any) -> TensorFile:

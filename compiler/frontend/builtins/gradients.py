@@ -10,7 +10,7 @@ from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, wr
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import places, reading
 from tracelang.compiler.frontend.interventions.derivatives import mixes_rows, reached_by_gradient
-from tracelang.compiler.frontend.interventions.runs import finish_run, for_each_row, repeated_cells
+from tracelang.compiler.frontend.interventions.runs import finish_run, for_each_row, repeated_region
 from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
@@ -36,8 +36,8 @@ def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
 
 def _at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor:
     raw = place._replace(featurizer=None)
-    cells, result = places.locate(ctx, raw, run.prompts, run.missing)
-    gradient = ctx.graph.add(Gradient((backward,), ctx.span, result, cells))
+    region, result = places.locate(ctx, raw, run.prompts, run.missing)
+    gradient = ctx.graph.add(Gradient((backward,), ctx.span, result, region))
     if place.featurizer is None:
         return gradient
     reading.read(ctx, Reading(run, place))  # for its checks
@@ -61,7 +61,7 @@ def _backward(ctx: Context, metric: Tensor, original: Run, run: RunValue, at_hea
                 )
             copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
             if isinstance(copy, Read) and len(original.ids) < len(traced.ids):
-                copy = replace(copy, cells=repeated_cells(copy.cells, len(traced.ids)))
+                copy = replace(copy, region=repeated_region(copy.region, len(traced.ids)))
             copies[node] = ctx.graph.add(copy)
     if metric.type.names != ("row",) or metric.type.rows is None or metric.type.live:
         has = ", ".join(f'"{name}"' for name in metric.type.names) or "none"

@@ -12,8 +12,8 @@ from tracelang.compiler.frontend.interventions.positions import selection_of
 from tracelang.compiler.frontend.interventions.reading import read
 from tracelang.compiler.frontend.interventions.tensors import is_measured, retyped, with_features
 from tracelang.errors import name_rows, refusal, warning
-from tracelang.ir.nodes import Cells, Read, Tensor
-from tracelang.ir.program import OUT_OF_RANGE
+from tracelang.ir.nodes import Read, Tensor
+from tracelang.ir.program import OUT_OF_RANGE, Region
 from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import Site
 
@@ -64,7 +64,7 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
         raise row_count_mismatch(len(anchor.positions), len(prompts.rows))
     single, states = "token" not in hidden.names, dict(run.missing)
 
-    def place() -> tuple[Cells, TensorType]:
+    def place() -> tuple[Region, TensorType]:
         rows = [anchor.positions.of_row(row) for row in range(len(prompts.rows))]
         bad = [
             r
@@ -83,9 +83,10 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
         tokens = () if single else (Dim("token", range(selection.tokens.width)),)
         dims = (row_dim(prompts.rows), *tokens, Dim("feature", range(ctx.model.d_model)))
         result = TensorType(dims, prompts.rows, TokenPositions(selection.tokens, prompts), missing=selection.missing)
-        return Cells(
+        return Region(
             Site("block_output", ctx.model.layers - 1),
-            selection,
+            selection.tokens,
+            selection.missing,
             None,
             None,
             None,
@@ -93,8 +94,8 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
             (1, ctx.model.d_model),
         ), result
 
-    cells, result = ctx.memo(("frozen", anchor, single, prompts, run.missing), place)
-    return masked(ctx, ctx.graph.add(Read((run.node,), ctx.span, result, cells)), run.included)
+    region, result = ctx.memo(("frozen", anchor, single, prompts, run.missing), place)
+    return masked(ctx, ctx.graph.add(Read((run.node,), ctx.span, result, region)), run.included)
 
 
 @builtin("The head")

@@ -13,8 +13,8 @@ from tracelang.compiler.frontend.interventions import answers, places, positions
 from tracelang.compiler.frontend.interventions.tensors import binary, featureless, retyped, with_features
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE
-from tracelang.ir.types import Dim, Ragged, TensorType, TokenPositions, in_order, row_dim
+from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE, Ragged
+from tracelang.ir.types import Dim, TensorType, TokenPositions, in_order, row_dim
 from tracelang.models.components import NEXT_TOKEN
 
 UNITS = {

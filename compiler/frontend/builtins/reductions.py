@@ -18,7 +18,8 @@ from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_ten
 from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, hoist_sweeps, points
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, Ragged, TensorType, TokenPositions, merge_missing
+from tracelang.ir.program import Ragged
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing
 
 _POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
 _ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {

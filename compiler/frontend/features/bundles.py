@@ -91,10 +91,10 @@ def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
             "over": getattr(value, "over", ""),
             "dims": _dims_of(first),
         }
-        flat = TensorType((Dim("feature", range(first.type.cells)),))
-        tensors = {"weight": ctx.op("reshape", (first,), flat, flat.names, (flat.cells,))}
+        flat = TensorType((Dim("feature", range(first.type.size)),))
+        tensors = {"weight": ctx.op("reshape", (first,), flat, flat.names, (flat.size,))}
     d, k = (
-        (first.type.cells, first.type.cells if isinstance(value, Gate) else 1)
+        (first.type.size, first.type.size if isinstance(value, Gate) else 1)
         if isinstance(value, Gate | Span)
         else map(len, first.type.dims)
     )
@@ -210,7 +210,7 @@ def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featu
 
     def stored(raw: RawTensor, result: TensorType) -> Tensor:
         shape = tuple(map(len, result.dims))
-        if len(raw.shape) == 2 != len(shape) or result.cells != raw.shape[0] * (
+        if len(raw.shape) == 2 != len(shape) or result.size != raw.shape[0] * (
             raw.shape[1] if len(raw.shape) == 2 else 1
         ):
             raise ValueError("its shape")

@@ -22,7 +22,8 @@ from tracelang.compiler.frontend.interventions.tensors import binary, featureles
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile
 from tracelang.errors import warning
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import Dim, Ragged, TensorType
+from tracelang.ir.program import Ragged
+from tracelang.ir.types import Dim, TensorType
 
 _ONLY = Picked((0,), True)
 

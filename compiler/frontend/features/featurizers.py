@@ -252,8 +252,8 @@ class Gate(Trainable):
         (theta,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
         # A bundle holds its mask flat, and without labels.
         result = theta.type if like is None else TensorType(self._dims(like))
-        if result.cells != theta.type.cells:
-            message = f"This gate has {theta.type.cells} entries, and is given {result.cells}."
+        if result.size != theta.type.size:
+            message = f"This gate has {theta.type.size} entries, and is given {result.size}."
             raise refusal("shape_mismatch", message, "Use it at a place like the one that it was fitted at.")
         return ctx.op("gate", (theta,), result, result.names, tuple(map(len, result.dims)))
 

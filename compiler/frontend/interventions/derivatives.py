@@ -27,7 +27,7 @@ def reached_by_gradient(root: Node, layers: int) -> set[Node]:
         if isinstance(node, (Fit, Backward)):
             return ()
         if isinstance(node, Read):
-            return (*seen_writes(node.run, [node.cells], layers), node.run)
+            return (*seen_writes(node.run, [node.region], layers), node.run)
         if isinstance(node, Op):
             flat = node.name in ("unary", "binary", "metric") and node.options[0] in _FLAT_OPTIONS
             return () if flat or node.name in _FLAT_OPS else node.inputs[:1] if node.name == "mask" else node.inputs

@@ -14,18 +14,8 @@ from tracelang.compiler.frontend.interventions.boundaries import warn_of_boundar
 from tracelang.compiler.frontend.interventions.prompts import check_fits, repeated
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Generation
-from tracelang.ir.types import (
-    Dim,
-    Ending,
-    Pending,
-    Prompts,
-    Ragged,
-    TensorType,
-    TokenPositions,
-    merge_missing,
-    row_dim,
-)
+from tracelang.ir.program import Generation, Ragged
+from tracelang.ir.types import Dim, Ending, Pending, Prompts, TensorType, TokenPositions, merge_missing, row_dim
 
 
 def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:

@@ -14,17 +14,8 @@ from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Swept, points
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.locating import Found, Row, find
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import OUT_OF_RANGE
-from tracelang.ir.types import (
-    RAGGED_DIMS,
-    Dim,
-    Ragged,
-    TensorType,
-    TokenPositions,
-    merge_missing,
-    missing_among,
-    row_dim,
-)
+from tracelang.ir.program import OUT_OF_RANGE, Ragged
+from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing, missing_among, row_dim
 
 
 def dimension_named(value: TensorType, name: str) -> str | None:

@@ -11,9 +11,9 @@ from tracelang.compiler.frontend.base.values import Picked, Place, Position, Sli
 from tracelang.compiler.frontend.interventions import positions
 from tracelang.errors import listing, refusal
 from tracelang.ir.locating import find
-from tracelang.ir.nodes import Cells, KeySelection, Tensor
-from tracelang.ir.program import ABSENT, ELIGIBLE, NO_KEY, Missing
-from tracelang.ir.types import Dim, Prompts, Ragged, Selection, TensorType, TokenPositions, merge_missing, row_dim
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import ABSENT, ELIGIBLE, NO_KEY, HashedTuple, Missing, PerRow, Ragged, Region
+from tracelang.ir.types import Dim, Prompts, Selection, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.models.components import NO_LAYER, SITES, Site
 
 SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
@@ -139,7 +139,7 @@ def single_layers(place: Place) -> tuple[Place, ...]:
     return tuple(place._replace(layers=Picked((layer,), True)) for layer in place.layers.indices)
 
 
-def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Cells, TensorType]:
+def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Region, TensorType]:
     """The cells of a place with one layer, and the type of their value."""
     component, layers, heads, units, key, position, _ = place
     # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
@@ -147,8 +147,8 @@ def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ())
     alike = ("locate", component, parts, key, position, prompts, excluded)
     selection, keys, widths, result = ctx.memo(alike, _shape, ctx, place, prompts, excluded)
     site = _site(component, layers.indices[0] if layers else NO_LAYER)
-    cells = Cells(site, selection, heads and heads.indices, units and units.indices, keys, result.names, widths)
-    return cells, result
+    chosen = heads and heads.indices, units and units.indices
+    return Region(site, selection.tokens, selection.missing, *chosen, keys, result.names, widths), result
 
 
 _site = cache(Site)
@@ -156,7 +156,7 @@ _site = cache(Site)
 
 def _shape(
     ctx: Context, place: Place, prompts: Prompts, excluded: Missing
-) -> tuple[Selection, KeySelection | None, tuple[int, int], TensorType]:
+) -> tuple[Selection, HashedTuple[PerRow] | None, tuple[int, int], TensorType]:
     component = SITES[place.component]
     selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
     dims = [row_dim(prompts.rows)]
@@ -209,7 +209,7 @@ def _without_rows(selection: Selection, excluded: Missing) -> Selection:
 
 def _keys(
     ctx: Context, key: Position, queries: Selection, prompts: Prompts
-) -> tuple[KeySelection, TokenPositions | None, Missing]:
+) -> tuple[HashedTuple[PerRow], TokenPositions | None, Missing]:
     single = positions.is_single(key)
     if prompts.generation is not None and not positions.known_before_generation(key):
         message = f"`key={positions.describe(key)}` is known only once generation has ended."
@@ -217,7 +217,7 @@ def _keys(
     if not positions.mentions(key, "query"):
         chosen = positions.resolve(ctx, key, prompts)
         anchor = None if single else TokenPositions(chosen.tokens, prompts)
-        return KeySelection(tuple((row,) for row in chosen.tokens)), anchor, chosen.missing
+        return HashedTuple((row,) for row in chosen.tokens), anchor, chosen.missing
 
     # Keys that move with the query keep their places in the whole row, with holes for the others.
     def cells(row: int, query: int) -> tuple[int, ...]:
@@ -230,7 +230,7 @@ def _keys(
     limits.check_memory(8 * count + 60 * sum(map(len, queries.tokens)))
     by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
     whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
-    return KeySelection(by_row), None if single else TokenPositions(whole, prompts), ()
+    return HashedTuple(by_row), None if single else TokenPositions(whole, prompts), ()
 
 
 def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:
@@ -242,8 +242,8 @@ def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tenso
 
 def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
     """A missing row keeps one cell, to hold its reason."""
-    limits.check_memory(32 * result.cells)
-    size = result.cells // len(rows)
+    limits.check_memory(32 * result.size)
+    size = result.size // len(rows)
     missing = dict(result.missing)
     values: list[float] = []
     states: list[int] = []

@@ -22,8 +22,8 @@ from tracelang.compiler.frontend.base.values import (
 from tracelang.errors import TracelangError, refusal, suggest
 from tracelang.ir.locating import Found, Plan, Row, choose, find, matches_of, overlapping
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import ALIGNMENT_MISSING
-from tracelang.ir.types import Prompts, Ragged, Selection
+from tracelang.ir.program import ALIGNMENT_MISSING, HashedTuple, Ragged
+from tracelang.ir.types import Prompts, Selection
 
 EVERY_TOKEN = Position("all")
 PROMPT = Position("prompt")
@@ -149,7 +149,7 @@ def selection_of(found: Iterable[Found], single: bool) -> Selection:
     rows: list[Any] = list(found)
     if int not in set(map(type, rows)):
         return Selection(Ragged(rows), (), single)
-    missing = tuple([(row, each) for row, each in enumerate(rows) if isinstance(each, int)])
+    missing = HashedTuple([(row, each) for row, each in enumerate(rows) if isinstance(each, int)])
     return Selection(Ragged([() if isinstance(each, int) else each for each in rows]), missing, single)
 
 

@@ -17,7 +17,8 @@ from tracelang.compiler.inputs.checkpoints.chat import (
 )
 from tracelang.compiler.inputs.checkpoints.tokenizer import Encoded
 from tracelang.errors import name_rows, refusal
-from tracelang.ir.types import Ending, Prompts, Ragged, Rows, TensorType
+from tracelang.ir.program import Ragged
+from tracelang.ir.types import Ending, Prompts, Rows, TensorType
 
 _CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records are several times the size of what is kept
 _TOKEN_BYTES = 120  # its id and its offsets

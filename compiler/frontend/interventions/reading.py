@@ -68,8 +68,8 @@ def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
     stepwise = this.prompts.generation is not None
     if stepwise and not positions.known_before_generation(place.position or positions.EVERY_TOKEN):
         raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
-    cells, result = locate(ctx, place, this.prompts)
-    return ctx.graph.add(OwnRead((), ctx.span, _live_type(result, this.depth, stepwise), cells, is_it))
+    region, result = locate(ctx, place, this.prompts)
+    return ctx.graph.add(OwnRead((), ctx.span, _live_type(result, this.depth, stepwise), region, is_it))
 
 
 @lru_cache(maxsize=1024)
@@ -88,21 +88,21 @@ def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
         return token_values(ctx, locate(ctx, place, prompts)[1], prompts.ids)
     if open_ended:
         return masked(ctx, _while_generating(ctx, source, place), source.included)
-    cells, result = locate(ctx, place, prompts, source.missing)
+    region, result = locate(ctx, place, prompts, source.missing)
     if place.component == "input_ids":
         return masked(ctx, token_values(ctx, result, prompts.ids), source.included)
-    return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, cells)), source.included)
+    return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, region)), source.included)
 
 
 def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
     """Reads as if every row used all its tokens. The interpreter marks those past a row's end as absent."""
 
     def reading(at: Place, pending: Pending | None) -> Tensor:
-        cells, result = locate(ctx, at, run.prompts, run.missing)
+        region, result = locate(ctx, at, run.prompts, run.missing)
         kind = "integer" if at.component in ("input_ids", NEXT_TOKEN) else "number"
         anchor = replace(result.anchor("token"), pending=pending)
         result = replace(result, kind=kind, tokens=anchor, filters=result.filters | {"cells"})
-        return ctx.graph.add(Read((run.node,), ctx.span, result, cells))
+        return ctx.graph.add(Read((run.node,), ctx.span, result, region))
 
     position = place.position or positions.EVERY_TOKEN
     settled = positions.known_before_generation(position)

@@ -12,9 +12,9 @@ from tracelang.compiler.frontend.interventions import indexing, places, position
 from tracelang.compiler.frontend.interventions.prompts import repeated
 from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import Span, TracelangError, name_rows, refusal
-from tracelang.ir.nodes import Cells, KeySelection, Node, OwnRead, Run, Tensor, Write, live_part, made_outside
-from tracelang.ir.program import REASONS, Missing
-from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Ragged, Rows, TensorType, merge_missing, row_dim
+from tracelang.ir.nodes import Node, OwnRead, Run, Tensor, Write, live_part, made_outside
+from tracelang.ir.program import REASONS, HashedTuple, Missing, Ragged, Region
+from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Rows, Selection, TensorType, merge_missing, row_dim
 from tracelang.models import components
 
 
@@ -100,18 +100,17 @@ def for_each_row(ctx: Context, run: RunValue, rows: Rows) -> RunValue:
     for node in (each for write in run.writes for each in (*live_part(write), write)):
         copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
         if isinstance(copy, OwnRead | Write):
-            copy = replace(copy, cells=repeated_cells(copy.cells, len(rows)))
+            copy = replace(copy, region=repeated_region(copy.region, len(rows)))
         copies[node] = ctx.graph.add(copy)
     writes = tuple(cast(Write, copies[write]) for write in run.writes)
     missing = missing_in(TensorType(rows=run.prompts.rows, missing=run.missing), rows)
     return replace(wide, writes=writes, skips=run.skips, missing=missing, included=run.included)
 
 
-def repeated_cells(cells: Cells, count: int) -> Cells:
-    one = cells.selection
-    missing = tuple((row, state) for _, state in one.missing for row in range(count))
-    selection = replace(one, tokens=Ragged(one.tokens * count), missing=missing)
-    return cells._replace(selection=selection, keys=cells.keys and KeySelection(cells.keys.cells * count))
+def repeated_region(region: Region, count: int) -> Region:
+    missing = HashedTuple((row, state) for _, state in region.missing for row in range(count))
+    keys = region.keys and HashedTuple(region.keys * count)
+    return region._replace(tokens=Ragged(region.tokens * count), missing=missing, keys=keys)
 
 
 def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
@@ -127,7 +126,7 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
         for value in made_outside(write):
             if isinstance(value, Tensor) and value.type.filters:
                 included = _with_status(ctx, run, value, included, missing, assignment.span)
-    ordered = sorted(writes, key=lambda write: components.order(write.cells.site)) if len(writes) > 1 else writes
+    ordered = sorted(writes, key=lambda write: components.order(write.region.site)) if len(writes) > 1 else writes
     filtered = included is not None and bool(ordered)
     inputs = (*ordered, included) if included is not None and filtered else tuple(ordered)
     plain = run.node
@@ -154,28 +153,29 @@ def _with_status(
 
 
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:
-    cells, target = places.locate(ctx, assignment.place, run.prompts, excused)
+    region, target = places.locate(ctx, assignment.place, run.prompts, excused)
     value = _one_token_squeezed(ctx, assignment.value, target)
     missing = ctx.memo(("fit", target, value.type), _check_fit, target, value.type)
     check_pairing(ctx, (target.rows, value.type.rows), assignment.span)
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
     if missing:
-        cells = cells._replace(selection=places.without_rows(cells.selection, missing))
-    write = ctx.graph.add(Write((value,), assignment.span, cells))
+        left = places.without_rows(Selection.of(region), missing)
+        region = region._replace(tokens=left.tokens, missing=left.missing)
+    write = ctx.graph.add(Write((value,), assignment.span, region))
     for node in live_part(write):
-        if isinstance(node, OwnRead) and components.order(node.cells.site) > components.order(cells.site):
-            later, here = components.describe(node.cells.site), components.describe(cells.site)
+        if isinstance(node, OwnRead) and components.order(node.region.site) > components.order(region.site):
+            later, here = components.describe(node.region.site), components.describe(region.site)
             remedy = "Read an earlier place with `this`, or take the value from another run."
             raise refusal("write_order", f"The model computes `{later}` after `{here}`, where this writes.", remedy)
-        if isinstance(node, OwnRead) and node.type.stepwise and not _comes_in_time(node.cells, cells, run.prompts):
+        if isinstance(node, OwnRead) and node.type.stepwise and not _comes_in_time(node.region, region, run.prompts):
             message = "Under `generate=`, `this` can read only the prompt, or the very tokens that are written."
             raise refusal("write_order", message, "Give both the same position, or read another run.")
     return write, merge_missing(excused, missing)
 
 
-def _comes_in_time(source: Cells, target: Cells, prompts: Prompts) -> bool:
-    rows = zip(source.selection.tokens, target.selection.tokens, prompts.ids)
+def _comes_in_time(source: Region, target: Region, prompts: Prompts) -> bool:
+    rows = zip(source.tokens, target.tokens, prompts.ids)
     return all(not written or read == written or max(read, default=0) < len(ids) for read, written, ids in rows)
 
 
