@@ -97,12 +97,16 @@ def test_checking_stops_after_many_errors_and_says_so(lab, monkeypatch):
 
 
 CAPPED = """
-import json, resource, sys
+import gc, json, resource, sys
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (300, 300))
 from tracelang.driver.compilation import compile_document
-print(json.dumps({Path(path).stem: [each.code for each in compile_document(Path(path)).errors] for path in sys.argv[1:]}))
+codes = {}
+for path in map(Path, sys.argv[1:]):
+    codes[path.stem] = [each.code for each in compile_document(path).errors]
+    gc.collect()
+print(json.dumps(codes))
 """
 MULTIPLIED = {
     "lists": "x = [0..1000000 for i in 0..1000000]",

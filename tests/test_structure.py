@@ -77,7 +77,7 @@ def test_every_package_is_installed():
 
 def lacked_by_a_server(source):
     """The imports that are neither sent with a job nor installed on an NDIF server."""
-    there = {*sys.stdlib_module_names, "torch", "transformers", "nnsight"}
+    there = {*sys.stdlib_module_names, "torch", "transformers", "nnsight", "accelerate"}
     is_package = {name for name, path in MODULES.items() if path.name == "__init__.py"}
     return [
         name for name in imports(source) if name not in {*sources(), *is_package} and name.split(".")[0] not in there

@@ -1,7 +1,8 @@
 """Bounds that keep a mistaken document from hanging the compiler. Each is far above real use.
 
 Past a limit, the refusal is `limit_exceeded`. A size, a depth of nesting or a count of points is refused at once. The
-other limits are refused when they are reached. Once compiling has taken two seconds, a terminal shows its progress.
+other limits are refused when they are reached. The rest of the document is then not checked.
+Once compiling has taken two seconds, a terminal shows its progress.
 
 The bytes for compiling are how much the process has grown since compiling began, so they also bound sizes that
 multiply, such as rows times points. The process may use the least of the machine's memory, its container's and
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tracelang.errors import Span, refusal
+from tracelang.errors import Span, TracelangError, refusal
 
 _CONTAINER_CAPS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BEFORE_PROGRESS = 0.01, 2
@@ -31,13 +32,12 @@ class Limit(NamedTuple):
 
     def check(self, amount: int, span: Span | None = None) -> None:
         if amount > self.most:
-            raise refusal(
-                "limit_exceeded",
-                f"There is a limit of {self.most:,} {self.what}, and this is past it.",
-                "Make it smaller, or split the experiment into several documents.",
-                span,
-                limit=self.most,
-            )
+            raise self.refusal(span)
+
+    def refusal(self, span: Span | None = None) -> TracelangError:
+        message = f"There is a limit of {self.most:,} {self.what}, and this is past it."
+        remedy = "Make it smaller, or split the experiment into several documents."
+        return refusal("limit_exceeded", message, remedy, span, limit=self.most)
 
 
 DOCUMENT_BYTES = Limit(2_000_000, "bytes in a document")
@@ -101,6 +101,11 @@ def check_memory(coming: int = 0) -> None:
     usage = _USAGE.get()
     if usage and (coming > _SMALL_BYTES or time.monotonic() - usage.last_look > _SECONDS_BETWEEN_LOOKS):
         usage.look(coming)
+
+
+def memory_refusal() -> TracelangError:
+    """The refusal for a `MemoryError`, which comes first if the process was nearly full when compiling began."""
+    return (_USAGE.get() or _Usage()).memory.refusal()
 
 
 def count_visits(visits: int) -> None:

@@ -79,7 +79,11 @@ class DocumentEvaluator:
                     self.errors += checker.errors[reported:]
                     raise AlreadyReported
                 self._statement(statement, scope, path)
+            except MemoryError:
+                raise EndsChecking(limits.memory_refusal()) from None
             except (TracelangError, AlreadyReported, RecursionError) as error:
+                if isinstance(error, TracelangError) and error.fields["code"] == "limit_exceeded":
+                    raise EndsChecking(error) from None  # what it used up would fail the next statements too
                 in_doubt = checker.in_doubt.difference(scope.maps[0])
                 scope.update(dict.fromkeys([*_bound_by(statement), *in_doubt], BROKEN))
                 self._report(error, statement)

@@ -97,7 +97,7 @@ def _check_position(owner: j.Read | j.Write, intervention: j.Intervention, probl
 
 def _position_fault(pos: j.Where, is_written: bool, decode: int) -> tuple[str, str] | None:
     cuts = [name for name in ("index", "span", "last") if getattr(pos, name) is not None] + ["all"] * pos.all
-    scope = pos.scope or j.TokenPositions()
+    scope = pos.scope or j.Anchor()
     if len(cuts) != 1:
         message = f"A position has exactly one of index, span, last and all. This has {listing(cuts) or 'none'}."
         return message, "Keep one." if cuts else 'Add one, such as `"index": -1` or `"all": true`.'

@@ -109,7 +109,7 @@ class Featurizer(Part):
     """Its weights, relative to the document. Required for `pca`, `sae` and `linear`."""
 
 
-class TokenPositions(Part):
+class Anchor(Part):
     """The stretch of a row that a position counts in."""
 
     variable: Text | None = None
@@ -129,7 +129,7 @@ class Where(Part):
     """This many tokens, at the end."""
     all: bool = False
     """Every token."""
-    scope: TokenPositions | None = None
+    scope: Anchor | None = None
     frame: Literal["prompt", "generated"] = "prompt"
     """In `generated`, index k is the position whose logits give the k-th new token."""
 
