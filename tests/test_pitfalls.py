@@ -174,7 +174,7 @@ def snapshot(model):
     return modules, [p.requires_grad for p in model.parameters()], model.config._attn_implementation
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, ValueError])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])
 @pytest.mark.parametrize("optimizing", [True, False])
 def test_a_borrowed_model_is_handed_back_as_it_was(family, fault, optimizing):
     model, _ = family.reference()
@@ -184,6 +184,16 @@ def test_a_borrowed_model_is_handed_back_as_it_was(family, fault, optimizing):
         with mock.patch.object(module, "forward", side_effect=fault), pytest.raises(fault):
             family.run(PATCHED, optimizing=optimizing, model=model)
         assert snapshot(model) == before
+
+
+def test_a_model_that_transformers_cannot_run_is_refused_and_handed_back(lab):
+    model, _ = lab.reference()
+    before = snapshot(model.train())
+    with mock.patch.object(model.get_input_embeddings(), "forward", side_effect=ValueError("no such rope")):
+        with pytest.raises(EngineError, match="no such rope") as refused:
+            lab.run(PATCHED, model=model)
+        assert refused.value.fields["code"] == "bad_checkpoint"
+    assert snapshot(model) == before
 
 
 def test_dropout_is_off(family):
