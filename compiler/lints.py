@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tracelang.errors import Diagnostic, Span, warning
 from tracelang.ir.manifest import Manifest
 from tracelang.ir.nodes import Fit, Node, Op, Tensor, Write, dependants, of_kind
+from tracelang.ops.sources import FitResult
 
 
 def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnostic]:
@@ -21,8 +22,13 @@ def saves_on_watched_rows(nodes: Sequence[Node], roots: Sequence[Tensor], manife
     """The best epoch was chosen on those rows, so a score on them is too kind."""
     trained: dict[frozenset[int], list[Node]] = {}
     for node in of_kind(nodes, Op):
-        fit = node.inputs[0] if node.name == "part" else None
-        if isinstance(fit, Fit) and fit.watched_rows and node.options[0] < len(fit.weights):
+        fit = node.inputs[0] if node.inputs else None
+        if (
+            isinstance(fit, Fit)
+            and isinstance(node.op, FitResult)
+            and fit.watched_rows
+            and node.op.index < len(fit.weights)
+        ):
             trained.setdefault(fit.watched_rows, []).append(node)
     biased: set[Node] = set()
     for watched, weights in trained.items():

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from tracelang.ir.nodes import Fit, Node, Op, Run, walk
+from tracelang.ir.nodes import Fit, Node, Run, walk
+from tracelang.ir.operation import Operation
 from tracelang.ir.types import TensorType
 
 
@@ -36,6 +37,8 @@ class Digests:
             parts = (*item.inputs, None, *_key(item))
         elif isinstance(item, TensorType):  # its labels and positions describe the numbers, and do not change them
             parts = (*item.names, *(len(dim) for dim in item.dims), item.kind)
+        elif isinstance(item, Operation):
+            parts = (getattr(item, name) for name in item.fields if name not in item.not_in_digest)
         elif is_dataclass(item):
             parts = (getattr(item, each.name) for each in fields(item))
         elif isinstance(item, tuple):
@@ -50,11 +53,6 @@ def _made_from(node: Node) -> tuple[Node, ...]:
 
 
 def _key(node: Node) -> tuple[Any, ...]:
-    """Less what says only where in the document it stands, so that an edit elsewhere leaves its name alone."""
-    if isinstance(node, Op) and node.name in ("require_rows", "same_lengths"):
-        return node.name, node.options[:-1], node.type
-    if isinstance(node, Op) and node.name == "parameter":
-        return node.name, node.options[1:], node.type
     if isinstance(node, Fit):  # trainables that look alike are told apart by how its graph is wired
         places = {each: at for at, each in enumerate(walk([node]))}
         return *node.key(), tuple(tuple(places[source] for source in each.inputs) for each in places)

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar, cast
 
 from tracelang import limits
 from tracelang.errors import Span
+from tracelang.ir.operation import Operation
 from tracelang.ir.program import Generation, Ragged, Region, Training
 from tracelang.ir.types import TensorType, immutable
 
@@ -42,16 +43,15 @@ class Tensor(Node):
 
 @immutable
 class Op(Tensor):
-    """An operation of the interpreter. A constant is one with no inputs."""
+    """An op, applied to its inputs. A constant is one with no inputs."""
 
-    name: str
-    options: tuple[Any, ...]
+    op: Operation
 
     def key(self) -> tuple[Any, ...]:
-        return self.name, self.options, self.type
+        return self.op, self.type
 
     def on(self, inputs: tuple[Node, ...]) -> Op:
-        return Op(inputs, self.span, self.type, self.name, self.options)
+        return Op(inputs, self.span, self.type, self.op)
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -262,6 +262,10 @@ def dependants(
             changing.add(node)
             found.append(node)
     return found
+
+
+def op_of(node: object) -> Operation | None:
+    return node.op if isinstance(node, Op) else None
 
 
 def is_small(node: Node) -> bool:

@@ -1,10 +1,18 @@
-"""The IR as text, one node a line. For tests of passes, and for debugging."""
+"""Prints the IR as text, with a line for each node: `%3 = what it is(its inputs) : its dimensions`.
 
-from collections.abc import Sequence
+Where a field has an item for each row and all are equal, one is shown. A long field is cut short, and ends in a digest
+of the whole, so that nodes which differ in it still print differently.
+"""
 
-from tracelang.ir.nodes import Node, Op, OwnRead, Read, Run, Tensor, Write, walk
+import hashlib
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+
+from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Op, OwnRead, Read, Run, Tensor, Write, walk
 from tracelang.ir.program import Region
 from tracelang.models.components import describe
+
+_LONGEST_FIELD = 40  # characters
 
 
 def print_graph(roots: Sequence[Tensor]) -> str:
@@ -12,22 +20,64 @@ def print_graph(roots: Sequence[Tensor]) -> str:
     lines = []
     for node in walk(roots):
         names[node] = f"%{len(names)}"
-        inputs = "".join(f" {names[each]}" for each in node.inputs)
-        dims = f" : ({', '.join(f'{d.name} {len(d)}' for d in node.type.dims)})" if isinstance(node, Tensor) else ""
-        lines.append(f"{names[node]} = {_head(node)}{inputs}{dims}")
-    return "\n".join(lines)
+        inputs = f" ({', '.join(names[each] for each in node.inputs)})" if node.inputs else ""
+        lines.append(f"{names[node]} = {_described(node)}{inputs}{_dimensions(node)}")
+    return "\n".join([*lines, f"results {', '.join(names[root] for root in roots)}"])
 
 
-def _head(node: Node) -> str:
-    if isinstance(node, Op):
-        return " ".join([node.name, *(option for option in node.options if isinstance(option, str))])
-    if isinstance(node, OwnRead):
-        return f"{'it' if node.is_it else 'this'} {_region(node.region)}"
-    if isinstance(node, Write):
-        return f"write {_region(node.region)}" + (f" from {list(node.first_token)}" if node.first_token else "")
-    return f"read {_region(node.region)}" if isinstance(node, Read) else "run" if isinstance(node, Run) else "?"
+def _described(node: Node) -> str:
+    match node:
+        case Op(op=op):
+            return op.name + _fields({n: v for n, v in zip(op.fields, op.values) if n not in ("dims", "shape", "span")})
+        case Run():
+            flags = {"not_causal": not node.causal, "filtered": node.filtered, "under_grad": node.traced is not None}
+            return f"run {_by_row(node.ids)}" + _fields(flags | (node.generation._asdict() if node.generation else {}))
+        case Write():
+            return f"write {_region(node.region)}" + (f" from {_by_row(node.first_token)}" if node.first_token else "")
+        case Read():
+            return f"read {_region(node.region)}"
+        case OwnRead():
+            return f"{'it' if node.is_it else 'this'} {_region(node.region)}"
+        case Backward():
+            return "backward"
+        case Gradient():
+            return f"gradient {_region(node.region)}"
+        case Fit():
+            return "fit" + _fields(node.training._asdict())
+    raise TypeError(f"a {type(node).__name__} cannot be printed")
+
+
+def _dimensions(node: Node) -> str:
+    if not isinstance(node, Tensor):
+        return ""
+    return f" : [{', '.join(f'{dim.name} {len(dim)}' for dim in node.type.dims)}]"
 
 
 def _region(region: Region) -> str:
-    heads = f" heads {list(region.heads)}" if region.heads else ""
-    return f"{describe(region.site)}{heads} @ {list(region.tokens[0])}"
+    keys = f" keys={_by_row(region.keys)}" if region.keys else ""
+    parts = _fields({"heads": region.heads, "units": region.units})
+    return f"{describe(region.site)}{parts}{keys} @ {_by_row(region.tokens)}"
+
+
+def _fields(fields: dict[str, Hashable]) -> str:
+    """Leaves out the fields that are None, false or empty."""
+    shown = {name: value for name, value in fields.items() if value is not False and value not in (None, ())}
+    return "".join(f" {name}" if value is True else f" {name}={_shortened(value)}" for name, value in shown.items())
+
+
+@lru_cache(maxsize=1024)
+def _by_row(rows: tuple[Hashable, ...]) -> str:
+    return _shortened(rows[0] if len(set(rows)) == 1 else rows)
+
+
+def _shortened(value: Hashable) -> str:
+    text = value if isinstance(value, str) else _as_text(value)
+    if len(text) <= _LONGEST_FIELD:
+        return text
+    return f"{text[: _LONGEST_FIELD - 10]}…#{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return f"{len(value)}B#{hashlib.sha256(value).hexdigest()[:8]}"
+    return f"[{','.join(map(_as_text, value))}]" if isinstance(value, tuple) else repr(value)

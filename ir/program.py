@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from tracelang.ir.operation import Operation
 from tracelang.models.components import Site
 
 # The state of a cell is an index into REASONS. ABSENT is padding: no cell at all.
@@ -80,9 +81,8 @@ class Compute(NamedTuple):
     """A tensor operation. `size` is how many numbers its result has, for the scheduler."""
 
     out: int
-    op: str
+    op: Operation
     args: tuple[int, ...]
-    options: tuple[Any, ...]
     size: int
     span: SourceSpan | None = None  # only for a result that is large enough not to fit in memory
 

@@ -183,8 +183,12 @@ class TensorType:
         return tuple(dim.name for dim in self.dims)
 
     @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.dims))
+
+    @cached_property
     def size(self) -> int:
-        return math.prod(map(len, self.dims))
+        return math.prod(self.shape)
 
     @cached_property
     def row_count(self) -> int:

@@ -1,11 +1,14 @@
 """Checks what every pass must preserve. A failure here is a fault of ours, never of the document."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import filterfalse
 from typing import Any
 
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Run, Tensor, Write, live_reads
+from tracelang.ir.operation import Operation
+from tracelang.ir.types import RAGGED_DIMS, TensorType
 from tracelang.models.components import order
 
 
@@ -48,8 +51,19 @@ def _read_fault(read: Read) -> str | None:
 def _op_fault(op: Op) -> str | None:
     for operand in () if op.type.live else op.inputs:
         if isinstance(operand, Tensor) and operand.type.live:
-            return f"`{op.name}` hides that it needs `it` or `this`"
-    return None
+            return f"`{op.op.name}` hides that it needs `it` or `this`"
+    types = tuple([each.type for each in op.inputs if isinstance(each, Tensor)])
+    return None if _follows_rule(op.op, types, op.type) else f"`{op.op.name}` has a shape that its rule does not give"
+
+
+@lru_cache(maxsize=1024)
+def _follows_rule(op: Operation, operands: tuple[TensorType, ...], result: TensorType) -> bool:
+    """Rows, tokens and keys are compared by name alone: one row serves many, and the others are only upper bounds."""
+
+    def fixed(each: TensorType) -> dict[str, int | None]:
+        return {dim.name: None if dim.name in ("row", *RAGGED_DIMS) else len(dim) for dim in each.dims}
+
+    return fixed(op.type(*operands)) == fixed(result)
 
 
 _CHECKS: dict[type[Node], Callable[[Any], str | None]] = {

@@ -1,36 +1,104 @@
-"""Operations that give each row something of its group: a reduction of it, or another member's value."""
+"""The ops that give each row something from its group: the group's reduction, or another member's value."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
-from torch import Tensor
-
-from tracelang.ir.program import ABSENT, ELIGIBLE, FILTERED, Missing, PerRow
-from tracelang.ops.engine import Engine
-from tracelang.ops.pointwise import seeded
-from tracelang.ops.reductions import reduce
+from tracelang.ir.operation import Operation
+from tracelang.ir.program import (
+    ABSENT,
+    ELIGIBLE,
+    FILTERED,
+    Missing,
+    PerRow,
+    Ragged,
+)
+from tracelang.ops.lazy import shapes, torch
+from tracelang.ops.reduce import Reduce, StreamedReduce
+from tracelang.ops.storage import Joined, NewStorage, StreamedOp
 from tracelang.ops.values import (
     CPU,
     Deferred,
     Value,
-    arrange,
+    every_row,
     integers,
-    made_whole,
+    rows_first,
+    seeded,
     select,
     stacked,
     stretched,
 )
 
-Take = Callable[[Tensor], Value]  # some rows of a value whose first dimension is "row"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tracelang.ir.types import TensorType
+    from tracelang.ops.engine import Engine
 
 
-def rows_first(value: Value) -> Value:
-    value = arrange(value, ("row", *(name for name in value.dims if name != "row")))
-    return value._replace(state=stretched(value.state, 0, len(value.data)))
+Take: TypeAlias = "Callable[[Tensor], Value]"  # gives some rows of a value whose first dimension is "row"
+
+
+class ReduceGroups(Operation):
+    """A `Reduce` within each group of rows. Every row gets its own group's result."""
+
+    kind: str
+    over: tuple[str, ...]
+    groups: Ragged
+    ungrouped: Missing
+
+    needs_model = False
+    title = "This reduction"
+
+    def mixes(self) -> tuple[str, ...]:
+        return self.over
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        within_rows = shapes.reduced(x, self.kind, tuple(name for name in self.over if name != "row"))
+        return shapes.by_group(within_rows, self.groups, self.ungrouped)
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        x, reduction = rows_first(x), Reduce(self.kind, self.over)
+        results = [reduction.run(engine, select(x, "row", integers(group))) for group in _at_least_one(self.groups)]
+        return _spread(results, self.groups, self.ungrouped, len(x.data)).whole()
+
+    def streamed(self, rows: int, new_storage: NewStorage) -> StreamedOp:
+        return _StreamedReduceGroups(self.kind, self.over, self.groups, self.ungrouped)
+
+
+class Shuffle(Operation):
+    """Gives each eligible row the value of another row of its group."""
+
+    seed: int
+    groups: Ragged
+    ungrouped: Missing
+
+    needs_model = False
+    title = "`shuffle`"
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("row",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return x
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        x = rows_first(x)
+        return _shuffled(lambda rows: select(x, "row", rows), _usable_rows(x), *self.values).whole()
+
+    def streamed(self, rows: int, new_storage: NewStorage) -> StreamedOp:
+        return _StreamedShuffle(Joined(rows, new_storage), self.seed, self.groups, self.ungrouped)
 
 
 def _drawn(take: Take, sources: list[int], missing: Missing) -> Deferred:
-    """Each row is the one at its place in `sources`, unless it is missing."""
+    """Makes a value whose row i is row `sources[i]` of the one that `take` gives, unless row i is missing."""
     chosen, reasons = integers(sources), torch.zeros(len(sources), dtype=torch.int8, device=CPU)
     reasons[integers([row for row, _ in missing])] = integers([state for _, state in missing]).to(torch.int8)
 
@@ -44,18 +112,18 @@ def _drawn(take: Take, sources: list[int], missing: Missing) -> Deferred:
     return Deferred(len(sources), draw)
 
 
-def at_least_one(groups: PerRow) -> PerRow:
+def _at_least_one(groups: PerRow) -> PerRow:
     """With no group at all, the first row stands in, to give the result its shape."""
     return groups or ((0,),)
 
 
-def group_of_each_row(groups: PerRow) -> dict[int, int]:
-    return {row: at for at, group in enumerate(at_least_one(groups)) for row in group}
+def _group_of_each_row(groups: PerRow) -> dict[int, int]:
+    return {row: at for at, group in enumerate(_at_least_one(groups)) for row in group}
 
 
-def spread(results: Sequence[Value], groups: PerRow, ungrouped: Missing, rows: int) -> Deferred:
-    """Each group's result, at each of its rows."""
-    joined, group_of = stacked(results, "row"), group_of_each_row(groups)
+def _spread(results: Sequence[Value], groups: PerRow, ungrouped: Missing, rows: int) -> Deferred:
+    """Puts each group's result at each of its rows."""
+    joined, group_of = stacked(results, "row"), _group_of_each_row(groups)
 
     def take(chosen: Tensor) -> Value:
         if len(joined.data) == 1:
@@ -65,19 +133,11 @@ def spread(results: Sequence[Value], groups: PerRow, ungrouped: Missing, rows: i
     return _drawn(take, [group_of.get(row, 0) for row in range(rows)], ungrouped)
 
 
-def reduce_groups(
-    engine: Engine, args: list[Value], kind: str, names: tuple[str, ...], groups: PerRow, ungrouped: Missing
-) -> Value:
-    value = rows_first(args[0])
-    results = [reduce(engine, [select(value, "row", integers(group))], kind, names) for group in at_least_one(groups)]
-    return made_whole(spread(results, groups, ungrouped, len(value.data)))  # type: ignore[no-any-return]
-
-
-def usable_rows(value: Value) -> list[bool]:
+def _usable_rows(value: Value) -> list[bool]:
     return (value.state == ELIGIBLE).reshape(len(value.state), -1).any(1).tolist()
 
 
-def shuffled(take: Take, usable: list[bool], seed: int, groups: PerRow, ungrouped: Missing) -> Deferred:
+def _shuffled(take: Take, usable: list[bool], seed: int, groups: PerRow, ungrouped: Missing) -> Deferred:
     sources = list(range(len(usable)))
     alone: list[tuple[int, int]] = []
     for group in groups:
@@ -90,15 +150,43 @@ def shuffled(take: Take, usable: list[bool], seed: int, groups: PerRow, ungroupe
     return _drawn(take, sources, (*alone, *ungrouped))
 
 
-def shuffle(_: Engine, args: list[Value], seed: int, groups: PerRow, ungrouped: Missing) -> Value:
-    value = rows_first(args[0])
-    drawn = shuffled(lambda rows: select(value, "row", rows), usable_rows(value), seed, groups, ungrouped)
-    return made_whole(drawn)  # type: ignore[no-any-return]
-
-
 def _derangement(count: int, generator: torch.Generator) -> list[int]:
-    """Drawn evenly, by rejection: about one permutation in three leaves nothing in place."""
+    """Draws a permutation that moves every item, by rejection: about one in three does."""
     while True:
         order = torch.randperm(count, generator=generator, device=CPU).tolist()
         if all(at != source for at, source in enumerate(order)):
             return order
+
+
+class _StreamedReduceGroups:
+    def __init__(self, kind: str, over: tuple[str, ...], groups: PerRow, ungrouped: Missing):
+        self.groups, self.ungrouped, self.filled = groups, ungrouped, 0
+        self.group_of = _group_of_each_row(groups)
+        self.reductions = [StreamedReduce(kind, over) for _ in _at_least_one(groups)]
+
+    def add(self, value: Value, count: int) -> None:
+        value = every_row(value, count)
+        members: dict[int, list[int]] = {}
+        for place in range(count):
+            if self.filled + place in self.group_of:
+                members.setdefault(self.group_of[self.filled + place], []).append(place)
+        for group, places in members.items():
+            self.reductions[group].add(select(value, "row", integers(places)), len(places))
+        self.filled += count
+
+    def value(self) -> Deferred:
+        return _spread([each.value() for each in self.reductions], self.groups, self.ungrouped, self.filled)
+
+
+class _StreamedShuffle:
+    def __init__(self, joined: Joined, seed: int, groups: PerRow, ungrouped: Missing):
+        self.joined, self.options = joined, (seed, groups, ungrouped)
+        self.usable: list[bool] = []
+
+    def add(self, value: Value, count: int) -> None:
+        value = every_row(value, count)
+        self.joined.add(value, count)
+        self.usable += _usable_rows(value)
+
+    def value(self) -> Deferred:
+        return _shuffled(self.joined.take, self.usable, *self.options)

@@ -1,129 +1,169 @@
-"""What featurizers are made of."""
+"""Linear algebra along "feature". A matrix has the dimensions "input feature" and "feature"."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from tracelang.ir.program import ELIGIBLE
-from tracelang.ops.engine import Engine
+from tracelang.ir.operation import Operation
+from tracelang.ops.lazy import shapes, torch
 from tracelang.ops.values import (
-    CPU,
     Value,
     arrange,
     eligible,
-    in_float64,
-    integers,
-    merged_state,
-    refuse,
+    number_of,
+    vector_of,
     vectors,
 )
 
-_MATRIX = ("input feature", "feature")
-_ROUNDING = 1e-6  # a spread below this share of the vectors' own size is what fp32 would add to equal ones
+if TYPE_CHECKING:
+    from tracelang.ir.types import TensorType
+    from tracelang.ops.engine import Engine
 
 
-def parameter(
-    engine: Engine, args: list[Value], _: int, dims: tuple[str, ...], shape: Any, spread: float, seed: int
-) -> Value:
-    generator = torch.Generator(CPU).manual_seed(seed)
-    value = eligible(dims, (torch.randn(shape, generator=generator, device=CPU) * spread + 0.0).to(engine.device))
-    if not args:
-        return value
-    start = arrange(args[0], dims)
-    return Value(dims, value.data + start.data, merged_state([start, value]), {})
+MATRIX = ("input feature", "feature")
 
 
-def part(_: Engine, args: list[Any], index: int) -> Value:
-    """One result of a fit."""
-    return args[0][index]  # type: ignore[no-any-return]
+class Norm(Operation):
+    """The Euclidean length of each vector."""
+
+    needs_model, whole_table, stackable = False, False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.featureless(x)
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        (x,) = vectors(x)
+        return number_of([x], torch.linalg.vector_norm(x.data, dim=-1))
 
 
-def matmul(_: Engine, args: list[Value], transposed: bool) -> Value:
-    (value,), matrix = vectors(args[:1]), arrange(args[1], _MATRIX).data
-    return Value(value.dims, value.data @ (matrix.T if transposed else matrix), value.state, {})
+class Dot(Operation):
+    """The inner product of each pair of vectors."""
+
+    needs_model, whole_table, stackable = False, False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, a: TensorType, b: TensorType) -> TensorType:
+        return shapes.without(shapes.broadcast(a, b), ("feature",))
+
+    def run(self, engine: Engine, a: Value, b: Value) -> Value:
+        a, b = both = vectors(a, b)
+        return number_of(both, torch.einsum("...f,...f->...", a.data, b.data))
 
 
-def row_norms(_: Engine, args: list[Value]) -> Value:
-    return eligible(("feature",), torch.linalg.vector_norm(arrange(args[0], _MATRIX).data, dim=1))
+class Softmax(Operation):
+    """The softmax of each vector, or its logarithm."""
+
+    logarithm: bool
+
+    needs_model, whole_table, stackable = False, False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.retyped(x)
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        (x,) = vectors(x)
+        return vector_of([x], x.data.log_softmax(-1) if self.logarithm else x.data.softmax(-1))
 
 
-def reshape(_: Engine, args: list[Value], dims: tuple[str, ...], shape: Any) -> Value:
-    return eligible(dims, args[0].data.reshape(shape))
+class Matmul(Operation):
+    """Each vector times a matrix, or times its transpose."""
+
+    transposed: bool
+
+    needs_model = whole_table = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return MATRIX
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType, matrix: TensorType) -> TensorType:
+        return shapes.with_width(x, len(matrix.dim(MATRIX[0 if self.transposed else 1])))
+
+    def run(self, engine: Engine, x: Value, matrix: Value) -> Value:
+        (x,), weights = vectors(x), arrange(matrix, MATRIX).data
+        return Value(x.dims, x.data @ (weights.T if self.transposed else weights), x.state, {})
 
 
-def join_heads(_: Engine, args: list[Value], name: str) -> Value:
-    others = tuple(each for each in args[0].dims if each not in (name, "feature"))
-    value = arrange(args[0], (*others, name, "feature"))
-    return Value((*others, "feature"), value.data.flatten(-2), value.state.flatten(-2).amax(-1, keepdim=True), {})
+class RowNorms(Operation):
+    """The length of each row of a matrix, as a vector."""
+
+    needs_model = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return MATRIX
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, matrix: TensorType) -> TensorType:
+        return shapes.unlabelled(("feature",), (len(matrix.dim(MATRIX[0])),))
+
+    def run(self, engine: Engine, matrix: Value) -> Value:
+        return eligible(("feature",), torch.linalg.vector_norm(arrange(matrix, MATRIX).data, dim=1))
 
 
-def split_heads(_: Engine, args: list[Value], name: str, count: int) -> Value:
-    (value,) = vectors(args)
-    return Value((*value.dims[:-1], name, "feature"), value.data.unflatten(-1, (count, -1)), value.state[..., None], {})
+class Cayley(Operation):
+    """The orthonormal basis (I - A)^-1 (I + A) E, where A = W E^T - E W^T and E is the first k columns of I."""
+
+    needs_model = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return MATRIX
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, weight: TensorType) -> TensorType:
+        return weight
+
+    def run(self, engine: Engine, weight: Value) -> Value:
+        """A has rank 2k, so by Woodbury's identity the system to solve is only that large."""
+        w = arrange(weight, MATRIX).data
+        e = torch.eye(*w.shape, device=w.device)
+        w = w * (1 - e)  # its diagonal cancels in A, and AdamW would magnify the rounding in its gradient
+        left, right = torch.cat([w, e], 1), torch.cat([e, -w], 1)
+        small = torch.eye(left.shape[1], device=w.device) - right.T @ left
+        solved = torch.linalg.solve_ex(small, right.T @ e).result  # I - A is never singular, so no check is awaited
+        return eligible(MATRIX, e + 2 * left @ solved)
 
 
-def scatter(engine: Engine, args: list[Value], indices: tuple[int, ...], width: int) -> Value:
-    (value,) = vectors(args)
-    zeros = value.data.new_zeros(*value.data.shape[:-1], width)
-    return Value(value.dims, zeros.index_copy(-1, integers(indices, engine.device), value.data), value.state, {})
+class GateMask(Operation):
+    """A gate's weight as a mask of this shape: 0 or 1, or a sigmoid while a fit gives the weight a temperature."""
 
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
 
-def cayley(_: Engine, args: list[Value]) -> Value:
-    """(I - A)^-1 (I + A) E, for A = W E^T - E W^T. A has rank 2k, so by Woodbury's identity the solve is that small."""
-    weight = arrange(args[0], _MATRIX).data
-    first = torch.eye(*weight.shape, device=weight.device)
-    weight = weight * (1 - first)  # its diagonal cancels in A, and AdamW would magnify the rounding that it got
-    left, right = torch.cat([weight, first], 1), torch.cat([first, -weight], 1)
-    small = torch.eye(left.shape[1], device=weight.device) - right.T @ left
-    solved = torch.linalg.solve_ex(small, right.T @ first).result  # I - A is never singular, so no check is awaited
-    return eligible(_MATRIX, first + 2 * left @ solved)
+    needs_model = False
 
+    def mixes(self) -> tuple[str, ...]:
+        return (*self.dims, "feature")
 
-def gate(_: Engine, args: list[Value], dims: tuple[str, ...], shape: Any) -> Value:
-    """A fit hands the weight its temperature during an update, and at no other time."""
-    theta, temperature = args[0].data, args[0].extras.get("temperature")
-    mask = (theta > 0).float() if temperature is None else torch.sigmoid(theta / temperature)
-    return eligible(dims, mask.reshape(shape))
+    def has_gradient(self) -> bool:
+        return True
 
+    def type(self, theta: TensorType) -> TensorType:
+        return shapes.unlabelled(self.dims, self.shape)
 
-def keep_top(_: Engine, args: list[Value], k: int, rule: str) -> Value:
-    (value,) = vectors(args)
-    data = value.data.unflatten(-1, (k, -1)) if rule == "groupmax" else value.data
-    best = (data.abs() if rule == "signed_topk" else data).topk(1 if rule == "groupmax" else k).indices
-    kept = torch.zeros_like(data).scatter(-1, best, data.gather(-1, best)).reshape(value.data.shape)
-    return Value(value.dims, kept if rule == "signed_topk" else kept.relu(), value.state, {})
-
-
-def eligible_vectors(value: Value) -> Tensor:
-    (value,) = vectors([value])
-    return in_float64(value.data[(value.state[..., 0] == ELIGIBLE).expand(value.data.shape[:-1])])
-
-
-def pca(engine: Engine, args: list[Value], k: int) -> Value:
-    samples = eligible_vectors(args[0])
-    mean = samples.mean(0)
-    return principal_directions(samples - mean, mean, len(samples), k, engine.device)
-
-
-def principal_directions(deviations: Tensor, mean: Tensor, count: int, k: int, device: torch.device) -> Value:
-    """`deviations` are those of `count` vectors from their mean, or any rows that have the same Gram matrix."""
-    if count <= k or not bool(deviations.isfinite().all()):
-        message = f"`pca` needs more than {k} vectors, all finite, and has {count}."
-        raise refuse("bad_value", message, "Lower `k`, or give it more eligible rows.")
-    _, spreads, directions = torch.linalg.svd(deviations, full_matrices=False)
-    size = (deviations.square().sum() + count * mean.square().sum()).sqrt()
-    directions = _filled_out(directions[:k][spreads[:k] > _ROUNDING * size].T, k)
-    signs = directions.take_along_dim(directions.abs().argmax(0, keepdim=True), 0).sign()  # the SVD's are arbitrary
-    return eligible(_MATRIX, (directions * signs).float().to(device))
-
-
-def _filled_out(directions: Tensor, k: int) -> Tensor:
-    """Past the data's rank, rounding alone would choose the directions. These are the same in every run."""
-    width, found = directions.shape
-    if found == k:
-        return directions
-    generator = torch.Generator(CPU).manual_seed(0)
-    others = [torch.randn(width, 1, generator=generator, device=CPU, dtype=torch.float64) for _ in range(k - found)]
-    basis: Tensor = torch.linalg.qr(torch.cat([directions.to(CPU), *others], 1)).Q
-    return basis
+    def run(self, engine: Engine, theta: Value) -> Value:
+        temperature = theta.extras.get("temperature")
+        mask = (theta.data > 0).float() if temperature is None else torch.sigmoid(theta.data / temperature)
+        return eligible(self.dims, mask.reshape(self.shape))

@@ -1,80 +1,111 @@
-"""Operations along "feature": norms, the model's head, and metrics."""
+"""The metrics of logits."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from tracelang.ir.operation import Operation
+from tracelang.ir.program import (
+    ELIGIBLE,
+)
+from tracelang.ops.head import token_indices
+from tracelang.ops.lazy import shapes, torch
+from tracelang.ops.values import (
+    Value,
+    merged_state,
+    number_of,
+    truth,
+    vector_of,
+    vectors,
+)
 
-from tracelang.ir.program import ELIGIBLE
-from tracelang.ops.engine import Engine
-from tracelang.ops.pointwise import truth
-from tracelang.ops.values import Value, counts_of, integers, merged_state, vectors
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tracelang.ir.types import TensorType
+    from tracelang.ops.engine import Engine
 
 _TOKENS_AT_ONCE = 256  # for logits that are too many to hold
 _SCORED_AT_ONCE = 16  # on a CPU, where a metric's own copies of them then stay in the cache
 
 
-def _vector(operands: list[Value], data: Tensor) -> Value:
-    return Value(operands[0].dims, data, merged_state(operands), counts_of(operands))
+class Metric(Operation):
+    """A metric of logits. A second operand holds answers or other logits. Only "top_tokens" uses `k`."""
+
+    function: str
+    k: int
+
+    needs_model, whole_table, stackable = False, False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return self.function not in ("match", "rank")
+
+    def type(self, logits: TensorType, *other: TensorType) -> TensorType:
+        result = shapes.featureless(logits)
+        for each in other:
+            result = shapes.broadcast(result, shapes.featureless(each))
+        if self.function == "top_tokens":
+            result = shapes.with_dims(result, [*result.dims, *shapes.unlabelled(("rank",), (self.k,)).dims])
+        return shapes.retyped(result, _KINDS.get(self.function, "number"), self.function)
+
+    def run(self, engine: Engine, *operands: Value) -> Value:
+        aligned = vectors(*operands)
+        return self.result(aligned, self.scores(*(each.data for each in aligned)))
+
+    def scores(self, *operands: Tensor) -> Tensor:
+        return _top_tokens(operands[0], self.k) if self.function == "top_tokens" else _METRICS[self.function](*operands)
+
+    def result(self, operands: list[Value], scores: Tensor) -> Value:
+        if self.function != "top_tokens":
+            return number_of(operands, scores[..., 0])
+        probabilities, tokens = scores.chunk(2, -1)
+        value = vector_of(operands, probabilities)
+        return Value((*value.dims[:-1], "rank"), probabilities, value.state, value.extras | {"token": tokens.long()})
 
 
-def _scalar(operands: list[Value], data: Tensor) -> Value:
-    counts = {name: each[..., 0] for name, each in counts_of(operands).items()}
-    return Value(operands[0].dims[:-1], data, merged_state(operands)[..., 0], counts)
+class HeadMetric(Operation):
+    """A `Metric` of logits that are too many to hold, and so are made a few eligible tokens at a time.
 
+    `parts[i]` names the head output to compute from operand i, or is None if the operand is used as it is.
+    """
 
-def norm(_: Engine, args: list[Value]) -> Value:
-    operands = vectors(args)
-    return _scalar(operands, torch.linalg.vector_norm(operands[0].data, dim=-1))
+    function: str
+    k: int
+    parts: tuple[str | None, ...]
 
+    whole_table = False
 
-def dot(_: Engine, args: list[Value]) -> Value:
-    operands = vectors(args)
-    return _scalar(operands, torch.einsum("...f,...f->...", operands[0].data, operands[1].data))
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
 
+    def has_gradient(self) -> bool:
+        return Metric(self.function, self.k).has_gradient()
 
-def softmax(_: Engine, args: list[Value], logarithm: bool) -> Value:
-    operands = vectors(args)
-    return _vector(operands, operands[0].data.log_softmax(-1) if logarithm else operands[0].data.softmax(-1))
+    def type(self, *operands: TensorType) -> TensorType:
+        return Metric(self.function, self.k).type(*operands)
 
-
-def final_norm(engine: Engine, args: list[Value]) -> Value:
-    operands = vectors(args)
-    return _vector(operands, engine.final_norm(operands[0].data))
-
-
-def frozen_norm(engine: Engine, args: list[Value]) -> Value:
-    operands = vectors(args)
-    return _vector(operands, engine.frozen_norm(operands[0].data, operands[1].data))
-
-
-def head(engine: Engine, args: list[Value], part: str, columns: tuple[int, ...] | None) -> Value:
-    operands = vectors(args)
-    return _vector(operands, engine.head(operands[0].data, part, None if columns is None else integers(columns)))
-
-
-def _token_ids(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Indices that are safe to use, and where they stand in for something that is no token."""
-    invalid = ~((ids >= 0) & (ids < count))
-    return ids.masked_fill(invalid, 0).long(), invalid
-
-
-def head_column(engine: Engine, args: list[Value], part: str) -> Value:
-    operands = vectors(args)
-    tokens, invalid = _token_ids(operands[1].data[..., 0], engine.vocabulary)
-    return _scalar(operands, engine.head_column(operands[0].data, tokens, part).masked_fill(invalid, math.nan))
-
-
-def unembedding(engine: Engine, args: list[Value]) -> Value:
-    operands = vectors(args)
-    tokens, invalid = _token_ids(operands[0].data[..., 0], engine.vocabulary)
-    return _vector(operands, engine.unembedding(tokens).masked_fill(invalid[..., None], math.nan))
+    def run(self, engine: Engine, *operands: Value) -> Value:
+        metric, aligned = Metric(self.function, self.k), vectors(*operands)
+        shape = [max(sizes) for sizes in zip(*(each.data.shape[:-1] for each in aligned))] or [1]
+        hidden = [each.data.expand(*shape, -1) for each in aligned]
+        wanted = (merged_state(aligned)[..., 0] == ELIGIBLE).expand(shape).nonzero()
+        scores = hidden[0].new_zeros(*shape, 2 * self.k or 1)
+        for tokens in wanted.split(_TOKENS_AT_ONCE):
+            index = tuple(tokens.T)
+            given = [engine.head(each[index], part) if part else each[index] for each, part in zip(hidden, self.parts)]
+            few = zip(*(each.split(_SCORED_AT_ONCE if each.is_cpu else _TOKENS_AT_ONCE) for each in given))
+            scores[index] = torch.cat([metric.scores(*own) for own in few])
+            del given, few  # before the next logits are made
+        return metric.result(aligned, scores if len(aligned[0].dims) > 1 else scores[0])
 
 
 def _at(scores: Tensor, ids: Tensor) -> Tensor:
-    tokens, invalid = _token_ids(ids, scores.shape[-1])
+    tokens, invalid = token_indices(ids, scores.shape[-1])
     return scores.take_along_dim(tokens, -1).masked_fill(invalid, math.nan)
 
 
@@ -110,12 +141,12 @@ def _entropy(logits: Tensor) -> Tensor:
 
 
 def _top_tokens(logits: Tensor, k: int) -> Tensor:
-    """The probabilities, then the token ids."""
+    """Gives the k largest probabilities, followed by their token ids."""
     tokens = logits.argsort(dim=-1, descending=True, stable=True)[..., :k]
     return torch.cat([logits.softmax(-1).take_along_dim(tokens, -1), tokens.float()], -1)
 
 
-# Each keeps the last dimension.
+# Each keeps the last dimension, with length 1.
 _METRICS: dict[str, Callable[..., Tensor]] = {
     "match": _match,
     "rank": _rank,
@@ -126,34 +157,5 @@ _METRICS: dict[str, Callable[..., Tensor]] = {
     "entropy": _entropy,
     "kl": _kl,
     "js": _js,
-    "top_tokens": _top_tokens,
 }
-
-
-def _scores(operands: list[Value], name: str, data: Tensor) -> Value:
-    if name != "top_tokens":
-        return _scalar(operands, data[..., 0])
-    probabilities, tokens = data.chunk(2, -1)
-    value = _vector(operands, probabilities)
-    return Value((*value.dims[:-1], "rank"), probabilities, value.state, value.extras | {"token": tokens.long()})
-
-
-def metric(_: Engine, args: list[Value], name: str, options: tuple[Any, ...]) -> Value:
-    operands = vectors(args)
-    return _scores(operands, name, _METRICS[name](*(each.data for each in operands), *options))
-
-
-def head_metric(engine: Engine, args: list[Value], name: str, options: tuple[Any, ...], parts: Any) -> Value:
-    """A metric of logits that are made a few eligible tokens at a time. `parts` says which hidden are hidden."""
-    operands = vectors(args)
-    shape = [max(sizes) for sizes in zip(*(each.data.shape[:-1] for each in operands))] or [1]
-    hidden = [each.data.expand(*shape, -1) for each in operands]
-    wanted = (merged_state(operands)[..., 0] == ELIGIBLE).expand(shape).nonzero()
-    result = hidden[0].new_zeros(*shape, 2 * options[0] if name == "top_tokens" else 1)
-    for cells in wanted.split(_TOKENS_AT_ONCE):
-        index = tuple(cells.T)
-        given = [engine.head(each[index], part) if part else each[index] for each, part in zip(hidden, parts)]
-        few = zip(*(each.split(_SCORED_AT_ONCE if each.is_cpu else _TOKENS_AT_ONCE) for each in given))
-        result[index] = torch.cat([_METRICS[name](*own, *options) for own in few])
-        del given, few  # before the next logits are made
-    return _scores(operands, name, result if len(operands[0].dims) > 1 else result[0])
+_KINDS = {"match": "bool", "rank": "integer"}

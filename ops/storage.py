@@ -1,15 +1,27 @@
-"""Room for what grows with a table's rows. It is filled a part at a time, and need not be in memory."""
+"""Storage for values that grow with a table's rows. It is filled a part at a time, and need not be in memory."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-from torch import Tensor
-
+from tracelang.ops.lazy import torch
 from tracelang.ops.values import CPU, Deferred, Value
 
-_CELLS_AT_ONCE = 1 << 22
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class StreamedOp(Protocol):
+    """An op that mixes rows, and is given its operand a window at a time."""
+
+    def add(self, value: Value, count: int) -> None:
+        """Takes the next `count` rows."""
+
+    def value(self) -> Value | Deferred: ...
 
 
 class Storage(Protocol):
@@ -18,10 +30,10 @@ class Storage(Protocol):
     def put(self, first: int, part: Tensor) -> None: ...
 
     def whole(self) -> Any:
-        """A tensor, or an array that is mapped from a file."""
+        """Gives a tensor, or an array that is mapped from a file."""
 
-    def take(self, places: Tensor) -> Any:
-        """A copy of these places along the axis."""
+    def take(self, indices: Tensor) -> Any:
+        """Copies the parts at these indices along the axis."""
 
 
 NewStorage = Callable[[tuple[int, ...], int, str], Storage]  # from the shape, that axis and the dtype's name
@@ -37,16 +49,16 @@ class InMemory:
     def whole(self) -> Any:
         return self.data
 
-    def take(self, places: Tensor) -> Any:
-        return self.data.index_select(self.axis, places)
+    def take(self, indices: Tensor) -> Any:
+        return self.data.index_select(self.axis, indices)
 
 
-def few_at_a_time(rows: int, cells_in_a_row: int) -> Sequence[Tensor]:
-    return torch.split(torch.arange(rows, device=CPU), max(1, _CELLS_AT_ONCE // max(1, cells_in_a_row)))
+def few_at_a_time(rows: int, row_size: int) -> Sequence[Tensor]:
+    return torch.split(torch.arange(rows, device=CPU), max(1, _ELEMENTS_AT_ONCE // max(1, row_size)))
 
 
 class JoinedTensor:
-    """Rows, end to end. Room is taken once: small tensors kept from each window would pin the heap."""
+    """One tensor, put together from its windows. It is allocated once, as many small ones would fragment the heap."""
 
     def __init__(self, rows: int, axis: int, new_storage: NewStorage):
         self.rows, self.axis, self.new_storage = rows, axis, new_storage
@@ -73,7 +85,7 @@ class JoinedTensor:
 
 
 class Joined:
-    """The windows' rows of one value."""
+    """One value, put together from its windows."""
 
     def __init__(self, rows: int, new_storage: NewStorage):
         self.rows, self.new_storage = rows, new_storage
@@ -89,8 +101,8 @@ class Joined:
     def _of(self, tensors: dict[str, Any]) -> Value:
         return Value(self.dims, tensors.pop("data"), tensors.pop("state"), tensors)
 
-    def shelved(self) -> Value:
-        """With its tensors still on their shelves."""
+    def stored(self) -> Value:
+        """Gives the value with its tensors still in their storage."""
         return self._of({name: each.storage.whole() for name, each in self.tensors.items()})
 
     def take(self, rows: Tensor) -> Value:

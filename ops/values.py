@@ -1,15 +1,20 @@
-"""A tensor with named dimensions, and a state for each cell."""
+"""The values that ops take and give: tensors with named dimensions, and a state for each element."""
 
+from __future__ import annotations
+
+import hashlib
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-from torch import Tensor
+from tracelang.ir.program import ABSENT, ELIGIBLE, SourceSpan
+from tracelang.ops.lazy import torch
 
-from tracelang.ir.program import ABSENT, ELIGIBLE
+if TYPE_CHECKING:
+    from torch import Tensor
 
 RAGGED = ("token", "key")
-CPU = torch.device("cpu")
+CPU = "cpu"
 POINT = "fused points"  # the dimension along which like values of several sweep points are stacked
 
 
@@ -28,16 +33,15 @@ class Deferred(NamedTuple):
     rows: int
     take: Callable[[Tensor], Value]
 
-
-def made_whole(value: Any) -> Any:
-    return value.take(torch.arange(value.rows, device=CPU)) if isinstance(value, Deferred) else value
+    def whole(self) -> Value:
+        return self.take(torch.arange(self.rows, device=CPU))
 
 
 class Refused(Exception):
-    """Its one argument is a dict of a refusal's parts, which the interpreter returns as data."""
+    """A refusal from a kernel or an engine. Its one argument is a dict of its parts, which is returned as data."""
 
 
-def refuse(code: str, message: str, remedy: str, span: Any = None, **facts: Any) -> Refused:
+def refuse(code: str, message: str, remedy: str, span: SourceSpan | None = None, **facts: object) -> Refused:
     return Refused({"code": code, "message": message, "remedy": remedy, "span": span, **facts})
 
 
@@ -45,8 +49,9 @@ def eligible(dims: tuple[str, ...], data: Tensor) -> Value:
     return Value(dims, data, torch.zeros((1,) * len(dims), dtype=torch.int8, device=data.device), {})
 
 
-def integers(values: Any, device: torch.device = CPU) -> Tensor:
-    return uploaded(torch.tensor(values, dtype=torch.long, device=CPU), device)
+def integers(values: Sequence[object], device: torch.device | None = None) -> Tensor:
+    tensor = torch.tensor(values, dtype=torch.long, device=CPU)
+    return tensor if device is None else uploaded(tensor, device)
 
 
 def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
@@ -67,13 +72,13 @@ def ranges(firsts: Tensor, lengths: Tensor) -> Tensor:
     return shifts + torch.arange(len(shifts), device=CPU)
 
 
-def transformed(value: Value, dims: tuple[str, ...], function: Any) -> Value:
+def transformed(value: Value, dims: tuple[str, ...], function: Callable[[Tensor], Tensor]) -> Value:
     extras = {name: function(each) for name, each in value.extras.items()}
     return Value(dims, function(value.data), function(value.state), extras)
 
 
 def arrange(value: Value, dims: tuple[str, ...]) -> Value:
-    """In this order, with length 1 along the dimensions that it lacks."""
+    """Puts the dimensions in this order. Those that the value lacks get length 1."""
     if value.dims == dims:
         return value
     order = [value.dims.index(name) for name in dims if name in value.dims]
@@ -90,7 +95,7 @@ def stretched(tensor: Tensor, axis: int, size: int) -> Tensor:
 
 
 def resized(value: Value, name: str, size: int) -> Value:
-    """Along a ragged dimension: cut, or filled out with absent cells."""
+    """Cuts a ragged dimension to this size, or fills it out with absent elements."""
     if name not in value.dims or size_of(value, name) == size:
         return value
     axis, have = value.dims.index(name), size_of(value, name)
@@ -104,7 +109,7 @@ def resized(value: Value, name: str, size: int) -> Value:
 
 
 def align(values: Sequence[Value], last: tuple[str, ...] = ()) -> list[Value]:
-    """With the same dimensions in the same order, ending in `last`, so that they broadcast."""
+    """Gives the values the same dimensions in the same order, ending in `last`, so that they broadcast."""
     dims = (*dict.fromkeys(name for value in values for name in value.dims if name not in last), *last)
     for name in RAGGED:
         if name in dims:
@@ -114,7 +119,7 @@ def align(values: Sequence[Value], last: tuple[str, ...] = ()) -> list[Value]:
 
 
 def merged_state(values: Sequence[Value]) -> Tensor:
-    """A cell is absent if it is in any; otherwise the first reason stands."""
+    """Combines the states of aligned values. An element is absent if it is so in any; else the first reason stands."""
     state = values[0].state
     for value in values[1:]:
         state = torch.where((state == ELIGIBLE) | (value.state == ABSENT), value.state, state)
@@ -170,13 +175,46 @@ def copied_to_cpu(values: Sequence[Value]) -> list[Value]:
 
 
 def whole(dims: tuple[str, ...], data: Tensor, state: Tensor, extras: dict[str, Tensor]) -> Value:
-    """For when the state may have dimensions that the data only broadcasts along."""
+    """Makes a value whose data may have length 1 along a dimension where its state is longer."""
     return Value(dims, data.expand([max(pair) for pair in zip(data.shape, state.shape)]), state, extras)
 
 
-def vectors(args: list[Value]) -> list[Value]:
-    """With "feature" last. A vector with an ineligible feature is ineligible as a whole."""
+def vectors(*operands: Value) -> list[Value]:
+    """Aligns the operands, with "feature" last. A vector with an ineligible feature is ineligible as a whole."""
     return [
         Value(each.dims, each.data, each.state.amax(-1, keepdim=True), {k: t[..., :1] for k, t in each.extras.items()})
-        for each in align(args, ("feature",))
+        for each in align(operands, ("feature",))
     ]
+
+
+def vector_of(operands: list[Value], data: Tensor) -> Value:
+    """Makes the result of an op that gives a vector for each vector. The operands come from `vectors`."""
+    return Value(operands[0].dims, data, merged_state(operands), counts_of(operands))
+
+
+def number_of(operands: list[Value], data: Tensor) -> Value:
+    """Makes the result of an op that gives a number for each vector. The operands come from `vectors`."""
+    counts = {name: each[..., 0] for name, each in counts_of(operands).items()}
+    return Value(operands[0].dims[:-1], data, merged_state(operands)[..., 0], counts)
+
+
+def rows_first(value: Value) -> Value:
+    value = arrange(value, ("row", *(name for name in value.dims if name != "row")))
+    return value._replace(state=stretched(value.state, 0, len(value.data)))
+
+
+def every_row(value: Value, count: int) -> Value:
+    """Puts "row" first, and repeats whatever broadcasts along it for all `count` rows."""
+    value = rows_first(value)
+    return transformed(value, value.dims, lambda tensor: stretched(tensor, 0, count))
+
+
+def truth(holds: Tensor, unknown: Tensor) -> Tensor:
+    """Gives 1 or 0, but NaN where a NaN was tested: `not (x < 0)` must not pass for lack of a number."""
+    return holds.float().masked_fill(unknown, math.nan)
+
+
+def seeded(*parts: object) -> torch.Generator:
+    """Makes a generator on the CPU, so that every device draws the same numbers."""
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return torch.Generator(CPU).manual_seed(int.from_bytes(digest[:8], "little"))

@@ -21,7 +21,7 @@ from tracelang.driver.compilation import compile_document
 from tracelang.errors import EngineError
 from tracelang.ir.program import ModelSpec
 from tracelang.ops import pointwise
-from tracelang.ops.pointwise import seeded
+from tracelang.ops.values import seeded
 from tracelang.runtime.core import attention, writes
 from tracelang.runtime.core.halving import is_out_of_memory
 from tracelang.runtime.core.interpreter import execute
@@ -307,7 +307,7 @@ def test_the_record_names_the_device(lab, cli):
 
 def test_a_value_that_does_not_fit_is_refused_with_its_line_and_size(lab, cli, monkeypatch):
     monkeypatch.setattr("tracelang.compiler.lower.emit._LARGE", 1000)
-    monkeypatch.setitem(pointwise._ARITHMETIC, "*", mock.Mock(side_effect=RuntimeError("CUDA out of memory")))
+    monkeypatch.setattr(pointwise.Binary, "run", mock.Mock(side_effect=RuntimeError("CUDA out of memory")))
     document = lab.write(
         'r = run("the cat saw")\nsquare = r.logits * r.logits\nsave x=sum(square, over=["token", "feature"]) to "x.json"'
     )

@@ -111,3 +111,12 @@ def test_one_string_has_a_gradient_for_each_rows_metric(lab):
         save one=slope(run("the cat") { mlp_output[1] <- it * 2 }), four=slope(run(["the cat"] * 4) { mlp_output[1] <- it * 2 }) to "x.safetensors"
     """)
     close(got["one"], got["four"])
+
+
+def test_floor_division_passes_no_gradient_and_does_not_stop_the_rest(lab):
+    got = lab.both("""
+        r = run(rows.clean)
+        save a=grad(entropy(r) + entropy(r) // 1, r.mlp_output[0]), b=grad(entropy(r), r.mlp_output[0]) to "x.safetensors"
+    """)
+    assert got["a"].nan_to_num().any()
+    close(got["a"], got["b"])

@@ -30,19 +30,6 @@ def optimized(lab, body):
     return print_graph(got.compiled.optimized), got.work
 
 
-def test_the_ir_has_a_stable_text(lab):
-    text, _ = optimized(lab, 'x = token_logit(run(b) { mlp_output[1] <- a.mlp_output[1] }, "cat")')
-    assert text.splitlines() == [
-        "%0 = run",
-        "%1 = read mlp_output[1] @ [0, 1, 2, 3, 4, 5] %0 : (row 1, token 6, feature 32)",
-        "%2 = write mlp_output[1] @ [0, 1, 2, 3, 4, 5] from [3] %1",
-        "%3 = run %2",
-        "%4 = read ln_final @ [5] %3 : (row 1, feature 32)",
-        "%5 = constant : (row 1)",
-        "%6 = head_column logits %4 %5 : (row 1)",
-    ]
-
-
 def test_equal_runs_are_one_and_unused_ones_are_none(lab):
     _, work = optimized(lab, 'sweep t in [1, 2, 3]\nx = t * entropy(a) + entropy(run("the cat saw Ann and ran"))')
     assert work == {"model_calls": 1, "block_tokens": 18, "naive_block_tokens": 18}

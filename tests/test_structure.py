@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
+from tracelang.ir.operation import Operation
 from tracelang.runtime.engines.remote.shipping import sources
 
 # A folder may import only those before it. Of two that share a place, neither imports the other.
@@ -79,6 +81,7 @@ def lacked_by_a_server(source):
     """The imports that are neither sent with a job nor installed on an NDIF server."""
     there = {*sys.stdlib_module_names, "torch", "transformers", "nnsight", "accelerate"}
     is_package = {name for name, path in MODULES.items() if path.name == "__init__.py"}
+    source = re.sub(r"if TYPE_CHECKING:\n(    .*\n|\n)+(else:)?", "if True:\n    pass\n", source)
     return [
         name for name in imports(source) if name not in {*sources(), *is_package} and name.split(".")[0] not in there
     ]
@@ -103,6 +106,10 @@ def test_a_program_is_plain_data(lab):
     while pending:
         item = pending.pop()
         kinds.add(type(item).__module__)
-        pending += item if isinstance(item, tuple) else ()
-    assert kinds == {"builtins", "tracelang.ir.program", "tracelang.models.components"}
+        pending += item if isinstance(item, tuple) else item.values if isinstance(item, Operation) else ()
+    assert {each for each in kinds if not each.startswith("tracelang.ops.")} == {
+        "builtins",
+        "tracelang.ir.program",
+        "tracelang.models.components",
+    }
     assert isinstance(hash(program), int)

@@ -102,8 +102,8 @@ ACROSS_ROWS = [
 def test_an_operation_across_rows_takes_them_window_by_window(lab, cramped, value):
     document = f'{PRELUDE}save v={value}, w=({value}) * entropy(clean) to "v.json"'
     got, plain = lab.both(document), lab.run(document, optimizing=False)
-    pooled = {each.op for stage in stages(got) for each in stage.pooled}
-    assert pooled & {"reduce_groups", "shuffle", "pca"}
+    pooled = {each.op.name for stage in stages(got) for each in stage.pooled}
+    assert pooled & {"reduce_groups", "shuffle", "principal_directions"}
     for name in ("n", "excluded"):
         assert [row.get(name) for row in got.table()] == [row.get(name) for row in plain.table()]
 
@@ -115,7 +115,7 @@ def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, crampe
         x = clamp(run(random_tokens(rows=7, n=4, seed=0)).block_output[layers] * 50, -1, 1)
         save x, marks=top(x, {k}, over={json.dumps(over)}) to "x.safetensors"
     """)
-    assert [each.op for stage in stages(got) for each in stage.pooled] == ["top"]
+    assert [each.op.name for stage in stages(got) for each in stage.pooled] == ["top"]
     axes = [["layer", "row", "token", "feature"].index(name) for name in over]
     x, marks = (got[name].movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)) for name in ("x", "marks"))
     assert 0.1 < (x == 1).float().mean() < 0.9  # so that there are ties, and cells that lose
@@ -138,7 +138,7 @@ def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, crampe
 )
 def test_top_in_windows_keeps_holes_and_what_a_nan_spoils(lab, cramped, value):
     got = lab.both(f'{PRELUDE}sweep l in layers\nsave v={value} to "v.json"')
-    assert "top" in {each.op for stage in stages(got) for each in stage.pooled}
+    assert "top" in {each.op.name for stage in stages(got) for each in stage.pooled}
 
 
 def test_a_state_that_grows_between_windows_keeps_its_earlier_rows(monkeypatch):

@@ -11,7 +11,7 @@ from tracelang.compiler.frontend.base.values import Column, at_least, require
 from tracelang.compiler.frontend.builtins.metrics import UNITS
 from tracelang.compiler.frontend.features.bundles import is_bundle, to_bundle
 from tracelang.compiler.frontend.interventions.generation import final_positions
-from tracelang.compiler.frontend.interventions.tensors import COMPARISONS, as_tensor
+from tracelang.compiler.frontend.interventions.tensors import as_tensor
 from tracelang.compiler.frontend.save_files import (
     bad_save,
     check_columns,
@@ -37,6 +37,7 @@ from tracelang.ir import manifest
 from tracelang.ir.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
 from tracelang.ir.nodes import Op, Tensor
 from tracelang.ir.types import TensorType, TokenPositions
+from tracelang.ops.pointwise import COMPARISONS, Binary, Unary
 
 SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 
@@ -201,11 +202,10 @@ def _compared(node: Tensor) -> list[Tensor]:
     while pending:
         limits.count_visits(100)  # `c and c` doubles the walk
         current = pending.pop()
-        if isinstance(current, Op) and current.name in ("binary", "unary"):
-            if current.options[0] in COMPARISONS:
-                found += current.operands
-            elif current.options[0] in ("and", "or", "not"):
-                pending += reversed(current.operands)
+        if isinstance(current, Op) and isinstance(current.op, Binary) and current.op.operator in COMPARISONS:
+            found += current.operands
+        elif isinstance(current, Op) and current.op in (Binary("and"), Binary("or"), Unary("not")):
+            pending += reversed(current.operands)
     return found
 
 

@@ -6,10 +6,10 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
-from tracelang.compiler.frontend.base import shapes
 from tracelang.errors import Span, TracelangError, listing, refusal, suggest
 from tracelang.ir import manifest
 from tracelang.ir.manifest import Point, SavedFile, Series
+from tracelang.ir.shapes import without
 from tracelang.ir.types import RAGGED_DIMS, TensorType
 
 _FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
@@ -100,7 +100,7 @@ def check_plot(series: Series, types: list[TensorType]) -> None:
     for each in types:
         if each.kind in ("label", "text"):
             raise bad_save(f"`{series.name}` is text, which cannot be plotted.", "Save it as a table.")
-        shapes.without(each, ("row",))  # rows are averaged, so their tokens must pair up
+        without(each, ("row",))  # rows are averaged, so their tokens must pair up
     sizes = [(axis.variables[0], len({p.at[at] for p in series.points})) for at, axis in enumerate(series.axes)]
     sizes += [(dim.name, len(dim)) for each in types[:1] for dim in each.dims if dim.name != "row"]
     varying = [(name, size) for name, size in sizes if size > 1]

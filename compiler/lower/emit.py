@@ -13,6 +13,7 @@ from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
 from tracelang.ir.program import Ragged
+from tracelang.ops.pointwise import Identity
 
 _CALL_THE_MODEL = frozenset({Run, Fit, Backward})
 _LARGE = 1 << 26  # numbers
@@ -127,7 +128,7 @@ class _Emitter:
         needed = {slot for step in steps for slot in step.args}
         for at, step in enumerate(steps):
             if step.out in pooled:
-                steps[at] = p.Compute(step.out, "same", step.args, (), 0)
+                steps[at] = p.Compute(step.out, Identity(), step.args, 0)
             elif isinstance(step, p.Forward) and step.out not in needed:  # it is a base only in another stage
                 steps[at] = step._replace(keep=None)
         joined, saved, args = (tuple(map(self.slot, nodes)) for nodes in (stage.joined, stage.saved, stage.needs))
@@ -145,11 +146,8 @@ class _Emitter:
         )
 
     def compute(self, op: Op) -> p.Compute:
-        options = op.options
-        if Ragged in map(type, options):
-            options = tuple(self.interned(each) if type(each) is Ragged else each for each in options)
         span = _span(op) if op.type.size >= _LARGE else None
-        return p.Compute(self.slot(op), op.name, tuple(map(self.slot, op.inputs)), options, op.type.size, span)
+        return p.Compute(self.slot(op), op.op, tuple(map(self.slot, op.inputs)), op.type.size, span)
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
         cone = self.cones.get(run)

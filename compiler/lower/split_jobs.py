@@ -20,10 +20,10 @@ from tracelang.ir.nodes import (
     is_small,
     walk,
 )
+from tracelang.ops.sources import Cached
 
 Group = frozenset[Node]  # the runs, fits and backward passes that a value is read from
 
-_NEED_WEIGHTS = frozenset({"final_norm", "frozen_norm", "head", "head_column", "head_metric", "unembedding"})
 _MOST_IN_GROUP = 8
 _WIDE = 16
 # Each share computes its own base runs again, so it must not be short; and a killed run loses the share in hand.
@@ -60,7 +60,7 @@ class Pieces:
         cut = {each for each in inputs if meets and self.group[each] and _is_worth_keeping(each)}
         group: Group = frozenset().union(*(self.group[each] for each in inputs if each not in cut))
         own = isinstance(node, Run | Fit | Backward) or len(group) > _MOST_IN_GROUP
-        own = own or (not group and isinstance(node, Op) and node.name in _NEED_WEIGHTS)
+        own = own or (not group and isinstance(node, Op) and node.op.needs_model)
         self.group[node] = frozenset([node]) if own else group
         self.pieces |= cut
         self.depth[node] = max((self.depth[each] + (each in cut) for each in inputs), default=0)
@@ -125,7 +125,7 @@ def with_held(roots: Sequence[Tensor], held: Mapping[Node, Callable[[], Any]]) -
     done: dict[Node, Node] = {}
     for node in walk(roots, lambda node: () if is_constant(node) else _inputs(node)):
         if is_constant(node):
-            done[node] = Op((), node.span, cast(Tensor, node).type, "held", held[node]())
+            done[node] = Op((), node.span, cast(Tensor, node).type, Cached(*held[node]()))
         else:
             inputs = tuple(done[each] for each in _inputs(node))
             done[node] = node if inputs == _inputs(node) else node.on(inputs)

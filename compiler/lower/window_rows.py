@@ -29,15 +29,6 @@ Needs = Callable[[Node], Iterable[Node]]
 # A table is left whole if its values never hold more numbers than this at once.
 MOST_WHOLE = 1 << 25
 
-# Each row of the result needs only that row of the operands. Any other operation is given whole values.
-_ROW_BY_ROW = frozenset({
-    "unary", "binary", "mask", "passes", "row_status", "stack", "pick_tokens", "noise",
-    "text", "text_test", "locate",
-    "norm", "dot", "softmax", "final_norm", "frozen_norm", "head", "head_column", "head_metric", "metric",
-    "unembedding", "matmul", "join_heads", "split_heads", "scatter", "keep_top",
-})  # fmt: skip
-_OVER_NAMES = ("reduce", "top")  # their second option names the dimensions that they pool
-
 
 @dataclass
 class Stage:
@@ -61,7 +52,8 @@ def staged(
     windowed = _windowed(nodes, needs, size)
     if not windowed:
         return nodes
-    pooled = {node: windowed[node.inputs[0]] for node in nodes if _pools_rows(node) and node.inputs[0] in windowed}
+    streamable = (node for node in of_kind(nodes, Op) if node.op.can_stream())
+    pooled: dict[Node, int] = {node: windowed[node.inputs[0]] for node in streamable if node.inputs[0] in windowed}
     inside = windowed | pooled
     level: dict[Node, int] = {}
     joined: set[Node] = set()
@@ -136,22 +128,10 @@ def _windowed(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) 
 def _separate_rows(node: Node) -> int:
     """How many rows a node has, if each can be computed without the others; or else 0."""
     if isinstance(node, Op):
-        is_separate = (
-            node.name in _ROW_BY_ROW
-            or (node.name in _OVER_NAMES and "row" not in node.options[1])
-            or (node.name in ("pick", "argmax") and node.options[0] != "row")
-        )
-        return node.type.row_count if is_separate else 0
+        return 0 if node.op.whole_table or "row" in node.op.mixes() else node.type.row_count
     if isinstance(node, Run):
         return len(node.ids)
     return len(node.run.ids) if isinstance(node, (Read, Gradient, Backward)) else 0
-
-
-def _pools_rows(node: Node) -> bool:
-    """Whether the interpreter can be given the operand a window at a time."""
-    if not isinstance(node, Op):
-        return False
-    return "row" in node.options[1] if node.name in _OVER_NAMES else node.name in ("reduce_groups", "pca", "shuffle")
 
 
 def _most_held(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) -> int:

@@ -12,6 +12,10 @@ from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Tensor
 from tracelang.ir.program import Region
 from tracelang.ir.types import Dim, TensorType
 from tracelang.models.components import NO_LAYER, Site
+from tracelang.ops.eligibility import Mask
+from tracelang.ops.head import Head, HeadColumn
+from tracelang.ops.index import PickTokens
+from tracelang.ops.metrics import HeadMetric, Metric
 
 _HEAD = ("lm_head", "logits")
 # Logits of more cells than this are made inside the metric, a few tokens at a time, and never held whole.
@@ -23,10 +27,10 @@ def narrow_head(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
         return _head_of_stream(graph, read, model) if read.region.site.component in _HEAD else read
 
     def on_op(op: Op, _: Node) -> Node:
-        if op.name == "metric":
-            return _narrow_metric(op, model)
+        if isinstance(op.op, Metric):
+            return _narrow_metric(op, op.op, model)
         if (
-            op.name in ("pick_tokens", "mask")
+            isinstance(op.op, PickTokens | Mask)
             and _whole_head(head := op.operands[0])
             and "feature" not in op.operands[1].type.names
         ):
@@ -46,7 +50,7 @@ def _head_of_stream(graph: Graph, read: Read, model: ModelFacts) -> Node:
     if region.units is not None and not _has_columns(model):
         return read
     stream = graph.add(Read((run,), read.span, _stream_type(read.type, model.d_model), _normed(region, model.d_model)))
-    return Op((stream,), read.span, read.type, "head", (region.site.component, region.units))
+    return Op((stream,), read.span, read.type, Head(region.site.component, model.vocab, region.units))
 
 
 @lru_cache(maxsize=1024)
@@ -65,16 +69,16 @@ def _has_columns(model: ModelFacts) -> bool:
     return model.quantization is None or not model.quantization.head
 
 
-def _narrow_metric(metric: Op, model: ModelFacts) -> Op:
-    logits = metric.operands[0]
-    if metric.options[0] == "token_logit" and _has_columns(model) and (head := _whole_head(logits)):
-        return Op((*logits.inputs, *metric.inputs[1:]), metric.span, metric.type, "head_column", (head,))
-    parts = [_whole_head(each) for each in metric.operands]
-    if any(part and each.type.size > _MOST_HELD for each, part in zip(metric.operands, parts)):
-        hidden = tuple(each.inputs[0] if part else each for each, part in zip(metric.operands, parts))
-        return replace(metric, inputs=hidden, name="head_metric", options=(*metric.options, tuple(parts)))
-    return metric
+def _narrow_metric(node: Op, metric: Metric, model: ModelFacts) -> Op:
+    parts = tuple(map(_whole_head, node.operands))
+    hidden = tuple(each.inputs[0] if part else each for each, part in zip(node.operands, parts))
+    if metric.function == "token_logit" and _has_columns(model) and parts[0]:
+        return Op((hidden[0], *node.inputs[1:]), node.span, node.type, HeadColumn(parts[0]))
+    if any(part and each.type.size > _MOST_HELD for each, part in zip(node.operands, parts)):
+        return Op(hidden, node.span, node.type, HeadMetric(metric.function, metric.k, parts))
+    return node
 
 
 def _whole_head(node: Tensor) -> str | None:
-    return node.options[0] if isinstance(node, Op) and node.name == "head" and node.options[1] is None else None
+    """Names the head's output that this node is, if it is one over the whole vocabulary."""
+    return node.op.part if isinstance(node, Op) and isinstance(node.op, Head) and node.op.columns is None else None

@@ -9,7 +9,6 @@ from tracelang.ops.values import (
     Value,
     arrange,
     integers,
-    made_whole,
     resized,
     select,
     size_of,
@@ -35,7 +34,8 @@ class Frame:
         )
 
     def get(self, slot: int) -> Any:
-        return made_whole(self.find(slot))
+        value = self.find(slot)
+        return value.whole() if isinstance(value, Deferred) else value
 
     def find(self, slot: int) -> Any:
         """Like `get`, but a deferred value stays deferred."""

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import Generation
-from tracelang.ops.pointwise import seeded
-from tracelang.ops.values import CPU, in_float64, integers, refuse, uploaded
+from tracelang.ops.values import CPU, in_float64, integers, refuse, seeded, uploaded
 from tracelang.runtime.core.schedule import Lane
 
 _SAMPLED_AT_ONCE = 1 << 18  # logits, on a CPU

@@ -8,7 +8,6 @@ import torch
 from tracelang.ir.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
 from tracelang.ops.engine import Engine
 from tracelang.ops.storage import InMemory, Joined, NewStorage, few_at_a_time
-from tracelang.ops.streaming import gatherer_for
 from tracelang.ops.values import (
     CPU,
     Deferred,
@@ -109,7 +108,7 @@ class _Interpreter:
             joined = Joined(value.rows, self.new_storage)
             for rows in few_at_a_time(value.rows, value.take(integers([0])).data.numel()):
                 joined.add(self._as_result(slot, value.take(rows)), len(rows))
-            return joined.shelved()
+            return joined.stored()
         value = self._as_result(slot, value)
         storage = self.new_storage(tuple(value.data.shape), 0, "float32")
         storage.put(0, value.data)
@@ -127,7 +126,7 @@ class _Interpreter:
         outer.values[stage.out] = None
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
-        gathered = {each.out: gatherer_for(each, stage.rows, self.new_storage) for each in stage.pooled}
+        gathered = {each.out: each.op.streamed(stage.rows, self.new_storage) for each in stage.pooled}
         gathered |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined}
         saved = {slot: Joined(stage.rows, self.new_storage) for slot in stage.saved}
         steps = schedule_stage(stage, self.budget)
@@ -142,7 +141,7 @@ class _Interpreter:
                         saved[slot].add(self._as_result(slot, value), len(rows))
                     elif slot in gathered:
                         gathered[slot].add(value, len(rows))
-        self.results.update({slot: each.shelved() for slot, each in saved.items()})
+        self.results.update({slot: each.stored() for slot, each in saved.items()})
         outer.values.update({stage.out: None, **{slot: each.value() for slot, each in gathered.items()}})
 
     def _step(self, step: Step, frame: Frame) -> None:

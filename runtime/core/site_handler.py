@@ -156,7 +156,7 @@ class BatchSiteHandler:
         return self.last_tokens if self.choosing.component == "logits" else self.engine.head(self.last_tokens, "logits")
 
     def collect_gradients(self, buffers: Buffers) -> None:
-        rows = integers(self.writer.frame.places, self.engine.device)
+        rows = integers(self.writer.frame.places or [], self.engine.device)
         for visit in self.visits.values():
             if visit.zeros is not None:
                 zeros, seen = visit.zeros.cells, visit.zeros.seen

@@ -10,7 +10,7 @@ from tracelang.ir.program import ELIGIBLE, REASONS, Capture, Patch
 from tracelang.ops.engine import Engine
 from tracelang.ops.values import CPU, POINT, Value, refuse, stacked, stretched, uploaded
 from tracelang.runtime.core.frames import Frame
-from tracelang.runtime.core.operations import FUSIBLE, compute
+from tracelang.runtime.core.operations import compute
 from tracelang.runtime.core.regions import (
     Buffer,
     Geometry,
@@ -45,10 +45,10 @@ def _recipe(patch: Patch) -> _Recipe:
         return _Recipe((), (patch.value,))
     own = [*(each.out for each in (*patch.it, *patch.this)), *(step.out for step in patch.steps)]
     inputs = tuple(dict.fromkeys(slot for step in patch.steps for slot in step.args if slot not in own))
-    if patch.this or has_own_states(patch.region) or any(step.op not in FUSIBLE for step in patch.steps):
+    if patch.this or has_own_states(patch.region) or not all(step.op.stackable for step in patch.steps):
         return _Recipe(None, inputs)
     numbers = {slot: at for at, slot in enumerate((*own, *inputs))}
-    steps = [(step.op, step.options, tuple(numbers[slot] for slot in step.args)) for step in patch.steps]
+    steps = [(step.op, tuple(numbers[slot] for slot in step.args)) for step in patch.steps]
     positions = id(patch.region.tokens), id(patch.region.keys), patch.region.missing
     return _Recipe((positions, len(patch.it), *steps, numbers[patch.value]), inputs)
 

@@ -7,6 +7,7 @@ from tracelang.compiler.inputs.checkpoints.snapshots import listed_files
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, TracelangError, TracelangWarning, listing, warning
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, dependants, of_kind, walk
+from tracelang.ops.head import Head
 
 _FETCH = "Run `tracelang validate` on the document once while the hub can be reached."
 
@@ -47,5 +48,6 @@ def _trains_through_model(fit: Fit, counts_head: bool) -> bool:
     """A probe on a finished run does not."""
     trained: Sequence[Node] = dependants(walk(fit.goals), fit.weights)
     return any(
-        isinstance(each, Run) or (counts_head and isinstance(each, Op) and each.name == "head") for each in trained
+        isinstance(each, Run) or (counts_head and isinstance(each, Op) and isinstance(each.op, Head))
+        for each in trained
     )

@@ -190,7 +190,7 @@ def _optimizations(compiled: CompiledDocument, cones: list[RunPlan]) -> Iterable
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
     if not compiled.ctx.model.declared:
         yield "left out, as this family is not declared: starting at a later token, and keeping keys to generate"
-    names = {op.name for op in of_kind(nodes, Op)}
+    names = {node.op.name for node in of_kind(nodes, Op)}
     if names & {"head", "head_column", "head_metric"}:
         yield "unembedded: only the tokens that are read" + (
             ", and only the answers' columns" if "head_column" in names else ""

@@ -15,6 +15,7 @@ from tracelang.errors import TracelangError, name_rows, refusal, suggest
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ELIGIBLE, MISSING_VALUE, Missing
 from tracelang.ir.types import Rows, TensorType, merge_missing, row_dim
+from tracelang.ops.eligibility import Mask
 
 FieldPath = tuple[str | int, ...]
 
@@ -187,13 +188,4 @@ def per_row(
     constant = ctx.constant(result, [v or 0.0 for v in values], [states.get(r, ELIGIBLE) for r in range(len(values))])
     if table.included is None:
         return constant
-    return ctx.op("mask", (constant, table.included), replace(result, filters=table.included.type.filters))
-
-
-def row_count_mismatch(first: int, second: int) -> TracelangError:
-    return refusal(
-        "row_count_mismatch",
-        f"Rows pair by index, and one side has {first} while the other has {second}.",
-        "Use tables of equal length, cut one with `take(rows, n)`, or reduce one side with `mean`.",
-        counts=[first, second],
-    )
+    return ctx.op(Mask(), constant, table.included, result=replace(result, filters=table.included.type.filters))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,9 +23,13 @@ from tracelang.compiler.sweeps.swept import (
     hoist_sweeps,
     spread,
 )
-from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
+from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning, refusal
 from tracelang.ir.nodes import Graph, Node, Op, Tensor
+from tracelang.ir.operation import Operation
+from tracelang.ir.shapes import retyped
 from tracelang.ir.types import TensorType
+from tracelang.ops.eligibility import SameLengths
+from tracelang.ops.sources import Constant
 
 T = TypeVar("T")
 
@@ -94,27 +98,38 @@ class Context:
         self._identities += 1
         return self._identities
 
-    def op(self, name: str, operands: Iterable[Node], result: TensorType, *options: Any) -> Tensor:
-        inputs = tuple(operands)
-        if self.has_saved_rows and result.rows is not None:
-            check_pairing(self, (each.type.rows for each in inputs if isinstance(each, Tensor)), self.span)
-        if len(inputs) > 1 and "token" in result.names and name != "pick_tokens":
-            inputs = self._with_lengths_checked(inputs)
-        return self.graph.add(Op(inputs, self.span, result, name, options))
+    def op(
+        self, op: Operation, *operands: Tensor, metric: str | None = None, result: TensorType | None = None
+    ) -> Tensor:
+        """Adds an op to the graph, with the type that its rule gives, and perhaps the unit of a `metric`.
 
-    def _with_lengths_checked(self, inputs: tuple[Node, ...]) -> tuple[Node, ...]:
+        A caller that knows more than the rule, such as labels or positions, passes that type as `result`. The verifier
+        checks that the two have the same shape.
+        """
+        types = [each.type for each in operands]
+        for own in types:
+            if own.live:
+                _check_batch_independent(op, own)
+        result = result or op.type(*types)
+        if metric is not None:
+            result = retyped(result, result.kind, metric)
+        if self.has_saved_rows and result.rows is not None:
+            check_pairing(self, (each.rows for each in types), self.span)
+        if len(operands) > 1 and "token" in result.names and "token" not in op.mixes():
+            operands = self._with_lengths_checked(operands)
+        return self.graph.add(Op(operands, self.span, result, op))
+
+    def _with_lengths_checked(self, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Lengths that only generation decides are compared as the program runs."""
-        paired = [each for each in inputs if isinstance(each, Tensor) and "token" in each.type.names]
+        paired = [each for each in operands if "token" in each.type.names]
         if len({each.type.anchor("token").pending for each in paired}) < 2 or any(each.type.live for each in paired):
-            return inputs
-        checked = self.graph.add(
-            Op(tuple(paired), self.span, paired[0].type, "same_lengths", (self.span and tuple(self.span),))
-        )
-        return tuple(checked if each is paired[0] else each for each in inputs)
+            return operands
+        checked = self.graph.add(Op(tuple(paired), self.span, paired[0].type, SameLengths(self.span and self.span[:])))
+        return tuple(checked if each is paired[0] else each for each in operands)
 
     def constant(self, result: TensorType, values: Sequence[float], states: Sequence[int] = ()) -> Tensor:
-        shape = tuple(map(len, result.dims))
-        return self.op("constant", (), result, result.names, shape, tuple(values), tuple(states) if any(states) else ())
+        constant = Constant(result.names, result.shape, tuple(values), tuple(states) if any(states) else ())
+        return self.op(constant, result=result)
 
     def warn(self, warning: TracelangWarning) -> None:
         self.locate(warning)
@@ -161,3 +176,14 @@ class Context:
                     raise
                 cells.append(Failed(error))
         return Swept(axes, cells)
+
+
+def _check_batch_independent(op: Operation, operand: TensorType) -> None:
+    """Refuses an op that would need more of `it` or `this` than a batch holds."""
+    if operand.stepwise and "token" in op.mixes():
+        message = "This needs several tokens, and under `generate=`, `it` and `this` come one token at a time."
+        raise refusal("batch_dependent", message, "Take the value from another run.")
+    if "row" in op.mixes():
+        message = f"{op.title} needs every row, and `it` and `this` hold only the rows of one batch."
+        remedy = 'Take the value from another run. To reduce within each row, name a dimension: `over="feature"`.'
+        raise refusal("batch_dependent", message, remedy)

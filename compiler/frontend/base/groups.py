@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import as_column, convert, missing_rows, row_count_mismatch
+from tracelang.compiler.frontend.base.columns import as_column, convert, missing_rows
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Column
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Missing, Ragged
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Rows
 
 

@@ -1,226 +1,16 @@
-"""The type rules that operations share: broadcasting by name, stacking and removing dimensions."""
+"""Stacking and masking of measured values, and the refusal for a dimension that one lacks."""
 
-import json
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import lru_cache, reduce
+from collections.abc import Sequence
 
-from tracelang import limits
-from tracelang.compiler.frontend.base.columns import row_count_mismatch
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.errors import TracelangError, name_rows, refusal, suggest
+from tracelang.errors import TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Missing, Ragged
 from tracelang.ir.types import (
-    BUILTIN_DIMS,
-    RAGGED_DIMS,
     Dim,
-    Rows,
     TensorType,
-    TokenPositions,
-    in_order,
-    merge_missing,
-    row_dim,
 )
-
-_UNEQUAL_TOKENS = (
-    "Select the same number on every row, such as `@ -1` or `@ var(…)[-1]`; "
-    'reduce with `over="token"`; or leave those rows out with `where(rows, …)`.'
-)
-
-
-@lru_cache(maxsize=8192)
-def broadcast(first: TensorType, second: TensorType) -> TensorType:
-    """The type of a pointwise result: a plain number, with no unit."""
-    rows = common_rows(first.rows, second.rows)
-    missing = merge_missing(missing_in(first, rows), missing_in(second, rows))
-    dims = {dim.name: dim for dim in first.dims}
-    for dim in second.dims:
-        known = dims.setdefault(dim.name, dim)
-        if dim.name in RAGGED_DIMS and dim.name in first.names:
-            check_lengths(dim.name, [first.anchor(dim.name), second.anchor(dim.name)], rows, missing)
-            dims[dim.name] = max(known, dim, key=len)
-        elif dim.name != "row" and len(known) != len(dim):
-            raise refusal(
-                "shape_mismatch",
-                f'Along "{dim.name}", one side has {len(known)} and the other has {len(dim)}.',
-                "Select equally many on both sides. A single index removes a dimension, which then broadcasts.",
-            )
-        elif dim.name not in BUILTIN_DIMS:
-            check_order(known, dim)
-    if rows is not None:
-        dims["row"] = row_dim(rows)
-    return TensorType(
-        in_order(list(dims.values())),
-        rows,
-        _leading_anchor("token", first, second),
-        _leading_anchor("key", first, second),
-        missing,
-        first.filters | second.filters,
-        live=first.live | second.live,
-        spacings=first.spacings | second.spacings,
-        stepwise=first.stepwise or second.stepwise,
-        reduced_over=first.reduced_over or second.reduced_over,
-    )
-
-
-def check_order(first: Dim, second: Dim) -> None:
-    if list(first.labels) != list(second.labels) and set(first.labels) == set(second.labels):
-        message = f'Items pair in order, and the two sides have the labels of "{first.name}" in different orders.'
-        raise refusal(
-            "shape_mismatch", message, f"Reorder one, with `x[{first.name}={json.dumps(list(first.labels))}]`."
-        )
-
-
-def common_rows(first: Rows | None, second: Rows | None) -> Rows | None:
-    if first is None or second is None:
-        return second if first is None else first
-    if not first.broadcasts and not second.broadcasts and len(first) != len(second):
-        raise row_count_mismatch(len(first), len(second))
-    return second if first.broadcasts else first
-
-
-def missing_in(value: TensorType, rows: Rows | None) -> Missing:
-    if rows is not None and value.missing and value.rows is not None and value.rows.broadcasts:
-        return tuple((row, value.missing[0][1]) for row in range(len(rows)))
-    return value.missing
-
-
-def _leading_anchor(name: str, *types: TensorType) -> TokenPositions | None:
-    """The first operand's positions, unless only a later one has the dimension, or a position for each row."""
-    anchors = [(each, each.tokens if name == "token" else each.keys) for each in types]
-    ranked = [
-        ((name in each.names, anchor.prompts is not None or len(anchor.positions) > 1), anchor)
-        for each, anchor in anchors
-        if anchor
-    ]
-    return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
-
-
-def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | None, missing: Missing) -> None:
-    unknown = any(anchor.pending and not anchor.pending.settled for anchor in anchors)
-    if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
-        return
-    if len(frozenset().union(*(anchor.positions.lengths for anchor in anchors))) < 2:
-        return
-    limits.count_visits(4 * len(rows or ()))
-    skipped = dict(missing)
-    lengths = {
-        row: list(dict.fromkeys(n for anchor in anchors if (n := len(anchor.positions.of_row(row)))))
-        for row in range(len(rows) if rows is not None else 1)
-        if row not in skipped
-    }
-    bad = [row for row, found in lengths.items() if len(found) > 1]
-    if bad:
-        first, second = lengths[bad[0]][:2]
-        message = f"Tokens pair in order, and their counts differ on {name_rows(bad)}: {first} against {second}"
-        along = ", along the keys." if name == "key" else "."
-        raise refusal("shape_mismatch", message + along, _UNEQUAL_TOKENS, rows=bad)
-
-
-def shared_positions(name: str, anchor: TokenPositions, rows: Iterable[int]) -> tuple[int, ...]:
-    """What labels a ragged dimension once these rows are pooled: their positions, or if those differ, 0..n."""
-    found = {row: tokens for row in rows if (tokens := anchor.positions.of_row(row))}
-    first_row, first = next(iter(found.items()), (0, ()))
-    bad = [row for row, tokens in found.items() if len(tokens) != len(first)]
-    if bad:
-        raise refusal(
-            "shape_mismatch",
-            f'Rows are combined token by token along "{name}", and row {first_row} has {len(first)} '
-            f"while {name_rows(bad)} {'does' if len(bad) == 1 else 'do'} not.",
-            f'Reduce that dimension too, with `over=["row", "{name}"]`, or select the same number on every row.',
-            rows=bad,
-        )
-    return first if all(tokens == first for tokens in found.values()) else tuple(range(len(first)))
-
-
-def present_rows(value: TensorType) -> list[int]:
-    missing = dict(value.missing)
-    return [row for row in range(len(value.rows or ())) if row not in missing]
-
-
-@lru_cache(maxsize=8192)
-def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
-    """The type after reducing these dimensions."""
-    result = replace(value, dims=tuple(dim for dim in value.dims if dim.name not in names))
-    if "key" in names:
-        result = replace(result, keys=None)
-    if "row" not in names or value.rows is None:
-        return result
-
-    def pooled(name: str) -> TokenPositions | None:
-        if name not in result.names:
-            return None
-        anchor = value.anchor(name)
-        return TokenPositions(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
-
-    taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells", "keys"})
-    return replace(
-        result,
-        rows=None,
-        tokens=pooled("token"),
-        keys=pooled("key"),
-        missing=(),
-        filters=frozenset(),
-        reduced_over=None if value.rows.broadcasts else taken,
-    )
-
-
-@lru_cache(maxsize=4096)
-def with_width(value: TensorType, width: int) -> TensorType:
-    others = [dim for dim in value.dims if dim.name != "feature"]
-    return replace(value, dims=in_order([*others, Dim("feature", range(width))]), kind="number", metric=None)
-
-
-def stack(ctx: Context, values: Sequence[Tensor], dim: Dim) -> Tensor:
-    return ctx.op("stack", values, _stacked(tuple(dict.fromkeys(value.type for value in values)), dim), dim.name)
-
-
-@lru_cache(maxsize=1024)
-def _stacked(types: tuple[TensorType, ...], dim: Dim) -> TensorType:
-    merged = reduce(broadcast, types)
-    if dim.name in merged.names:
-        raise refusal("shape_mismatch", f'These values already have a "{dim.name}".', "Choose another name.")
-    if any(
-        each.kind in ("label", "text") and any((each.kind, each.categories) != (o.kind, o.categories) for o in types)
-        for each in types
-    ):
-        raise refusal(
-            "wrong_type", "Text cannot be stacked with numbers, or with labels of another list.", "Save them apart."
-        )
-    always = set.intersection(*({row for row, _ in missing_in(each, merged.rows)} for each in types))
-    missing = tuple(pair for pair in merged.missing if pair[0] in always)
-
-    def anchor(name: str) -> TokenPositions | None:
-        leading = merged.tokens if name == "token" else merged.keys
-        if name not in merged.names:
-            return leading if all(each.tokens == leading for each in types) else None
-        anchors = [merged.anchor(name), *(each.anchor(name) for each in types if name in each.names)]
-        check_lengths(name, anchors, merged.rows, missing)
-        rows = range(len(anchors[0].positions))
-        filled = (next((found for a in anchors if (found := a.positions.of_row(row))), ()) for row in rows)
-        return replace(anchors[0], positions=Ragged(filled))
-
-    return replace(
-        merged,
-        dims=in_order((dim, *merged.dims)),
-        tokens=anchor("token"),
-        keys=anchor("key"),
-        missing=missing,
-        filters=merged.filters | ({"cells"} if missing != merged.missing else set()),
-        kind=types[0].kind if all(each.kind == types[0].kind for each in types) else "number",
-        categories=types[0].categories,
-        metric=types[0].metric if all(each.metric == types[0].metric for each in types) else None,
-    )
-
-
-def masked(ctx: Context, value: Tensor, status: Tensor | None) -> Tensor:
-    """The value, ineligible wherever `status` is."""
-    if status is None:
-        return value
-    own = value.type
-    result = replace(broadcast(own, status.type), kind=own.kind, categories=own.categories, metric=own.metric)
-    return ctx.op("mask", (value, status), result)
+from tracelang.ops.eligibility import Mask
+from tracelang.ops.index import Stack
 
 
 def unknown_dimension(name: str, value: TensorType, axes: Sequence[str] = ()) -> TracelangError:
@@ -232,16 +22,10 @@ def unknown_dimension(name: str, value: TensorType, axes: Sequence[str] = ()) ->
     return refusal("unknown_dimension", f'This value has no dimension "{name}".', remedy, known=known)
 
 
-def refuse_across_rows(value: TensorType, what: str) -> None:
-    if value.live:
-        raise refusal(
-            "batch_dependent",
-            f"{what} needs every row, and `it` and `this` hold only the rows of one batch.",
-            'Take the value from another run. To reduce within each row, name a dimension: `over="feature"`.',
-        )
+def stack(ctx: Context, values: Sequence[Tensor], dim: Dim) -> Tensor:
+    return ctx.op(Stack(dim.name, dim.labels), *values)
 
 
-def refuse_across_tokens(value: TensorType) -> None:
-    if value.stepwise:
-        message = "This needs several tokens, and under `generate=`, `it` and `this` come one token at a time."
-        raise refusal("batch_dependent", message, "Take the value from another run.")
+def masked(ctx: Context, value: Tensor, status: Tensor | None) -> Tensor:
+    """Makes the value ineligible wherever `status` is."""
+    return value if status is None else ctx.op(Mask(), value, status)

@@ -7,11 +7,13 @@ from typing import Any
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, is_empty, numbers_of
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import common_rows, masked
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, is_number
 from tracelang.compiler.frontend.interventions import tensors
 from tracelang.errors import TracelangError, refusal
+from tracelang.ir.shapes import common_rows
 from tracelang.ir.types import merge_missing
+from tracelang.ops.pointwise import COMPARISONS
 
 
 def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:
@@ -23,7 +25,7 @@ def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[
     read: Callable[[Column], tuple[Any, ...]]
     if name in ("==", "!="):
         read = numbers_of if numeric or _hold_numbers(first, second) else _texts
-    elif name in tensors.COMPARISONS or name in ("and", "or"):
+    elif name in COMPARISONS or name in ("and", "or"):
         read = numbers_of
     elif kinds == {"ids"}:
         read = _ids

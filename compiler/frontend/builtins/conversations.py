@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, plain_cell
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import common_rows, masked
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions.prompts import as_conversation, remedy_for_prompts
 from tracelang.compiler.inputs.checkpoints.chat import Conversation, Message, template_variables
 from tracelang.errors import name_rows, refusal, suggest
+from tracelang.ir.shapes import common_rows
 from tracelang.ir.types import merge_missing
 
 _REMEDIES = {

@@ -17,6 +17,7 @@ from tracelang.compiler.inputs.tables.reader import NAME_THE_ENCODING
 from tracelang.compiler.inputs.text import assumed_encoding
 from tracelang.errors import refusal, suggest, warning
 from tracelang.ir.program import FILTERED
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import merge_missing, missing_among
 
 
@@ -61,7 +62,7 @@ def table(ctx: Context, **fields: Any) -> Table:
     count = len(full[0].cells) if full else 1
     for column in full:
         if len(column.cells) != count:
-            raise columns.row_count_mismatch(count, len(column.cells))
+            raise row_count_mismatch(count, len(column.cells))
 
     def build() -> Table:
         shared = [each.cells[0] for each in given.values() if each.table.rows.broadcasts]

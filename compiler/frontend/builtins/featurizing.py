@@ -6,7 +6,6 @@ from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import broadcast, refuse_across_rows
 from tracelang.compiler.frontend.base.stamps import origin_at
 from tracelang.compiler.frontend.base.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
 from tracelang.compiler.frontend.builtins.files import open_tensor_file, tensor
@@ -22,7 +21,6 @@ from tracelang.compiler.frontend.features.featurizers import (
     Subspace,
     as_used,
     flattened,
-    matrix_type,
     width_of,
 )
 from tracelang.compiler.frontend.interventions.places import single_layers
@@ -32,7 +30,10 @@ from tracelang.compiler.inputs.sae_files import find_sae, read_sae
 from tracelang.compiler.inputs.sae_training import Training
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.shapes import broadcast
 from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
+from tracelang.ops.pca import PrincipalDirections
+from tracelang.ops.sources import Parameter
 
 
 @builtin("Featurizers")
@@ -63,13 +64,12 @@ def pca(ctx: Context, x: Any, k: Any) -> Featurizer:
     If they vary in fewer than `k` directions, the rest are fixed random ones at right angles, which mean nothing.
     """
     flat = flattened(ctx, x)
-    refuse_across_rows(flat.type, "`pca`")
     most = min(width_of(flat), flat.type.size // width_of(flat) - 1)
     if at_least(k, 1, "`k`") > most:
         raise refusal(
             "bad_value", f"These vectors vary in at most {most} directions, not {k}.", "Lower `k`, or add rows."
         )
-    basis = ctx.op("pca", (flat,), matrix_type(width_of(flat), k), k)
+    basis = ctx.op(PrincipalDirections(k, flat.type.names), flat)
     return Pca((basis,), origin=origin_at(list(single_layers(x.place))) if isinstance(x, Reading) else None)
 
 
@@ -159,12 +159,5 @@ def param(ctx: Context, *sizes: Any, init: Any = 0, seed: Any = None, dims: Any 
         raise refusal("shape_mismatch", "`init` has a dimension that the parameter lacks.", "Reduce it first.")
     spread = 0.0 if seed is None else 1 / math.sqrt(sizes[-1] if sizes else 1)
     return ctx.op(
-        "parameter",
-        (start,),
-        result,
-        ctx.new_identity(),
-        result.names,
-        tuple(map(len, result.dims)),
-        spread,
-        as_seed(seed or 0),
+        Parameter(ctx.new_identity(), result.names, result.shape, spread, as_seed(seed or 0)), start, result=result
     )

@@ -13,6 +13,7 @@ from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Ragged
 from tracelang.ir.types import RAGGED_DIMS, Dim, Rows, TensorType, TokenPositions, in_order
+from tracelang.ops.sources import Stored
 
 
 def open_tensor_file(ctx: Context, path: Any) -> TensorFile:
@@ -49,7 +50,7 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
         message = f"`{name}` has shape {list(raw.shape)}, and its dimensions are not known, or do not fit it."
         raise refusal("bad_artifact", message, 'Name each once, as in `dims=["layer", "feature"]`.') from None
     ctx.has_saved_rows |= isinstance(result.rows, SavedRows)
-    return ctx.op("stored", (), result, names, *raw, states and states.data)
+    return ctx.op(Stored(names, *raw, states.data if states else None), result=result)
 
 
 def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any], file: str) -> TensorType:

@@ -4,20 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 from tracelang import limits
-from tracelang.compiler.frontend.base.columns import row_count_mismatch
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import present_rows, without
 from tracelang.compiler.frontend.base.stamps import origin_at
 from tracelang.compiler.frontend.base.values import Featurizer, as_seed, at_least, is_list, is_number, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.features.featurizers import Gate, Stack, Trainable
 from tracelang.compiler.frontend.interventions.derivatives import mixes_rows, reached_by_gradient
-from tracelang.compiler.frontend.interventions.tensors import as_numbers, retyped
+from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.compiler.sweeps.swept import Labelled, labelled
 from tracelang.errors import refusal
-from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, Write, dependants, walk
+from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, Tensor, Write, dependants, op_of, walk
 from tracelang.ir.program import Training
+from tracelang.ir.shapes import present_rows, row_count_mismatch
 from tracelang.ir.types import Dim, TensorType
+from tracelang.ops.reduce import Reduce
+from tracelang.ops.sources import FitResult, Parameter, Stored
 
 _BEST_WHEN = dict.fromkeys(
     ["match", "logit_diff", "token_logit", "token_prob", "prob_mass", "answer_logprob", "answer_match"], "max"
@@ -73,10 +74,14 @@ def fit(
         rows=rows if count > 1 else None,
     )
     node = ctx.graph.add(Fit((*goals, *trained), ctx.span, training, len(goals), watched_keys))
-    results = {weight: ctx.op("part", (node,), weight.type, at) for at, weight in enumerate(trained)}
+    results = {weight: _result(ctx, node, at, weight.type) for at, weight in enumerate(trained)}
     return _trained(
         ctx, trainables, {member: tuple(map(results.__getitem__, own)) for member, own in weights.items()}, varying[0]
     )
+
+
+def _result(ctx: Context, fit: Fit, index: int, result: TensorType) -> Tensor:
+    return ctx.graph.add(Op((fit,), ctx.span, result, FitResult(index, result.names, result.shape)))
 
 
 def _averaged(ctx: Context, given: Any, what: str) -> Tensor:
@@ -84,11 +89,7 @@ def _averaged(ctx: Context, given: Any, what: str) -> Tensor:
     if value.type.live:
         raise refusal("write_order", f"{what} needs `it` or `this`.", "Fit outside the run's block.")
     names = value.type.names
-    return (
-        ctx.op("reduce", (value,), retyped(without(value.type, names), metric=value.type.metric), "mean", names)
-        if names
-        else value
-    )
+    return ctx.op(Reduce("mean", names), value) if names else value
 
 
 def _positive(value: Any, what: str) -> float:
@@ -110,7 +111,7 @@ def _members(given: Any) -> list[Any]:
     if is_list(given) and given:
         return [member for item in given for member in _members(item)]
     found = [part for part in given.parts() if isinstance(part, Trainable)] if isinstance(given, Featurizer) else []
-    if isinstance(given, Op) and given.name in ("parameter", "part", "stored"):
+    if isinstance(op_of(given), Parameter | FitResult | Stored):
         return [given]
     if not found:
         raise wrong_type("What is fitted", "a `subspace`, `gate`, `affine` or `param`, or a list of them", given)
@@ -158,7 +159,7 @@ def _check_graph(varying: list[list[Node]]) -> None:
     for node in varying[0]:
         if isinstance(node, Run) and node.generation is not None:
             raise refusal("no_gradient", "No gradient passes through generation.", "Force the text with `answer=`.")
-        if mixes_rows(node) and isinstance(node, Op) and node.name != "reduce":
+        if mixes_rows(node) and not isinstance(op_of(node), Reduce):
             message = "The loss picks, groups or shuffles rows of a trained value, and an update has only some rows."
             raise refusal("batch_dependent", message, "Do that to values that do not depend on what is fitted.")
     if any(isinstance(node, Write) for node in dependants(varying[0], filter(mixes_rows, varying[0]))):
@@ -172,7 +173,9 @@ def _check_graph(varying: list[list[Node]]) -> None:
 def _rows(varying: list[Node], what: str) -> tuple[int, tuple[int, ...], frozenset[int]]:
     """How many rows there are, those that count, and their contents."""
     sources = [
-        node.operands[0].type for node in varying if isinstance(node, Op) and node.name == "reduce" and mixes_rows(node)
+        node.operands[0].type
+        for node in varying
+        if isinstance(node, Op) and isinstance(node.op, Reduce) and mixes_rows(node)
     ]
     tables = [(each.rows, present_rows(each)) for each in sources if each.rows is not None and not each.rows.broadcasts]
     counts = list(dict.fromkeys(len(rows) for rows, _ in tables))
@@ -218,11 +221,8 @@ def history(ctx: Context, trained: Any) -> tuple[Any, ...]:
         raise refusal("wrong_type", "This has not been fitted here.", "Pass what `fit` returned.")
     epochs = (Dim("epoch", range(node.training.epochs)),)
     curves = [
-        ctx.op(
-            "part",
-            (node,),
-            TensorType(epochs, filters=frozenset({"cells"}), metric=goal.type.metric),
-            len(node.weights) + at,
+        _result(
+            ctx, node, len(node.weights) + at, TensorType(epochs, filters=frozenset({"cells"}), metric=goal.type.metric)
         )
         for at, goal in enumerate(node.goals)
     ]

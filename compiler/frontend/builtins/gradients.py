@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import row_count_mismatch
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked, stack
 from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, wrong_type
@@ -14,6 +13,7 @@ from tracelang.compiler.frontend.interventions.runs import finish_run, for_each_
 from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Dim
 
 

@@ -2,20 +2,21 @@
 
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import row_count_mismatch
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import broadcast, masked, with_width
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import answers
 from tracelang.compiler.frontend.interventions.positions import selection_of
 from tracelang.compiler.frontend.interventions.reading import read
-from tracelang.compiler.frontend.interventions.tensors import is_measured, retyped, with_features
+from tracelang.compiler.frontend.interventions.tensors import is_measured, with_features
 from tracelang.errors import name_rows, refusal, warning
 from tracelang.ir.nodes import Read, Tensor
 from tracelang.ir.program import OUT_OF_RANGE, Region
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import Site
+from tracelang.ops.head import FinalNorm, FrozenNorm, Head, Unembedding
 
 
 @builtin("The head")
@@ -31,13 +32,13 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
         message = f"`unembed` takes all {ctx.model.d_model} features of the stream, and this has {have}."
         raise refusal("shape_mismatch", message, "Read `block_output`, or for one head, `attention_result`.")
     if frozen is None:
-        normed = ctx.op("final_norm", (hidden,), retyped(hidden.type))
+        normed = ctx.op(FinalNorm(), hidden)
     else:
         _need_weights(ctx, "`unembed` with `frozen`")
         stream = _final_stream(ctx, hidden.type, require(frozen, RunValue, "`frozen`"))
-        normed = ctx.op("frozen_norm", (hidden, stream), broadcast(hidden.type, stream.type))
+        normed = ctx.op(FrozenNorm(), hidden, stream)
     part = "logits" if frozen is None else "linear"
-    return ctx.op("head", (normed,), with_width(normed.type, ctx.model.vocab), part, None)
+    return ctx.op(Head(part, ctx.model.vocab, None), normed)
 
 
 def _need_weights(ctx: Context, what: str) -> None:
@@ -112,4 +113,4 @@ def unembedding(ctx: Context, token: Any) -> Tensor:
     ):
         message = "`unembedding` puts a space before its token, and a metric on this document's chat prompts does not."
         ctx.warn(warning("answer_boundary", message, "Wrap the token in `exact(…)`, with the space if you mean it."))
-    return ctx.op("unembedding", (ids,), with_width(ids.type, ctx.model.d_model))
+    return ctx.op(Unembedding(ctx.model.d_model), ids)

@@ -3,26 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import follow, numbers_of, row_count_mismatch
+from tracelang.compiler.frontend.base.columns import follow, numbers_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.groups import grouping
-from tracelang.compiler.frontend.base.shapes import (
-    masked,
-    present_rows,
-    refuse_across_rows,
-    shared_positions,
-    unknown_dimension,
-)
+from tracelang.compiler.frontend.base.shapes import masked, unknown_dimension
 from tracelang.compiler.frontend.base.values import Column, Table, as_seed, is_number
 from tracelang.compiler.frontend.builtins.operators import apply_binary
 from tracelang.compiler.frontend.builtins.pointwise import norm
 from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary
 from tracelang.compiler.sweeps.swept import describe_point
 from tracelang.errors import counted, listing, name_point, refusal, warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import FILTERED, MISSING_VALUE, Missing
+from tracelang.ir.shapes import present_rows, retyped, row_count_mismatch, shared_positions
 from tracelang.ir.types import RAGGED_DIMS, TensorType, merge_missing, row_dim
+from tracelang.ops.eligibility import FilterState, RowStatus
+from tracelang.ops.groups import Shuffle
+from tracelang.ops.sources import Noise
 
 
 @builtin("Mechanisms")
@@ -62,7 +60,7 @@ def _noise(ctx: Context, like: TensorType, seed: int) -> Tensor:
         for row in range(len(indices))
     )
     result = TensorType(like.dims, like.rows, like.tokens, like.keys, like.missing)
-    return ctx.op("noise", (), result, like.names, tuple(map(len, like.dims)), seed, indices, shapes)
+    return ctx.op(Noise(like.names, like.shape, seed, indices, shapes), result=result)
 
 
 @builtin("Mechanisms")
@@ -78,7 +76,6 @@ def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
     own = value.type
     if own.rows is None:
         raise unknown_dimension("row", own)
-    refuse_across_rows(own, "`shuffle`")
     groups, ungrouped, included = grouping(ctx, by, own.rows)
     present = set(present_rows(own))
     members = [[row for row in group if row in present] for group in groups]
@@ -88,7 +85,7 @@ def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
     alone = tuple((group[0], FILTERED) for group in members if len(group) == 1)
     value = masked(ctx, value, included)
     result = replace(value.type, missing=merge_missing(own.missing, ungrouped, alone))
-    return ctx.op("shuffle", (value,), result, as_seed(seed), groups, ungrouped)
+    return ctx.op(Shuffle(as_seed(seed), groups, ungrouped), value, result=result)
 
 
 @builtin("Selection")
@@ -134,8 +131,8 @@ def _known_false(condition: Column) -> Missing:
 def _status(ctx: Context, condition: Any) -> Tensor:
     test = as_numbers(ctx, condition, "The condition of `where`")
     if isinstance(condition, Column):
-        return ctx.op("passes", (test,), replace(test.type, missing=_known_false(condition)))
-    return ctx.op("passes", (test,), replace(retyped(test.type), filters=test.type.filters | {test}))
+        return ctx.op(FilterState(), test, result=replace(test.type, missing=_known_false(condition)))
+    return ctx.op(FilterState(), test, result=replace(retyped(test.type), filters=test.type.filters | {test}))
 
 
 def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
@@ -150,4 +147,4 @@ def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
     if not status.type.filters:
         return table
     bare = TensorType((row_dim(table.rows),), table.rows, missing=status.type.missing, filters=status.type.filters)
-    return replace(table, included=masked(ctx, ctx.op("row_status", (status,), bare, False), table.included))
+    return replace(table, included=masked(ctx, ctx.op(RowStatus((), False), status, result=bare), table.included))

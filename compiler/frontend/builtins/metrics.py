@@ -1,21 +1,22 @@
 """Metrics. The first argument is logits, or a run, which means its logits at the prompt's last token."""
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, missing_rows
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import broadcast, masked, without
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, at_least, is_list, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import answers, places, positions, reading
-from tracelang.compiler.frontend.interventions.tensors import binary, featureless, retyped, with_features
+from tracelang.compiler.frontend.interventions.tensors import binary, with_features
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE, Ragged
-from tracelang.ir.types import Dim, TensorType, TokenPositions, in_order, row_dim
+from tracelang.ir.shapes import broadcast, featureless
+from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import NEXT_TOKEN
+from tracelang.ops.metrics import Metric
 
 UNITS = {
     "match": "fraction",
@@ -44,25 +45,18 @@ def _logits(ctx: Context, given: Any) -> Tensor:
     )
 
 
-@lru_cache(maxsize=4096)
-def _scored(logits: TensorType, target: TensorType, kind: str, metric: str) -> TensorType:
-    return retyped(broadcast(without(logits, ("feature",)), target), kind, metric)
-
-
-def _against(
-    ctx: Context, name: str, given: Any, target: Any, kind: str = "number", metric: str | None = None
-) -> Tensor:
+def _against(ctx: Context, name: str, given: Any, target: Any, metric: str | None = None) -> Tensor:
     logits = _logits(ctx, given)
     ids = answers.target_ids(ctx, target, logits.type, f"The answer in `{metric or name}`")
     if "feature" in ids.type.names:
         raise refusal("shape_mismatch", 'The answers have a dimension "feature".', "Give one token id for each row.")
-    return ctx.op("metric", (logits, ids), _scored(logits.type, ids.type, kind, metric or name), name, ())
+    return ctx.op(Metric(name, 0), logits, ids, metric=metric)
 
 
 @builtin("Metrics")
 def match(ctx: Context, l: Any, expected: Any) -> Tensor:
     """1 where the likeliest token is the expected one, else 0."""
-    return _against(ctx, "match", l, expected, "bool")
+    return _against(ctx, "match", l, expected)
 
 
 @builtin("Metrics")
@@ -95,7 +89,7 @@ def token_prob(ctx: Context, l: Any, token: Any) -> Tensor:
 @builtin("Metrics")
 def rank(ctx: Context, l: Any, token: Any) -> Tensor:
     """How many tokens come before this one, so the likeliest has rank 0."""
-    return _against(ctx, "rank", l, token, "integer")
+    return _against(ctx, "rank", l, token)
 
 
 @builtin("Metrics")
@@ -111,9 +105,7 @@ def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
     answers.check_width(ctx, column, logits.type)
     anchor, spacings = logits.type.tokens, logits.type.spacings
     sets = ctx.memo(("token sets", column, anchor, spacings), lambda: _sets(ctx, column, anchor, spacings))
-    return ctx.op(
-        "metric", (logits, sets), _scored(logits.type, featureless(sets), "number", "prob_mass"), "prob_mass", ()
-    )
+    return ctx.op(Metric("prob_mass", 0), logits, sets)
 
 
 def _sets(ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
@@ -130,13 +122,13 @@ def _sets(ctx: Context, column: Column, anchor: TokenPositions | None, spacings:
 def entropy(ctx: Context, l: Any) -> Tensor:
     """The entropy of the next token, in nats."""
     logits = _logits(ctx, l)
-    return ctx.op("metric", (logits,), retyped(featureless(logits), metric="entropy"), "entropy", ())
+    return ctx.op(Metric("entropy", 0), logits)
 
 
 def _divergence(ctx: Context, name: str, p: Any, q: Any) -> Tensor:
     first, second = _logits(ctx, p), _logits(ctx, q)
-    result = retyped(without(broadcast(first.type, second.type), ("feature",)), metric=name)
-    return ctx.op("metric", (first, second), result, name, ())
+    broadcast(first.type, second.type)  # refuses two vocabularies of different sizes
+    return ctx.op(Metric(name, 0), first, second)
 
 
 @builtin("Metrics")
@@ -158,9 +150,7 @@ def top_tokens(ctx: Context, l: Any, k: Any) -> Tensor:
     answers.check_width(ctx, as_column(ctx, "", "A token"), logits.type)
     if at_least(k, 1, "`k`") > ctx.model.vocab or "rank" in logits.type.names:
         raise refusal("bad_value", f'`k` is above {ctx.model.vocab}, or the logits have a "rank".', "Ask for fewer.")
-    scored = retyped(featureless(logits), metric="top_tokens")
-    result = replace(scored, dims=in_order((*scored.dims, Dim("rank", range(k)))))
-    return ctx.op("metric", (logits,), result, "top_tokens", (k,))
+    return ctx.op(Metric("top_tokens", k), logits)
 
 
 @builtin("Metrics")
@@ -170,7 +160,9 @@ def next_token_loss(ctx: Context, r: Any) -> Tensor:
     logits = reading.read(ctx, Reading(run, Place("logits")))
     if run.prompts.generation is not None:
         return _against(ctx, "cross_entropy", logits, Reading(run, Place(NEXT_TOKEN)), metric="next_token_loss")
-    targets = ctx.memo(("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits), run.prompts.ids))
+    targets = ctx.memo(
+        ("next tokens", logits.type), lambda: _next_tokens(ctx, featureless(logits.type), run.prompts.ids)
+    )
     return _against(ctx, "cross_entropy", logits, targets, metric="next_token_loss")
 
 

@@ -30,7 +30,7 @@ from tracelang.compiler.frontend.features.dictionaries import Dictionary
 from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
 from tracelang.compiler.frontend.interventions.reading import through
-from tracelang.compiler.frontend.interventions.tensors import COMPARISONS, is_measured
+from tracelang.compiler.frontend.interventions.tensors import is_measured
 from tracelang.compiler.sweeps.swept import (
     Labelled,
     Swept,
@@ -41,6 +41,7 @@ from tracelang.compiler.sweeps.swept import (
 )
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
+from tracelang.ops.pointwise import COMPARISONS, Unary
 
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -88,7 +89,7 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
     if name in ("==", "!=") and isinstance(left, Tensor) and left.type.kind == "label" and isinstance(right, str):
         if right not in left.type.categories:
             raise refusal("bad_value", f"This can never be {right!r}.", suggest(right, map(str, left.type.categories)))
-        index = ctx.op("unary", (left,), tensors.retyped(left.type), "+")
+        index = ctx.op(Unary("+"), left)
         return tensors.binary(ctx, name, index, left.type.categories.index(right))
     if is_measured(left) or is_measured(right):
         return tensors.binary(ctx, name, left, right)

@@ -8,9 +8,10 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import is_number
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import tensors
-from tracelang.compiler.frontend.interventions.tensors import binary, featureless, inner_product, retyped, with_features
+from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
+from tracelang.ops.linear import Norm, Softmax
 
 
 def _declare(name: str, on_constant: Callable[[float], float], meaning: str) -> None:
@@ -38,7 +39,7 @@ _declare("sigmoid", lambda x: (1 + math.tanh(x / 2)) / 2, "1 / (1 + exp(-x)).")
 def norm(ctx: Context, x: Any) -> Tensor:
     """The Euclidean length."""
     value = with_features(ctx, x, "What `norm` takes")
-    return ctx.op("norm", (value,), featureless(value))
+    return ctx.op(Norm(), value)
 
 
 @builtin('Along "feature"')
@@ -64,11 +65,11 @@ def normalize(ctx: Context, x: Any) -> Tensor:
 def softmax(ctx: Context, x: Any) -> Tensor:
     """Probabilities from logits."""
     value = with_features(ctx, x, "What `softmax` takes")
-    return ctx.op("softmax", (value,), retyped(value.type), False)
+    return ctx.op(Softmax(logarithm=False), value)
 
 
 @builtin('Along "feature"')
 def log_softmax(ctx: Context, x: Any) -> Tensor:
     """Log-probabilities from logits."""
     value = with_features(ctx, x, "What `log_softmax` takes")
-    return ctx.op("softmax", (value,), retyped(value.type), True)
+    return ctx.op(Softmax(logarithm=True), value)

@@ -14,12 +14,16 @@ from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
 from tracelang.compiler.frontend.interventions.places import ragged_constant
-from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary, retyped
+from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary
 from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, hoist_sweeps, points
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Ragged
-from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing
+from tracelang.ir.shapes import retyped, without
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType
+from tracelang.ops.groups import ReduceGroups
+from tracelang.ops.ranking import Argmax, Top
+from tracelang.ops.reduce import Reduce
 
 _POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
 _ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {
@@ -52,12 +56,7 @@ def _dimensions(value: Tensor, over: _Over, names: tuple[Any, ...], axes: list[s
             raise wrong_type("`over`", "a dimension's name in quotes, or a sweep variable", name)
         if name not in value.type.names and not (over.listed and name in BUILTIN_DIMS):
             raise shapes.unknown_dimension(name, value.type, axes)
-    found = tuple(name for name in value.type.names if name in names or name == _POINTS)
-    if "token" in found:
-        shapes.refuse_across_tokens(value.type)
-    if "row" in found:
-        shapes.refuse_across_rows(value.type, "This reduction")
-    return found
+    return tuple(name for name in value.type.names if name in names or name == _POINTS)
 
 
 def _grouped(value: Any, axes: tuple[Axis, ...]) -> Any:
@@ -146,45 +145,19 @@ def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: 
         if len(names) != 1 or by is not None:
             raise _one_dimension()
         return _argmax(ctx, value, names[0])
-    result_kind = own.kind if kind in ("min", "max") else "number"
-    metric = None if kind == "sum" else own.metric
     if by is None and not names and kind in ("mean", "sum", "min", "max"):
         return value
     if by is None:
-        return ctx.op("reduce", (value,), retyped(shapes.without(own, names), result_kind, metric), kind, names)
+        return ctx.op(Reduce(kind, names), value)
     if own.rows is None or "row" not in names:
         raise refusal("bad_call", "`by` groups rows, and rows are not reduced here.", 'Put "row" in `over`.')
     groups, ungrouped, included = grouping(ctx, by, own.rows)
     value = shapes.masked(ctx, value, included)
-    result = _by_group(shapes.without(value.type, tuple(name for name in names if name != "row")), groups, ungrouped)
-    return ctx.op("reduce_groups", (value,), retyped(result, result_kind, metric), kind, names, groups, ungrouped)
-
-
-def _by_group(value: TensorType, groups: Ragged, ungrouped: Any) -> TensorType:
-    """A row that is itself ineligible still gets its group's value, unless the whole group is."""
-    states = dict(value.missing)
-    donors = {row: [each for each in group if each not in states][:1] for group in groups for row in group[:1]}
-    donor_of = {row: donors[group[0]] for group in groups for row in group}
-    missing = merge_missing(ungrouped, tuple((row, state) for row, state in value.missing if not donor_of.get(row)))
-
-    def anchor(name: str) -> TokenPositions | None:
-        if name not in value.names:
-            return None
-        own = value.anchor(name)
-        for group in groups:
-            shapes.shared_positions(name, own, (row for row in group if row not in states))
-        if not states:
-            return own
-        sources = ([row] if row not in states else donor_of.get(row, []) for row in range(len(value.rows or ())))
-        return TokenPositions(
-            Ragged(own.positions.of_row(rows[0]) if rows else () for rows in sources), None, own.first_ids()
-        )
-
-    return replace(value, missing=missing, tokens=anchor("token"), keys=anchor("key"))
+    return ctx.op(ReduceGroups(kind, names, groups, ungrouped), value)
 
 
 def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
-    own, result = value.type, retyped(shapes.without(value.type, (name,)), "integer")
+    own, result = value.type, retyped(without(value.type, (name,)), "integer")
     dim = own.dim(name)
     if name == "token" and (pending := own.anchor(name).pending) is not None:
         labels = final_positions(ctx, own.anchor(name), pending)
@@ -203,7 +176,7 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
             ("labels", dim, own.rows),
             lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),
         )
-    return ctx.op("argmax", (value, labels), result, name)
+    return ctx.op(Argmax(name), value, labels, result=result)
 
 
 @builtin("Selection", "whole")
@@ -219,7 +192,7 @@ def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
     def mark(ctx: Context, given: Any, names: tuple[Any, ...], k: Any) -> Any:
         tensor = _stacked(ctx, given, wanted.axes) if wanted.axes else as_numbers(ctx, given, "What `top` takes")
         dims = _dimensions(tensor, wanted, names, known_axes)
-        marked = ctx.op("top", (tensor,), retyped(tensor.type, "bool"), at_least(k, 0, "`k`"), dims)
+        marked = ctx.op(Top(at_least(k, 0, "`k`"), dims), tensor)
         return (marked, {point: at for at, point in enumerate(given)}) if wanted.axes else marked
 
     marks = ctx.map_points(span, mark, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, k)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, per_row
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import broadcast, masked, without
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.metrics import cross_entropy, match
 from tracelang.compiler.frontend.builtins.registry import builtin
@@ -13,9 +13,12 @@ from tracelang.compiler.frontend.interventions import generation, positions, rea
 from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.frontend.interventions.prompts import as_prompts
 from tracelang.compiler.frontend.interventions.runs import plain_run
-from tracelang.compiler.frontend.interventions.tensors import as_tensor, featureless, retyped, unary
+from tracelang.compiler.frontend.interventions.tensors import as_tensor, unary
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.shapes import featureless, retyped, without
+from tracelang.ops.reduce import Reduce
+from tracelang.ops.text import TextTest
 
 
 @builtin("Runs")
@@ -65,13 +68,13 @@ def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str
     if source.prompts.answers is None:
         raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
     logits = reading.read(ctx, Reading(source, Place("logits", position=positions.ANSWER)))
-    like, answers = retyped(featureless(logits), "integer"), source.prompts.answers
+    like, answers = retyped(featureless(logits.type), "integer"), source.prompts.answers
     scores: Tensor = score(
         logits,
         ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
     )
     result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
-    return ctx.op("reduce", (scores,), result, reduction, ("token",))
+    return ctx.op(Reduce(reduction, ("token",)), scores, result=result)
 
 
 @builtin("Metrics")
@@ -94,9 +97,7 @@ def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
         column, lambda cell: as_text(cell) if column.exact else as_text(cell).strip() or None, "text", "Give text."
     )
     which = per_row(ctx, column.table, tuple(None if needle is None else row for row, needle in enumerate(needles)))
-    return ctx.op(
-        "text_test", (text, which), retyped(broadcast(text.type, which.type), "bool", name), name, needles, column.exact
-    )
+    return ctx.op(TextTest(name, needles, column.exact), text, which)
 
 
 @builtin("Metrics")

@@ -26,6 +26,8 @@ from tracelang.compiler.sweeps.swept import Labelled, labelled
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType
+from tracelang.ops.index import Flatten
+from tracelang.ops.sources import Parameter, Stored
 
 _WEIGHTS = {
     "subspace": ("weight",),
@@ -91,8 +93,7 @@ def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
             "over": getattr(value, "over", ""),
             "dims": _dims_of(first),
         }
-        flat = TensorType((Dim("feature", range(first.type.size)),))
-        tensors = {"weight": ctx.op("reshape", (first,), flat, flat.names, (flat.size,))}
+        tensors = {"weight": ctx.op(Flatten(first.type.names), first)}
     d, k = (
         (first.type.size, first.type.size if isinstance(value, Gate) else 1)
         if isinstance(value, Gate | Span)
@@ -162,7 +163,7 @@ def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: di
         result, raw = _type_from(json.loads(header["dims"])), tensors["weight"]
         if raw.shape != tuple(map(len, result.dims)):
             raise ValueError("its shape")
-        return _own_copy(ctx, ctx.op("stored", (), result, result.names, *raw, None))
+        return _own_copy(ctx, ctx.op(Stored(result.names, *raw, None), result=result))
     if kind == "keep":
         index = json.loads(header["index"])
         return Keep(
@@ -202,7 +203,7 @@ def _normal(key: str, text: str) -> str:
 def _own_copy(ctx: Context, stored: Tensor) -> Tensor:
     """Equal bytes are one node, but two trainables that start alike must still be fitted apart."""
     own = stored.type
-    return ctx.op("parameter", (stored,), own, ctx.new_identity(), own.names, tuple(map(len, own.dims)), 0.0, 0)
+    return ctx.op(Parameter(ctx.new_identity(), own.names, own.shape, 0.0, 0), stored, result=own)
 
 
 def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featurizer:
@@ -214,7 +215,7 @@ def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featu
             raw.shape[1] if len(raw.shape) == 2 else 1
         ):
             raise ValueError("its shape")
-        return _own_copy(ctx, ctx.op("stored", (), result, result.names, raw.dtype, shape, raw.data, None))
+        return _own_copy(ctx, ctx.op(Stored(result.names, raw.dtype, shape, raw.data, None), result=result))
 
     if kind in ("gate", "span"):
         sizes = json.loads(header.get("dims", "null")) or {"feature": weight.shape[0]}

@@ -18,12 +18,17 @@ from tracelang.compiler.frontend.features.featurizers import (
     width_of,
 )
 from tracelang.compiler.frontend.interventions import indexing
-from tracelang.compiler.frontend.interventions.tensors import binary, featureless, unary, with_features
+from tracelang.compiler.frontend.interventions.tensors import binary, unary, with_features
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile
 from tracelang.errors import warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Ragged
 from tracelang.ir.types import Dim, TensorType
+from tracelang.ops.linear import Norm, RowNorms
+from tracelang.ops.pointwise import Unary
+from tracelang.ops.ranking import KeepTop
+from tracelang.ops.reduce import Reduce
+from tracelang.ops.sources import Stored
 
 _ONLY = Picked((0,), True)
 
@@ -56,7 +61,7 @@ class Dictionary(Featurizer):
         x = x if width_of(with_features(ctx, x, "What a featurizer takes")) == takes else flattened(ctx, x)
 
         def reduced(kind: str) -> Tensor:
-            return ctx.op("reduce", (x,), featureless(x), kind, ("feature",))
+            return ctx.op(Reduce(kind, ("feature",)), x)
 
         if self.rule.center or self.rule.normalize == "layer_norm":
             x = binary(ctx, "-", x, reduced("mean"))
@@ -64,7 +69,7 @@ class Dictionary(Featurizer):
             deviation = reduced("std")
             return binary(ctx, "/", x, binary(ctx, "+", deviation, 1e-5)), deviation
         if self.rule.normalize == "constant_norm_rescale":
-            size = binary(ctx, "/", ctx.op("norm", (x,), featureless(x)), math.sqrt(takes))
+            size = binary(ctx, "/", ctx.op(Norm(), x), math.sqrt(takes))
             return binary(ctx, "/", x, size), size
         return x, None
 
@@ -89,7 +94,7 @@ class Dictionary(Featurizer):
         before = plus(product, "b_enc")
         if competing:
             before = binary(ctx, "*", before, self._decoder_norms(ctx)) if rule.rescales else before
-            return self._cut(ctx, ctx.op("keep_top", (before,), before.type, rule.k, rule.activation))
+            return self._cut(ctx, ctx.op(KeepTop(rule.k, rule.activation), before))
         active = before if rule.activation == "identity" else unary(ctx, "relu", before)
         if rule.activation == "jumprelu":
             return binary(ctx, "*", active, binary(ctx, ">", before, own("threshold")))
@@ -98,11 +103,11 @@ class Dictionary(Featurizer):
     def _labelled(self, ctx: Context, value: Tensor) -> Tensor:
         """Saves show the latents' own indices."""
         dims = (*value.type.dims[:-1], Dim("feature", self.kept.indices if self.kept else ()))
-        return ctx.op("unary", (value,), replace(value.type, dims=dims), "+")
+        return ctx.op(Unary("+"), value, result=replace(value.type, dims=dims))
 
     def _decoder_norms(self, ctx: Context) -> Tensor:
         decoder = self.tensors["W_dec"]
-        return ctx.op("row_norms", (decoder,), TensorType((Dim("feature", decoder.type.dim(INPUT).labels),)))
+        return ctx.op(RowNorms(), decoder, result=TensorType((Dim("feature", decoder.type.dim(INPUT).labels),)))
 
     def _weighted(self, ctx: Context, latents: Tensor) -> Tensor:
         """What multiplies the decoder's rows."""
@@ -161,5 +166,5 @@ def dictionary_of(ctx: Context, file: SaeFile) -> Dictionary:
         names = result.names
         if name == "W_enc" and file.rule.transposed:
             result, names = matrix_type(*raw.shape[::-1]), names[::-1]
-        tensors[name] = ctx.op("stored", (), result, names, *raw, None)
+        tensors[name] = ctx.op(Stored(names, *raw, None), result=result)
     return Dictionary(file.rule._replace(transposed=False), tensors)

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import stack, unknown_dimension, with_width
+from tracelang.compiler.frontend.base.shapes import stack, unknown_dimension
 from tracelang.compiler.frontend.base.values import Featurizer, Picked
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
@@ -19,6 +19,9 @@ from tracelang.compiler.sweeps.swept import NO_POINT, Swept, point_count
 from tracelang.errors import TracelangError, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.types import Dim, TensorType, in_order
+from tracelang.ops.index import JoinHeads, Scatter, SplitHeads
+from tracelang.ops.linear import Cayley, GateMask, Matmul
+from tracelang.ops.sources import Parameter
 
 INPUT = "input feature"  # a matrix's other dimension; no document can spell it
 
@@ -47,8 +50,7 @@ def flattened(ctx: Context, value: Any) -> Tensor:
     heads = head_dim(tensor.type)
     if heads is None:
         return tensor
-    headless = replace(tensor.type, dims=tuple(dim for dim in tensor.type.dims if dim != heads))
-    return ctx.op("join_heads", (tensor,), with_width(headless, len(heads) * width_of(tensor)), heads.name)
+    return ctx.op(JoinHeads(heads.name), tensor)
 
 
 def shaped_like(ctx: Context, flat: Tensor, like: Tensor) -> Tensor:
@@ -57,15 +59,15 @@ def shaped_like(ctx: Context, flat: Tensor, like: Tensor) -> Tensor:
         return flat
     others = [dim for dim in flat.type.dims if dim.name != "feature"]
     result = replace(flat.type, dims=in_order([*others, heads, like.type.dim("feature")]))
-    return ctx.op("split_heads", (flat,), result, heads.name, len(heads))
+    return ctx.op(SplitHeads(heads.name, len(heads)), flat, result=result)
 
 
 def times(ctx: Context, value: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
-    takes, gives = map(len, matrix.type.dims[:: -1 if transposed else 1])
+    takes = matrix.type.shape[transposed]
     if width_of(value) != takes:
         message = f"This featurizer takes {takes} features here, and is given {width_of(value)}."
         raise refusal("shape_mismatch", message, "Use it at a place as wide as the one that it was made for.")
-    return ctx.op("matmul", (value, matrix), with_width(value.type, gives), transposed)
+    return ctx.op(Matmul(transposed), value, matrix)
 
 
 def change(ctx: Context, new: Tensor, old: Tensor) -> Tensor:
@@ -108,9 +110,7 @@ class Trainable(Featurizer):
         return seen[0]
 
     def parameter(self, ctx: Context, result: TensorType, spread: float) -> Tensor:
-        return ctx.op(
-            "parameter", (), result, self.identity, result.names, tuple(map(len, result.dims)), spread, self.seed
-        )
+        return ctx.op(Parameter(self.identity, result.names, result.shape, spread, self.seed), result=result)
 
 
 def as_used(ctx: Context, value: Any) -> Any:
@@ -164,7 +164,7 @@ class Subspace(Trainable, Basis):
 
     def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
         (weight,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
-        return ctx.op("cayley", (weight,), weight.type)
+        return ctx.op(Cayley(), weight)
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,7 +255,7 @@ class Gate(Trainable):
         if result.size != theta.type.size:
             message = f"This gate has {theta.type.size} entries, and is given {result.size}."
             raise refusal("shape_mismatch", message, "Use it at a place like the one that it was fitted at.")
-        return ctx.op("gate", (theta,), result, result.names, tuple(map(len, result.dims)))
+        return ctx.op(GateMask(result.names, result.shape), theta, result=result)
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         self.mask(ctx, x.type)  # for its checks, and so that the gate learns its width
@@ -289,7 +289,7 @@ class Keep(Featurizer):
         picked = indexing.by_label(x.type.dim("feature"), self.index)
         dims = in_order([*(dim for dim in step.type.dims if dim.name != "feature"), x.type.dim("feature")])
         return binary(
-            ctx, "+", x, ctx.op("scatter", (step,), replace(step.type, dims=dims), picked.indices, width_of(x))
+            ctx, "+", x, ctx.op(Scatter(picked.indices, width_of(x)), step, result=replace(step.type, dims=dims))
         )
 
     def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, convert, per_row
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import common_rows
 from tracelang.compiler.frontend.base.spelling import gets_space, spelled, texts_in
 from tracelang.compiler.frontend.base.values import Column, Picked, Table
 from tracelang.compiler.frontend.interventions.boundaries import warn_of_boundary, warn_of_mixed_rules
@@ -14,6 +13,7 @@ from tracelang.compiler.frontend.interventions.indexing import take
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, is_measured
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.shapes import common_rows
 from tracelang.ir.types import Ending, Rows, TensorType, TokenPositions
 
 TokenSets = tuple[list[int] | None, ...]

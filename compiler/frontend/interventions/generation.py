@@ -6,7 +6,6 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import common_rows
 from tracelang.compiler.frontend.base.spelling import gets_space, spelled
 from tracelang.compiler.frontend.base.values import Column, Position, as_seed, at_least, is_number, wrong_type
 from tracelang.compiler.frontend.interventions import positions
@@ -15,7 +14,10 @@ from tracelang.compiler.frontend.interventions.prompts import check_fits, repeat
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Generation, Ragged
+from tracelang.ir.shapes import common_rows
 from tracelang.ir.types import Dim, Ending, Pending, Prompts, TensorType, TokenPositions, merge_missing, row_dim
+from tracelang.ops.index import PickTokens
+from tracelang.ops.text import Locate
 
 
 def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:
@@ -85,10 +87,10 @@ def pick_later(ctx: Context, value: Tensor, anchor: TokenPositions, pending: Pen
     dims = tuple(each for dim in own.dims for each in (kept if dim.name == "token" else (dim,)))
     places = _locate(ctx, narrowed, pending, position, pending.position, kept)
     return ctx.op(
-        "pick_tokens",
-        (value, places),
-        replace(own, dims=dims, tokens=narrowed, filters=own.filters | {"cells"}),
-        "token",
+        PickTokens("token"),
+        value,
+        places,
+        result=replace(own, dims=dims, tokens=narrowed, filters=own.filters | {"cells"}),
     )
 
 
@@ -121,15 +123,12 @@ def _locate(
     tokens: tuple[Dim, ...],
 ) -> Tensor:
     prompts = _prompts_of(anchor)
-    plans = [None if each is None else positions.plans(ctx, each, prompts) for each in (position, within)]
+    plans = positions.plans(ctx, position, prompts)
+    among = None if within is None else positions.plans(ctx, within, prompts)
     result = TensorType((row_dim(prompts.rows), *tokens), prompts.rows, anchor, kind="integer")
     stops = prompts.generation.stops if prompts.generation else ()
     return ctx.op(
-        "locate",
-        (pending.tokens,),
-        result,
-        *plans,
-        tuple(map(len, prompts.ids)),
-        stops,
-        len(tokens[0]) if tokens else None,
+        Locate(plans, among, tuple(map(len, prompts.ids)), stops, len(tokens[0]) if tokens else None),
+        pending.tokens,
+        result=result,
     )

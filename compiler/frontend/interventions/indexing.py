@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import refuse_across_rows, refuse_across_tokens, unknown_dimension
+from tracelang.compiler.frontend.base.shapes import unknown_dimension
 from tracelang.compiler.frontend.base.values import Picked, Position, SliceValue, is_list, require
 from tracelang.compiler.frontend.interventions import positions
 from tracelang.compiler.frontend.interventions.generation import pick_later
@@ -15,7 +15,8 @@ from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.locating import Found, Row, find
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import OUT_OF_RANGE, Ragged
-from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing, missing_among, row_dim
+from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing, row_dim
+from tracelang.ops.index import Pick, PickTokens
 
 
 def dimension_named(value: TensorType, name: str) -> str | None:
@@ -36,14 +37,12 @@ def pick(ctx: Context, value: Tensor, name: str, index: Any) -> Tensor:
         and index not in value.type.dim(found).labels
     ):
         index += ctx.model.layers
-    if found == "row":
-        refuse_across_rows(value.type, "Picking a row")
     return take(ctx, value, found, by_label(value.type.dim(found), index))
 
 
 def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:
     """By place along the dimension, not by label."""
-    return ctx.op("pick", (value,), _picked_type(value.type, name, picked), name, picked.indices, picked.single)
+    return ctx.op(Pick(name, picked.indices, picked.single), value)
 
 
 def by_label(dim: Dim, index: Any) -> Picked:
@@ -68,31 +67,6 @@ def by_label(dim: Dim, index: Any) -> Picked:
     return Picked(tuple(places), not (is_list(index) or isinstance(index, SliceValue)))
 
 
-def _picked_type(value: TensorType, name: str, picked: Picked) -> TensorType:
-    indices = picked.indices
-    kept = () if picked.single else (Dim(name, tuple(value.dim(name).labels[at] for at in indices)),)
-    if name == "row" and value.rows is not None:
-        rows = value.rows.subset(indices)
-        kept = () if picked.single else (row_dim(rows),)
-        value = replace(
-            value,
-            rows=None if picked.single else rows,
-            tokens=_rows_of(value.tokens, indices) if "token" in value.names else None,
-            keys=_rows_of(value.keys, indices),
-            missing=missing_among(value.missing, indices) if kept else (),
-        )
-    return replace(value, dims=tuple(each for dim in value.dims for each in (kept if dim.name == name else (dim,))))
-
-
-def _rows_of(anchor: TokenPositions | None, rows: tuple[int, ...]) -> TokenPositions | None:
-    if anchor is None:
-        return None
-    chosen = Ragged(anchor.positions.of_row(row) for row in rows)
-    known = anchor.prompts.ids.of_row(rows[0]) if anchor.prompts and not anchor.pending else ()
-    ticks = anchor.ticks or tuple(known[at] for at in chosen[0] if at < len(known))
-    return TokenPositions(chosen, None, ticks)
-
-
 def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: bool = False) -> Tensor:
     """Integers count within the value's own tokens, or with `in_prompt`, within the prompt."""
     if name not in value.type.names:
@@ -107,16 +81,14 @@ def pick_tokens(ctx: Context, value: Tensor, name: str, index: Any, in_prompt: b
     ):
         position = positions.cut(positions.EVERY_TOKEN, index)  # a label may lie past the prompt
     counts_within = positions.is_cut(index) and not in_prompt and not _is_whole_run(anchor)
-    if name == "token":
-        refuse_across_tokens(value.type)
-        if anchor.pending is not None:
-            inner = positions.inside(anchor.pending.position, index if counts_within else position)
-            return pick_later(ctx, value, anchor, anchor.pending, inner)
+    if name == "token" and anchor.pending is not None:
+        inner = positions.inside(anchor.pending.position, index if counts_within else position)
+        return pick_later(ctx, value, anchor, anchor.pending, inner)
     result, places = ctx.memo(
         ("tokens", value.type, name, position, counts_within),
         lambda: _token_places(ctx, value.type, name, position, counts_within),
     )
-    return ctx.op("pick_tokens", (value, places), result, name)
+    return ctx.op(PickTokens(name), value, places, result=result)
 
 
 def _is_whole_run(anchor: TokenPositions) -> bool:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tracelang import limits
-from tracelang.compiler.frontend.base.columns import FieldPath, as_text, convert, follow, keys_of, row_count_mismatch
+from tracelang.compiler.frontend.base.columns import FieldPath, as_text, convert, follow, keys_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import (
     Column,
@@ -23,6 +23,7 @@ from tracelang.errors import TracelangError, refusal, suggest
 from tracelang.ir.locating import Found, Plan, Row, choose, find, matches_of, overlapping
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ALIGNMENT_MISSING, HashedTuple, Ragged
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Prompts, Selection
 
 EVERY_TOKEN = Position("all")

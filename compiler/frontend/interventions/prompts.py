@@ -5,7 +5,6 @@ from typing import Any
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import missing_in
 from tracelang.compiler.frontend.base.values import Column
 from tracelang.compiler.inputs.checkpoints.chat import (
     Conversation,
@@ -18,6 +17,7 @@ from tracelang.compiler.inputs.checkpoints.chat import (
 from tracelang.compiler.inputs.checkpoints.tokenizer import Encoded
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.program import Ragged
+from tracelang.ir.shapes import missing_in
 from tracelang.ir.types import Ending, Prompts, Rows, TensorType
 
 _CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records are several times the size of what is kept

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import masked, stack, without
+from tracelang.compiler.frontend.base.shapes import masked, stack
 from tracelang.compiler.frontend.base.stamps import check_place
 from tracelang.compiler.frontend.base.values import Featurizer, Place, Reading, RunValue, This
 from tracelang.compiler.frontend.interventions import generation, positions
@@ -13,6 +13,7 @@ from tracelang.errors import refusal
 from tracelang.ir.nodes import OwnRead, Read, Tensor
 from tracelang.ir.types import Dim, Pending, TensorType
 from tracelang.models.components import NEXT_TOKEN
+from tracelang.ops.text import Text
 
 _GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
 
@@ -123,5 +124,4 @@ def generated(ctx: Context, run: RunValue | This, name: str) -> Tensor:
     tokens = _activation(ctx, run, _GENERATED_IDS)
     if name == "tokens":
         return tokens
-    result = replace(without(tokens.type, ("token",)), kind="text", tokens=None)
-    return ctx.op("text", (tokens,), result, run.prompts.generation.stops)
+    return ctx.op(Text(run.prompts.generation.stops), tokens)

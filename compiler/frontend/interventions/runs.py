@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
-from tracelang.compiler.frontend.base.shapes import broadcast, check_order, masked, missing_in
+from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.stamps import check_place
 from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, This, wrong_type
 from tracelang.compiler.frontend.interventions import indexing, places, positions, reading
@@ -14,8 +14,10 @@ from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import Span, TracelangError, name_rows, refusal
 from tracelang.ir.nodes import Node, OwnRead, Run, Tensor, Write, live_part, made_outside
 from tracelang.ir.program import REASONS, HashedTuple, Missing, Ragged, Region
+from tracelang.ir.shapes import broadcast, check_order, missing_in
 from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Rows, Selection, TensorType, merge_missing, row_dim
 from tracelang.models import components
+from tracelang.ops.eligibility import RequireRows, RowStatus
 
 
 class Assignment(NamedTuple):
@@ -143,13 +145,14 @@ def _with_status(
     if rows is None or not filters or (not run.skips and filters == places.SOME_CELLS):
         return included
     result = TensorType((row_dim(rows),), rows, filters=filters)
-    status = ctx.op("row_status", (value,), result, filters != value.type.filters)
+    others = tuple(name for name in value.type.names if name != "row")
+    status = ctx.op(RowStatus(others, has_holes=filters != value.type.filters), value, result=result)
     if run.skips:
         return masked(ctx, status, included)
     # Checked apart from the write, so that the answer is the same when the optimizer drops the write.
     operands = (status,) if included is None else (status, included)
     result = replace(result, filters=frozenset()) if included is None else included.type
-    return ctx.op("require_rows", operands, result, tuple(row for row, _ in excused), tuple(span))
+    return ctx.op(RequireRows(tuple(row for row, _ in excused), span[:]), *operands, result=result)
 
 
 def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing) -> tuple[Write, Missing]:

@@ -1,19 +1,18 @@
 """Measured values: making one from any value, and arithmetic on them."""
 
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from tracelang.compiler.frontend.base.columns import numbers_of, per_row
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import broadcast, unknown_dimension, without
+from tracelang.compiler.frontend.base.shapes import unknown_dimension
 from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, is_list, wrong_type
 from tracelang.compiler.frontend.interventions import reading
 from tracelang.errors import refusal, warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.types import TensorType
+from tracelang.ops.linear import Dot
+from tracelang.ops.pointwise import Binary, Unary
 
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _SCALAR, _TRUTH = TensorType(), TensorType(kind="bool")
 
 
@@ -56,15 +55,9 @@ def _how_to_measure(value: Any) -> str | None:
     return 'Make the list a dimension with `stack(list, "name")`.' if is_list(value) else None
 
 
-@lru_cache(maxsize=8192)
-def retyped(value: TensorType, kind: str = "number", metric: str | None = None) -> TensorType:
-    result = replace(value, kind=kind, metric=metric, categories=())
-    return value if result == value else result  # an equal copy would be compared field by field at each look-up
-
-
 def unary(ctx: Context, name: str, operand: Any) -> Tensor:
     value = as_numbers(ctx, operand, f"The operand of `{name}`")
-    return ctx.op("unary", (value,), retyped(value.type, "bool" if name == "not" else "number"), name)
+    return ctx.op(Unary(name), value)
 
 
 def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = None) -> Tensor:
@@ -74,8 +67,7 @@ def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = 
     if taken is not other and taken and other and taken != other and name not in ("and", "or") and not _in_stdlib(ctx):
         remedy = "If that is not meant, exclude the same rows from both with `where`, or combine before reducing."
         ctx.warn(warning("different_rows", "These two sides were reduced over different rows.", remedy))
-    kind = "bool" if name in COMPARISONS or name in ("and", "or") else "number"
-    return ctx.op("binary", (first, second), retyped(broadcast(first.type, second.type), kind, metric), name)
+    return ctx.op(Binary(name), first, second, metric=metric)
 
 
 def _in_stdlib(ctx: Context) -> bool:
@@ -90,9 +82,5 @@ def with_features(ctx: Context, value: Any, what: str) -> Tensor:
     return tensor
 
 
-def featureless(value: Tensor) -> TensorType:
-    return retyped(without(value.type, ("feature",)))
-
-
 def inner_product(ctx: Context, first: Tensor, second: Tensor) -> Tensor:
-    return ctx.op("dot", (first, second), without(broadcast(first.type, second.type), ("feature",)))
+    return ctx.op(Dot(), first, second)

@@ -1,0 +1,133 @@
+"""The model's final norm and head, applied to any hidden state."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from tracelang.ir.operation import Operation
+from tracelang.ops.lazy import shapes
+from tracelang.ops.values import (
+    Value,
+    integers,
+    number_of,
+    vector_of,
+    vectors,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tracelang.ir.types import TensorType
+    from tracelang.ops.engine import Engine
+
+
+class FinalNorm(Operation):
+    """The model's final norm."""
+
+    whole_table, stackable = False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, hidden: TensorType) -> TensorType:
+        return shapes.retyped(hidden)
+
+    def run(self, engine: Engine, hidden: Value) -> Value:
+        (hidden,) = vectors(hidden)
+        return vector_of([hidden], engine.final_norm(hidden.data))
+
+
+class FrozenNorm(Operation):
+    """The linear part of the final norm, at the scale that the norm has for the second operand."""
+
+    whole_table, stackable = False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, hidden: TensorType, stream: TensorType) -> TensorType:
+        return shapes.broadcast(hidden, stream)
+
+    def run(self, engine: Engine, hidden: Value, stream: Value) -> Value:
+        hidden, stream = both = vectors(hidden, stream)
+        return vector_of(both, engine.frozen_norm(hidden.data, stream.data))
+
+
+class Head(Operation):
+    """The head's output, for the whole vocabulary or for these columns. `part` is as in `Engine.head`."""
+
+    part: str
+    vocabulary: int
+    columns: tuple[int, ...] | None
+
+    whole_table, stackable = False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, normed: TensorType) -> TensorType:
+        return shapes.with_width(normed, self.vocabulary if self.columns is None else len(self.columns))
+
+    def run(self, engine: Engine, normed: Value) -> Value:
+        (normed,), columns = vectors(normed), None if self.columns is None else integers(self.columns)
+        return vector_of([normed], engine.head(normed.data, self.part, columns))
+
+
+class HeadColumn(Operation):
+    """The head's output for one token, which the second operand gives for each vector."""
+
+    part: str
+
+    whole_table, stackable = False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, normed: TensorType, ids: TensorType) -> TensorType:
+        return shapes.broadcast(shapes.featureless(normed), ids)
+
+    def run(self, engine: Engine, normed: Value, ids: Value) -> Value:
+        normed, ids = both = vectors(normed, ids)
+        tokens, invalid = token_indices(ids.data[..., 0], engine.vocabulary)
+        return number_of(both, engine.head_column(normed.data, tokens, self.part).masked_fill(invalid, math.nan))
+
+
+class Unembedding(Operation):
+    """The head's row for each token id."""
+
+    width: int
+
+    whole_table, stackable = False, True
+
+    def mixes(self) -> tuple[str, ...]:
+        return ()
+
+    def has_gradient(self) -> bool:
+        return False
+
+    def type(self, ids: TensorType) -> TensorType:
+        return shapes.with_width(ids, self.width)
+
+    def run(self, engine: Engine, ids: Value) -> Value:
+        (ids,) = vectors(ids)
+        tokens, invalid = token_indices(ids.data[..., 0], engine.vocabulary)
+        return vector_of([ids], engine.unembedding(tokens).masked_fill(invalid[..., None], math.nan))
+
+
+def token_indices(ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Gives indices that are safe to use, and a mask of the ids that are not tokens, for which 0 stands in."""
+    invalid = ~((ids >= 0) & (ids < count))
+    return ids.masked_fill(invalid, 0).long(), invalid

@@ -1,0 +1,194 @@
+"""The ops that pick elements or rearrange them, and change no number."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tracelang.ir.operation import Operation
+from tracelang.ir.program import (
+    ELIGIBLE,
+    Label,
+)
+from tracelang.ops.lazy import shapes, torch
+from tracelang.ops.values import (
+    Value,
+    arrange,
+    eligible,
+    integers,
+    select,
+    squeezed,
+    stacked,
+    transformed,
+    vectors,
+    whole,
+)
+
+if TYPE_CHECKING:
+    from tracelang.ir.types import TensorType
+    from tracelang.ops.engine import Engine
+
+
+class Stack(Operation):
+    """The operands side by side, along a new dimension."""
+
+    dim: str
+    labels: range | tuple[Label, ...]
+
+    needs_model = whole_table = False
+    not_in_digest = ("labels",)
+
+    def mixes(self) -> tuple[str, ...]:
+        return ()
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, *operands: TensorType) -> TensorType:
+        return shapes.stacked(tuple(dict.fromkeys(operands)), self.dim, self.labels)
+
+    def run(self, engine: Engine, *operands: Value) -> Value:
+        return stacked(operands, self.dim)
+
+
+class Pick(Operation):
+    """The elements at these indices along a dimension. A `single` index removes the dimension."""
+
+    dim: str
+    indices: tuple[int, ...]
+    single: bool
+
+    needs_model = whole_table = False
+    title = "Picking a row"
+
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim,)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.picked(x, self.dim, self.indices, self.single)
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        value = select(x, self.dim, integers(self.indices))
+        return squeezed(value, self.dim) if self.single else value
+
+
+class PickTokens(Operation):
+    """Picks along "token" or "key". The second operand holds each row's own indices."""
+
+    dim: str
+
+    needs_model = whole_table = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim,)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType, indices: TensorType) -> TensorType:
+        others = [dim for dim in x.dims if dim.name != self.dim]
+        return shapes.with_dims(x, [*others, *(dim for dim in indices.dims if dim.name == self.dim)])
+
+    def run(self, engine: Engine, x: Value, indices: Value) -> Value:
+        renamed = indices._replace(dims=tuple("picked" if each == self.dim else each for each in indices.dims))
+        others = tuple(each for each in x.dims if each != self.dim)
+        source, index = arrange(x, (*others, self.dim)), arrange(renamed, (*others, "picked"))
+        size, where = source.data.shape[-1], index.data.long()
+        value = transformed(source, source.dims, lambda t: t.expand(*t.shape[:-1], size).take_along_dim(where, -1))
+        # A missing row has one element, which holds its reason. The others must stay absent.
+        state = torch.where(index.state == ELIGIBLE, value.state, index.state)
+        value = whole(value.dims, value.data, state, value.extras)
+        return value if self.dim in indices.dims else squeezed(value, self.dim)
+
+
+class Flatten(Operation):
+    """A weight as one vector. `over` is all its dimensions."""
+
+    over: tuple[str, ...]
+
+    needs_model = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return self.over
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.unlabelled(("feature",), (x.size,))
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        return eligible(("feature",), x.data.flatten())
+
+
+class JoinHeads(Operation):
+    """The features of all the heads, end to end."""
+
+    dim: str
+
+    needs_model = whole_table = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim, "feature")
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        headless = shapes.with_dims(x, [dim for dim in x.dims if dim.name != self.dim])
+        return shapes.with_width(headless, len(x.dim(self.dim)) * len(x.dim("feature")))
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        others = tuple(each for each in x.dims if each not in (self.dim, "feature"))
+        x = arrange(x, (*others, self.dim, "feature"))
+        return Value((*others, "feature"), x.data.flatten(-2), x.state.flatten(-2).amax(-1, keepdim=True), {})
+
+
+class SplitHeads(Operation):
+    """The inverse of `JoinHeads`."""
+
+    dim: str
+    heads: int
+
+    needs_model = whole_table = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        narrow = shapes.with_width(x, len(x.dim("feature")) // self.heads)
+        return shapes.with_dims(narrow, [*narrow.dims, *shapes.unlabelled((self.dim,), (self.heads,)).dims])
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        (x,) = vectors(x)
+        return Value(
+            (*x.dims[:-1], self.dim, "feature"), x.data.unflatten(-1, (self.heads, -1)), x.state[..., None], {}
+        )
+
+
+class Scatter(Operation):
+    """A vector of zeros of this width, with the operand's features at these indices."""
+
+    indices: tuple[int, ...]
+    width: int
+
+    needs_model = whole_table = False
+
+    def mixes(self) -> tuple[str, ...]:
+        return ("feature",)
+
+    def has_gradient(self) -> bool:
+        return True
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.with_width(x, self.width)
+
+    def run(self, engine: Engine, x: Value) -> Value:
+        (x,) = vectors(x)
+        zeros = x.data.new_zeros(*x.data.shape[:-1], self.width)
+        return Value(x.dims, zeros.index_copy(-1, integers(self.indices, engine.device), x.data), x.state, {})

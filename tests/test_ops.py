@@ -1,0 +1,184 @@
+"""Holds every op to what it declares. The operands are those of real documents, caught as they run."""
+
+import pickle
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from conftest import Lab, close
+from safetensors.torch import save_file
+
+from tracelang.compiler.lower.emit import _Emitter
+from tracelang.ir.nodes import Tensor
+from tracelang.ir.operation import Operation
+from tracelang.ir.program import ELIGIBLE
+from tracelang.ir.shapes import unlabelled
+from tracelang.ops.index import Scatter, SplitHeads
+from tracelang.ops.linear import MATRIX, RowNorms
+from tracelang.ops.pointwise import Identity, Unary
+from tracelang.ops.ranking import KeepTop
+from tracelang.ops.sources import Cached
+from tracelang.ops.storage import InMemory
+from tracelang.ops.values import POINT, Deferred, Value, arrange, eligible, integers, select, size_of, stacked
+from tracelang.runtime.core import operations
+
+# A new op needs a line here that uses it.
+DOCUMENT = """
+    r = run(rows.clean)
+    x = r.block_output[1] @ -1
+    z = r.attention_z[1] @ -1
+    g = run(rows.clean, generate=3)
+    h = run(rows.corrupt, generate=3)
+    space = subspace(2); mask = gate()
+    patched = run(rows.corrupt) { block_output[1] @ -1 via space <- x via space; mlp_output[0] via mask <- 0 }
+    checked = run(rows.clean) { ln_final @ -1 <- where(x, norm(x) > 0) }
+    learned = fit([space, mask], minimize=entropy(patched), epochs=1)
+    save a=exp(-x) // 0.01, b=not (x > 0), c=softmax(x), d=log_softmax(x) * dot(x, x + 1), e=gaussian(x, seed=0) to "a.safetensors"
+    save a=mean(x), b=std(x, over="feature"), c=mean(x, by=rows.kind), d=shuffle(x, seed=0) to "b.safetensors"
+    save a=argmax(x, over="feature"), b=top(x, 2), c=top(x, 2, over="feature"), d=stack([x, 2 * x], "side")[side=1] to "c.safetensors"
+    save a=(r.block_output[1] * 2) @ -1, b=x[row=[1, 0]], c=encode(pca(x, 2), x), d=entropy(checked) to "d.safetensors"
+    save a=unembed(x), b=unembed(x, frozen=r), c=unembedding(rows.answer), d=logit_diff(r, rows.answer, rows.wrong) to "e.safetensors"
+    save a=match(r, rows.answer), b=rank(r, rows.answer), c=top_tokens(r, 2), d=kl(r.logits, patched.logits), e=js(r, patched) to "f.json"
+    save a=contains(g.text, "a"), b=g.ln_final @ generated[-1], c=g.ln_final - h.ln_final to "g.safetensors"
+    save a=run(rows.clean) { attention_z[1] @ -1 via pca(z, 2) <- 0; ln_final @ -1 via pca(x, 2)[1] <- 0 }.logits @ -1 to "h.safetensors"
+    save gate=learned[1] to "gate.safetensors"
+    save a=tensor("vector.safetensors") + x to "i.safetensors"
+"""
+VECTORS = eligible(("row", "feature"), torch.randn(4, 6, generator=torch.Generator().manual_seed(0)))
+# These come from windows, from the cache and from files of featurizers.
+BY_HAND = [
+    (Identity(), [VECTORS]),
+    (KeepTop(2, "topk"), [VECTORS]),
+    (Scatter((7, 0, 1, 2, 3, 5), 9), [VECTORS]),
+    (SplitHeads("head", 2), [VECTORS]),
+    (RowNorms(), [VECTORS._replace(dims=MATRIX)]),
+    (Cached(("feature",), (("data", "float32", (2,), bytes(8)), ("state", "int8", (1,), bytes(1)))), []),
+]
+OPS = sorted((each for each in Operation.__subclasses__() if ".ops." in each.__module__), key=lambda each: each.name)
+
+
+@pytest.fixture(scope="module")
+def calls(models, tmp_path_factory):
+    """For each op that ran outside a fit: its engine, its operands and their types."""
+    lab, nodes, found = Lab(models, tmp_path_factory.mktemp("ops")), {}, []
+    save_file({"vector": torch.ones(32)}, lab.folder / "vector.safetensors")
+    emit, compute = _Emitter.compute, operations.compute
+
+    def emitting(emitter, node):
+        instruction = emit(emitter, node)
+        nodes[instruction.out] = node
+        return instruction
+
+    def computing(engine, instruction, frame):
+        compute(engine, instruction, frame)
+        if not torch.is_grad_enabled():
+            operands = [frame.get(slot) for slot in instruction.args]
+            types = [each.type for each in nodes[instruction.out].inputs if isinstance(each, Tensor)]
+            found.append(SimpleNamespace(op=instruction.op, engine=engine, operands=operands, types=types))
+
+    with (
+        mock.patch.object(_Emitter, "compute", emitting),
+        mock.patch.object(operations, "compute", computing),
+        mock.patch("tracelang.runtime.core.schedule.Budget.most_copied", lambda _: 0),
+        mock.patch("tracelang.compiler.passes.narrow_head._MOST_HELD", 3000),
+    ):
+        lab.run(DOCUMENT)
+    engine = found[0].engine
+    for op, operands in BY_HAND:
+        types = [unlabelled(each.dims, tuple(each.data.shape)) for each in operands]
+        found.append(SimpleNamespace(op=op, engine=engine, operands=operands, types=types))
+    return found
+
+
+def same(got, expected):
+    got = arrange(got.whole() if isinstance(got, Deferred) else got, expected.dims)
+    states = [each.state.expand(each.data.shape) for each in (got, expected)]
+    assert states[0].equal(states[1])
+    close(*(each.data[states[0] == ELIGIBLE].cpu() for each in (got, expected)))
+
+
+def sliced(value, name, indices):
+    is_along = isinstance(value, Value) and name in value.dims and size_of(value, name) > 1
+    return select(value, name, integers(indices)) if is_along else value
+
+
+def check_type(op, types, result):
+    declared = op.type(*types)
+    assert dict(zip(declared.names, declared.shape)) == dict(zip(result.dims, result.data.shape))
+    if declared.kind == "bool":
+        assert set(result.data[(result.state == ELIGIBLE).expand(result.data.shape)].tolist()) <= {0, 1}
+
+
+def check_mixes(op, engine, operands, result):
+    """Along a dimension that it does not mix, a part of the operands gives that part of the result."""
+    given = {name for each in operands if isinstance(each, Value) for name in each.dims}
+    for name in set(result.dims) & (given | ({"row"} if op.per_row_fields else set())) - set(op.mixes()):
+        if not op.whole_table and size_of(result, name) > 1:
+            part = list(range(size_of(result, name)))[:0:-1]
+            own = op.for_rows(part) if name == "row" else op
+            same(own.run(engine, *(sliced(each, name, part) for each in operands)), sliced(result, name, part))
+    if op.whole_table and not op.per_row_fields:
+        return
+    assert given - set(result.dims) <= set(op.mixes())  # a dimension can only go by being mixed
+
+
+def passes_gradient(op, engine, operands):
+    leaves = [
+        each._replace(data=each.data.clone().requires_grad_(), extras={"temperature": each.data.new_ones((1,) * len(each.dims))} if op.name == "gate_mask" else {})
+        if isinstance(each, Value) else each
+        for each in operands
+    ]  # fmt: skip
+    data = op.run(engine, *leaves).data
+    if data.requires_grad:
+        data.backward(torch.rand(data.shape, generator=torch.Generator().manual_seed(0)).to(data.device))
+    return any(isinstance(each, Value) and each.data.grad is not None and bool(each.data.grad.any()) for each in leaves)
+
+
+@pytest.mark.parametrize("kind", OPS, ids=lambda kind: kind.name)
+def test_an_op_does_what_it_declares(calls, kind):
+    own = [call for call in calls if type(call.op) is kind]
+    assert own, f"DOCUMENT does not use {kind.name}"
+    passed = {}
+    for call in own:
+        op, operands = call.op, call.operands
+        engine = call.engine if op.needs_model else SimpleNamespace(device=call.engine.device)
+        result = op.run(engine, *operands)
+        assert pickle.loads(pickle.dumps(op)) == op and {*op.per_row_fields, *op.not_in_digest} <= set(op.fields)
+        check_type(op, call.types, result)
+        if op.name != "text":  # each call numbers its texts anew
+            check_mixes(op, engine, operands, result)
+        if operands:
+            passed[op] = passed.get(op, False) or passes_gradient(op, engine, operands)
+        if op.stackable:
+            together = op.run(engine, *(stacked([each, each], POINT) for each in operands))
+            same(together, stacked([result, result], POINT))
+        if op.can_stream():
+            rows = size_of(operands[0], "row")
+            streamed = op.streamed(rows, InMemory)
+            for window in ([0], list(range(1, rows))):
+                streamed.add(sliced(operands[0], "row", window), len(window))
+            same(streamed.value(), result)
+    assert passed == {op: op.has_gradient() for op in passed}
+
+
+def test_those_checks_can_fail():
+    class Centred(Operation):
+        whole_table = False
+        type, has_gradient = Unary.type, Unary.has_gradient
+
+        def mixes(self):
+            return ()
+
+        def run(self, engine, x):
+            return x._replace(data=(x.data - x.data.mean(0)).detach())
+
+    op = Centred()
+    with pytest.raises(AssertionError):
+        check_mixes(op, None, [VECTORS], op.run(None, VECTORS))
+    assert not passes_gradient(op, None, [VECTORS])
+
+
+def test_an_op_that_forgets_a_property_fails_on_import():
+    with pytest.raises(TypeError, match="does not define mixes, has_gradient"):
+        type("Forgetful", (Operation,), {"type": Unary.type, "run": Unary.run})
