@@ -1,4 +1,4 @@
-"""What a document declares about its results: the files to write and the claims to check. Plain data."""
+"""What a document declares about its results: the files to write and the claims to check."""
 
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ PLOT_FORMATS = (".png", ".svg")
 PAGE_FORMAT = ".html"
 MOST_PANELS = 64
 TENSOR_FORMAT = ".safetensors"
-STAMP_PREFIX = "value."  # in a safetensors header, before a tensor's name: the key of its description
-STATE_SUFFIX = ".state"  # after a tensor's name: the tensor of its cells' states
+STAMP_PREFIX = "value."  # a safetensors header describes the tensor `x` under the key `value.x`
+STATE_SUFFIX = ".state"  # the tensor `x.state` holds the state of each element of `x`
 
 # The fields of a table, after the columns for axes and dimensions.
 FIELDS = (
@@ -30,16 +30,22 @@ FIELDS = (
 
 
 class Positions(NamedTuple):
-    """Where each row's tokens are, and that row's token ids, if they are known."""
+    """The token positions that a value was read at. In `rows` and `ids`, a single entry serves every row."""
 
     rows: PerRow
-    ids: PerRow | None
+    ids: PerRow | None  # all of each row's token ids, if they are known
     ticks: tuple[int, ...]  # the first row's ids at its positions
     pending: tuple[int, int] | None = None  # under generation: the outputs that hold the positions, and the new ids
 
+    def of_row(self, row: int | None) -> tuple[int, ...]:
+        return self.rows[row if row is not None and len(self.rows) > 1 else 0]
+
+    def ids_of_row(self, row: int | None) -> tuple[int, ...] | None:
+        return None if self.ids is None else self.ids[row if row is not None and len(self.ids) > 1 else 0]
+
 
 class Layout(NamedTuple):
-    """How to read one tensor."""
+    """The dimensions, labels and unit of one saved tensor."""
 
     dims: tuple[str, ...]
     labels: tuple[range | tuple[Label, ...], ...]
@@ -47,19 +53,27 @@ class Layout(NamedTuple):
     serves_every_row: bool
     tokens: Positions | None
     keys: Positions | None
-    kind: str  # "number", "bool", "integer", or "text" or "label": an index into `categories`
+    kind: str  # "number", "bool", "integer", "text" or "label"
     categories: tuple[Label, ...]
     unit: str | None
     estimand: str | None
     rows_digest: str | None = None  # of the contents of the table's rows
 
+    @property
+    def is_categorical(self) -> bool:
+        """Whether the tensor holds indices into `categories`, and not the values themselves."""
+        return self.kind in ("label", "text")
+
+    def positions_along(self, dim: str) -> Positions | None:
+        return self.tokens if dim == "token" else self.keys if dim == "key" else None
+
 
 class SweepAxis(NamedTuple):
-    """`variables` and `items` pair up; `ticks` are the tokens that `indices` labels its items with."""
+    """One axis of a sweep."""
 
     variables: tuple[str, ...]
-    items: tuple[tuple[Label, ...], ...]
-    ticks: tuple[str, ...] | None
+    items: tuple[tuple[Label, ...], ...]  # each item has a label for each variable
+    ticks: tuple[str, ...] | None  # for a sweep over `indices`, the token at each item
 
 
 class Point(NamedTuple):
@@ -79,7 +93,7 @@ class Series(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    """A featurizer: its header, and the output that holds each of its tensors."""
+    """A saved featurizer: its header, and the output that holds each of its tensors."""
 
     header: dict[str, str]
     tensors: dict[str, int]
@@ -93,7 +107,7 @@ class SavedFile(NamedTuple):
     eligible_only: bool
     context: int
     span: SourceSpan
-    bundle: Bundle | None = None  # and then there are no series
+    bundle: Bundle | None = None  # a file that holds a featurizer has no series
     positions: bool = True  # whether a table has `positions` and `tokens`
 
 

@@ -12,7 +12,7 @@ from conftest import ROOT
 from tracelang.compiler.inputs.checkpoints.files import find_checkpoint
 from tracelang.errors import DocumentError, EngineError
 from tracelang.runtime.saves import folder
-from tracelang.runtime.saves.copies import UNFINISHED
+from tracelang.runtime.saves.folder import UNFINISHED
 
 NAMES = ["document.tl", "deep/b.json"]
 WRITER = """

@@ -17,7 +17,8 @@ from test_python import plan
 
 import tracelang
 from tracelang.runtime.saves.figures import pages
-from tracelang.runtime.saves.figures.sections import Room
+from tracelang.runtime.saves.figures.figure import PageLimits
+from tracelang.runtime.saves.figures.templates import visible
 
 ODD = [
     "</script><b>x</b>",
@@ -123,7 +124,7 @@ def test_generated_tokens_label_the_keys_too(lab):
     new = tracelang.run(lab.write(body))["new"].tensor[0].int().tolist()
     shown = having(having(page_of(lab, body), "tl-passage")[0], "tl-token")
     assert [each.get("title").split("\n")[0][-3:] for each in shown][:4] == ["(0)", "(1)", "(2)", "(3)"]
-    assert "".join(map(text_of, shown[:4])) == "the cat" + pages._visible(lab.reference()[1].decode(new[:2]))
+    assert "".join(map(text_of, shown[:4])) == "the cat" + visible(lab.reference()[1].decode(new[:2]))
 
 
 def test_the_document_and_its_provenance_are_there_and_the_bytes_repeat(lab):
@@ -180,7 +181,7 @@ def test_text_stays_text_in_a_plot(lab):
 
 
 def test_what_is_left_out_is_said(lab, monkeypatch):
-    monkeypatch.setattr(pages, "ON_A_PAGE", Room(lines=5, tokens=10, panels=6, cells=10_000))
+    monkeypatch.setattr(pages, "ON_A_PAGE", PageLimits(lines=5, tokens=10, panels=6, cells=10_000))
     page = page_of(lab, 'r = run(rows.clean)\nsave a=norm(r.logits), b=r.attention_probs[0] to "x.html"')
     notes = [text_of(each) for each in having(page, "tl-note")]
     assert notes == [

@@ -108,12 +108,12 @@ def check_lines(lines, name, point, expected, has_all_text=True):
         return all(as_read(line.get(axis)) in (None, as_read(item)) for axis, item in point.items())
 
     found = [line for line in lines if line["metric"] == name and is_here(line)]
-    cells = [at for at in np.ndindex(expected.data.shape) if expected.state[at] != ABSENT]
-    assert [line.get("reason") or "" for line in found] == [REASONS[expected.state[at]] for at in cells], name
-    kept = [(line, at) for line, at in zip(found, cells) if expected.state[at] == ELIGIBLE]
+    indices = [at for at in np.ndindex(expected.data.shape) if expected.state[at] != ABSENT]
+    assert [line.get("reason") or "" for line in found] == [REASONS[expected.state[at]] for at in indices], name
+    kept = [(line, at) for line, at in zip(found, indices) if expected.state[at] == ELIGIBLE]
     assert sum(line["value"] not in (None, "") for line in found) <= len(kept)
     if "row" in expected.dims:
-        assert [line["example_id"] for line in found] == [str(at[0]) for at in cells]
+        assert [line["example_id"] for line in found] == [str(at[0]) for at in indices]
     if not expected.words:
         close([as_read(line["value"]) for line, _ in kept], [expected.data[at] for _, at in kept])
     elif has_all_text:
@@ -322,7 +322,7 @@ def without_last_point(series):
     return series._replace(points=series.points[:-1])
 
 
-def with_a_stray_place(series):
+def with_a_stray_index(series):
     return series._replace(points=tuple(point._replace(at=(point.output, *point.at)) for point in series.points))
 
 
@@ -331,7 +331,7 @@ def with_a_smaller_result(series):
 
 
 @pytest.mark.parametrize("extension", ["safetensors", "png", "html", "csv"])
-@pytest.mark.parametrize("damage", [without_last_point, with_a_stray_place, with_a_smaller_result])
+@pytest.mark.parametrize("damage", [without_last_point, with_a_stray_index, with_a_smaller_result])
 def test_a_missing_result_is_an_internal_error_and_never_padding(lab, extension, damage):
     compiled = lab.compiled(f"""
         sweep a in [1, 2]; sweep b in [3, 4]

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any
 from urllib.parse import quote
 
 from tracelang.compiler.frontend.base import shapes
 from tracelang.errors import Span, TracelangError, listing, refusal, suggest
 from tracelang.ir import manifest
 from tracelang.ir.manifest import Point, SavedFile, Series
+from tracelang.ir.program import Label
 from tracelang.ir.types import RAGGED_DIMS, TensorType
 
 _FORMATS = (*manifest.TABLE_FORMATS, manifest.TENSOR_FORMAT, *manifest.PLOT_FORMATS, manifest.PAGE_FORMAT)
@@ -21,7 +21,7 @@ def bad_save(message: str, remedy: str, span: Span | None = None) -> TracelangEr
 
 
 def expand_path(template: str, series: list[Series]) -> Iterator[tuple[str, tuple[Series, ...]]]:
-    """Each path that a template gives, with the points that go in that file."""
+    """Fills in the sweep variables of a path. Yields each path with the points that go in that file."""
     wanted = _PLACEHOLDER.findall(template)
     if not wanted:
         yield str(PurePosixPath(template)), tuple(series)
@@ -31,7 +31,7 @@ def expand_path(template: str, series: list[Series]) -> Iterator[tuple[str, tupl
         if not any(name in own for own in variables):
             remedy = suggest(name, {each for own in variables for each in own}, "Name a sweep that it depends on.")
             raise bad_save(f"The path names `{name}`, and no saved value varies over it.", remedy)
-    by_labels: list[dict[tuple[Any, ...], list[Point]]] = []
+    by_labels: list[dict[tuple[Label, ...], list[Point]]] = []
     for each, own in zip(series, variables):
         by_labels.append({})
         for point in each.points:
@@ -42,7 +42,7 @@ def expand_path(template: str, series: list[Series]) -> Iterator[tuple[str, tupl
         raise bad_save(f"No one value varies over all of {listing(wanted)}.", "Save the values apart.")
     for key in dict.fromkeys(key for groups in complete for key in groups):
         labels = dict(zip(wanted, key))
-        path = _PLACEHOLDER.sub(lambda found, labels=labels: _file_name_part(labels[found[1]]), template)  # type: ignore[misc]
+        path = _filled(template, labels)
         parts = (
             each._replace(points=tuple(groups.get(tuple(labels[n] if n in own else None for n in wanted), ())))
             for each, own, groups in zip(series, variables, by_labels)
@@ -50,14 +50,19 @@ def expand_path(template: str, series: list[Series]) -> Iterator[tuple[str, tupl
         yield str(PurePosixPath(path)), tuple(part for part in parts if part.points)
 
 
-def _file_name_part(label: Any) -> str:
-    """Percent-encoding keeps different labels apart, and none can leave its folder."""
+def _filled(template: str, labels: dict[str, Label]) -> str:
+    return _PLACEHOLDER.sub(lambda found: _file_name_part(labels[found[1]]), template)
+
+
+def _file_name_part(label: Label) -> str:
+    """Percent-encodes a label, so that different labels give different names and none leads out of its folder."""
     text = str(label).lower() if isinstance(label, bool) else str(label)
     safe = "".join(c if c.isalnum() or c in "-_.+=," else quote(c, safe="").replace("~", "%7E") for c in text)
     return safe if safe.strip(".") else safe.replace(".", "%2E") or "%00"
 
 
 def check_path(text: str) -> str:
+    """Refuses a path that cannot be saved to. Returns its extension."""
     path = PurePosixPath(text)
     if path.is_absolute() or PureWindowsPath(text).drive or ".." in path.parts or "\\" in text:
         raise bad_save(f"{text} is outside the output folder.", "Use a relative path with `/`, and no `..`.")
@@ -73,6 +78,7 @@ def check_path(text: str) -> str:
 
 
 def check_columns(file: SavedFile, extension: str) -> None:
+    """Refuses a file in which two columns, or two of a tensor's dimensions, would have the same name."""
     is_table = extension in (*manifest.TABLE_FORMATS, manifest.PAGE_FORMAT)
     for group in [file.series] if extension in manifest.TABLE_FORMATS else [(each,) for each in file.series]:
         axes = {axis for series in group for axis in series.axes}

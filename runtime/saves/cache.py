@@ -1,4 +1,4 @@
-"""Finished pieces on disk: one safetensors file each, named by the digest of its inputs."""
+"""The cache of results. Each is one safetensors file, named by the digest of its inputs."""
 
 import errno
 import hashlib
@@ -13,14 +13,14 @@ from tracelang.errors import refusal
 from tracelang.runtime.saves.disk_storage import Array, chunks
 from tracelang.runtime.saves.results import CachedResult
 from tracelang.runtime.saves.staging import staging
-from tracelang.runtime.saves.tensor_file import DTYPES, streamed, write_safetensors
+from tracelang.runtime.saves.tensors import DTYPES, streamed, write_safetensors
 
 FORMAT = 1
-_LEAST_MAPPED = 1 << 22  # bytes; a mapping holds a file descriptor
+_LEAST_MAPPED = 1 << 22  # bytes; smaller entries are read whole, since each mapping holds a file descriptor
 
 
 class Cache:
-    """It takes no lock: an entry is renamed into place whole, and two that have one name are the same."""
+    """A cache folder. It needs no lock: entries appear whole, and two with the same name have the same content."""
 
     def __init__(self, folder: Path):
         self.folder = folder
@@ -33,7 +33,7 @@ class Cache:
         return self.folder / digest[:2] / f"{digest}.safetensors"
 
     def get(self, digest: str) -> CachedResult | None:
-        """None if it is missing or damaged."""
+        """Reads an entry, or returns None if it is missing or damaged."""
         try:
             return read_entry(self._path(digest))
         except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
@@ -42,12 +42,12 @@ class Cache:
                 raise refusal("output_failed", f"Cannot read {self.folder}: too many open files.", remedy) from error
             return None
 
-    def put(self, digest: str, piece: CachedResult) -> None:
-        about = json.dumps({"format": FORMAT, "dims": piece.dims, "texts": piece.texts, "served": piece.served})
-        metadata = {"about": about, "checksum": _checksum(digest, about, piece.arrays)}
+    def put(self, digest: str, result: CachedResult) -> None:
+        about = json.dumps({"format": FORMAT, "dims": result.dims, "texts": result.texts, "served": result.served})
+        metadata = {"about": about, "checksum": _checksum(digest, about, result.arrays)}
         try:
             with staging() as stage, stage.open(self._path(digest)) as stream:
-                write_safetensors({name: streamed(each) for name, each in piece.arrays.items()}, metadata, stream)
+                write_safetensors({name: streamed(each) for name, each in result.arrays.items()}, metadata, stream)
         except OSError as error:
             raise self._refusal(error) from error
 

@@ -5,7 +5,8 @@ import mmap
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from types import EllipsisType
+from typing import IO, TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import numpy as np
@@ -13,15 +14,23 @@ from numpy.typing import NDArray
 
 from tracelang.errors import refusal
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_CHUNK_CELLS = 1 << 20
+Array = NDArray[Any]
+Index = tuple[int | slice | EllipsisType, ...]
+
+_CHUNK_ELEMENTS = 1 << 20
 _MOST_IN_MEMORY = 1 << 25  # bytes, in all results together
 _SEGMENT_BYTES = 1 << 30
 
 
 class DiskStorage:
-    """Nameless files in or above a folder, which the system removes however the process ends."""
+    """Provides storage for results: in memory at first, and then in temporary files.
+
+    The files are in the folder `near`, or in its nearest parent that exists. They have no names, so the system removes
+    them however the process ends.
+    """
 
     def __init__(self, near: Path):
         self.folder = next(folder for folder in (near.absolute(), *near.absolute().parents) if folder.is_dir())
@@ -29,25 +38,28 @@ class DiskStorage:
         self.segment: _Segment | None = None
         self.mappings: WeakSet[_Mapping] = WeakSet()
 
-    def storage(self, shape: tuple[int, ...], axis: int, dtype: str) -> "_Shelf":
+    def storage(self, shape: tuple[int, ...], axis: int, dtype: str) -> "_ArrayStorage":
         size = -(-math.prod(shape) * np.dtype(dtype).itemsize // 8) * 8  # so that the next is aligned
         if self.in_memory + size <= _MOST_IN_MEMORY:
             self.in_memory += size
-            return _Shelf(np.empty(shape, dtype), axis, None, 0)
+            return _ArrayStorage(np.empty(shape, dtype), axis, None, 0)
         if self.segment is None or self.segment.used + size > len(self.segment.mapping):
             self.segment = _Segment(self.folder, max(size, _SEGMENT_BYTES))
             self.segment.mapping.siblings = self.mappings
             self.mappings.add(self.segment.mapping)
         offset, self.segment.used = self.segment.used, self.segment.used + size
-        return _Shelf(np.ndarray(shape, dtype, self.segment.mapping, offset), axis, self.segment, offset)
+        return _ArrayStorage(np.ndarray(shape, dtype, self.segment.mapping, offset), axis, self.segment, offset)
 
 
 class _Mapping(mmap.mmap):
-    siblings: "WeakSet[_Mapping]"  # all those of its spool: a result's states may be in another than its data
+    siblings: "WeakSet[_Mapping]"  # released together, since a result's states and data may be in different files
 
 
 class _Segment:
-    """A sparse file that several results share. It is written as a file, since a full disk would kill a mapping."""
+    """A sparse file that several results share.
+
+    It is read through a mapping but written as a file, because writing to a mapping on a full disk kills the process.
+    """
 
     def __init__(self, folder: Path, size: int):
         self.folder, self.used = folder, 0
@@ -71,11 +83,13 @@ class _Segment:
         return refusal("output_failed", f"Cannot hold results in {self.folder}: {error.strerror or error}.", remedy)
 
 
-class _Shelf:
+class _ArrayStorage:
+    """The `Storage` for one array, which is in memory if it has no segment."""
+
     def __init__(self, array: Array, axis: int, segment: _Segment | None, offset: int):
         self.array, self.axis, self.segment, self.offset = array, axis, segment, offset
 
-    def put(self, first: int, part: Any) -> None:
+    def put(self, first: int, part: "Tensor") -> None:
         numbers = part.numpy().astype(self.array.dtype, copy=False)
         for before in np.ndindex(self.array.shape[: self.axis]):
             if self.segment is None:
@@ -87,28 +101,31 @@ class _Shelf:
     def whole(self) -> Array:
         return self.array
 
-    def take(self, places: Any) -> Array:
+    def take(self, places: "Tensor") -> Array:
         taken = self.array[(slice(None),) * self.axis + (places.numpy(),)]
         _release(self.array)
         return taken
 
 
-def chunks(array: Array, shape: tuple[int, ...] | None = None) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover an array, or a larger shape, a few megabytes at a time. What a file gave is then let go."""
+def chunks(array: Array, shape: tuple[int, ...] | None = None) -> Iterator[Index]:
+    """Yields indices that cover an array, or a larger `shape`, a few megabytes at a time.
+
+    If the array is mapped from a file, its memory is released after each chunk.
+    """
     shape = shape or array.shape
-    if math.prod(shape) <= _CHUNK_CELLS:
+    if math.prod(shape) <= _CHUNK_ELEMENTS:
         yield (...,)
         _release(array)
         return
-    axis = next(at for at in range(len(shape)) if math.prod(shape[at + 1 :]) <= _CHUNK_CELLS)
-    step = _CHUNK_CELLS // math.prod(shape[axis + 1 :])
+    axis = next(at for at in range(len(shape)) if math.prod(shape[at + 1 :]) <= _CHUNK_ELEMENTS)
+    step = _CHUNK_ELEMENTS // math.prod(shape[axis + 1 :])
     for before in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):
             yield (*(slice(at, at + 1) for at in before), slice(start, start + step))
             _release(array)
 
 
-def _release(array: Any) -> None:
+def _release(array: object) -> None:
     while isinstance(array, np.ndarray):
         array = array.base
     if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):

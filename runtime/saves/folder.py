@@ -1,22 +1,25 @@
 """The output folder, held by one run at a time. Each file appears whole or not at all, and `run.json` comes last."""
 
 import contextlib
+import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import filelock
 
-from tracelang.errors import Span, refusal
-from tracelang.ir.manifest import PAGE_FORMAT, PLOT_FORMATS, TABLE_FORMATS, SavedFile
-from tracelang.runtime.saves.copies import RECORD, UNFINISHED, digest, earlier_copies, not_from_a_run, note_of
-from tracelang.runtime.saves.results import Finished
+from tracelang.errors import Span, TracelangError, refusal
+from tracelang.ir.manifest import SavedFile
 from tracelang.runtime.saves.staging import remove_staged, staging
 
+RECORD = "run.json"
 LOCK = ".tracelang-lock"
+UNFINISHED = ".tracelang-unfinished"  # lists the documents that runs copied here, while there is no `run.json`
+_COPIES = ("document.tl", "document.json")
+
 Writer = Callable[[IO[bytes]], object]
 
 
@@ -35,11 +38,11 @@ class Folder:
 
     path: Path
     copies: dict[str, str]  # by name: the digest of each document that a later run may replace
-    left_alone: str | None  # the document, if it is there already: it may be the file that the user is editing
+    left_alone: str | None  # the document's name if it is here already, since the user may be editing that file
 
-    def write_all(self, writers: dict[str, Writer], record: dict[str, Any]) -> list[Path]:
+    def write_all(self, writers: dict[str, Writer], record: Mapping[str, object]) -> list[Path]:
         names = [*writers, RECORD]
-        text = json.dumps(record | {"written": names, "copies": self.copies}, indent=1) + "\n"
+        text = json.dumps({**record, "written": names, "copies": self.copies}, indent=1) + "\n"
         wanted = {name: each for name, each in writers.items() if name != self.left_alone}
         with _reported(self.path):
             _write(self.path, wanted | {RECORD: writer_of(text.encode())})
@@ -51,29 +54,29 @@ class Folder:
 def claimed(
     out: Path, files: Iterable[SavedFile], documents: dict[str, bytes], inputs: Iterable[Path]
 ) -> Iterator[Folder]:
-    """Refuses now what would only fail after the model had run, and takes away the mark of a finished run."""
+    """Locks the folder and removes its `run.json`. Refuses unwritable files now, before the model runs."""
     spans = {file.path: Span(*file.span) for file in files} | dict.fromkeys([*documents, RECORD])
     name, content = next(iter(documents.items()))
     with contextlib.ExitStack() as held:
         with _reported(out):
             _check_targets(out, spans, {path.resolve() for path in inputs} - {out.resolve() / name})
             held.enter_context(_locked(out))
-            earlier = earlier_copies(out)
+            earlier = _earlier_copies(out)
             is_theirs = name not in earlier and (out / name).exists()
             is_there = (out / name).exists() and (out / name).read_bytes() == content
             if is_theirs and not is_there:
-                raise not_from_a_run(out / name)
-            copies = earlier if is_theirs else earlier | {name: digest(content)}
+                raise _not_from_a_run(out / name)
+            copies = earlier if is_theirs else earlier | {name: _digest(content)}
             remove_staged({out / each for each in (*spans, UNFINISHED)})
             if earlier:
-                _write(out, {UNFINISHED: writer_of(note_of(earlier, copies))})
+                _write(out, {UNFINISHED: writer_of(_unfinished_note(earlier, copies))})
             (out / RECORD).unlink(missing_ok=True)
         yield Folder(out, dict(sorted(copies.items())), name if is_there else None)
 
 
 @contextlib.contextmanager
 def _locked(out: Path) -> Iterator[None]:
-    """The system frees the lock however the process ends. A run that wrote nothing leaves no new folder."""
+    """Creates and locks the folder, and removes it again if it is new and stays empty. A killed run holds no lock."""
     new = [folder for folder in (out, *out.parents) if not folder.exists()]
     out.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(out / LOCK)
@@ -85,7 +88,7 @@ def _locked(out: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(OSError):  # on Windows it is open, and goes as it is released
+        with contextlib.suppress(OSError):  # Windows cannot remove the open file, which `release` removes there
             (out / LOCK).unlink()
         lock.release()
         with contextlib.suppress(OSError):
@@ -124,26 +127,35 @@ def writer_of(content: bytes) -> Writer:
     return lambda stream: stream.write(content)
 
 
-def writer_for(file: SavedFile, finished: Finished, document: str, record: dict[str, Any]) -> Writer:
-    """A page also shows the document's text, and what `run.json` records."""
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
-    def write(stream: IO[bytes]) -> None:
-        extension = Path(file.path).suffix.lower()
-        if extension in TABLE_FORMATS:
-            from tracelang.runtime.saves.tables import write_table
 
-            write_table(file, finished, extension, stream)
-        elif extension in PLOT_FORMATS:
-            from tracelang.runtime.saves.figures.plots import write_plot
+def _earlier_copies(out: Path) -> dict[str, str]:
+    """Finds the documents that runs copied here and nobody has edited since, with their digests.
 
-            write_plot(file, finished, extension, stream)
-        elif extension == PAGE_FORMAT:
-            from tracelang.runtime.saves.figures.pages import write_page
+    Any other file of such a name is the user's own. A `run.json` that no run wrote is refused.
+    """
+    present = {name: _digest((out / name).read_bytes()) for name in _COPIES if (out / name).is_file()}
+    if not (out / RECORD).exists():
+        known = (out / UNFINISHED).read_text(encoding="ascii", errors="replace") if (out / UNFINISHED).exists() else ""
+        return {name: own for name, own in present.items() if f"{name} {own}" in known.splitlines()}
+    try:
+        record = json.loads((out / RECORD).read_bytes())
+    except (ValueError, RecursionError):
+        record = None
+    match record:
+        case {"produced_by": str(), "written": list(), "copies": dict(copies)}:
+            return {name: own for name, own in present.items() if copies.get(name) == own}
+        case {"produced_by": str(), "written": list(written)}:  # 0.1.0 recorded no digests
+            return {name: own for name, own in present.items() if name in written}
+    raise _not_from_a_run(out / RECORD)
 
-            write_page(file, finished, document, record, stream)
-        else:
-            from tracelang.runtime.saves.tensors import write_tensors
 
-            write_tensors(file, finished, stream)
+def _unfinished_note(*copies: dict[str, str]) -> bytes:
+    return "".join(f"{name} {own}\n" for each in copies for name, own in each.items()).encode()
 
-    return write
+
+def _not_from_a_run(path: Path) -> TracelangError:
+    message = f"This run would replace {path}, which is not as an earlier run wrote it."
+    return refusal("output_failed", message, "Choose another `--out`, or rename or remove that file.")

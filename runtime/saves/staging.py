@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all: each is written beside its place, and then renamed."""
+"""Writes files so that they appear whole or not at all: under a temporary name first, and then renamed."""
 
 import secrets
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Stage:
 
 @contextmanager
 def staging() -> Iterator[Stage]:
-    """No file is replaced until all are written, so a failure leaves the old set as it was."""
+    """Renames the staged files only once all are written, so that a failure leaves the old ones as they were."""
     stage = Stage()
     try:
         yield stage
@@ -31,7 +31,7 @@ def staging() -> Iterator[Stage]:
 
 
 def remove_staged(targets: set[Path]) -> None:
-    """What a killed run had staged for these very files."""
+    """Removes the temporary files that a killed run left for these targets."""
     for parent in {target.parent for target in targets}:
         for path in parent.glob(".*.????????.partial"):
             if parent / path.name[1:].rsplit(".", 2)[0] in targets:

@@ -1,22 +1,27 @@
-"""One tidy table, in four formats."""
+"""Writes results as a table with one line for each element, in JSON, JSON Lines, CSV or Parquet."""
 
 import io
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
-from tracelang.ir.manifest import FIELDS, Layout, Positions, SavedFile
-from tracelang.ir.program import ELIGIBLE, REASONS
-from tracelang.runtime.saves.results import Cell, Finished, axis_labels, cells, of_row
+import numpy as np
+
+from tracelang.ir.manifest import FIELDS, Layout, SavedFile
+from tracelang.ir.program import ABSENT, ELIGIBLE, REASONS, Label
+from tracelang.runtime.saves.disk_storage import Array
+from tracelang.runtime.saves.results import Element, Finished, Result, axis_labels, elements
+
+Cell = Label | list[int]  # only `positions` holds a list
 
 _WHERE = ("positions", "tokens")
 _PER_ROW, _REDUCED = ("example_id", *_WHERE), ("n", "excluded")
 _ROW_GROUP = 1 << 16
-# A spreadsheet would run such text, perhaps after trimming it, unless an apostrophe came first.
+# A spreadsheet runs such text as a formula, perhaps after trimming it, unless an apostrophe comes first.
 _FORMULA = re.compile(r"[-+@\t\r]|[\s\x00-\x1f]*=")
-# It may also split at semicolons and tabs, which the csv module cannot be told to quote.
+# A spreadsheet may also split at semicolons and tabs, which the csv module cannot be told to quote.
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 
@@ -36,48 +41,49 @@ def columns_of(file: SavedFile, finished: Finished) -> list[str]:
     return list(dict.fromkeys([*axes, *dims, *text, *fields, *(["context"] if file.context else [])]))
 
 
-def records(file: SavedFile, finished: Finished) -> Iterator[dict[str, Any]]:
-    blank = dict.fromkeys(columns_of(file, finished)) | {"produced_by": finished.stamp["produced_by"]}
+def has_line(file: SavedFile, result: Result) -> Array:
+    """Which elements of a result get a line in the table."""
+    return np.asarray(result.reported_state == ELIGIBLE if file.eligible_only else result.state != ABSENT)
+
+
+def records(file: SavedFile, finished: Finished) -> Iterator[dict[str, Cell]]:
+    """Yields the lines of the table. Each has every column, in order."""
+    blank: dict[str, Cell] = dict.fromkeys(columns_of(file, finished))
+    blank["produced_by"] = finished.stamp["produced_by"]
     for series in file.series:
         for point in series.points:
             layout = point.layout
             shared = blank | axis_labels(series, point)
             shared |= {"metric": series.name, "unit": layout.unit, "estimand_version": layout.estimand}
-            for cell in cells(layout, finished.results[point.output]):
-                eligible = cell.state == ELIGIBLE
-                if eligible or not file.eligible_only:
-                    record = (
-                        shared
-                        | cell.labels
-                        | {"value": cell.value, "eligible": eligible, "reason": REASONS[cell.state]}
-                    )
-                    if "token" in cell.extras and eligible:
-                        record["text"] = finished.decode([cell.extras["token"]])
-                    if cell.row is None:
-                        yield record | {name: cell.extras.get(name) for name in _REDUCED}
-                    else:
-                        yield record | _row_fields(layout, cell, cell.row, file, finished)
+            for element in elements(layout, finished.results[point.output]):
+                eligible = element.state == ELIGIBLE
+                if file.eligible_only and not eligible:
+                    continue
+                record = shared | element.labels
+                record |= {"value": element.value, "eligible": eligible, "reason": REASONS[element.state]}
+                if "token" in element.extras and eligible:
+                    record["text"] = finished.decode([element.extras["token"]])
+                if element.row is None:
+                    yield record | {name: element.extras.get(name) for name in _REDUCED}
+                else:
+                    yield record | _row_fields(layout, element, element.row, file, finished)
 
 
-def _row_fields(layout: Layout, cell: Cell, row: int, file: SavedFile, finished: Finished) -> dict[str, Any]:
-    fields: dict[str, Any] = {"example_id": layout.example_ids[row]}
-    anchor, own, context = layout.tokens, cell.labels.get("token"), file.context
-    positions = () if anchor is None else (own,) if isinstance(own, int) else of_row(anchor, row)
-    ids = ids_of(anchor, row) if positions else None
+def _row_fields(layout: Layout, element: Element, row: int, file: SavedFile, finished: Finished) -> dict[str, Cell]:
+    fields: dict[str, Cell] = {"example_id": layout.example_ids[row]}
+    tokens, own, context = layout.tokens, element.labels.get("token"), file.context
+    positions = () if tokens is None else (own,) if isinstance(own, int) else tokens.of_row(row)
+    ids = tokens.ids_of_row(row) if tokens and positions else None
     if file.positions:
         fields |= {"positions": list(positions), "tokens": quoted_tokens(ids, positions, finished)}
     if context and ids is not None:
-        start, stop = min(positions), max(positions) + 1
+        start, end = min(positions), max(positions) + 1
         before, here, after = (
             finished.decode(part)
-            for part in (ids[max(start - context, 0) : start], ids[start:stop], ids[stop : stop + context])
+            for part in (ids[max(start - context, 0) : start], ids[start:end], ids[end : end + context])
         )
         fields["context"] = f"{before}«{here}»{after}"
     return fields
-
-
-def ids_of(anchor: Positions | None, row: int) -> tuple[int, ...] | None:
-    return None if anchor is None or anchor.ids is None else anchor.ids[row if len(anchor.ids) > 1 else 0]
 
 
 def quoted_tokens(ids: tuple[int, ...] | None, positions: tuple[int, ...], finished: Finished) -> str:
@@ -103,7 +109,7 @@ def write_table(file: SavedFile, finished: Finished, extension: str, stream: IO[
     text.detach()
 
 
-def _csv_cell(value: Any) -> str:
+def _csv_cell(value: Cell) -> str:
     text = "" if value is None else json.dumps(value) if isinstance(value, bool | list) else str(value)
     if isinstance(value, str) and _FORMULA.match(text) and not _PLAIN_NUMBER.fullmatch(text):
         text = f"'{text}"
@@ -114,7 +120,7 @@ def _write_parquet(file: SavedFile, finished: Finished, stream: IO[bytes]) -> No
     import pyarrow
     import pyarrow.parquet
 
-    # A column has one type, which only all of its values can tell, so the table is gone through twice.
+    # A column's type depends on all of its values. So a first pass finds the types, and a second writes.
     kinds: dict[str, set[type]] = {name: set() for name in columns_of(file, finished)}
     for record in records(file, finished):
         for name, value in record.items():

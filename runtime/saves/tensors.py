@@ -1,17 +1,48 @@
-"""Tensors in safetensors, each stamped with its dimensions and labels."""
+"""Writes results as safetensors, with each tensor's dimensions and labels in the header."""
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX, Layout, SavedFile, Series
-from tracelang.ir.program import ABSENT, ELIGIBLE, MASKED
-from tracelang.runtime.saves.disk_storage import chunks
-from tracelang.runtime.saves.results import Array, Finished, Result, items_used, shared_unit
-from tracelang.runtime.saves.tensor_file import Streamed, streamed, write_safetensors
+from tracelang.ir.program import ABSENT
+from tracelang.runtime.saves.disk_storage import Array, chunks
+from tracelang.runtime.saves.results import Finished, Result, items_used, shared_unit
+
+DTYPES: dict[str, np.dtype[np.generic]] = {"I64": np.dtype("<i8"), "F32": np.dtype("<f4"), "I8": np.dtype("i1")}
+
+
+class Streamed(NamedTuple):
+    """A tensor that is given as consecutive chunks."""
+
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+    chunks: Iterable[Array]
+
+
+def streamed(array: Array) -> Streamed:
+    return Streamed(array.dtype, array.shape, (array[index] for index in chunks(array)))
+
+
+def write_safetensors(tensors: dict[str, Streamed], metadata: dict[str, str], stream: IO[bytes]) -> None:
+    """Writes a chunk at a time. The safetensors library needs whole tensors, and orders its header at random."""
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    # Wider numbers come first, so that each tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+    entries: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        dtype, shape, _ = tensors[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    stream.writelines([len(header).to_bytes(8, "little"), header])
+    stream.writelines(chunk.tobytes() for name in names for chunk in tensors[name].chunks)
 
 
 def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> None:
@@ -21,30 +52,26 @@ def write_tensors(file: SavedFile, finished: Finished, stream: IO[bytes]) -> Non
         tensors = {name: streamed(finished.results[output].data) for name, output in file.bundle.tensors.items()}
         metadata |= file.bundle.header
     for series in file.series:
-        grid = _Grid(series, finished)
-        tensors[series.name] = grid.tensor(_numbers, np.float32, np.nan)
+        padded = _PaddedSeries(series, finished)
+        tensors[series.name] = padded.tensor(_numbers, np.float32, np.nan)
         if "token" in finished.results[series.points[0].output].extras:
-            tensors[f"{series.name}.token"] = grid.tensor(
-                lambda result, index: result.extras["token"][index], np.int64, -1
-            )
-        ineligible = any(piece.any() for piece in grid.tensor(_states, np.int8, ABSENT).pieces)
+            tensors[f"{series.name}.token"] = padded.tensor(lambda result: result.extras["token"], np.int64, -1)
+        ineligible = any(chunk.any() for chunk in padded.tensor(_states, np.int8, ABSENT).chunks)
         if ineligible:
-            tensors[series.name + STATE_SUFFIX] = grid.tensor(_states, np.int8, ABSENT)
-        metadata[STAMP_PREFIX + series.name] = json.dumps(_stamp(series, grid.used) | {"ineligible": ineligible})
+            tensors[series.name + STATE_SUFFIX] = padded.tensor(_states, np.int8, ABSENT)
+        metadata[STAMP_PREFIX + series.name] = json.dumps(_stamp(series, padded.used) | {"ineligible": ineligible})
     write_safetensors(tensors, metadata, stream)
 
 
-def _numbers(result: Result, index: tuple[Any, ...]) -> Array:
-    data, state = result.data[index], result.state[index]
-    # A masked score keeps its -inf, so that a softmax of the saved scores is the pattern.
-    return np.where((state == ELIGIBLE) | ((state == MASKED) & (data == -np.inf)), data, np.float32("nan"))
+def _numbers(result: Result) -> Array:
+    return np.where(result.is_in_tensor, result.data, np.float32("nan"))
 
 
-def _states(result: Result, index: tuple[Any, ...]) -> Array:
-    return np.asarray(result.state[index])
+def _states(result: Result) -> Array:
+    return np.asarray(result.state)
 
 
-class _Grid:
+class _PaddedSeries:
     """A series as one tensor over its axes, then its dimensions. Short rows and gaps in the sweep are padded."""
 
     def __init__(self, series: Series, finished: Finished):
@@ -52,31 +79,32 @@ class _Grid:
         self.results = {point.at: finished.results[point.output] for point in series.points}
         self.shape = tuple(map(max, zip(*(result.data.shape for result in self.results.values()))))
 
-    def tensor(self, part: Callable[[Result, tuple[Any, ...]], Array], dtype: Any, fill: float) -> Streamed:
+    def tensor(self, pick: Callable[[Result], Array], dtype: type[np.generic], fill: float) -> Streamed:
         blank = np.broadcast_to(np.array(fill, dtype), self.shape)
 
-        def pieces() -> Iterator[Array]:
+        def padded_chunks() -> Iterator[Array]:
             for result in map(self.results.get, itertools.product(*self.used)):
                 for index in chunks(blank if result is None else result.data, self.shape):
-                    piece = blank[index].copy()
+                    chunk = blank[index].copy()
                     if result is not None:
-                        found = part(result, index)
-                        piece[tuple(map(slice, found.shape))] = found
-                    yield piece
+                        found = pick(result.sliced(index))
+                        chunk[tuple(map(slice, found.shape))] = found
+                    yield chunk
 
-        return Streamed(blank.dtype, (*map(len, self.used), *self.shape), pieces())
+        return Streamed(blank.dtype, (*map(len, self.used), *self.shape), padded_chunks())
 
 
-def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
+def _stamp(series: Series, used: list[list[int]]) -> dict[str, object]:
+    """Describes a tensor for the header. Labels that differ between points go under `by_point`."""
     layout = series.points[0].layout
-    labels: dict[str, Any] = {
+    labels: dict[str, object] = {
         "_".join(axis.variables): [
             axis.items[at][0] if len(axis.variables) == 1 else str(axis.items[at]) for at in items
         ]
         for axis, items in zip(series.axes, used)
     }
     kinds = {point.layout.kind for point in series.points}
-    stamp: dict[str, Any] = {
+    stamp: dict[str, object] = {
         "dims": [*labels, *layout.dims],
         "labels": labels,
         "kind": layout.kind.replace("text", "label") if len(kinds) == 1 else "number",
@@ -89,17 +117,17 @@ def _stamp(series: Series, used: list[list[int]]) -> dict[str, Any]:
     for key, value in shared.items():
         if value is not None:
             (labels if key in layout.dims else stamp)[key] = value
-    return stamp | ({"categories": layout.categories} if layout.kind in ("label", "text") else {})
+    return stamp | ({"categories": layout.categories} if layout.is_categorical else {})
 
 
-def _labels_of(layout: Layout) -> dict[str, Any]:
-    found: dict[str, Any] = {
+def _labels_of(layout: Layout) -> dict[str, object]:
+    found: dict[str, object] = {
         name: None if isinstance(own, range) else list(own) for name, own in zip(layout.dims, layout.labels)
     }
     if "row" in layout.dims:
         found |= {"example_ids": layout.example_ids, "serves_every_row": layout.serves_every_row}
         found |= {"rows_digest": layout.rows_digest}
-    for name, positions in (("token", layout.tokens), ("key", layout.keys)):
-        if name in layout.dims and positions is not None:
+    for name in ("token", "key"):
+        if name in layout.dims and (positions := layout.positions_along(name)):
             found[f"{name}_positions"] = positions.rows
     return found

@@ -1,4 +1,4 @@
-"""A run's saved values, by name. The manifest has them by file, where one value can be in many."""
+"""A run's saved values, by name. The manifest lists them by file, and one value can be in many files."""
 
 import itertools
 import re
@@ -39,7 +39,7 @@ class Results(Mapping[str, Value]):
         if name in self._values:
             return self._values[name]
         items = [value for key, value in self._values.items() if key.startswith(f"{name}.") and ":" not in key]
-        if items:  # of a named list, which is saved item by item
+        if items:  # `name` is a named list, which is saved item by item
             series = tuple(each for value in items for each in value._file.series)
             return Value(name, items[0]._file._replace(series=series), self._finished, items[0]._digests)
         alike = [key for key in self._values if key.endswith(f":{name}")]
@@ -62,6 +62,7 @@ class Results(Mapping[str, Value]):
         return fragment([part for value in self.values() for part in value._shown()], self._finished)
 
     def _named(self) -> dict[str, Value]:
+        """Gathers each value from its files. Different values that share a name get the keys `path:name`."""
         statements: dict[tuple[str, object], list[SavedFile]] = {}
         for file in self._finished.manifest.files:
             inner = file.path.partition("/")[2] if self._digests else None
@@ -98,7 +99,10 @@ def _contents(files: list[SavedFile]) -> Iterator[object]:
 
 
 def _over_folders(files: list[SavedFile], digests: dict[str, str]) -> tuple[Series, dict[tuple[int, ...], str]]:
-    """A JSON sweep saves each point in a folder, such as `layers=3,pos=-1`. Those become the value's axes."""
+    """Joins the points of a JSON sweep into one series, and gives each point's digest.
+
+    Each point is saved in its own folder, such as `layers=3,pos=-1`, and the axes are read from those names.
+    """
     first, folders = files[0].series[0], [file.path.partition("/")[0] for file in files]
     pairs = [[part.partition("=")[::2] for part in folder.split(",")] for folder in folders]
     names = [unquote(name) for name, _ in pairs[0]]
@@ -108,12 +112,12 @@ def _over_folders(files: list[SavedFile], digests: dict[str, str]) -> tuple[Seri
     columns = [[unquote(own[at][1]) for own in pairs] for at in range(len(names))]
     items = [list(dict.fromkeys(column)) for column in columns]
     axes = tuple(SweepAxis((name,), tuple((each,) for each in _labels(own)), None) for name, own in zip(names, items))
-    places = [tuple(own.index(label) for own, label in zip(items, labels)) for labels in zip(*columns)]
-    points = tuple(file.series[0].points[0]._replace(at=at) for file, at in zip(files, places))
-    # Where the saves themselves are swept, some folders do not declare this one.
-    gaps = frozenset(itertools.product(*(range(len(own)) for own in items))).difference(places)
+    indices = [tuple(own.index(label) for own, label in zip(items, labels)) for labels in zip(*columns)]
+    points = tuple(file.series[0].points[0]._replace(at=at) for file, at in zip(files, indices))
+    # Where the saves themselves are swept, some folders lack this value.
+    gaps = frozenset(itertools.product(*(range(len(own)) for own in items))).difference(indices)
     series = first._replace(axes=axes, points=points, gaps=gaps)
-    return series, {at: digests[folder] for at, folder in zip(places, folders)}
+    return series, {at: digests[folder] for at, folder in zip(indices, folders)}
 
 
 def _labels(texts: list[str]) -> list[Label]:

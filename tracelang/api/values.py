@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tracelang.errors import listing, refusal
 from tracelang.ir.manifest import Layout, Point, SavedFile, Series, SweepAxis
-from tracelang.ir.program import ELIGIBLE, MASKED, Label
-from tracelang.runtime.saves.figures.grids import (
-    extent_of,
-    has_one_shape,
-    rows_pair_up,
-    why_not_plotted,
-    with_rows_apart,
-)
-from tracelang.runtime.saves.results import Array, Finished, assembled
+from tracelang.ir.program import Label
+from tracelang.ir.types import RAGGED_DIMS
+from tracelang.runtime.saves.disk_storage import Array
+from tracelang.runtime.saves.results import Finished, assembled, extent_of, has_one_shape, items_used
 from tracelang.runtime.saves.tables import columns_of, records
 
 if TYPE_CHECKING:
@@ -34,12 +29,12 @@ class Value:
         self.name, self._file, self._finished, self._digests = name, file, finished, digests
 
     def to_pandas(self) -> pandas.DataFrame:
-        """The table that a `.csv` save holds, with a line for each cell."""
+        """The table that a `.csv` save holds, with a line for each element."""
         import pandas
 
         columns, lines = columns_of(self._file, self._finished), []
         for series in self._file.series:
-            for point in series.points if self._digests else (None,):  # each of a JSON sweep has its own digest
+            for point in series.points if self._digests else (None,):  # each point of a JSON sweep has its own digest
                 own = series if point is None else series._replace(points=(point,))
                 stamp = {"produced_by": self._digests[point.at]} if point else {}
                 lines += [line | stamp for line in records(self._file._replace(series=(own,)), self._finished)]
@@ -48,7 +43,7 @@ class Value:
 
     @property
     def tensor(self) -> torch.Tensor:
-        """In fp32, on the CPU, along `dims`. Padding and ineligible cells are NaN, and a masked score is -inf."""
+        """The value as an fp32 tensor on the CPU. Padding and ineligible elements are NaN; a masked score is -inf."""
         import torch
 
         series = self._one_series()
@@ -60,39 +55,34 @@ class Value:
         return tuple(name for name, _ in extent_of(self._one_series(), self._finished))
 
     @property
-    def labels(self) -> dict[str, list[Any]]:
+    def labels(self) -> dict[str, list[Label | tuple[Label, ...]]]:
         """The items along each dimension: sweep values, heads, example ids. Tokens are numbered from 0."""
         series = self._one_series()
-        found: list[list[Any]] = [
-            [own[0] if len(own) == 1 else own for own in (axis.items[item] for item in sorted(used))]
-            for at, axis in enumerate(series.axes)
-            for used in [{point.at[at] for point in series.points}]
+        found: list[list[Label | tuple[Label, ...]]] = [
+            [own[0] if len(own) == 1 else own for own in (axis.items[item] for item in used)]
+            for axis, used in zip(series.axes, items_used(series))
         ]
         extent = extent_of(series, self._finished)
         for at, (name, size) in enumerate(extent[len(found) :]):
             own = {tuple(p.layout.example_ids if name == "row" else p.layout.labels[at]) for p in series.points}
-            found.append(list(own.pop() if len(own) == 1 and name not in ("token", "key") else range(size)))
+            found.append(list(own.pop() if len(own) == 1 and name not in RAGGED_DIMS else range(size)))
         return {name: items for (name, _), items in zip(extent, found)}
 
     def item(self) -> Label:
-        """The number or text of a value that has one cell; None if it is ineligible."""
+        """The number or text of a value that has one element, or None if it is ineligible."""
         lines = records(self._file._replace(eligible_only=False), self._finished)
         first, second = next(lines, None), next(lines, None)
         if first is None or second is not None:
             raise refusal("shape_mismatch", f"`{self.name}` is not a single cell.", "Use `.tensor` or `.to_pandas()`.")
-        return first["value"]  # type: ignore[no-any-return]
+        assert not isinstance(first["value"], list)
+        return first["value"]
 
     def plot(self, title: str | None = None) -> Figure:
         """The plot that a `.png` save holds, as a Matplotlib figure. It shows itself in a notebook."""
-        from tracelang.runtime.saves.figures.plots import draw
+        from tracelang.runtime.saves.figures.plots import draw, plottable
 
-        shown = tuple(each if rows_pair_up(each) else with_rows_apart(each) for each in self._file.series)
-        for series in shown:
-            cause = why_not_plotted(series, self._finished)
-            if cause:
-                remedy = "Reduce it or pick from it in the document, save it as `.html`, or use `.to_pandas()`."
-                raise refusal("bad_save", f"`{series.name}` cannot be plotted: {cause}.", remedy)
-        return draw(self._file._replace(series=shown, title=title or self._file.title), self._finished)
+        series = tuple(plottable(each, self._finished) for each in self._file.series)
+        return draw(self._file._replace(series=series, title=title or self._file.title), self._finished)
 
     def _one_series(self) -> Series:
         series, *others = self._file.series
@@ -105,8 +95,8 @@ class Value:
 
     def _numbers(self, point: Point) -> Array:
         result, layout = self._finished.results[point.output], point.layout
-        data, kept = result.data, (result.state == ELIGIBLE) | ((result.state == MASKED) & (result.data == -np.inf))
-        if layout.kind in ("label", "text"):  # then the data are indices
+        data, kept = result.data, result.is_in_tensor
+        if layout.is_categorical:
             labels = [each for each in layout.categories if isinstance(each, int | float)]
             if layout.kind == "text" or len(labels) < len(layout.categories):
                 raise refusal("wrong_type", f"`{self.name}` is text, which no tensor holds.", _AS_TABLE)
@@ -133,7 +123,7 @@ class Value:
 
 
 class Weights(Value):
-    """A featurizer, as the tensors of its bundles. Where there are several, they lie along an axis called `part`."""
+    """The tensors of a saved featurizer. If there are several, they lie along an axis called `part`."""
 
     def __init__(self, name: str, files: list[SavedFile], finished: Finished):
         outputs = {

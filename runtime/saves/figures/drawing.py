@@ -1,20 +1,48 @@
-"""What plots and pages draw alike: colour scales, and text that must fit."""
+"""The tools that figures draw with: the style, colour scales, tick labels, and text that must fit."""
 
-from typing import Any
+import base64
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 
-import matplotlib
+import matplotlib.style
 import numpy as np
+from matplotlib import font_manager
+from matplotlib.axis import Axis
 from matplotlib.colors import Colormap, Normalize
+from matplotlib.rcsetup import cycler
 
-from tracelang.runtime.saves.results import Array
+from tracelang.runtime.saves.disk_storage import Array
+from tracelang.runtime.saves.figures.grids import Scale
 
 Colours = tuple[Colormap, Normalize]
 
-MOST_WORDS = 600  # cells of a heatmap that still show their tokens
+MOST_WORDS = 600  # a heatmap with more cells does not show the tokens in them
+MOST_TICKS = 48
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":", "-."])
+    * cycler(color=["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]),
+    "legend.frameon": False,
+    "text.parse_math": False,  # a `$` in a token is a dollar sign
+    "svg.hashsalt": "tracelang",  # or else the ids in an SVG are random
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Applies our style in place of the user's Matplotlib settings, and restores theirs afterwards."""
+    with matplotlib.style.context(_STYLE, after_reset=True):
+        yield
 
 
 def colour_scale(values: Array, unit: str | None) -> Colours:
-    """Diverging and centred on zero for signed values. Missing ones are grey."""
+    """Chooses the colours for some values. Signed values diverge from zero, and missing ones are grey."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
     reach = max(-low, high) or 1.0
@@ -23,10 +51,41 @@ def colour_scale(values: Array, unit: str | None) -> Colours:
     return colours, Normalize(-reach if signed else low if high / 2 < low < high else 0, reach)
 
 
-def ink_on(colour: Any) -> str:
-    """The colour of text that can be read on this one."""
+def ink_on(colour: Sequence[float]) -> str:
+    """Chooses black or white for text on a background of this colour."""
     return "white" if np.dot(colour[:3], (0.3, 0.59, 0.11)) < 0.52 else "black"
+
+
+def set_ticks(axis: Axis, scale: Scale, rotate: bool, most: int = MOST_TICKS) -> None:
+    """Labels an axis with at most `most` of the scale's items. With `rotate`, crowded labels are slanted."""
+    shown = range(0, len(scale.ticks), math.ceil(len(scale.ticks) / most) or 1)
+    ticks = [textwrap.fill(drawable(scale.ticks[at], 72), 24) for at in shown]
+    slanted = rotate and max(map(len, ticks), default=0) > 2 and len(ticks) * max(map(len, ticks)) > 24
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    # The user may render the figure later, outside our style, so `parse_math` is set on the labels too.
+    axis.set_ticks(shown, ticks, minor=False, parse_math=False, **slant)
+    axis.set_tick_params(length=2)
+
+
+def tick_margin(scale: Scale) -> float:
+    """The space that a scale's labels need, in inches."""
+    return 0.06 * min(max(map(len, scale.ticks)), 24)
+
+
+@cache
+def _glyphs() -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
+
+
+def drawable(text: str, most: int = 60) -> str:
+    """Shortens text for a plot, and escapes the characters that would be drawn as empty boxes."""
+    shown = "".join(c if c.isprintable() and ord(c) in _glyphs() else c.encode("unicode_escape").decode() for c in text)
+    return shortened(shown, most)
 
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,26 +1,34 @@
-"""What a plot shows: a value averaged over its rows, along labelled dimensions."""
+"""The numbers that a figure shows: a value averaged over its rows, along labelled scales."""
 
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tracelang.errors import listing
-from tracelang.ir.manifest import MOST_PANELS, Layout, Point, Positions, Series
+from tracelang.ir.manifest import Layout, Point, Positions, Series
 from tracelang.ir.program import ELIGIBLE, Label
-from tracelang.runtime.saves.results import RAGGED, Array, Finished, Result, assembled, shared_unit
+from tracelang.ir.types import RAGGED_DIMS
+from tracelang.runtime.saves.disk_storage import Array
+from tracelang.runtime.saves.results import Finished, Result, assembled, axis_labels, shared_unit
 
 
 class Scale(NamedTuple):
+    """A sweep axis or a dimension, with a label for each item."""
+
     name: str
     ticks: list[str]
-    numbers: list[float] | None  # where its items are quantities, to draw a line through
+    numbers: list[float] | None  # the items as numbers, if they are quantities that a line can join
 
     @property
     def is_ragged(self) -> bool:
-        return self.name.split(" ")[0] in RAGGED
+        return self.name.split(" ")[0] in RAGGED_DIMS
 
 
 class Grid(NamedTuple):
+    """The means over rows of one value. Its arrays have a dimension for each scale."""
+
     name: str
     unit: str | None
     scales: list[Scale]
@@ -34,6 +42,7 @@ class Grid(NamedTuple):
 
 
 def grid_of(series: Series, finished: Finished) -> Grid:
+    """Averages a series over its rows. Axes and dimensions that have only one item are left out."""
     averaged = [_averaged(point.layout, finished.results[point.output]) for point in series.points]
     means, used = assembled(series, [mean for mean, _ in averaged], np.nan)
     errors, _ = assembled(series, [error for _, error in averaged], np.nan)
@@ -50,7 +59,7 @@ def grid_of(series: Series, finished: Finished) -> Grid:
             size = means.shape[len(scales)]
             shared = all(point.layout.labels[at] == layout.labels[at] for point in series.points)
             labels_of = layout.labels[at] if shared else range(size)
-            ragged = [own for point in series.points if (own := positions_of(point.layout, name)) is not None]
+            ragged = [own for point in series.points if (own := point.layout.positions_along(name)) is not None]
             scales.append(_token_scale(name, ragged, size, finished) if ragged else _scale(name, list(labels_of)))
     flat = [at for at, scale in enumerate(scales) if len(scale.ticks) == 1]
     kept = [scale for scale in scales if len(scale.ticks) > 1]
@@ -74,6 +83,7 @@ def _words(series: Series, finished: Finished, shape: tuple[int, ...]) -> Array 
 
 
 def _averaged(layout: Layout, result: Result) -> tuple[Array, Array]:
+    """The mean over eligible rows, and its standard error."""
     counts = result.state == ELIGIBLE
     data = np.where(counts, result.data, 0).astype(np.float64)
     if "row" not in layout.dims:
@@ -97,93 +107,72 @@ def _scale(name: str, labels: list[Label]) -> Scale:
 
 
 def _token_scale(name: str, by_point: list[Positions], size: int, finished: Finished) -> Scale:
-    """A tick names a token or a position only if that is so at every point."""
+    """Labels a dimension of tokens. A tick shows the token, or its position, only if all the points agree on it."""
     found: list[set[tuple[int, int | None]]] = [set() for _ in range(size)]
-    for places, ids in {(next((row for row in own.rows if row), ()), own.ticks) for own in by_point}:
-        for at, place in enumerate(places[:size]):
-            found[at].add((place, ids[at] if at < len(ids) else None))
+    for positions, ids in {(next((row for row in own.rows if row), ()), own.ticks) for own in by_point}:
+        for at, position in enumerate(positions[:size]):
+            found[at].add((position, ids[at] if at < len(ids) else None))
     ticks = []
     for at, own in enumerate(found):
-        place, token = next(iter(own), (at, None))
+        position, token = next(iter(own), (at, None))
         if len(own) == 1:
-            ticks.append(_token_tick("" if token is None else finished.decode([token]), place))
+            ticks.append(_token_tick("" if token is None else finished.decode([token]), position))
         else:
-            ticks.append(f"({place})" if len({each for each, _ in own}) == 1 else f"#{at}")
+            ticks.append(f"({position})" if len({each for each, _ in own}) == 1 else f"#{at}")
     differ = len({row for row in by_point[0].rows if row}) > 1
     return Scale(name + " (as in the first row)" * differ, ticks, None)
 
 
-def _token_tick(piece: str, place: Label) -> str:
-    return f"{piece.strip(' ') or '␣' * len(piece)} ({place})"
+def _token_tick(text: str, position: Label) -> str:
+    return f"{text.strip(' ') or '␣' * len(text)} ({position})"
 
 
-def positions_of(layout: Layout, dim: str) -> Positions | None:
-    return layout.tokens if dim == "token" else layout.keys if dim == "key" else None
-
-
-def with_generated_keys(series: Series) -> Series:
-    """Under generation, keys run past the ids that the compiler knew. The queries' ids have the rest."""
-
-    def completed(point: Point) -> Point:
-        tokens, keys = point.layout.tokens, point.layout.keys
-        if tokens is None or keys is None or not tokens.ids or not keys.ids or len(tokens.ids) != len(keys.ids):
-            return point
-        if tokens.ids == keys.ids or any(whole[: len(own)] != own for whole, own in zip(tokens.ids, keys.ids)):
-            return point
-        return point._replace(layout=point.layout._replace(keys=keys._replace(ids=tokens.ids)))
-
-    return series._replace(points=tuple(map(completed, series.points)))
-
-
-def has_one_shape(series: Series) -> bool:
-    shapes = {
-        (layout.dims, tuple(len(own) for name, own in zip(layout.dims, layout.labels) if name not in RAGGED))
-        for layout in (point.layout for point in series.points)
-    }
-    return len(shapes) == 1
-
-
-def extent_of(series: Series, finished: Finished) -> list[tuple[str, int]]:
-    """The name and length of each axis, then of each dimension, of a value that has one shape."""
-    shapes = (finished.results[point.output].data.shape for point in series.points)
-    return [
-        (", ".join(axis.variables), len({point.at[at] for point in series.points}))
-        for at, axis in enumerate(series.axes)
-    ] + list(zip(series.points[0].layout.dims, map(max, zip(*shapes))))
+def caption_of(labels: Mapping[str, Label]) -> str:
+    return ", ".join(f"{name} {label}" for name, label in labels.items())
 
 
 def rows_pair_up(series: Series) -> bool:
-    """Whether a mean over rows is defined at each token."""
+    """Whether the rows have equally many tokens, so that they can be averaged token by token."""
     return not any(
         len({len(row) for row in own.rows if row}) > 1
         for point in series.points
         for dim in point.layout.dims
-        if "row" in point.layout.dims and (own := positions_of(point.layout, dim)) is not None
+        if "row" in point.layout.dims and (own := point.layout.positions_along(dim)) is not None
     )
 
 
-def with_rows_apart(series: Series) -> Series:
-    """Rows become a dimension like any other, and are not averaged. Tokens are then only counted."""
+def grids_by_row(series: Series, finished: Finished, rows: int) -> Iterator[tuple[str, Grid]]:
+    """Yields a caption and a grid for each row. If the points differ in their tokens, each gets a grid of its own."""
+    for row in range(rows):
+        cut = [_one_row(point, finished.results[point.output], row) for point in series.points]
+        own = replace(finished, results=[result for _, result in cut])
+        points = tuple(point._replace(output=at) for at, (point, _) in enumerate(cut))
+        alike = len({(point.layout.tokens, point.layout.keys) for point in points}) == 1
+        for part in [points] if alike else [(point,) for point in points]:
+            labels: dict[str, Label] = {"row": part[0].layout.example_ids[0]} if rows > 1 else {}
+            caption = caption_of(labels | ({} if alike else axis_labels(series, part[0])))
+            if all(own.results[point.output].data.size for point in part):
+                yield caption, grid_of(series._replace(points=part), own)
 
-    def apart(point: Point) -> Point:
-        old = point.layout
-        dims = tuple("example" if dim == "row" else f"{dim} #" if dim in RAGGED else dim for dim in old.dims)
-        labels = tuple(old.example_ids if dim == "row" else own for dim, own in zip(old.dims, old.labels))
-        return point._replace(layout=old._replace(dims=dims, labels=labels, tokens=None, keys=None))
 
-    return series._replace(points=tuple(map(apart, series.points)))
+def _one_row(point: Point, result: Result, row: int) -> tuple[Point, Result]:
+    """Cuts one row out of a result, without its padding."""
+    old = point.layout
+    if "row" not in old.dims:
+        return point, result
 
+    def narrowed(positions: Positions | None) -> Positions | None:
+        if positions is None:
+            return None
+        read, ids = positions.of_row(row), positions.ids_of_row(row) or ()
+        known = itertools.takewhile(lambda at: at < len(ids), read)
+        return Positions((read,), None, tuple(ids[at] for at in known))
 
-def why_not_plotted(series: Series, finished: Finished) -> str | None:
-    """For a value that was not saved as a plot, and so was not checked as one."""
-    if any(point.layout.kind in ("label", "text") for point in series.points):
-        return "it is text"
-    if not has_one_shape(series):
-        return "it has different dimensions at different points"
-    varying = [(name, size) for name, size in extent_of(series, finished) if size != 1 and name != "row"]
-    if any(size == 0 for _, size in varying):
-        return "it has no cells"
-    if len(varying) > 3 or (len(varying) == 3 and min(size for _, size in varying) > MOST_PANELS):
-        shown = listing(f"{name} ({size})" for name, size in varying)
-        return f"it varies along {shown}, and a plot shows three at most, in {MOST_PANELS} panels"
-    return None
+    layout = old._replace(
+        example_ids=old.example_ids[row : row + 1], tokens=narrowed(old.tokens), keys=narrowed(old.keys)
+    )
+    kept = (layout.positions_along(dim) for dim in old.dims)
+    index = tuple(
+        slice(row, row + 1) if dim == "row" else slice(own and len(own.rows[0])) for dim, own in zip(old.dims, kept)
+    )
+    return point._replace(layout=layout), result.sliced(index)

@@ -1,87 +1,119 @@
-"""`.html` saves, and results in a notebook: one template, which fetches nothing and escapes everything."""
+"""`.html` saves, and results in a notebook. Each value gets a section with its figure and its table."""
 
 import base64
 import hashlib
+import itertools
 import json
-import re
-from collections.abc import Iterable, Iterator
-from functools import cache
-from importlib import resources
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, NamedTuple
 
-import jinja2
+from markupsafe import Markup
 
-from tracelang.ir.manifest import SavedFile
-from tracelang.runtime.saves.figures.drawing import shortened
-from tracelang.runtime.saves.figures.sections import Room, Section, section_of
-from tracelang.runtime.saves.results import Finished
+from tracelang.ir.manifest import Point, SavedFile, Series
+from tracelang.runtime.saves.figures.figure import Html, PageLimits, SavedValue
+from tracelang.runtime.saves.figures.kinds import figure_for
+from tracelang.runtime.saves.figures.templates import asset, template, visible
+from tracelang.runtime.saves.results import Finished, has_one_shape, shared_unit
+from tracelang.runtime.saves.tables import Cell, columns_of, has_line, records
 
-ON_A_PAGE = Room(lines=1000, tokens=30_000, panels=1200, cells=2_000_000)
-IN_A_NOTEBOOK = Room(lines=20, tokens=2000, panels=160, cells=100_000)
+ON_A_PAGE = PageLimits(lines=1000, tokens=30_000, panels=1200, cells=2_000_000)
+IN_A_NOTEBOOK = PageLimits(lines=20, tokens=2000, panels=160, cells=100_000)
 
-# Control characters but for tab and line feed, halves of surrogate pairs, and what reverses the text around it.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_MOST_ELEMENTS_DRAWN = 20_000_000
+_HIDDEN_COLUMNS = ("metric", "unit", "estimand_version", "produced_by", "eligible")  # headings and `reason` say these
 
 
-def write_page(file: SavedFile, finished: Finished, document: str, record: dict[str, Any], stream: IO[bytes]) -> None:
-    script = base64.b64encode(hashlib.sha256(_asset("page.js").encode()).digest()).decode()
-    page = _template().render(
+class Table(NamedTuple):
+    columns: list[str]
+    lines: list[list[Cell]]
+    total: int  # of lines, including those that are left out
+
+
+class Section(NamedTuple):
+    name: str
+    unit: str | None
+    extent: str
+    figure: Html
+    table: Table
+
+
+def write_page(
+    file: SavedFile, finished: Finished, document: str, record: Mapping[str, object], stream: IO[bytes]
+) -> None:
+    script = base64.b64encode(hashlib.sha256(asset("page.js").encode()).digest()).decode()
+    page = template("page.jinja").render(
         title=file.title or PurePosixPath(file.path).stem,
-        sections=list(_sections([file], finished, ON_A_PAGE)),
+        sections=_sections([file], finished, ON_A_PAGE),
         stamp=finished.stamp,
         document=document.rstrip().split("\n"),
-        provenance=list(_flattened(record | {"produced_by": finished.stamp["produced_by"]})),
+        provenance=list(_flattened({**record, "produced_by": finished.stamp["produced_by"]})),
         policy=f"default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{script}'",
     )
     stream.write(page.encode())
 
 
 def fragment(files: Iterable[SavedFile], finished: Finished) -> str:
-    """For a notebook. Where scripts are not run, only a heatmap's hover is lost."""
-    return _template().render(sections=list(_sections(files, finished, IN_A_NOTEBOOK)), stamp=finished.stamp)
+    """Renders the values for a notebook. If the notebook runs no scripts, only hovering over heatmaps is lost."""
+    return template("page.jinja").render(sections=_sections(files, finished, IN_A_NOTEBOOK))
 
 
-def _sections(files: Iterable[SavedFile], finished: Finished, room: Room) -> Iterator[Section]:
-    return (section_of(file._replace(series=(each,)), finished, room) for file in files for each in file.series)
+def _sections(files: Iterable[SavedFile], finished: Finished, limits: PageLimits) -> list[Section]:
+    return [_section(series, file, finished, limits) for file in files for series in file.series]
 
 
-def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _section(series: Series, file: SavedFile, finished: Finished, limits: PageLimits) -> Section:
+    extent, figure, table = "", Html(Markup()), Table([], [], 0)
+    if series.points:
+        table = _table(file._replace(series=(series,)), finished, limits.lines)
+        if has_one_shape(series):
+            value = SavedValue(_with_generated_keys(series), file, finished, on_page=True)
+            extent = " × ".join(f"{name} ({size:,})" for name, size in value.extent if size != 1)
+            figure = _figure(value, limits)
+        else:
+            figure = Html(Markup(), ["Its dimensions differ from point to point, so it is not drawn."])
+    return Section(series.name, shared_unit(series), extent, figure, table)
+
+
+def _figure(value: SavedValue, limits: PageLimits) -> Html:
+    if value.size > _MOST_ELEMENTS_DRAWN:
+        return Html(Markup(), [f"It has {value.size:,} cells, which is too many to draw."])
+    figure = figure_for(value) if value.size else None
+    if figure is None:
+        return Html(Markup())
+    html = figure.html(limits)
+    return html._replace(body=Markup(visible(html.body)))  # a kind may have built it without a template
+
+
+def _table(file: SavedFile, finished: Finished, most_lines: int) -> Table:
+    found = list(itertools.islice(records(file, finished), most_lines))
+    columns = [
+        name
+        for name in columns_of(file, finished)
+        if name not in _HIDDEN_COLUMNS and (name == "value" or any(line[name] not in (None, "", []) for line in found))
+    ]
+    parts = (part for point in file.series[0].points for part in finished.results[point.output].parts())
+    total = len(found) if len(found) < most_lines else sum(int(has_line(file, part).sum()) for part in parts)
+    return Table(columns, [[line[name] for name in columns] for line in found], total)
+
+
+def _with_generated_keys(series: Series) -> Series:
+    """Gives the keys the ids of generated tokens. The compiler could not know them, but the queries have them."""
+
+    def completed(point: Point) -> Point:
+        tokens, keys = point.layout.tokens, point.layout.keys
+        if tokens is None or keys is None or not tokens.ids or not keys.ids or len(tokens.ids) != len(keys.ids):
+            return point
+        if tokens.ids == keys.ids or any(whole[: len(own)] != own for whole, own in zip(tokens.ids, keys.ids)):
+            return point
+        return point._replace(layout=point.layout._replace(keys=keys._replace(ids=tokens.ids)))
+
+    return series._replace(points=tuple(map(completed, series.points)))
+
+
+def _flattened(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key} ")
         elif value not in (None, ""):
             yield prefix + key, value if isinstance(value, str) else json.dumps(value)
-
-
-def _visible(value: Any) -> Any:
-    """Applied to all that the template prints."""
-    if type(value) is not str:
-        return value
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), value)
-
-
-def _one_line(text: str, most: int = 10_000) -> str:
-    shown = str(_visible(text)).replace("\n", "↵").replace("\t", "⇥")
-    return shortened(shown, most)
-
-
-def _shown(value: Any, digits: int = 6) -> str:
-    if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1 << 24 else f"{float(f'{value:.{digits}g}'):g}"
-    if isinstance(value, list):
-        whole = len(value) > 2 and value == list(range(value[0], value[-1] + 1))
-        return f"{value[0]}–{value[-1]}" if whole else ", ".join(map(str, value))
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-
-
-@cache
-def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, finalize=_visible, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(shown=_shown, one_line=_one_line)
-    return environment.from_string(_asset("page.jinja"), {"style": _asset("page.css"), "script": _asset("page.js")})
