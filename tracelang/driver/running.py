@@ -11,6 +11,7 @@ from tracelang.driver import provenance
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.executors import Executor, RunOptions, open_executor
 from tracelang.driver.jobs import Computed, Served, Workers, compute_in_shares, pieces_of
+from tracelang.driver.writers import writer_for
 from tracelang.errors import Diagnostic
 from tracelang.ir.program import Program
 from tracelang.ops.storage import InMemory, NewStorage
@@ -18,8 +19,7 @@ from tracelang.runtime.core.interpreter import Outcome
 from tracelang.runtime.saves import folder
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.disk_storage import DiskStorage
-from tracelang.runtime.saves.findings import findings
-from tracelang.runtime.saves.large_tables import large_tables
+from tracelang.runtime.saves.findings import findings, large_tables
 from tracelang.runtime.saves.results import Finished, to_results, with_final_labels
 
 
@@ -114,7 +114,7 @@ def _writers(
     }
     writers = {name: folder.writer_of(content) for name, content in documents.items()}
     for file in finished.manifest.files:
-        writers[file.path] = folder.writer_for(
+        writers[file.path] = writer_for(
             file, stamped.get(file.path.partition("/")[0], finished), compiled.source.text, record
         )
     order = {name: at for at, name in enumerate(stamped)}
