@@ -256,20 +256,20 @@ save lost to "x.csv", "x.parquet"
 """)
     assert cli("run", document, "--out", lab.folder / "memory").status == 0
     monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
-    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._CHUNK_CELLS", 50)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._CHUNK_ELEMENTS", 50)
     assert cli("run", document, "--out", lab.folder / "disk").status == 0
     files = [{path.name: path.read_bytes() for path in (lab.folder / out).iterdir()} for out in ("memory", "disk")]
     assert files[0] == files[1]
 
 
-def test_a_shelf_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
+def test_storage_on_disk_takes_rows_along_any_axis(tmp_path, monkeypatch):
     monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
-    spool, whole = DiskStorage(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
-    shelves = [spool.storage((3, 5, 4), axis, "float32") for axis in (0, 1)]
-    for axis, storage in enumerate(shelves):
+    disk, whole = DiskStorage(tmp_path / "not/yet"), torch.arange(60.0).reshape(3, 5, 4)
+    storages = [disk.storage((3, 5, 4), axis, "float32") for axis in (0, 1)]
+    for axis, storage in enumerate(storages):
         for first, part in zip((0, 2), whole.tensor_split([2], axis)):
             storage.put(first, part)
-    for storage in shelves:
+    for storage in storages:
         assert not storage.whole().flags.owndata
         close(storage.whole().copy(), whole, 0)
         close(storage.take(torch.tensor([2, 0])), whole.index_select(storage.axis, torch.tensor([2, 0])), 0)
