@@ -13,6 +13,8 @@ from conftest import ROOT, close
 from tracelang.cli.main import build_parser
 from tracelang.cli.make_vocab import vocab_text
 from tracelang.cli.questions import VOCAB_FILE
+from tracelang.driver.compilation import compile_document
+from tracelang.ir.printer import print_graph
 
 GPT2 = "openai-community/gpt2"
 GOOD = 'save x=entropy(run(rows.clean)) to "x.json"'
@@ -159,6 +161,32 @@ def test_weights_can_be_offloaded(lab, cli):
 def test_explain_keeps_tables_apart_and_shows_a_fit(cli):
     text = cli("explain", ROOT / "documents/das.tl").out
     assert all(part in text for part in ("on weekdays#val", "8 epochs of 63 rows, 16 an update", "work    at most"))
+
+
+@pytest.mark.parametrize("name", ["ioi_heads.tl", "das.tl", "dbm.json"])
+def test_explain_prints_the_ir_before_and_after_the_passes(cli, name):
+    path = ROOT / "documents" / name
+    compiled = compile_document(path).compiled
+    before, after = print_graph(compiled.roots), print_graph(compiled.optimized)
+    assert before != after
+    plain = cli("explain", path, "--json").json
+    assert list(plain) == ["ok", "text", "steps", "work", "files", "diagnostics"]
+    text = f"{plain['text']}\n\nIR before the optional passes:\n{before}\n\nIR after the optional passes:\n{after}"
+    assert cli("explain", path, "--ir", "--json").json == plain | {"text": text, "ir_before": before, "ir_after": after}
+    assert cli("explain", path, "--ir").out == text + "\n"
+
+
+def test_explain_prints_one_ir_when_the_passes_are_off(lab, cli):
+    path = lab.write('save x=entropy(run(rows.clean)) to "x.json"')
+    on, off = (cli("explain", path, "--ir", "--json", *flags).json for flags in ([], ["--no-optimize"]))
+    assert (off["ir_before"], off["ir_after"]) == (on["ir_before"], None)
+    assert off["text"].endswith(f"{on['ir_before']}\n\nThe optional passes are off.")
+
+
+def test_explain_prints_no_ir_for_a_refused_document(lab, cli):
+    done = cli("explain", lab.write("x = mlp_output[9]"), "--ir")
+    assert (done.status, done.out) == (1, "")
+    assert "error[bad_address]" in done.err
 
 
 def test_the_reply_of_vocab_is_fresh():

@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for type checkers and editors. At run time, `__getattr__` imports each on first use
-    from .api.replies import ExpectationFailed, Explanation, Validation
+    from .api.replies import ExpectationFailed, Validation
     from .api.results import Results
     from .api.values import Value
     from .api.verbs import explain, run, validate
+    from .driver.explain import Explanation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,14 +26,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ExpectationFailed": "replies",
-    "Explanation": "replies",
-    "Validation": "replies",
-    "Results": "results",
-    "Value": "values",
-    "explain": "verbs",
-    "run": "verbs",
-    "validate": "verbs",
+    "ExpectationFailed": "api.replies",
+    "Explanation": "driver.explain",
+    "Validation": "api.replies",
+    "Results": "api.results",
+    "Value": "api.values",
+    "explain": "api.verbs",
+    "run": "api.verbs",
+    "validate": "api.verbs",
 }
 
 
@@ -41,7 +42,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.errors")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.api.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -28,19 +28,6 @@ class Validation:
         return f"ok: a valid {self.format} document, {counted(len(self.files), 'file')} to save{doubts}"
 
 
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    """What `tracelang explain` prints, and the keys that its `--json` has."""
-
-    text: str
-    steps: list[str]
-    work: dict[str, int]
-    files: list[str]
-
-    def __repr__(self) -> str:
-        return self.text
-
-
 class ExpectationFailed(TracelangError, AssertionError):
     """An `expect` is false. The saves were still written, and `results` holds them."""
 

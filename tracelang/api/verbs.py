@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tracelang.api.documents import Document, overrides_of, source_of
 from tracelang.api.inputs import GivenInputs
-from tracelang.api.replies import ExpectationFailed, Explanation, Validation, annotated, warn
+from tracelang.api.replies import ExpectationFailed, Validation, annotated, warn
 from tracelang.api.tables import by_name
 from tracelang.compiler.inputs.documents import Source
 from tracelang.driver import COLLECTOR_THRESHOLDS
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.engine_names import check_engine
-from tracelang.driver.render import harmless
+from tracelang.driver.explain import Explanation
+from tracelang.driver.explain import explain as explain_compiled
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
 if TYPE_CHECKING:
@@ -167,10 +168,7 @@ def _unread(name: str, compiled: CompiledDocument) -> Diagnostic:
 
 @_collecting_seldom()
 def explain_prepared(prepared: Prepared) -> Explanation:
-    from tracelang.driver.explain import explain as explained
-
-    keys = explained(prepared.compiled, prepared.texts)
-    return Explanation(harmless(keys["text"]), keys["steps"], keys["work"], keys["files"])
+    return explain_compiled(prepared.compiled, prepared.texts)
 
 
 def run_prepared(

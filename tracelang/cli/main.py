@@ -107,6 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     for each in (explain, run):
         each.add_argument("document", type=Path, metavar="DOC")
         each.add_argument("--no-optimize", action="store_true", help="one whole forward pass for each run")
+    explain.add_argument("--ir", action="store_true", help="also print the IR, before and after the optional passes")
     run.add_argument("--out", type=Path, metavar="DIR", help="the folder to write to; only --shard does without")
     run.add_argument("--device-map", metavar="DEVICE", help="cpu, cuda:0, mps, auto, …; by default, the best device")
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
-from tracelang.driver.render import harmless, render_all
+from tracelang.driver.render import render_all
 from tracelang.errors import TracelangError, counted
 
 if TYPE_CHECKING:
@@ -45,13 +46,17 @@ def validate(args: Namespace) -> Reply:
 
 
 def explain(args: Namespace) -> Reply:
-    from tracelang.driver.explain import explain
+    from tracelang.driver.explain import explain, explain_ir
 
     compilation = _compile(args.document, args)
     if compilation.compiled is None:
         return refused(compilation.errors, compilation.texts)
-    keys, warnings = explain(compilation.compiled, compilation.texts), compilation.diagnostics
-    return Reply(DONE, harmless(keys.pop("text")), render_all(warnings, compilation.texts), warnings, keys)
+    keys, warnings = asdict(explain(compilation.compiled, compilation.texts)), compilation.diagnostics
+    text = keys.pop("text")
+    if args.ir:
+        ir_text, ir_keys = explain_ir(compilation.compiled)
+        text, keys = f"{text}\n\n{ir_text}", keys | ir_keys
+    return Reply(DONE, text, render_all(warnings, compilation.texts), warnings, keys)
 
 
 def run(args: Namespace) -> Reply:

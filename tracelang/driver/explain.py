@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
+from tracelang.driver.render import harmless
 from tracelang.errors import Span, counted, listing, name_rows
 from tracelang.ir.manifest import SavedFile
 from tracelang.ir.nodes import Fit, Op, Read, Run, Write, of_kind, reads_by_run
+from tracelang.ir.printer import print_graph
 from tracelang.ir.program import REASONS, Region
 from tracelang.ir.types import Prompts, Selection
 from tracelang.models.components import NO_LAYER, SITES
@@ -18,7 +21,20 @@ from tracelang.runtime.core.schedule import Budget, planned_work
 _MOST_FILES = 12
 
 
-def explain(compiled: CompiledDocument, texts: dict[str, str]) -> dict[str, Any]:
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The text that `tracelang explain` prints, with the keys of its `--json` reply."""
+
+    text: str
+    steps: list[str]
+    work: dict[str, int]
+    files: list[str]
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def explain(compiled: CompiledDocument, texts: dict[str, str]) -> Explanation:
     work = planned_work(compiled.program, Budget())
     groups: dict[str, list[Run]] = {}
     for run in of_kind(compiled.nodes, Run):
@@ -35,7 +51,15 @@ def explain(compiled: CompiledDocument, texts: dict[str, str]) -> dict[str, Any]
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
     steps = compiled.outline.steps if compiled.outline else list(groups)
-    return {"text": text, "steps": steps, "work": work, "files": [file.path for file in compiled.manifest.files]}
+    return Explanation(harmless(text), steps, work, [file.path for file in compiled.manifest.files])
+
+
+def explain_ir(compiled: CompiledDocument) -> tuple[str, dict[str, str | None]]:
+    """Prints the IR before and after the optional passes. Returns the text, and the keys for `--json`."""
+    before = print_graph(compiled.roots)
+    after = print_graph(compiled.optimized) if compiled.optimizing else None
+    ending = "The optional passes are off." if after is None else f"IR after the optional passes:\n{after}"
+    return harmless(f"IR before the optional passes:\n{before}\n\n{ending}"), {"ir_before": before, "ir_after": after}
 
 
 def _name(compiled: CompiledDocument, run: Run) -> str:

@@ -7,12 +7,13 @@ from lsprotocol import types
 
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.explain import explain
-from tracelang.driver.render import harmless, render_all
+from tracelang.driver.render import render_all
 from tracelang.errors import Span, counted
 from tracelang.grammar import syntax as s
-from tracelang.ir.manifest import Manifest, SavedFile
+from tracelang.ir.manifest import SavedFile
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.text import encloses
+from tracelang.runtime.core.schedule import Budget, planned_work
 
 EXPLAIN = "tracelang.explainDocument"
 
@@ -34,8 +35,8 @@ def lens(analysis: Analysis, compiled: CompiledDocument, span: Span, files: list
     outputs = {point.output for file in files for series in file.series for point in series.points}
     needed = frozenset(outputs.union(*(file.bundle.tensors.values() for file in files if file.bundle)))
     if needed not in analysis.work:
-        alone = replace(compiled, roots=tuple(compiled.roots[at] for at in sorted(needed)), manifest=Manifest((), ()))
-        analysis.work[needed] = explain(alone, analysis.compilation.texts)["work"]
+        alone = replace(compiled, roots=tuple(compiled.roots[at] for at in sorted(needed)))
+        analysis.work[needed] = planned_work(alone.program, Budget())
     work = analysis.work[needed]
     title = f"{counted(work['block_tokens'], 'block token')} in {counted(work['model_calls'], 'model call')}"
     command = types.Command(
@@ -72,6 +73,5 @@ def explanation(analysis: Analysis) -> str:
     compilation = analysis.compilation
     if compilation.compiled is None:
         return render_all(compilation.errors, compilation.texts)
-    text: str = explain(compilation.compiled, compilation.texts)["text"]
-    notice = analysis.sample_notice
-    return harmless(f"{notice} `tracelang explain` covers them all.\n\n{text}" if notice else text)
+    text, notice = explain(compilation.compiled, compilation.texts).text, analysis.sample_notice
+    return f"{notice} `tracelang explain` covers them all.\n\n{text}" if notice else text
