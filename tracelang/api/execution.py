@@ -14,7 +14,7 @@ from tracelang.api.given_model import GivenModel, unsupported
 from tracelang.api.inputs import GivenInputs
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.executors import RunOptions
+from tracelang.driver.options import RunOptions
 from tracelang.driver.running import Report, run_document
 from tracelang.errors import TracelangError
 from tracelang.runtime.core.halving import is_out_of_memory

@@ -19,9 +19,9 @@ from tracelang.compiler.inputs.documents import Source
 from tracelang.driver import COLLECTOR_THRESHOLDS
 from tracelang.driver.compilation import compile_document
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.engine_names import check_engine
 from tracelang.driver.explain import Explanation
 from tracelang.driver.explain import explain as explain_compiled
+from tracelang.driver.options import LoadedModels, RunOptions, check_engine
 from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ def run_prepared(
     batch_size: int | None,
     timeout: float | None,
     cache: Folder | None,
-    kept: dict[Any, Any] | None = None,
+    kept: LoadedModels | None = None,
 ) -> Results:
     compiled, inputs = prepared.compiled, prepared.inputs
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
@@ -190,7 +190,6 @@ def run_prepared(
 
     from tracelang.api.execution import execute
     from tracelang.api.results import Results
-    from tracelang.driver.executors import RunOptions
 
     device = None if device_map is None else str(device_map)
     options = RunOptions(inputs.engine, device, batch_size, timeout, _folder(cache), kept=kept)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracelang import __version__
-from tracelang.cli import authoring, questions, starters, verbs
+from tracelang.cli import authoring, questions, verbs
 from tracelang.cli.reply import INTERRUPTED, REFUSED, Reply, refused
-from tracelang.driver.engine_names import ENGINES
+from tracelang.driver.options import ENGINES
 from tracelang.driver.render import harmless
 from tracelang.errors import TracelangError, refusal
 
@@ -76,7 +76,7 @@ def build_parser() -> argparse.ArgumentParser:
         own.set_defaults(action=action)
         return own
 
-    new = verb(starters.new, "write a starter document and its table here, or list the starters", "patching")
+    new = verb(authoring.new, "write a starter document and its table here, or list the starters", "patching")
     new.add_argument("name", nargs="?", metavar="NAME", help="a starter's name")
     schema = verb(questions.schema, "print the JSON Schema of a JSON format", "> plan.schema.json")
     schema.add_argument("--format", choices=("plan-shaped", "protocol"), default="plan-shaped", help="which format")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
+from tracelang.driver.options import RunOptions
 from tracelang.driver.render import render_all
 from tracelang.errors import TracelangError, counted
 
@@ -69,7 +70,6 @@ def run(args: Namespace) -> Reply:
 
     import logging
 
-    from tracelang.driver.executors import RunOptions
     from tracelang.driver.running import run_document, run_shard
 
     logging.getLogger("matplotlib").setLevel(logging.ERROR)

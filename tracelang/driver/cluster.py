@@ -20,9 +20,9 @@ from tqdm import tqdm
 
 from tracelang.compiler.inputs.checkpoints.files import WEIGHTS_INDEX, Checkpoint, cache_home, find_checkpoint
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.executors import LocalExecutor, RunOptions, load_for
+from tracelang.driver.executors import LocalExecutor, PassedTrials, load_for
+from tracelang.driver.options import RunOptions
 from tracelang.driver.provenance import code_digest
-from tracelang.driver.verdicts import Verdicts
 from tracelang.errors import TracelangError, refusal
 from tracelang.ir.program import Program
 from tracelang.runtime.core.interpreter import Outcome
@@ -54,7 +54,7 @@ class Worker:
         dtype: str,
         decode: Callable[[Sequence[int]], str],
         options: RunOptions,
-        verdicts: Verdicts,
+        verdicts: PassedTrials,
     ) -> TracelangError | None:
         """`files` holds a local folder's contents, in Ray's object store."""
         import ray
@@ -178,7 +178,7 @@ class _Actors:
             compiled.ctx.options.dtype,
             compiled.ctx.tokenizer.decode,
             options,
-            Verdicts(compiled.ctx.model_identity()),
+            PassedTrials(compiled.ctx.model_identity()),
         )
         self.idle: list[Any] = []
         self.busy: dict[Any, tuple[Any, tuple[int, Program] | None]] = {}  # an actor, and its share unless it loads

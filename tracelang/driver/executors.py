@@ -1,20 +1,23 @@
 """Turns `--engine` into something that executes programs."""
 
+import contextlib
 import gc
+import hashlib
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from tracelang.compiler.inputs.checkpoints.files import Checkpoint
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint, assets_folder
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.engine_names import check_engine
-from tracelang.driver.verdicts import Verdicts
+from tracelang.driver.options import RunOptions, check_engine
+from tracelang.driver.provenance import code_digest, library_versions
 from tracelang.errors import refusal
 from tracelang.ir.program import Program
 from tracelang.models.families import FAMILIES, UNDECLARED
@@ -27,18 +30,6 @@ from tracelang.runtime.engines.hooks import hooks_engine
 from tracelang.runtime.engines.loading import DTYPES, load_model, resolve_device_map
 from tracelang.runtime.engines.nnterp import nnterp_engine
 from tracelang.runtime.engines.trials import check_logits, check_masks
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    engine: str = "hooks"
-    device_map: str | None = None
-    batch_size: int | None = None
-    timeout: float | None = None
-    cache: Path | None = None
-    ray: str | None = None
-    workers: int | None = None
-    kept: dict[Any, Any] | None = None  # holds the last model that was loaded, for a caller who will run again
 
 
 class Executor(Protocol):
@@ -61,7 +52,7 @@ def open_executor(compiled: CompiledDocument, options: RunOptions, model: Any = 
         return _Remote(compiled, options)
     if model is None:
         model = _kept_or_loaded(compiled, options)
-        return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, Verdicts(compiled.ctx.model_identity()))
+        return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, PassedTrials(compiled.ctx.model_identity()))
     return LocalExecutor(compiled.ctx.tokenizer.decode, options, model)
 
 
@@ -100,7 +91,11 @@ def _prompt_collection() -> Iterator[None]:
 
 class LocalExecutor:
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], options: RunOptions, model: Any, verdicts: Verdicts | None = None
+        self,
+        decode: Callable[[Sequence[int]], str],
+        options: RunOptions,
+        model: Any,
+        verdicts: "PassedTrials | None" = None,
     ):
         """`verdicts` are those of a model that was loaded from a checkpoint. A caller's own has a trial of its own."""
         self.verdicts = verdicts
@@ -171,3 +166,30 @@ class _Remote:
         if commit and self.checkpoint.commit not in (None, commit):
             message = f"The server's model is at commit {commit}, and the results name {self.checkpoint.commit}."
             yield [message, "Check that both have the same weights and tokenizer."]
+
+
+class PassedTrials:
+    """A verdict holds for one checkpoint, under one version of our code and of the libraries."""
+
+    def __init__(self, model_identity: str):
+        self.model_identity = model_identity
+        self.passed: set[Path] = set()
+
+    @cached_property
+    def context(self) -> object:
+        """It is found where the model runs, which may be another machine."""
+        return self.model_identity, code_digest(), library_versions()
+
+    def _path(self, trial: object) -> Path:
+        name = hashlib.sha256(ascii((self.context, trial)).encode()).hexdigest()
+        return assets_folder() / "trials" / name
+
+    def has_passed(self, trial: object) -> bool:
+        return self._path(trial) in self.passed or os.path.isfile(self._path(trial))
+
+    def note_passed(self, trial: object) -> None:
+        path = self._path(trial)
+        self.passed.add(path)
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()

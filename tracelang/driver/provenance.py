@@ -1,20 +1,15 @@
 """What a run records of itself. None of it names a host, a time or an absolute path."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import tracelang
 from tracelang import compiler, grammar, ir, models, ops, runtime, stdlib
 from tracelang.driver.compiled import CompiledDocument
+from tracelang.driver.options import RunOptions
 from tracelang.errors import Diagnostic, warning
-
-if TYPE_CHECKING:
-    from tracelang.driver.executors import RunOptions
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "nnsight", "nnterp")
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
@@ -84,7 +79,7 @@ def code_digest() -> str:
     }
     files = {
         prefix + path.relative_to(root).as_posix(): path
-        for prefix, root in (roots | {"": Path(tracelang.__path__[0])}).items()
+        for prefix, root in (roots | {"": Path(__file__).parents[1]}).items()
         for path in root.rglob("*")
         if path.suffix in (".py", ".lark", ".tl", ".json", ".jinja", ".css", ".js")
     }

@@ -9,8 +9,9 @@ from typing import Any
 
 from tracelang.driver import provenance
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.executors import Executor, RunOptions, open_executor
+from tracelang.driver.executors import Executor, open_executor
 from tracelang.driver.jobs import Computed, Served, Workers, compute_in_shares, pieces_of
+from tracelang.driver.options import RunOptions
 from tracelang.errors import Diagnostic
 from tracelang.ir.program import Program
 from tracelang.ops.storage import InMemory, NewStorage

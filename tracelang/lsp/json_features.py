@@ -1,21 +1,142 @@
 """Hover, navigation and renaming in JSON documents."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 from lsprotocol import types
+from lsprotocol.types import CompletionItemKind as Kind
 
+from tracelang.compiler.frontend.base.columns import keys_of
+from tracelang.errors import Span, TracelangError
+from tracelang.grammar.json_format.parser import FieldPath
+from tracelang.grammar.json_format.vocabulary import METRIC_COLUMNS, PLAN, PROTOCOL, schema_of
 from tracelang.ir.nodes import Read, Run
 from tracelang.ir.types import Selection
 from tracelang.lsp.analysis import Analysis, analyse
-from tracelang.lsp.describing import dimensions, hit_lines
-from tracelang.lsp.documentation import predefined
-from tracelang.lsp.json_completion import schemas_at
-from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, uses_of
-from tracelang.lsp.project import Project
+from tracelang.lsp.completion import item
+from tracelang.lsp.hover import dimensions, hit_lines
+from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, usable, uses_of
+from tracelang.lsp.project import EditorInputs, Project
 from tracelang.lsp.renaming import cannot
+from tracelang.lsp.symbols import predefined
 from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown
 from tracelang.models.components import COMPONENTS
+
+Schema = dict[str, Any]
+_TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values() for name in names)}
+
+
+def schemas_at(text: Text, path: FieldPath) -> list[Schema]:
+    """Every alternative that may describe the value there."""
+    words = {field.path: field.word for field in fields_of(text)}
+    root = schema_of(PROTOCOL if ("method",) in words else PLAN)
+
+    def alternatives(schema: Any, at: FieldPath) -> Iterator[Schema]:
+        if not isinstance(schema, dict):
+            return
+        yield schema
+        parts = [schema.get("else"), *schema.get("anyOf", ()), *schema.get("allOf", ())]
+        kind = schema.get("if", {}).get("properties", {}).get("kind", {}).get("const")
+        if kind and words.get((*at, "kind"), kind) == kind:
+            parts.append(schema.get("then"))
+        if "$ref" in schema:
+            steps = schema["$ref"].split("/")[1:]
+            parts.append(reduce(lambda node, step: node[int(step) if isinstance(node, list) else step], steps, root))
+        for part in parts:
+            yield from alternatives(part, at)
+
+    found = list(alternatives(root, ()))
+    for at, step in enumerate(path):
+        if "sweep" not in (step, path[at - 1]):  # a sweep's items are what the field takes
+            inner = (
+                each.get("items")
+                if isinstance(step, int)
+                else each.get("properties", {}).get(step, each.get("additionalProperties"))
+                for each in found
+            )
+            found = [each for part in inner for each in alternatives(part, path[: at + 1])]
+    return found
+
+
+def _being_typed(text: Text, cursor: Cursor) -> tuple[Field | None, Span]:
+    """The field at the cursor, or one that could start there; and what a completion replaces."""
+    field = field_at(text, cursor)
+    if field is None:
+        here = Span(str(text.path), *cursor, *cursor)
+        return field_at(replace(text, content=text.replaced([here], '""')), cursor), here
+    if not field.is_string:
+        return field, field.span
+    is_closed = len(text.at(field.span)) > 1 and text.at(field.span).endswith('"')
+    return field, field.inner if is_closed else field.inner._replace(end_column=max(cursor[1], field.inner.column))
+
+
+def complete(project: Project, analysis: Analysis, cursor: Cursor) -> list[types.CompletionItem]:
+    text = analysis.text
+    field, typed = _being_typed(text, cursor)
+    if field is None:
+        return []
+    schemas = schemas_at(text, field.path[:-1] if field.is_key else field.path)
+    items = [item(each.word, Kind.Variable) for each in usable(text, field)]
+    if field.is_key:
+        given = {each.path for each in fields_of(text) if each.is_key and each != field}
+        keys = {name: own for schema in schemas for name, own in schema.get("properties", {}).items()}
+        for name in (name for name in keys if (*field.path[:-1], name) not in given):
+            items.append(item(name, Kind.Property))
+            items[-1].documentation = keys[name].get("description")
+    else:
+        choices = (name for schema in schemas for name in schema.get("enum", [schema.get("const")]))
+        items += [item(name, Kind.Value) for name in choices if isinstance(name, str)]
+        if field.ends_with("component"):
+            items += [item(name, Kind.Field, predefined(name)) for name in COMPONENTS]
+        elif field.keys and field.keys[-1] in _TAKE_A_COLUMN:
+            items += [item(name, Kind.Field) for name in _columns(project, text)]
+    is_in_quotes = typed.column > field.span.column
+    for each in items:
+        quoted = json.dumps(each.label, ensure_ascii=False)
+        each.text_edit = types.TextEdit(text.range(typed), quoted[1:-1] if is_in_quotes else quoted)
+    if not (is_in_quotes or field.is_key) and any(schema.get("type") == "boolean" for schema in schemas):
+        items += [item(word, Kind.Keyword) for word in ("true", "false")]
+    return list({each.label: each for each in items}.values())
+
+
+def _columns(project: Project, text: Text) -> Iterator[str]:
+    refs = (
+        each for each in fields_of(text) if not each.is_key and (each.ends_with("rows.*") or each.ends_with("dataset"))
+    )
+    for name in dict.fromkeys(each.word.partition("#")[0] for each in refs):
+        try:
+            yield from keys_of(EditorInputs(project, text).table(name, text.path.parent).records)
+        except TracelangError:  # which the diagnostics report
+            continue
+
+
+def signature_help(text: Text, cursor: Cursor) -> types.SignatureHelp | None:
+    """The fields of the innermost object that has fixed ones. Until it has a `kind`, there is one for each."""
+    field, _ = _being_typed(text, cursor)
+    path = field.path if field else ()
+    for at in reversed(range(len(path))):
+        nouns = [each for each in schemas_at(text, path[:at]) if "title" in each and "properties" in each]
+        if nouns and isinstance(path[at], str):
+            signatures = [_signature(noun, str(path[at])) for noun in nouns]
+            return types.SignatureHelp(signatures, 0, signatures[0].active_parameter)
+    return None
+
+
+def _signature(noun: Schema, key: str) -> types.SignatureInformation:
+    label = f"{noun['title']} {{"
+    parameters: list[types.ParameterInformation] = []
+    for name, own in noun["properties"].items():
+        default = "" if own.get("default") is None else f" = {json.dumps(own['default'])}"
+        shown = name if name in noun.get("required", ()) else f"{name}{default or '?'}"
+        label += ", " * bool(parameters)
+        parameters.append(types.ParameterInformation((len(label), len(label) + len(shown)), own.get("description")))
+        label += shown
+    # One past the last marks none.
+    active = [*noun["properties"], key].index(key)
+    return types.SignatureInformation(label + "}", noun.get("description"), parameters, active)
 
 
 def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:

@@ -16,9 +16,8 @@ from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError
 from tracelang.grammar.formatter import format_document
 from tracelang.grammar.json_format.formatter import format_json
-from tracelang.lsp import completion, diagnostics, hover, json_completion, json_features, lenses, renaming, symbols
-from tracelang.lsp.analysis import Analysis
-from tracelang.lsp.checking import Checker, OpenDocument
+from tracelang.lsp import completion, diagnostics, hover, json_features, lenses, renaming, symbols
+from tracelang.lsp.analysis import Analysis, Checker, OpenDocument
 from tracelang.lsp.json_outline import is_experiment
 from tracelang.lsp.project import Project, real
 from tracelang.lsp.text import Text
@@ -113,7 +112,7 @@ def closed(ls: Server, params: types.DidCloseTextDocumentParams) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=[".", '"']))
 async def complete(ls: Server, params: types.CompletionParams) -> list[types.CompletionItem] | None:
-    return await ls.at_cursor(params, completion.complete, json_completion.complete)
+    return await ls.at_cursor(params, completion.complete, json_features.complete)
 
 
 @server.feature(types.TEXT_DOCUMENT_SIGNATURE_HELP, types.SignatureHelpOptions(trigger_characters=["(", ",", "=", "{"]))
@@ -123,7 +122,7 @@ def signature_help(ls: Server, params: types.SignatureHelpParams) -> types.Signa
         return None
     cursor = text.cursor(params.position)
     return (
-        json_completion.signature_help(text, cursor)
+        json_features.signature_help(text, cursor)
         if text.is_json
         else completion.signature_help(ls.project, text, cursor)
     )

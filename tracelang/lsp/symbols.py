@@ -1,5 +1,6 @@
 """Which binding each name in a `.tl` text means, through imports too."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
@@ -10,6 +11,8 @@ from lsprotocol import types
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.values import Place, RunValue, This
+from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
+from tracelang.compiler.frontend.calls import signature_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.names import Mention, NameChecker
 from tracelang.compiler.inputs.documents import stdlib_modules
@@ -205,3 +208,37 @@ def document_symbols(text: Text) -> list[types.DocumentSymbol]:
         return [types.DocumentSymbol(name.name, kind, whole, text.range(name.span), children=inner) for name in names]
 
     return [symbol for statement in outline_of(text).document for symbol in of(statement)]
+
+
+class Entry(NamedTuple):
+    heading: str
+    meaning: str
+    parameters: tuple[str, ...] | None = None  # of a function, as the heading writes them
+    keywords: tuple[str, ...] = ()
+
+
+def predefined(name: str) -> Entry | None:
+    if name in COMPONENTS:
+        own = COMPONENTS[name]
+        takes = ["layer"] * (own.stage == "block") + [f"{own.heads}="] * bool(own.heads)
+        takes += ["key=" if own.width == "key" else "unit="] * bool(own.width)
+        return Entry(name + (f"[{', '.join(takes)}]" if takes else ""), own.meaning)
+    if name in CONSTANTS:
+        return Entry(name, CONSTANTS[name].meaning)
+    if name not in BUILTINS:
+        return None
+    signature = signature_of(BUILTINS[name])
+    parameters = tuple(filter(None, signature.text[len(name) + 1 : -1].split(", ")))
+    return Entry(signature.text, inspect.getdoc(BUILTINS[name].function) or "", parameters, signature.names)
+
+
+def declared(symbol: Symbol) -> Entry:
+    """Its documentation is the comment just above it."""
+    text, statement = symbol.outline.text, symbol.statement
+    name = text.at(symbol.span)
+    meaning = text.comment_above(statement.span.line) if statement else ""
+    if not isinstance(statement, s.Function):
+        return Entry(name, meaning)
+    parameters = tuple(" ".join(text.at(each.span).split()) for each in statement.parameters)
+    keywords = tuple(each.name.name for each in statement.parameters)
+    return Entry(f"{name}({', '.join(parameters)})", meaning, parameters, keywords)
