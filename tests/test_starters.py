@@ -4,7 +4,7 @@ import csv
 
 import pytest
 
-from tracelang.cli.starters import FOLDER
+from tracelang.cli.authoring import FOLDER
 
 
 @pytest.fixture(autouse=True)

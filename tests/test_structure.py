@@ -60,6 +60,12 @@ def test_no_folders_import_each_other():
     assert len(list(graphlib.TopologicalSorter(needs).static_order())) > 20
 
 
+def test_no_modules_inside_tracelang_import_each_other():
+    """Imports inside functions and for type checkers count too."""
+    inside = {name for name, path in MODULES.items() if path.parts[0] == "tracelang" and name != "tracelang"}
+    assert set(graphlib.TopologicalSorter({name: IMPORTS[name] & inside for name in inside}).static_order()) == inside
+
+
 def test_no_folder_is_a_heap():
     sizes = Counter(path.parent for path in FILES if path.name != "__init__.py")
     assert [folder for folder, size in sizes.items() if size > 16] == []

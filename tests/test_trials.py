@@ -20,7 +20,7 @@ PROMPT = "the big dog met Eve then sat on it"
 
 @pytest.fixture(autouse=True)
 def own_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracelang.driver.verdicts.assets_folder", lambda: tmp_path)
+    monkeypatch.setattr("tracelang.driver.executors.assets_folder", lambda: tmp_path)
 
 
 def copied(lab, **settings):
