@@ -98,16 +98,16 @@ def test_a_second_run_loads_no_model(lab, run, cache):
 def test_two_shards_and_a_merge(lab, run, cache, body):
     whole = run(body, out="plain")
     # Apart, as on two machines at once; then their entries are brought together.
-    shares = [run(body, "--cache", lab.folder / f"cache{at}", "--shard", f"{at}/2") for at in range(2)]
+    shards = [run(body, "--cache", lab.folder / f"cache{at}", "--shard", f"{at}/2") for at in range(2)]
     assert not (lab.folder / "out").exists()
     for at in range(2):
         shutil.copytree(lab.folder / f"cache{at}", cache[1], dirs_exist_ok=True)
-    assert all(0 < share < (0.75 * whole if body != EVERYTHING else 1.2 * whole) for share in shares)
+    assert all(0 < work < (0.75 * whole if body != EVERYTHING else 1.2 * whole) for work in shards)
     assert run(body, *cache) < (1 if body != EVERYTHING else 0.05 * whole)
     same_files(lab.folder / "out", lab.folder / "plain")
 
 
-def test_a_json_sweep_is_shared_too(lab, cli, cache):
+def test_a_json_sweep_is_split_into_jobs_too(lab, cli, cache):
     document = lab.folder / "doc.json"
     document.write_text(json.dumps({
         "model": {"key": str(lab.model_folder)},
@@ -257,15 +257,15 @@ def test_a_reader_never_sees_part_of_an_entry(lab, run, cache, monkeypatch):
     monkeypatch.setattr("tracelang.runtime.saves.cache._LEAST_MAPPED", 1)
     run('save x=run(rows.clean).logits to "x.safetensors"', *cache)
     (entry,) = cache[1].rglob("*.safetensors")
-    piece = read_entry(entry)
-    close(safetensors.torch.load_file(entry)["data"], piece.arrays["data"].copy(), 0)
+    result = read_entry(entry)
+    close(safetensors.torch.load_file(entry)["data"], result.arrays["data"].copy(), 0)
 
-    def share(_):
-        Cache(cache[1]).put(entry.stem, piece)
+    def put_and_get(_):
+        Cache(cache[1]).put(entry.stem, result)
         return Cache(cache[1]).get(entry.stem) is not None
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(pool.map(share, range(100)))
+        assert all(pool.map(put_and_get, range(100)))
     assert [path for path in cache[1].rglob("*") if path.is_file()] == [entry]
 
 
@@ -283,7 +283,7 @@ def test_ray_local_survives_a_worker_that_is_killed(lab, run):
     def killing(actors, waiting):
         if actors.idle and waiting:
             seen.append(actors.idle[-1])
-            if len(seen) == 3:  # it dies with the next share in its hands
+            if len(seen) == 3:  # it dies with the next job in its hands
                 actors.idle[-1].__ray_call__.remote(lambda _: os.kill(os.getpid(), 9))
         real(actors, waiting)
 
@@ -324,7 +324,7 @@ def test_a_cluster_needs_none_of_the_clients_files(lab, run, cache):
     with ExitStack() as stack:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         piped = {
-            "env": os.environ | cluster._kept_to_this_machine(stack) | token,
+            "env": os.environ | cluster._local_environment(stack) | token,
             "stdout": subprocess.PIPE,
             "text": True,
         }

@@ -24,7 +24,7 @@ __all__ = [
 
 
 class Span(NamedTuple):
-    """A stretch of a document. Lines and columns count from 1, and the end is exclusive."""
+    """A range of text in a document. Lines and columns count from 1, and the end is exclusive."""
 
     file: str
     line: int
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """A refusal, a warning or a failed `expect`, as data. `calls` led there, innermost first."""
+    """A refusal, a warning or a failed `expect`, as data. `calls` are the calls that led to it, innermost first."""
 
     code: str
     severity: str
@@ -45,7 +45,7 @@ class Diagnostic:
     fields: dict[str, Any] = field(default_factory=dict)
     calls: tuple[Span, ...] = ()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         calls = {"calls": [call._asdict() for call in self.calls]} if self.calls else {}
         return {
             "code": self.code,
@@ -60,7 +60,7 @@ class Diagnostic:
 class _Reported(Exception):
     severity = "error"
 
-    def __init__(self, code: str, message: str, remedy: str, span: Span | None, facts: dict[str, Any]):
+    def __init__(self, code: str, message: str, remedy: str, span: Span | None, facts: Mapping[str, object]):
         Exception.__init__(self, message)
         self.message = message
         self.span = span
@@ -71,7 +71,7 @@ class _Reported(Exception):
         where = f"{self.span.file}:{self.span.line}:{self.span.column}: " if self.span else ""
         return f"{where}{self.message}\n{self.fields['remedy']}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         maker = warning if self.severity == "warning" else refusal
         return maker, (self.fields["code"], self.message, self.fields["remedy"]), self.__dict__
 
@@ -83,23 +83,23 @@ class _Reported(Exception):
 
 
 class TracelangError(_Reported):
-    """The base of every refusal."""
+    """The base class of every refusal."""
 
     others: tuple[TracelangError, ...] = ()  # what else the same step refused, such as a text's later syntax errors
 
 
 class TracelangWarning(_Reported, UserWarning):
-    """Something that runs, but is probably not what was meant."""
+    """A warning about something that runs, but is probably not what was meant."""
 
     severity = "warning"
 
 
 class DocumentError(TracelangError):
-    """The document's own text."""
+    """A mistake in the document's own text."""
 
 
 class DataError(TracelangError):
-    """A table, or a cell of one."""
+    """A problem with a table, or with one of its cells."""
 
 
 class TokenError(TracelangError):
@@ -119,11 +119,11 @@ class PlanError(TracelangError):
 
 
 class ArtifactError(TracelangError):
-    """A tensor file."""
+    """A tensor file that is missing, damaged or made for something else."""
 
 
 class EngineError(TracelangError):
-    """The model, the machine or the output folder."""
+    """A problem with the model, the machine or the output folder."""
 
 
 class Code(NamedTuple):
@@ -134,7 +134,7 @@ class Code(NamedTuple):
 
 
 def _codes(family: type[TracelangError], *rows: tuple[str, type[Exception], str, str]) -> dict[str, Code]:
-    return {code: Code(family, *rest) for code, *rest in rows}  # type: ignore[arg-type]
+    return {code: Code(family, builtin, meaning, remedy) for code, builtin, meaning, remedy in rows}
 
 
 # fmt: off
@@ -276,19 +276,19 @@ _CLASSES: dict[tuple[type, type], type[TracelangError]] = {
 }
 
 
-def refusal(code: str, message: str, remedy: str, span: Span | None = None, **facts: Any) -> TracelangError:
-    """The error for a code: an instance of its family, and of the built-in that a caller would catch."""
+def refusal(code: str, message: str, remedy: str, span: Span | None = None, **facts: object) -> TracelangError:
+    """Makes the error for a code. It is an instance of the code's family, and of a built-in such as `ValueError`."""
     return _CLASSES[REFUSALS[code][:2]](code, message, remedy, span, facts)
 
 
-def warning(code: str, message: str, remedy: str, span: Span | None = None, **facts: Any) -> TracelangWarning:
+def warning(code: str, message: str, remedy: str, span: Span | None = None, **facts: object) -> TracelangWarning:
     if code not in WARNINGS:
         raise KeyError(code)
     return TracelangWarning(code, message, remedy, span, facts)
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str | None = None) -> str:
-    """A remedy for a misspelt name: the nearest known one, else `otherwise`, else the whole list."""
+    """Writes the remedy for a misspelt name: the nearest known name, or else `otherwise`, or else the whole list."""
     by_folded = {option.casefold(): option for option in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
     if nearest:

@@ -1,37 +1,44 @@
-"""Cuts a document's graph into pieces: results that can be computed apart, kept, and put back in.
+"""Splits a document's graph into jobs, for `--cache`, `--shard` and `--ray`.
 
-A piece is a result that needs the model, or a small value at the point where it meets other runs' values: each
-point's score, a mean activation, a trained weight. What is left between the pieces and the saves needs no model.
+A *cached result* is a node that is computed on its own and stored. It is a saved value that needs the model, or a small
+value at the point where it meets other runs' values: one point's score, a mean activation, a trained weight. A *job* is
+some cached results, compiled as one program.
+
+Before, for `save effect=score(patched) - score(clean)`:
+
+    %0 = run
+    %1 = score %0
+    %2 = run, with a write
+    %3 = score %2
+    %4 = subtract %3 %1
+
+The two runs meet at %4, so %1 and %3 are cached results. Once jobs have computed them, the rest needs no model:
+
+    %1 = cached
+    %3 = cached
+    %4 = subtract %3 %1
+
+This is sound because a node's value depends only on its inputs. Nothing inside a fit or a backward pass is cut out, and
+nor is a value that exists only while its run is under way.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
-from tracelang.ir.nodes import (
-    Backward,
-    Fit,
-    Gradient,
-    Node,
-    Op,
-    Read,
-    Run,
-    Tensor,
-    is_live,
-    is_small,
-    walk,
-)
+from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Tensor, is_live, is_small, walk
 
-Group = frozenset[Node]  # the runs, fits and backward passes that a value is read from
+Group = frozenset[Node]  # the runs, fits and backward passes that a value is read from, without a cached result between
 
 _NEED_WEIGHTS = frozenset({"final_norm", "frozen_norm", "head", "head_column", "head_metric", "unembedding"})
 _MOST_IN_GROUP = 8
-_WIDE = 16
-# Each share computes its own base runs again, so it must not be short; and a killed run loses the share in hand.
-_LEAST_GROUPS, _MOST_GROUPS, _SHARES_FOR_EACH_WORKER = 8, 128, 4
+_WIDE = 16  # a value that combines more cached results than this is taken to need a whole sweep
+# Each job computes its base runs again, so jobs must not be tiny. A killed run loses a job, so they must not be huge.
+_LEAST_GROUPS, _MOST_GROUPS, _JOBS_FOR_EACH_WORKER = 8, 128, 4
 
 
 def _inputs(node: Node) -> tuple[Node, ...]:
-    """A fit or a backward pass changes the values inside it, so none of those can be a finished one."""
+    """A node's inputs, or none for a fit or a backward pass: the values inside those change, so cannot be cached."""
     return () if isinstance(node, Fit | Backward) else node.inputs
 
 
@@ -41,19 +48,22 @@ def _is_worth_keeping(node: Node) -> bool:
     return node.type.kind != "text" and (is_small(node) or "row" not in node.type.names)
 
 
-class Pieces:
+class JobPlan:
+    """Chooses which nodes are cached results, and divides them among shards and jobs."""
+
     def __init__(self, roots: Sequence[Tensor]):
         self.roots = roots
         self.group: dict[Node, Group] = {}
-        self.pieces: set[Node] = set()
-        self.depth: dict[Node, int] = {}  # how many pieces lie one behind another before it
-        self.width: dict[Node, int] = {}  # the most pieces that meet in one value before it
-        self.fit: dict[Node, Node | None] = {}
+        self.cached: set[Node] = set()
+        self.depth: dict[Node, int] = {}  # the longest chain of cached results that a node depends on
+        self.width: dict[Node, int] = {}  # the most cached results that meet in a node or in one of its ancestors
+        self.fit: dict[Node, Node | None] = {}  # a fit that the node depends on
         for node in walk(roots, _inputs):
-            self._place(node)
-        self.pieces.update(root for root in roots if self.group[root])
+            self._add(node)
+        self.cached.update(root for root in roots if self.group[root])
 
-    def _place(self, node: Node) -> None:
+    def _add(self, node: Node) -> None:
+        """Records a node's group. Where several groups meet, the inputs worth keeping become cached results."""
         inputs = _inputs(node)
         groups = {self.group[each] for each in inputs} - {frozenset()}
         meets = len(groups) > 1 or not isinstance(node, Tensor) or is_live(node)
@@ -62,38 +72,34 @@ class Pieces:
         own = isinstance(node, Run | Fit | Backward) or len(group) > _MOST_IN_GROUP
         own = own or (not group and isinstance(node, Op) and node.name in _NEED_WEIGHTS)
         self.group[node] = frozenset([node]) if own else group
-        self.pieces |= cut
+        self.cached |= cut
         self.depth[node] = max((self.depth[each] + (each in cut) for each in inputs), default=0)
         self.width[node] = max([len(cut), *(self.width[each] for each in inputs)])
         self.fit[node] = node if isinstance(node, Fit) else next(filter(None, map(self.fit.get, inputs)), None)
 
-    def _nearest(self, counts: Callable[[Node], bool]) -> list[Node]:
-        """The first of these pieces that each path back from the results comes to."""
-
-        def stops(node: Node) -> bool:
-            return node in self.pieces and counts(node)
-
-        return list(filter(stops, walk(self.roots, lambda node: () if stops(node) else _inputs(node))))
+    def _nearest(self, among: set[Node]) -> list[Node]:
+        """Finds those of the given nodes that are nearest to the saves."""
+        return [node for node in walk(self.roots, lambda node: () if node in among else _inputs(node)) if node in among]
 
     def of_shard(self, index: int, count: int) -> list[Node]:
-        """It depends on the document alone, so that shards need not agree on anything."""
-        last = self._nearest(lambda _: True)
-        wide = [piece for piece in last if self.width[piece] > _WIDE]
-        if len({self.group[piece] for piece in wide}) < max((self.width[piece] for piece in wide), default=0):
-            # A few results need a whole sweep. The shards take the sweep, and the last run takes those.
-            last = self._nearest(lambda piece: self.width[piece] <= _WIDE)
-        by_fit = len({self.fit[piece] for piece in last} - {None}) >= count
-        numbers: dict[Any, int] = {}
-        keys = ((by_fit and self.fit[piece]) or self.group[piece] for piece in last)
-        return [piece for piece, key in zip(last, keys) if numbers.setdefault(key, len(numbers)) % count == index]
+        """Lists one shard's cached results. The choice depends only on the document, so shards need not communicate."""
+        last = self._nearest(self.cached)
+        wide = [node for node in last if self.width[node] > _WIDE]
+        if len({self.group[node] for node in wide}) < max((self.width[node] for node in wide), default=0):
+            # A few results need a whole sweep. The shards divide the sweep, and leave those few to the final run.
+            last = self._nearest({node for node in self.cached if self.width[node] <= _WIDE})
+        by_fit = len({self.fit[node] for node in last} - {None}) >= count
+        numbers: dict[Node | Group, int] = {}
+        keys = ((by_fit and self.fit[node]) or self.group[node] for node in last)
+        return [node for node, key in zip(last, keys) if numbers.setdefault(key, len(numbers)) % count == index]
 
-    def missing(self, wanted: Iterable[Node], is_held: Callable[[Node], bool]) -> list[Node]:
-        """The pieces to compute. Nothing behind a piece that is held is looked at."""
+    def missing(self, wanted: Iterable[Node], is_stored: Callable[[Node], bool]) -> list[Node]:
+        """Lists the cached results that are still to be computed. The inputs of a stored one are not visited."""
         found: set[Node] = set()
 
         def inputs(node: Node) -> tuple[Node, ...]:
-            if node in self.pieces:
-                if is_held(node):
+            if node in self.cached:
+                if is_stored(node):
                     return ()
                 found.add(node)
             return _inputs(node)
@@ -101,23 +107,24 @@ class Pieces:
         return [node for node in walk(wanted, inputs) if node in found]
 
     def rounds(self, missing: Sequence[Node], workers: int) -> list[list[list[Tensor]]]:
-        """Lists of shares. The shares of one round need only pieces from earlier rounds."""
+        """Arranges the results into rounds of jobs. A job needs only results from earlier rounds."""
         by_depth: dict[int, dict[Group, list[Tensor]]] = {}
-        for piece in missing:
-            by_depth.setdefault(self.depth[piece], {}).setdefault(self.group[piece], []).append(cast(Tensor, piece))
-        return [_shares(by_depth[depth], workers) for depth in sorted(by_depth)]
+        for node in missing:
+            by_depth.setdefault(self.depth[node], {}).setdefault(self.group[node], []).append(cast(Tensor, node))
+        return [_jobs(by_depth[depth], workers) for depth in sorted(by_depth)]
 
 
-def _shares(groups: dict[Group, list[Tensor]], workers: int) -> list[list[Tensor]]:
+def _jobs(groups: dict[Group, list[Tensor]], workers: int) -> list[list[Tensor]]:
+    """Makes a job of each fit, and divides the other groups into jobs of equal size."""
     fits = [own for group, own in groups.items() if any(isinstance(node, Fit) for node in group)]
     others = [own for group, own in groups.items() if not any(isinstance(node, Fit) for node in group)]
-    size = max(_LEAST_GROUPS, min(_MOST_GROUPS, -(-len(others) // (workers * _SHARES_FOR_EACH_WORKER))))
-    size = max(1, min(size, -(-len(others) // workers)))
-    return fits + [[piece for own in others[at : at + size] for piece in own] for at in range(0, len(others), size)]
+    size = max(_LEAST_GROUPS, min(_MOST_GROUPS, math.ceil(len(others) / (workers * _JOBS_FOR_EACH_WORKER))))
+    size = max(1, min(size, math.ceil(len(others) / workers)))
+    return fits + [[node for own in others[at : at + size] for node in own] for at in range(0, len(others), size)]
 
 
-def with_held(roots: Sequence[Tensor], held: Mapping[Node, Callable[[], Any]]) -> tuple[Tensor, ...]:
-    """The roots, with each finished piece as a constant. `held` gives that constant's options."""
+def with_cached(roots: Sequence[Tensor], held: Mapping[Node, Callable[[], tuple[object, ...]]]) -> tuple[Tensor, ...]:
+    """Rebuilds the roots with each finished result as a constant. `held` gives the contents of those constants."""
 
     def is_constant(node: Node) -> bool:
         return node in held and _is_worth_keeping(node)

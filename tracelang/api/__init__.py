@@ -1,1 +1,1 @@
-"""The Python API and the notebook magic. What is public is named in `tracelang.__all__`."""
+"""The Python API and the notebook magic. `tracelang.__all__` lists the public names."""

@@ -1,11 +1,10 @@
-"""A document and its overrides, as a Python caller gives them."""
+"""Converts a document and its overrides from the forms that a Python caller may give."""
 
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.inputs.documents import Source, read_source
@@ -14,12 +13,12 @@ from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
 
-Document = str | os.PathLike[str] | Mapping[str, Any]
+Document = str | os.PathLike[str] | Mapping[str, object]
 UNNAMED_MODEL = "in memory"
 
 
 def source_of(document: Document | Source, has_model: bool) -> Source:
-    """Text is named in the working directory, so that is where its tables and imports are looked for."""
+    """Reads a document. One with no file gets a name in the working directory, so its tables are looked for there."""
     if isinstance(document, Mapping):
         whole = dict(document) | ({"model": {"key": UNNAMED_MODEL}} if has_model and "model" not in document else {})
         return source_from_text(_as_json(whole, "The document", indent=1) + "\n", "<dict>")
@@ -32,7 +31,7 @@ def source_of(document: Document | Source, has_model: bool) -> Source:
     else:
         message = f"A document is a path, its source or a dict, and this is a `{type(document).__name__}`."
         raise refusal("wrong_type", message, "Pass one of those.")
-    if has_model and _lacks_model(source):  # at the end, so that no line moves
+    if has_model and _lacks_model(source):  # add one at the end, so that line numbers stay the same
         return replace(source, text=f'{source.text}\nmodel "{UNNAMED_MODEL}"\n')
     return source
 
@@ -47,7 +46,7 @@ def source_from_text(text: str, name: str) -> Source:
 
 
 def _is_path(text: str) -> bool:
-    """Any document that does something has a quote in it, and hardly any path has."""
+    """Tells a path from a document's source. Every useful document contains a quote, and hardly any path does."""
     return "\n" not in text and ('"' not in text or os.path.isfile(text))
 
 
@@ -58,8 +57,8 @@ def _lacks_model(source: Source) -> bool:
         return False
 
 
-def overrides_of(given: Mapping[str, Any] | None) -> list[tuple[str, str]]:
-    """A string is what would follow `--set name=`. Other values are written as literals, which both syntaxes share."""
+def overrides_of(given: Mapping[str, object] | None) -> list[tuple[str, str]]:
+    """Converts `set` to the text that `--set` takes. A string is an expression, and other values become literals."""
     if not isinstance(given, Mapping | None):
         raise refusal("wrong_type", "`set` maps names to values.", 'Write `set={"layer": [0, 1]}`.')
     return [
@@ -71,7 +70,7 @@ def overrides_of(given: Mapping[str, Any] | None) -> list[tuple[str, str]]:
     ]
 
 
-def _as_json(value: Any, what: str, indent: int | None = None) -> str:
+def _as_json(value: object, what: str, indent: int | None = None) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, indent=indent, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
@@ -79,7 +78,7 @@ def _as_json(value: Any, what: str, indent: int | None = None) -> str:
         raise refusal("wrong_type", f"{what} cannot be written down: {error}.", remedy) from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, range):
         limits.LIST_LENGTH.check(len(value[: limits.LIST_LENGTH.most + 1]))
         return list(value)

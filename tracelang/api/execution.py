@@ -1,4 +1,4 @@
-"""Runs a compiled document in the caller's process. This is where torch comes in."""
+"""Runs a compiled document in the caller's process. Only `run` imports this module, because it imports torch."""
 
 import copy
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def execute(compiled: CompiledDocument, inputs: GivenInputs, out: Path | None, o
     with _as_on_the_command_line():
         if inputs.given is None:
             return run_document(compiled, out, options)
-        compiled.ctx.model_identity()  # now, before any of its layers has a stand-in
+        compiled.ctx.model_identity()  # computed now, before borrowing replaces any layers
         with borrowed(inputs.given, compiled):
             _check_forward(inputs.given, inputs)
             return run_document(compiled, out, options, inputs.given.core)
@@ -32,7 +32,7 @@ def execute(compiled: CompiledDocument, inputs: GivenInputs, out: Path | None, o
 
 @contextmanager
 def _as_on_the_command_line() -> Iterator[None]:
-    """The caller's modes do not reach the experiment, and loading leaves the caller's logging as it was."""
+    """Turns off the caller's inference mode and autocast for the run, and restores their logging afterwards."""
     logging = transformers.logging
     with ExitStack() as restore:
         restore.callback(logging.set_verbosity, logging.get_verbosity())
@@ -46,7 +46,7 @@ def _as_on_the_command_line() -> Iterator[None]:
 
 
 def _check_forward(given: GivenModel, inputs: GivenInputs) -> None:
-    """Two short prompts, run block by block as an experiment is, must give what the model itself gives."""
+    """Checks on two short prompts that running the model block by block gives the model's own logits."""
     prompts = [[(7 + 31 * at) % given.facts.vocab for at in own] for own in (range(4), range(4, 7))]
     attention = 'attn="eager"' if given.core.config.get_text_config()._attn_implementation == "eager" else ""
     text = f'model "{UNNAMED_MODEL}" {attention}\nsave logits=run(ids({prompts})).logits to "x.safetensors"'

@@ -1,34 +1,44 @@
-"""A compilation's inputs, some of which the caller holds in memory."""
+"""The compiler's inputs, when the caller holds some of them in memory: the document, tables, a model or a tokenizer.
+
+It never imports pandas, datasets or pyarrow. A caller who passes one of their tables has already done so.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+import math
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tracelang import limits
 from tracelang.api.documents import UNNAMED_MODEL
-from tracelang.api.tables import table_file
 from tracelang.compiler.inputs.checkpoints.ask_transformers import describe, tokenizer_fields
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
-from tracelang.compiler.inputs.tables.reader import TableFile, read_table
+from tracelang.compiler.inputs.tables.reader import Record, TableFile, read_table
 from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError, refusal, suggest
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from tracelang.api.given_model import GivenModel
+
+Description = dict[str, Any]  # a checkpoint's tokenizer and config, as `describe` gives them
 
 
 @dataclass(frozen=True)
 class _Altered(Checkpoint):
-    """Its files alone do not say what runs."""
+    """A checkpoint whose model or tokenizer the caller replaced, so that its files no longer identify it."""
 
     digest: Callable[[], str]
 
@@ -40,9 +50,9 @@ class GivenInputs(Inputs):
     def __init__(
         self,
         document: Source,
-        tables: dict[str, Any],
+        tables: dict[str, object],
         model: GivenModel | None,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase | None,
         data_root: Path | None,
         engine: str,
     ):
@@ -60,10 +70,11 @@ class GivenInputs(Inputs):
 
     def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
         if name in self.tables:
-            if isinstance(self.tables[name], str | os.PathLike):
-                self._read[name] = read_table(Path(self.tables[name]), encoding)
+            given = self.tables[name]
+            if isinstance(given, str | os.PathLike):
+                self._read[name] = read_table(Path(given), encoding)
             elif name not in self._read:  # an iterator can be read only once
-                self._read[name] = table_file(name, self.tables[name])
+                self._read[name] = table_file(name, given)
             return self._read[name]
         try:
             return super().table(name, beside, encoding)
@@ -78,7 +89,7 @@ class GivenInputs(Inputs):
             self._tokenizer = self._tokenizer or _tokenizer_for(self.given, key, revision, beside)
             return _Altered(self.given.key, Path(), None, lambda: self._given_identity)
         stored = super().checkpoint(key, revision, beside)
-        if self._tokenizer is None or _essence(self._tokenizer) == _essence(describe(stored)):
+        if self._tokenizer is None or _canonical(self._tokenizer) == _canonical(describe(stored)):
             return stored
         return _Altered(stored.key, stored.folder, stored.commit, lambda: self._with_tokenizer(stored.identity()))
 
@@ -94,15 +105,15 @@ class GivenInputs(Inputs):
         return self._with_tokenizer(self.given.digest() if self.given else "")
 
     def _with_tokenizer(self, model_identity: str) -> str:
-        return hashlib.sha256((model_identity + _essence(self._tokenizer or {})).encode()).hexdigest()
+        return hashlib.sha256((model_identity + _canonical(self._tokenizer or {})).encode()).hexdigest()
 
 
 _TOKENIZER_KEYS = ("tokenizer", "split_special_tokens", "special_tokens", "chat_template")
 _SAMPLE = "The  Cat's 12 naïve dogs,\n東京 and <b>."
 
 
-def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
-    """As it is now, with any tokens, template or settings that were changed since it was loaded."""
+def describe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Description:
+    """Describes a tokenizer as it is now, with any changes to its tokens, template or settings since it was loaded."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         message = f"`tokenizer` is a `{type(tokenizer).__name__}`, not one of transformers' fast tokenizers."
         raise refusal("bad_tokenizer", message, "Pass what `AutoTokenizer.from_pretrained` returns.")
@@ -114,16 +125,16 @@ def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
     return description
 
 
-def _essence(description: dict[str, Any]) -> str:
-    """Padding and truncation are left over from the last call, and are never applied."""
+def _canonical(description: Description) -> str:
+    """Writes a tokenizer in a comparable form, without its padding and truncation, which are never applied."""
     backend = json.loads(description["tokenizer"]) | {"padding": None, "truncation": None}
-    if merges := backend["model"].get("merges"):  # a checkpoint's answer has each as "a b"
+    if merges := backend["model"].get("merges"):  # `describe` may write a pair as "a b"
         backend["model"]["merges"] = [each.split(" ") if isinstance(each, str) else each for each in merges]
     return json.dumps({key: description[key] for key in _TOKENIZER_KEYS} | {"tokenizer": backend}, sort_keys=True)
 
 
-def _tokenizer_for(given: GivenModel, key: str, revision: str, beside: Path) -> dict[str, Any]:
-    """That of the checkpoint which the model was loaded from, or else of the one that the document names."""
+def _tokenizer_for(given: GivenModel, key: str, revision: str, beside: Path) -> Description:
+    """Finds the tokenizer of the checkpoint that the model was loaded from, or else of the one in the document."""
     from tracelang.api.origin import possible_revisions  # it imports torch
 
     cause = "it was not loaded from a checkpoint that has one"
@@ -140,7 +151,7 @@ def _tokenizer_for(given: GivenModel, key: str, revision: str, beside: Path) -> 
             f"{config['model_type']} with {config['vocab_size']:,} tokens"
             for config in (stored["config"], given.description["config"])
         )
-        if any(_essence(each) != _essence(stored) for each in others):
+        if any(_canonical(each) != _canonical(stored) for each in others):
             cause = f"the download cache has revisions of `{name}` with different tokenizers, and it may be any of them"
         elif theirs != ours:
             cause = f"it is a {ours}, and `{name}` is a {theirs}"
@@ -148,3 +159,104 @@ def _tokenizer_for(given: GivenModel, key: str, revision: str, beside: Path) -> 
             return {field: stored[field] for field in _TOKENIZER_KEYS}
         break
     raise refusal("bad_tokenizer", f"Cannot tell which tokenizer `model` needs: {cause}.", "Pass `tokenizer=` too.")
+
+
+def by_name(tables: Mapping[str, object] | None) -> dict[str, object]:
+    """Groups the tables by name. The refs `name#train` and `name#test` become one table with two splits."""
+    if not isinstance(tables, Mapping | None) or not all(isinstance(ref, str) for ref in tables or {}):
+        raise refusal("wrong_type", "`tables` maps refs to tables.", 'Write `tables={"prompts": frame}`.')
+    found = {ref: table for ref, table in (tables or {}).items() if "#" not in ref}
+    splits: dict[str, _Splits] = {}
+    for ref, table in (tables or {}).items():
+        name, has_split, split = ref.partition("#")
+        if has_split and name in found:
+            raise refusal("bad_table", f"`tables` has both `{name}` and `{ref}`.", "Give the whole, or its splits.")
+        if has_split:
+            splits.setdefault(name, _Splits())[split] = table
+    return found | splits
+
+
+class _Splits(dict[str, object]):
+    """The parts of one table, by the name of their split."""
+
+
+def table_file(name: str, table: object) -> TableFile:
+    records = _records(name, table)
+    if not records:
+        raise refusal("bad_table", f"The table `{name}` has no rows.", "Add at least one.")
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(ascii(record).encode())
+    return TableFile(Path(f"<{name}>"), digest.hexdigest(), tuple(records))
+
+
+def _is(value: object, module: str, *names: str) -> bool:
+    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in names))
+
+
+def _records(name: str, table: Any) -> list[Record]:
+    if isinstance(table, _Splits) or _is(table, "datasets", "DatasetDict", "IterableDatasetDict"):
+        found = [_in_split(name, row, str(split)) for split, part in table.items() for row in _records(name, part)]
+    else:
+        rows = itertools.islice(_rows(name, table), limits.TABLE_ROWS.most + 1)
+        found = [_record(name, at, row) for at, row in enumerate(rows)]
+    limits.TABLE_ROWS.check(len(found))
+    return found
+
+
+def _in_split(name: str, row: Record, split: str) -> Record:
+    if row.get("split") not in (None, split):
+        message = f"A row of `{name}#{split}` has `{row['split']}` in its own `split` column."
+        raise refusal("bad_table", message, "Rename that column, or give the table whole.")
+    return row | {"split": split}
+
+
+def _rows(name: str, table: Any) -> Iterable[object]:
+    if _is(table, "pandas", "DataFrame"):
+        named = [each for each in table.index.names if each is not None and each not in table.columns]
+        table = table.reset_index(named) if named else table
+        if not table.columns.is_unique:
+            twice = table.columns[table.columns.duplicated()][0]
+            raise refusal("bad_table", f"The table `{name}` has the column `{twice}` twice.", "Rename one.")
+        return list(table.to_dict("records"))
+    if _is(table, "datasets", "Dataset", "IterableDataset"):
+        # A transform is part of the data. Any other format only converts it, or hides some columns.
+        transformed = getattr(table, "format", {}).get("type") == "custom"
+        return (row for row in (table if transformed else table.with_format(None)))
+    if _is(table, "pyarrow", "Table"):
+        return list(table.to_pylist())
+    if isinstance(table, Mapping):
+        columns = {str(key): _cell(each) for key, each in table.items()}
+        lists = [each for each in columns.values() if isinstance(each, list)]
+        if len(lists) < len(columns) or len(set(map(len, lists))) > 1:
+            raise _unreadable(name, "its columns are not lists of one length")
+        return [dict(zip(columns, row)) for row in zip(*lists)]
+    if not isinstance(table, Iterable):
+        raise _unreadable(name, f"it is a `{type(table).__name__}`")
+    return table
+
+
+def _record(name: str, at: int, row: object) -> Record:
+    if not isinstance(row, Mapping):
+        raise _unreadable(name, f"row {at} is a `{type(row).__name__}`, not a dict")
+    return {str(key): _cell(each) for key, each in row.items()}
+
+
+def _cell(value: object) -> object:
+    """Copies a value into the types that a JSON table has. Each library's mark for an empty cell becomes None."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _cell(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_cell(each) for each in value]
+    if hasattr(value, "tolist"):
+        return _cell(value.tolist())
+    if "pandas" in sys.modules and any(value is getattr(sys.modules["pandas"], mark) for mark in ("NA", "NaT")):
+        return None
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _unreadable(name: str, cause: str) -> TracelangError:
+    remedy = "Give a DataFrame, a Hugging Face dataset, a list of dicts or a dict of lists."
+    return refusal("bad_table", f"Cannot read the table `{name}`: {cause}.", remedy)

@@ -1,4 +1,4 @@
-"""The `%%tl` cell. It keeps the last model that it loaded, so that the next cell starts at once."""
+"""The `%%tl` cell magic. It keeps the last model that it loaded, so that the next cell starts at once."""
 
 import argparse
 import shlex
@@ -6,15 +6,16 @@ import warnings
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from tracelang.api.documents import source_from_text
-from tracelang.api.replies import ExpectationFailed
-from tracelang.api.verbs import explain_prepared, prepare, run_prepared
+from tracelang.api.verbs import ExpectationFailed, explain_prepared, prepare, run_prepared
+from tracelang.driver.options import LoadedModels
 from tracelang.driver.render import render_all
 from tracelang.errors import TracelangError, TracelangWarning
 
-_kept: dict[Any, Any] = {}  # a kernel has one shell
+_kept: LoadedModels = {}  # one global is enough, since a kernel has one shell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,8 +44,8 @@ def _parser() -> _Parser:
     return parser
 
 
-def load(shell: Any) -> None:
-    def tl(line: str, cell: str) -> Any:
+def load(shell: InteractiveShell) -> None:
+    def tl(line: str, cell: str) -> object:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("always", TracelangWarning)  # a cell that is run again warns again
@@ -59,7 +60,7 @@ def load(shell: Any) -> None:
     shell.register_magic_function(tl, "cell", "tl")
 
 
-def unload(shell: Any) -> None:
+def unload(shell: InteractiveShell) -> None:
     shell.magics_manager.magics["cell"].pop("tl", None)
     _kept.clear()
 
@@ -77,13 +78,13 @@ def _arguments(line: str) -> argparse.Namespace:
     return args
 
 
-def _run_cell(shell: Any, args: argparse.Namespace, cell: str) -> Any:
+def _run_cell(shell: InteractiveShell, args: argparse.Namespace, cell: str) -> object:
     def variable(name: str | None) -> Any:
         if name is not None and shell.user_ns.get(name) is None:
             raise UsageError(f"There is no variable `{name}`.")
         return name and shell.user_ns[name]
 
-    def bind(value: Any) -> None:
+    def bind(value: object) -> None:
         if args.name is not None:
             shell.user_ns[args.name] = value
 

@@ -14,7 +14,7 @@ _ROWS_COMPARED = 16
 
 
 def possible_revisions(given: GivenModel, named_key: str, named_revision: str) -> list[str]:
-    """One, unless the download cache and the document together leave several open."""
+    """Lists the revisions that the model may have come from. Usually the cache or the document leaves only one."""
     key = str(given.core.config.name_or_path)
     if not key or os.path.isdir(key):
         return ["main"]
@@ -36,7 +36,7 @@ def _has_weights(snapshot: Path) -> bool:
 
 
 def _holds_weights_of(snapshot: Path, given: GivenModel) -> bool:
-    """By a few rows of the last matrix, which any training of the blocks changes."""
+    """Tells whether a snapshot has the model's weights, by a few rows of the last matrix, which training changes."""
     family = given.family
     name = f"{family.blocks}.{given.facts.layers - 1}.{family.down_projection}"
     own = getattr(given.core.get_submodule(f"{family.trunk}.{name}"), "weight", None)

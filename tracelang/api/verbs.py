@@ -1,20 +1,20 @@
-"""`run`, `validate` and `explain`. Only `run` imports torch."""
+"""The functions `run`, `validate` and `explain`, with their errors and warnings. Only `run` imports torch."""
 
 from __future__ import annotations
 
 import gc
+import inspect
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tracelang.api.documents import Document, overrides_of, source_of
-from tracelang.api.inputs import GivenInputs
-from tracelang.api.replies import ExpectationFailed, Validation, annotated, warn
-from tracelang.api.tables import by_name
+from tracelang.api.inputs import GivenInputs, by_name
 from tracelang.compiler.inputs.documents import Source
 from tracelang.driver import COLLECTOR_THRESHOLDS
 from tracelang.driver.compilation import compile_document
@@ -22,9 +22,13 @@ from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.explain import Explanation
 from tracelang.driver.explain import explain as explain_compiled
 from tracelang.driver.options import LoadedModels, RunOptions, check_engine
-from tracelang.errors import Diagnostic, TracelangError, refusal, suggest, warning
+from tracelang.driver.render import render_all
+from tracelang.errors import Diagnostic, TracelangError, counted, refusal, suggest, warning
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import PreTrainedTokenizerBase
+
     from tracelang.api.results import Results
 
 Folder = str | os.PathLike[str]
@@ -34,10 +38,10 @@ def run(
     document: Document,
     out: Folder | None = None,
     *,
-    set: Mapping[str, Any] | None = None,
-    tables: Mapping[str, Any] | None = None,
-    model: Any = None,
-    tokenizer: Any = None,
+    set: Mapping[str, object] | None = None,
+    tables: Mapping[str, object] | None = None,
+    model: Module | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     engine: str = "hooks",
     data_root: Folder | None = None,
     optimize: bool = True,
@@ -68,10 +72,10 @@ def run(
 def validate(
     document: Document,
     *,
-    set: Mapping[str, Any] | None = None,
-    tables: Mapping[str, Any] | None = None,
-    model: Any = None,
-    tokenizer: Any = None,
+    set: Mapping[str, object] | None = None,
+    tables: Mapping[str, object] | None = None,
+    model: Module | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     engine: str = "hooks",
     data_root: Folder | None = None,
 ) -> Validation:
@@ -87,15 +91,15 @@ def validate(
 def explain(
     document: Document,
     *,
-    set: Mapping[str, Any] | None = None,
-    tables: Mapping[str, Any] | None = None,
-    model: Any = None,
-    tokenizer: Any = None,
+    set: Mapping[str, object] | None = None,
+    tables: Mapping[str, object] | None = None,
+    model: Module | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     engine: str = "hooks",
     data_root: Folder | None = None,
     optimize: bool = True,
 ) -> Explanation:
-    """A document's runs, tokens, files and work, without loading weights. The arguments are those of `run`."""
+    """Describes a document's runs, tokens, files and work. It loads no weights. The arguments are those of `run`."""
     return explain_prepared(prepare(document, set, tables, model, tokenizer, engine, data_root, optimize))
 
 
@@ -120,10 +124,10 @@ def _collecting_seldom() -> Iterator[None]:
 @_collecting_seldom()
 def prepare(
     document: Document | Source,
-    overrides: Mapping[str, Any] | None,
-    tables: Mapping[str, Any] | None,
-    model: Any,
-    tokenizer: Any,
+    overrides: Mapping[str, object] | None,
+    tables: Mapping[str, object] | None,
+    model: Module | None,
+    tokenizer: PreTrainedTokenizerBase | None,
     engine: str,
     data_root: Folder | None,
     optimize: bool,
@@ -161,7 +165,7 @@ def _folder(given: Folder | None) -> Path | None:
 
 
 def _unread(name: str, compiled: CompiledDocument) -> Diagnostic:
-    """Under a misspelt ref, a file of the right name may have been read in its place."""
+    """Warns of a table that is never read. If its ref is misspelt, a file may have been read in its place."""
     remedy = suggest(name, compiled.ctx.notes.files, "Give it the ref that the document uses, or leave it out.")
     return warning("unused_binding", f"The document reads no table called `{name}`.", remedy).diagnostic
 
@@ -201,15 +205,56 @@ def run_prepared(
         annotated(error, [worded], prepared.texts)
         raise
     failures = [each for each in report.findings if each.severity == "error"]
-    doubts = [each for each in report.findings if each.severity != "error"]
-    digests = (
-        {point.folder: compiled.produced_at(point) for point in compiled.outline.points} if compiled.outline else {}
-    )
-    results = Results(report.finished, digests, report.written, report.work, prepared.warnings + doubts)
-    warn(doubts)
+    run_warnings = [each for each in report.findings if each.severity != "error"]
+    points = compiled.outline.points if compiled.outline else ()
+    digests = {point.folder: compiled.produced_at(point) for point in points}
+    results = Results(report.finished, digests, report.written, report.work, prepared.warnings + run_warnings)
+    warn(run_warnings)
     if failures:
         if out is None:
             remedy = "Look at this error's `results`, then mend the experiment or the claim."
             failures = [replace(each, remedy=remedy) for each in failures]
         raise annotated(ExpectationFailed(failures[0], results), failures, prepared.texts)
     return results
+
+
+@dataclass(frozen=True, repr=False)
+class Validation:
+    """A document that has no errors. `format` is "tl", "plan-shaped" or "protocol"."""
+
+    format: str
+    files: list[str]
+    warnings: list[Diagnostic]
+
+    def __repr__(self) -> str:
+        doubts = f", {counted(len(self.warnings), 'warning')}" if self.warnings else ""
+        return f"ok: a valid {self.format} document, {counted(len(self.files), 'file')} to save{doubts}"
+
+
+class ExpectationFailed(TracelangError, AssertionError):
+    """An `expect` is false. The saves were still written, and `results` holds them."""
+
+    def __init__(self, failure: Diagnostic, results: Results):
+        super().__init__(failure.code, failure.message, failure.remedy, failure.span, failure.fields)
+        self.results = results
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.diagnostic, self.results), self.__dict__
+
+
+def annotated(error: TracelangError, diagnostics: list[Diagnostic], texts: dict[str, str]) -> TracelangError:
+    """Attaches all the diagnostics to an error, so that its traceback ends with the command line's report."""
+    error.fields["diagnostics"] = diagnostics
+    error.add_note("\n" + render_all(diagnostics, texts))
+    return error
+
+
+def warn(diagnostics: Iterable[Diagnostic]) -> None:
+    """Issues each diagnostic as a Python warning that points at the caller's own line."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    for each in diagnostics:
+        issued = warning(each.code, each.message, each.remedy, each.span, **each.fields)
+        issued.calls = each.calls
+        warnings.warn(issued, stacklevel=level)

@@ -1,4 +1,4 @@
-"""The verbs for writing documents: the formatter and the language server."""
+"""The verbs for writing documents: `new`, `fmt` and `lsp`."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parents[1] / "starters"
 
 
 def new(args: Namespace) -> Reply:
+    """Copies a starter document and its table here, or lists the starters."""
     about = {
         path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for path in sorted(FOLDER.glob("*.tl"))
@@ -84,7 +85,7 @@ def _files(paths: list[Path]) -> Iterator[Path]:
 
 
 def _rewrite(source: "Source", text: str) -> None:
-    """Whole or not at all. The file keeps its permissions, the links to it, and Windows line ends."""
+    """Replaces a file atomically. It keeps its permissions, the symbolic links to it, and Windows line ends."""
     import shutil
     import tempfile
 
@@ -93,7 +94,7 @@ def _rewrite(source: "Source", text: str) -> None:
     target = source.path.resolve()
     newline = "\r\n" if "\r\n" in decode(source.content) else "\n"
     try:
-        target.open("r+b").close()  # replacing a read-only file would succeed
+        target.open("r+b").close()  # fails for a read-only file, which `replace` would overwrite
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fmt-") as folder:
             staged = Path(folder, target.name)
             with staged.open("w", encoding="utf-8", newline=newline) as file:
@@ -110,5 +111,5 @@ def _rewrite(source: "Source", text: str) -> None:
 def lsp(_: Namespace) -> Reply:
     from tracelang.lsp.server import serve
 
-    # The protocol's own rule: an exit that no `shutdown` came before has the status 1.
+    # The protocol asks for the status 1 if the client left without sending `shutdown`.
     sys.exit(DONE if serve() else REFUSED)

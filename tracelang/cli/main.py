@@ -38,7 +38,7 @@ def _shard(text: str) -> tuple[int, int]:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    # Suppressed defaults let these stand before or after the verb, without one place undoing the other.
+    # These may come before or after the verb. With defaults, the verb's parser would undo what came before it.
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--json", action="store_true", help="print the reply as one JSON object")
     common.add_argument("--traceback", action="store_true", help="show Python's traceback for a refusal")
@@ -62,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     choices = parser.add_subparsers(title="verbs", dest="verb", required=True, metavar="VERB")
 
     def verb(
-        action: Callable[..., Reply], summary: str, example: str, *parents: argparse.ArgumentParser
+        action: Callable[[argparse.Namespace], Reply], summary: str, example: str, *parents: argparse.ArgumentParser
     ) -> argparse.ArgumentParser:
         own = choices.add_parser(
             action.__name__,
@@ -81,17 +81,10 @@ def build_parser() -> argparse.ArgumentParser:
     schema = verb(questions.schema, "print the JSON Schema of a JSON format", "> plan.schema.json")
     schema.add_argument("--format", choices=("plan-shaped", "protocol"), default="plan-shaped", help="which format")
     verb(questions.vocab, "list the components, mechanisms, metrics and built-ins", "--json")
-    model = verb(
-        questions.model,
-        "show a model's shape, and which components it has",
-        "openai-community/gpt2",
-        checkpoints,
-        engines,
-    )
+    gpt2 = "openai-community/gpt2"
+    model = verb(questions.model, "show a model's shape, and which components it has", gpt2, checkpoints, engines)
     model.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="what it would be loaded as")
-    tokens = verb(
-        questions.tokens, "show how texts are cut into tokens", 'openai-community/gpt2 " Monday" "Monday"', checkpoints
-    )
+    tokens = verb(questions.tokens, "show how texts are cut into tokens", f'{gpt2} " Monday" "Monday"', checkpoints)
     tokens.add_argument("texts", nargs="+", metavar="TEXT", help="taken as typed: a leading space matters")
     data = verb(questions.data, "show a table's rows, columns, empty cells and splits", '"weekdays#train"', tables)
     data.add_argument("ref", metavar="REF", help="a table's path, with or without its extension, and perhaps a #split")
@@ -113,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--batch-size", type=_positive, metavar="N", help="the most rows in one model call")
     run.add_argument("--timeout", type=_positive, metavar="SECONDS", help="how long to wait for a remote job")
     run.add_argument("--cache", type=Path, metavar="DIR", help="keep finished results here, and use those that it has")
-    run.add_argument("--shard", type=_shard, metavar="I/N", help="compute share I of N into the cache, counting from 0")
+    run.add_argument("--shard", type=_shard, metavar="I/N", help="compute shard I of N into the cache, counting from 0")
     run.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
     run.add_argument("--workers", type=_positive, metavar="N", help="how many copies of the model --ray runs")
     run.set_defaults(misuse=run.error)
@@ -137,10 +130,12 @@ def _check_run(args: argparse.Namespace) -> None:
 
 
 def _reply(args: argparse.Namespace) -> Reply:
+    """Runs the verb, and turns any exception into a refusal."""
+    action: Callable[[argparse.Namespace], Reply] = args.action
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the libraries' own; ours are diagnostics
-            return args.action(args)  # type: ignore[no-any-return]
+            warnings.simplefilter("ignore")  # those of the libraries. Tracelang's own are diagnostics
+            return action(args)
     except Exception as error:
         if args.traceback:
             raise

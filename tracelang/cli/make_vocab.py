@@ -1,4 +1,4 @@
-"""Makes what `vocab` prints, from the declarations. `make docs` writes it, so the verb need not load the compiler."""
+"""Builds the reply of `vocab`. `make docs` stores it in vocab.json, so that the verb need not load the compiler."""
 
 import json
 import textwrap

@@ -1,4 +1,4 @@
-"""Settings for the command as a process of its own. A program that imports Tracelang gets none of them."""
+"""The `tracelang` command's entry point, with settings for the whole process. The Python API applies none of them."""
 
 import ctypes
 import gc
@@ -14,7 +14,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands a freed activation back to the system, and the next block would fault every page of it in again."""
+    """Stops glibc from returning freed activations to the system, since the next block needs the pages again."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -25,9 +25,9 @@ def _keep_freed_memory() -> None:
 def own_process() -> Iterator[None]:
     gc.set_threshold(*COLLECTOR_THRESHOLDS)
     _keep_freed_memory()
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it looks for them in every installed package
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # pydantic would search every installed package
     yield
-    gc.freeze()  # the system takes the memory back far sooner than a last collection would
+    gc.freeze()  # skips the slow last collection, since the process is about to end
 
 
 def run() -> NoReturn:

@@ -1,11 +1,10 @@
-"""The verbs that need no document: what exists in the language, in a model and in a table."""
+"""The verbs that need no document. They show what the language, a model or a table contains."""
 
 import json
 import math
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from tracelang.cli.reply import DONE, Reply
 from tracelang.driver.render import harmless, render_all
@@ -16,14 +15,9 @@ VOCAB_FILE = Path(__file__).with_name("vocab.json")
 _WIDEST_SAMPLE = 600
 
 
-def _reply(lines: list[str], **keys: Any) -> Reply:
-    return Reply(DONE, harmless("\n".join(line.rstrip() for line in lines)), keys=keys)
-
-
-def _warned(reply: Reply, warning: TracelangWarning | None) -> Reply:
-    if warning is not None:
-        reply.diagnostics, reply.remarks = [warning.diagnostic], render_all([warning.diagnostic], {})
-    return reply
+def _reply(lines: list[str], warning: TracelangWarning | None, /, **keys: object) -> Reply:
+    warnings = [warning.diagnostic] if warning else []
+    return Reply(DONE, harmless("\n".join(line.rstrip() for line in lines)), render_all(warnings, {}), warnings, keys)
 
 
 def schema(args: Namespace) -> Reply:
@@ -33,7 +27,7 @@ def schema(args: Namespace) -> Reply:
 
 def vocab(_: Namespace) -> Reply:
     made = json.loads(VOCAB_FILE.read_bytes())
-    return _reply(made["lines"], **made["keys"])
+    return _reply(made["lines"], None, **made["keys"])
 
 
 def model(args: Namespace) -> Reply:
@@ -50,7 +44,7 @@ def model(args: Namespace) -> Reply:
         f"{args.key} via {args.engine}: {counted(facts.layers, 'layer')}, padding_side={side}",
         f"{family} in {args.dtype}, with a context of {counted(facts.context, 'token')}",
     ]
-    components: dict[str, dict[str, Any]] = {}
+    components: dict[str, dict[str, object]] = {}
     for name, own in COMPONENTS.items():
         absent = facts.why_missing(name)
         if absent:
@@ -65,8 +59,8 @@ def model(args: Namespace) -> Reply:
         lines.append(f"  {name:<22}ok   {size}{parts}")
     shape = {name: getattr(facts, name) for name in ("layers", "heads", "kv_heads", "context")}
     about = {"key": args.key, "commit": checkpoint.commit, "family": family, "engine": args.engine, "dtype": args.dtype}
-    reply = _reply(lines, **about, **shape, padding_side=side, components=components)
-    return _warned(reply, checkpoint.unused_revision(args.revision))
+    warning = checkpoint.unused_revision(args.revision)
+    return _reply(lines, warning, **about, **shape, padding_side=side, components=components)
 
 
 def tokens(args: Namespace) -> Reply:
@@ -77,25 +71,25 @@ def tokens(args: Namespace) -> Reply:
     checkpoint = find_checkpoint(args.key, args.revision, Path())
     tokenizer = Tokenizer(describe(checkpoint))
 
-    def cut(text: str) -> dict[str, Any]:
-        """As an answer is: after other text."""
+    def tokenize(text: str) -> tuple[dict[str, object], str]:
+        """Tokenizes a text as an answer, which follows other text. Returns its keys for `--json`, and its line."""
         ids = tokenizer.encode_continuation(text)
+        pieces = [tokenizer.piece(token) for token in ids]
         is_one = len(ids) == 1 and not tokenizer.is_unknown(ids[0], text)
-        return {"one_token": is_one, "ids": list(ids), "pieces": [tokenizer.piece(token) for token in ids]}
-
-    def shown(own: dict[str, Any]) -> str:
-        return f"{counted(len(own['ids']), 'token'):<10}{' '.join(map(repr, own['pieces']))}"
+        shown = f"{counted(len(ids), 'token'):<10}{' '.join(map(repr, pieces))}"
+        return {"one_token": is_one, "ids": list(ids), "pieces": pieces}, shown
 
     texts, lines = {}, []
     for text in dict.fromkeys(args.texts):
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise refusal("bad_value", f"{text!a} is not valid text.", "Type it in UTF-8.")
-        own = texts[text] = cut(text)
-        lines.append(f"{text!r:<23} {shown(own)}{'' if own['one_token'] else '  <- not one token'}")
-        if text and not text.startswith(" "):  # what a metric scores, unless it is told to be exact
-            own["space_prefixed"] = cut(f" {text}")
-            lines.append(f"{'  after a space':<23} {shown(own['space_prefixed'])}")
-    return _warned(_reply(lines, texts=texts), checkpoint.unused_revision(args.revision))
+        keys, shown = tokenize(text)
+        lines.append(f"{text!r:<23} {shown}{'' if keys['one_token'] else '  <- not one token'}")
+        if text and not text.startswith(" "):  # a metric adds this space, unless it is told to be exact
+            keys["space_prefixed"], shown = tokenize(f" {text}")
+            lines.append(f"{'  after a space':<23} {shown}")
+        texts[text] = keys
+    return _reply(lines, checkpoint.unused_revision(args.revision), texts=texts)
 
 
 def data(args: Namespace) -> Reply:
@@ -103,7 +97,7 @@ def data(args: Namespace) -> Reply:
     from tracelang.compiler.inputs.tables.reader import NAME_THE_ENCODING, find_table, read_table, search_folders
     from tracelang.compiler.inputs.text import assumed_encoding
 
-    def split_of(cell: Any) -> str | None:
+    def split_of(cell: object) -> str | None:
         try:
             return None if is_empty(cell) else as_text(cell).strip()
         except ValueError:  # such as a list, or a date in a sheet
@@ -127,17 +121,14 @@ def data(args: Namespace) -> Reply:
         if counts:
             lines.append(f"  {title:<9}" + ", ".join(f"{key} ({counted(n, 'row')})" for key, n in counts.items()))
     lines.append(f"  sample:  {shown[:_WIDEST_SAMPLE]}{'…' * (len(shown) > _WIDEST_SAMPLE)}")
-    reply = _reply(
-        lines, path=str(file.path), rows=len(rows), columns=columns, empty=blank, splits=splits, sample=sample
+    warning = assumed_encoding(file.path.name, NAME_THE_ENCODING) if file.is_encoding_assumed else None
+    return _reply(
+        lines, warning, path=str(file.path), rows=len(rows), columns=columns, empty=blank, splits=splits, sample=sample
     )
-    if file.is_encoding_assumed:
-        reply.diagnostics.append(assumed_encoding(file.path.name, NAME_THE_ENCODING).diagnostic)
-        reply.remarks = render_all(reply.diagnostics, {})
-    return reply
 
 
-def _as_json(cell: Any) -> Any:
-    """Parquet has dates, bytes and infinities, and JSON does not."""
+def _as_json(cell: object) -> object:
+    """Converts a cell to JSON's types. Parquet also has dates, bytes and infinities."""
     if isinstance(cell, dict):
         return {str(key): _as_json(each) for key, each in cell.items()}
     if isinstance(cell, list | tuple):

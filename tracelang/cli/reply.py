@@ -1,7 +1,7 @@
-"""What every verb gives back, and the exit statuses."""
+"""The reply that every verb returns, and the exit statuses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from tracelang.driver.render import render_all
 from tracelang.errors import Diagnostic
@@ -11,15 +11,15 @@ DONE, REFUSED, EXPECT_FAILED, INTERRUPTED = 0, 1, 3, 130  # argparse exits with 
 
 @dataclass
 class Reply:
-    """`result` goes to stdout and `remarks` to stderr. With `--json`, `text` is the result, or else the remarks."""
+    """A verb's output. `result` goes to stdout and `remarks` to stderr. `keys` are what the verb adds to `--json`."""
 
     status: int
     result: str = ""
     remarks: str = ""
     diagnostics: list[Diagnostic] = field(default_factory=list)
-    keys: dict[str, Any] = field(default_factory=dict)
+    keys: Mapping[str, object] = field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         text = "\n".join(filter(None, [self.result, self.remarks])) if self.status == REFUSED else self.result
         return {
             "ok": self.status == DONE,

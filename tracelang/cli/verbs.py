@@ -88,6 +88,5 @@ def run(args: Namespace) -> Reply:
     written = [str(path) for path in report.written]
     status = EXPECT_FAILED if any(each.severity == "error" for each in report.findings) else DONE
     remarks = render_all(report.findings, compilation.texts)
-    return Reply(
-        status, "\n".join(written), remarks, warnings + report.findings, {"written": written, "work": report.work}
-    )
+    keys = {"written": written, "work": report.work}
+    return Reply(status, "\n".join(written), remarks, warnings + report.findings, keys)

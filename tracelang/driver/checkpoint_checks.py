@@ -1,4 +1,4 @@
-"""What can be said of a checkpoint only once the whole document is known."""
+"""Checks of a checkpoint that depend on what the whole document does with it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,10 @@ _FETCH = "Run `tracelang validate` on the document once while the hub can be rea
 
 
 def missing_files(compiled: CompiledDocument, model_span: Span) -> Iterator[TracelangWarning]:
-    """Of files that could not be fetched. Without a list of the commit's files, only of those that most models have."""
+    """Warns of checkpoint files that could not be fetched.
+
+    If the commit's list of files is not cached either, it warns only of the files that most models have.
+    """
     checkpoint = compiled.checkpoint
     lacking = checkpoint.not_fetched()
     if not lacking:
@@ -31,7 +34,7 @@ def missing_files(compiled: CompiledDocument, model_span: Span) -> Iterator[Trac
 
 
 def lost_gradient(compiled: CompiledDocument) -> TracelangError | None:
-    """The refusal of a gradient that would have to pass through quantized layers that have no backward pass."""
+    """Returns a refusal if a gradient would have to pass through quantized layers with no backward pass."""
     quantization = compiled.ctx.model.quantization
     if quantization is None or quantization.differentiable:
         return None
@@ -44,7 +47,7 @@ def lost_gradient(compiled: CompiledDocument) -> TracelangError | None:
 
 
 def _trains_through_model(fit: Fit, counts_head: bool) -> bool:
-    """A probe on a finished run does not."""
+    """Tells whether a fit's gradient passes through the model. That of a probe on a finished run does not."""
     trained: Sequence[Node] = dependants(walk(fit.goals), fit.weights)
     return any(
         isinstance(each, Run) or (counts_head and isinstance(each, Op) and each.name == "head") for each in trained

@@ -1,4 +1,6 @@
-"""`--ray`: actors that each hold the model, and take shares from a queue."""
+"""Runs jobs on a Ray cluster, for `--ray`. Each actor holds a copy of the model, and takes jobs from a queue."""
+
+from __future__ import annotations
 
 import importlib.util
 import io
@@ -12,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import torch
@@ -22,10 +25,16 @@ from tracelang.compiler.inputs.checkpoints.files import WEIGHTS_INDEX, Checkpoin
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.executors import LocalExecutor, PassedTrials, load_for
 from tracelang.driver.options import RunOptions
-from tracelang.driver.provenance import code_digest
+from tracelang.driver.provenance import Served, code_digest
 from tracelang.errors import TracelangError, refusal
 from tracelang.ir.program import Program
 from tracelang.runtime.core.interpreter import Outcome
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+_Job = tuple[int, Program]  # a program, with its index among those of its round
 
 _PART_BYTES = 1 << 28
 _MOST_LOSSES = 3
@@ -50,13 +59,13 @@ class Worker:
         self,
         digest: str,
         checkpoint: Checkpoint,
-        files: dict[str, list[Any]] | None,
+        files: dict[str, list[ObjectRef]] | None,
         dtype: str,
         decode: Callable[[Sequence[int]], str],
         options: RunOptions,
-        verdicts: PassedTrials,
+        passed: PassedTrials,
     ) -> TracelangError | None:
-        """`files` holds a local folder's contents, in Ray's object store."""
+        """Loads the model, or returns the refusal. `files` holds a local checkpoint's files, in Ray's object store."""
         import ray
 
         if digest != code_digest():
@@ -70,33 +79,38 @@ class Worker:
                 checkpoint = replace(checkpoint, folder=Path(self.scratch.name))
             elif checkpoint.commit is not None:
                 checkpoint = find_checkpoint(checkpoint.key, checkpoint.commit, Path(self.scratch.name))
-            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options), verdicts)
+            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options), passed)
         except TracelangError as error:
             return error
         finally:
             self.scratch.cleanup()  # or a worker that is killed would leave the weights behind
         return None
 
-    def execute(self, program: Program) -> tuple[Outcome, dict[str, Any]]:
+    def execute(self, program: Program) -> tuple[Outcome, Served]:
         return self.executor.execute(program), self.executor.served
 
 
 @contextmanager
-def cluster(compiled: CompiledDocument, options: RunOptions) -> Iterator["_Actors"]:
+def cluster(compiled: CompiledDocument, options: RunOptions) -> Iterator[_Actors]:
     with ExitStack() as stack:
         local = options.ray == "local"
         stack.enter_context(redirect_stdout(io.StringIO()))  # Ray reports a lost worker there, among our results
         _require_ray(str(options.ray))
-        with _environment(_kept_to_this_machine(stack) if local else {}), _switched_off(_SWITCHES if local else {}):
-            ray = _connect(str(options.ray))
+        with _environment(_local_environment(stack) if local else {}), _switched_off(_SWITCHES if local else {}):
+            import ray  # only now, since it reads the environment as it is imported
+
+            _connect(ray, str(options.ray))
         stack.callback(ray.shutdown)
         if local:  # once, rather than in each worker
             compiled.checkpoint.fetch_weights()
         yield _Actors(ray, compiled, options, local)
 
 
-def _kept_to_this_machine(stack: ExitStack) -> dict[str, str]:
-    """Without this file in its home, Ray asks cloud metadata addresses where it is, whatever its usage setting."""
+def _local_environment(stack: ExitStack) -> dict[str, str]:
+    """Gives the environment that keeps a local Ray from reaching other machines.
+
+    Ray probes cloud metadata addresses, even with usage statistics off, unless its home has a bootstrap config.
+    """
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="tracelang-", ignore_cleanup_errors=True))
     Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
@@ -108,7 +122,7 @@ def _kept_to_this_machine(stack: ExitStack) -> dict[str, str]:
 
 @contextmanager
 def _switched_off(switches: dict[str, str]) -> Iterator[None]:
-    """In a Ray that was imported before its environment was set."""
+    """Turns Ray's own copies of the switches off, in case it was imported before the environment was set."""
     from ray._private import ray_constants
 
     with ExitStack() as restore:
@@ -140,9 +154,7 @@ def _require_ray(address: str) -> None:
         raise refusal("cluster_failed", message, 'Run `pip install "ray[client]"`, here and on the head node.')
 
 
-def _connect(address: str) -> Any:
-    import ray
-
+def _connect(ray: ModuleType, address: str) -> None:
     try:
         if address not in ("local", "auto"):  # Ray itself would go on trying for minutes
             parts = urlsplit(address if "://" in address else f"//{address}")
@@ -151,17 +163,16 @@ def _connect(address: str) -> Any:
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **own)
     except Exception as error:  # Ray has no one class for these
         outside = "No node info found" in str(error.__cause__ or error.__context__ or error)
-        cause = "the cluster answers, but this machine is not one of its nodes." if outside else _gist(error)
+        cause = "the cluster answers, but this machine is not one of its nodes." if outside else _last_line(error)
         raise refusal("cluster_failed", f"Cannot use Ray at `{address}`: {cause}", _WHERE_TO_RUN) from error
-    return ray
 
 
-def _gist(error: BaseException) -> str:
+def _last_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1]
 
 
 class _Actors:
-    def __init__(self, ray: Any, compiled: CompiledDocument, options: RunOptions, local: bool):
+    def __init__(self, ray: ModuleType, compiled: CompiledDocument, options: RunOptions, local: bool):
         self.ray, self.timeout = ray, options.timeout
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus, cores = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
@@ -180,10 +191,11 @@ class _Actors:
             options,
             PassedTrials(compiled.ctx.model_identity()),
         )
-        self.idle: list[Any] = []
-        self.busy: dict[Any, tuple[Any, tuple[int, Program] | None]] = {}  # an actor, and its share unless it loads
+        self.idle: list[ActorHandle] = []
+        self.busy: dict[ObjectRef, tuple[ActorHandle, _Job | None]] = {}  # the job is None while an actor loads
 
-    def _shipped(self, checkpoint: Checkpoint) -> dict[str, list[Any]]:
+    def _shipped(self, checkpoint: Checkpoint) -> dict[str, list[ObjectRef]]:
+        """Puts a local checkpoint's files in Ray's object store, in parts."""
         checkpoint.fetch_weights()
         files = {}
         for path in filter(Path.is_file, [*checkpoint.files(), checkpoint.folder / WEIGHTS_INDEX]):
@@ -191,44 +203,47 @@ class _Actors:
                 files[path.name] = [self.ray.put(part) for part in iter(lambda: stream.read(_PART_BYTES), b"")]
         return files
 
-    def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, dict[str, Any]]]:
-        fresh, waiting = enumerate(programs), deque[tuple[int, Program]]()
+    def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, Served]]:
+        fresh, waiting = enumerate(programs), deque[_Job]()
         losses = Counter[int | None]()
-        with tqdm(disable=not sys.stderr.isatty(), leave=False, unit=" shares", file=sys.stderr) as bar:
+        with tqdm(disable=not sys.stderr.isatty(), leave=False, unit=" jobs", file=sys.stderr) as bar:
             while True:
-                while len(waiting) < self.count and (share := next(fresh, None)):
-                    waiting.append(share)
+                while len(waiting) < self.count and (job := next(fresh, None)):
+                    waiting.append(job)
                 self._hand_out(waiting)
-                if not waiting and not any(share for _, share in self.busy.values()):
+                if not waiting and not any(job for _, job in self.busy.values()):
                     return
                 done = self._next_done()
-                actor, share = self.busy.pop(done)
+                actor, job = self.busy.pop(done)
                 try:
                     reply = self.ray.get(done)
                 except self.ray.exceptions.RayError as error:
                     self.ray.kill(actor)
-                    losses[share and share[0]] += 1
-                    self._survive(error, losses[share[0]] if share else losses[None] // self.count)
-                    waiting.extend([share] if share else [])
+                    losses[job and job[0]] += 1
+                    self._survive(error, losses[job[0]] if job else losses[None] // self.count)
+                    waiting.extend([job] if job else [])
                     continue
                 if isinstance(reply, TracelangError):
                     raise reply
                 self.idle.append(actor)
-                if share:
+                if job:
                     bar.update()
-                    yield share[0], reply[0], reply[1]
+                    yield job[0], reply[0], reply[1]
 
-    def _hand_out(self, waiting: deque[tuple[int, Program]]) -> None:
-        """Only to actors that hold the model, so that one the cluster has no room for delays nothing."""
+    def _hand_out(self, waiting: deque[_Job]) -> None:
+        """Gives jobs to idle actors, and starts more actors if jobs are left.
+
+        A job waits for the first actor that is ready, so an actor that the cluster has no room for delays nothing.
+        """
         while waiting and self.idle:
-            actor, share = self.idle.pop(), waiting.popleft()
-            self.busy[actor.execute.remote(share[1])] = (actor, share)
-        loading = sum(share is None for _, share in self.busy.values())
+            actor, job = self.idle.pop(), waiting.popleft()
+            self.busy[actor.execute.remote(job[1])] = (actor, job)
+        loading = sum(job is None for _, job in self.busy.values())
         for _ in range(min(len(waiting) - loading, self.count - len(self.busy))):
             actor = self.remote.remote(self.threads)
             self.busy[actor.load.remote(*self.loading)] = (actor, None)
 
-    def _next_done(self) -> Any:
+    def _next_done(self) -> ObjectRef:
         done, _ = self.ray.wait(list(self.busy), timeout=self.timeout)
         if not done:
             message = f"No worker finished anything in {self.timeout} seconds."
@@ -236,8 +251,9 @@ class _Actors:
         return done[0]
 
     def _survive(self, error: Exception, losses: int) -> None:
+        """Returns if a lost actor should be replaced. Refuses if the job raised an error, or was lost too often."""
         raised = isinstance(error, self.ray.exceptions.RayTaskError)
         if raised or losses >= _MOST_LOSSES:
-            message = f"A worker {'failed' if raised else f'was lost {losses} times'}: {_gist(error)}"
-            remedy = "See that each node has Tracelang and enough memory. With `--cache`, finished shares are kept."
+            message = f"A worker {'failed' if raised else f'was lost {losses} times'}: {_last_line(error)}"
+            remedy = "See that each node has Tracelang and enough memory. With `--cache`, finished results are kept."
             raise refusal("cluster_failed", message, remedy) from error

@@ -1,4 +1,4 @@
-"""Takes a document of either syntax through its front end."""
+"""Takes a `.tl` or JSON document through its front end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -25,11 +25,11 @@ from tracelang.ir.manifest import Manifest
 
 @dataclass
 class Compilation:
-    """`compiled` is None exactly when there are errors. `texts` holds each source that a span can name."""
+    """The outcome of checking a document. `compiled` is None exactly when there are errors."""
 
     compiled: CompiledDocument | None = None
     errors: list[Diagnostic] = field(default_factory=list)
-    texts: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)  # the source of each file that a span can name
     first_error: TracelangError | None = None
     format: str | None = None  # "tl", "plan-shaped" or "protocol", once that can be told
 
@@ -55,9 +55,9 @@ def compile_document(
         if is_json_document(path, source.text):
             return _compile_json(source, compilation.texts, overrides, inputs, optimizing, observer or Observer())
         compilation.format = "tl"
-        document, unparsed = recover_document(source.text, str(path))
-        if unparsed and overrides:  # what they replace may be what did not parse
-            return _with_unparsed(compilation, unparsed)
+        document, syntax_errors = recover_document(source.text, str(path))
+        if syntax_errors and overrides:  # an override may name the very statement that did not parse
+            return _with_syntax_errors(compilation, syntax_errors)
         for name, text in overrides:
             document = apply_override(document, name, text)
     except TracelangError as error:
@@ -67,23 +67,23 @@ def compile_document(
         checkpoint, ctx = _open_model(options, span, path, overrides, inputs, observer or Observer())
     except TracelangError as error:
         # The `model` line may be the one that did not parse.
-        in_doubt = unparsed and not any(isinstance(statement, s.Model) for statement in document)
+        in_doubt = syntax_errors and not any(isinstance(statement, s.Model) for statement in document)
         errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
-        return _with_unparsed(replace(compilation, errors=errors, first_error=error), unparsed)
+        return _with_syntax_errors(replace(compilation, errors=errors, first_error=error), syntax_errors)
     evaluator = DocumentEvaluator(ctx, compilation.texts)
     evaluator.evaluate(document, source)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
-    if not compilation.errors and not unparsed:
+    if not compilation.errors and not syntax_errors:
         outputs = evaluator.outputs
         manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
         syntax = (document, *evaluator.libraries)
         compilation.compiled = CompiledDocument(
             source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
         )
-    return _with_unparsed(_held_to_checkpoint(compilation, span), unparsed)
+    return _with_syntax_errors(_with_checkpoint_checks(compilation, span), syntax_errors)
 
 
-def _held_to_checkpoint(compilation: Compilation, model_span: Span) -> Compilation:
+def _with_checkpoint_checks(compilation: Compilation, model_span: Span) -> Compilation:
     compiled = compilation.compiled
     if compiled is None:
         return compilation
@@ -94,11 +94,11 @@ def _held_to_checkpoint(compilation: Compilation, model_span: Span) -> Compilati
     return compilation
 
 
-def _with_unparsed(compilation: Compilation, unparsed: list[TracelangError]) -> Compilation:
-    if not unparsed:
+def _with_syntax_errors(compilation: Compilation, syntax_errors: list[TracelangError]) -> Compilation:
+    if not syntax_errors:
         return compilation
-    errors = [*(error.diagnostic for error in unparsed), *compilation.errors]
-    return replace(compilation, errors=errors, first_error=unparsed[0])
+    errors = [*(error.diagnostic for error in syntax_errors), *compilation.errors]
+    return replace(compilation, errors=errors, first_error=syntax_errors[0])
 
 
 def _compile_json(
@@ -132,7 +132,7 @@ def _compile_json(
     compiled = CompiledDocument(
         source, dict(overrides), (), checkpoint, outputs.ctx, roots, manifest, optimizing, compiler.outline
     )
-    return _held_to_checkpoint(Compilation(compiled, [], texts, None, compiler.format), span)
+    return _with_checkpoint_checks(Compilation(compiled, [], texts, None, compiler.format), span)
 
 
 def _open_model(
@@ -152,10 +152,8 @@ def _open_model(
             )
     except TracelangError as error:
         error.span = span
-        is_kept = options.revision != "main" and {"model.key", "model.revision"} & dict(overrides).keys() == {
-            "model.key"
-        }
-        if is_kept and f"`{options.revision}`" in error.message:
+        sets_only_key = "model.key" in dict(overrides) and "model.revision" not in dict(overrides)
+        if sets_only_key and options.revision != "main" and f"`{options.revision}`" in error.message:
             kept = "`--set model.key` keeps the document's revision, so you may need `--set model.revision` too."
             error.fields["remedy"] = f"{kept} {error.fields['remedy']}"
         raise

@@ -23,8 +23,6 @@ from tracelang.ir.program import ModelSpec, Program, Ragged, later_steps
 
 @dataclass(frozen=True)
 class CompiledDocument:
-    """A document that has no errors."""
-
     source: Source
     overrides: dict[str, str]
     syntax: tuple[s.Document, ...]  # the document after `--set`, then its libraries
@@ -52,7 +50,7 @@ class CompiledDocument:
         return self.ctx.graph.needed_by(self.optimized)
 
     @cached_property
-    def cones(self) -> dict[Run, RunPlan]:
+    def run_plans(self) -> dict[Run, RunPlan]:
         return plan_cones(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
 
     @cached_property
@@ -66,6 +64,7 @@ class CompiledDocument:
 
     @cached_property
     def naive_block_tokens(self) -> int:
+        """The work that one whole forward pass for each distinct run would take, in tokens times blocks."""
         repeated = repeats(self.nodes)
         passes = Counter[tuple[Ragged, int]]()
         for run in of_kind(self.nodes, Run):
@@ -76,14 +75,14 @@ class CompiledDocument:
 
     @cached_property
     def program(self) -> Program:
-        emitted = emit(self.optimized, self.cones, self.ctx.model, self.optimizing)
+        emitted = emit(self.optimized, self.run_plans, self.ctx.model, self.optimizing)
         causal = {(run.ids, later_steps(run.generation)) for run in of_kind(self.nodes, Run) if run.causal}
         longest = max((len(ids) + more for rows, more in causal for ids in rows), default=0)
         return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing, longest)
 
     def program_for(self, roots: tuple[Tensor, ...]) -> Program:
-        """A part of the work."""
-        graph = Graph()  # its own, so that what the passes add goes when the part is done
+        """Compiles one job: a program that computes only these roots."""
+        graph = Graph()  # a new one, so that the nodes which the passes add are freed with the job
         for node in walk(roots):
             graph.add(node)
         return replace(self, ctx=replace(self.ctx, graph=graph), roots=roots).program
@@ -99,13 +98,15 @@ class CompiledDocument:
         return [self.worded(each) for each in found if each.code != "watched_rows" or each.span not in asked_for]
 
     def worded(self, diagnostic: Diagnostic) -> Diagnostic:
-        """In the terms of this document's format."""
+        """Rewords a diagnostic in JSON's terms, if this is a JSON document."""
         if self.outline is None:
             return diagnostic
         message, remedy = in_json_terms(diagnostic.code, diagnostic.message, diagnostic.remedy)
         return replace(diagnostic, message=message, remedy=remedy)
 
     def produced_at(self, point: PointOutline) -> str:
+        """Gives `produced_by` for one point of a JSON document."""
+
         def digest() -> str:
             return hashlib.sha256(ascii((self.ctx.model_identity(), point.canonical)).encode()).hexdigest()
 
@@ -113,7 +114,7 @@ class CompiledDocument:
 
     @cached_property
     def produced_by(self) -> str:
-        """Of the experiment, not of its spelling: no comments or layout, and the model by its content."""
+        """A digest of the experiment. It ignores comments and layout, and identifies the model by its content."""
         if self.outline is not None:
             digests = [self.produced_at(point) for point in self.outline.points]
             return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()

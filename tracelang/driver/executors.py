@@ -1,4 +1,4 @@
-"""Turns `--engine` into something that executes programs."""
+"""Executors, which load or reach a model and run programs on it with the engine that `--engine` names."""
 
 import contextlib
 import gc
@@ -10,14 +10,15 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, assets_folder
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.options import RunOptions, check_engine
-from tracelang.driver.provenance import code_digest, library_versions
+from tracelang.driver.provenance import Served, code_digest, library_versions
 from tracelang.errors import refusal
 from tracelang.ir.program import Program
 from tracelang.models.families import FAMILIES, UNDECLARED
@@ -33,15 +34,14 @@ from tracelang.runtime.engines.trials import check_logits, check_masks
 
 
 class Executor(Protocol):
-    # The dtype, the engine's own versions, and how it differs from the document. A remote one learns them as it runs.
-    served: dict[str, Any]
+    served: Served  # a remote executor knows this only after its first program
 
     def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
-        """The document's whole program, or a part of it. It may be called many times."""
+        """Executes a whole document's program, or one job's. It may be called many times."""
 
 
-def open_executor(compiled: CompiledDocument, options: RunOptions, model: Any = None) -> Executor:
-    """A `model` that is already loaded is borrowed for each program, and handed back unchanged."""
+def open_executor(compiled: CompiledDocument, options: RunOptions, model: PreTrainedModel | None = None) -> Executor:
+    """Makes the executor that the options ask for. A given `model` is used as it is, and left unchanged."""
     check_engine(options.engine)
     if options.engine != "nnterp" and not compiled.ctx.model.declared:
         raise refusal("unsupported_model", "This model's family is not declared.", "Use `--engine nnterp`.")
@@ -50,41 +50,39 @@ def open_executor(compiled: CompiledDocument, options: RunOptions, model: Any = 
             message = "The ndif engine runs the server's model, not one that is loaded here."
             raise refusal("unsupported", message, "Leave the model out, or use the hooks engine.")
         return _Remote(compiled, options)
+    passed = None
     if model is None:
-        model = _kept_or_loaded(compiled, options)
-        return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, PassedTrials(compiled.ctx.model_identity()))
-    return LocalExecutor(compiled.ctx.tokenizer.decode, options, model)
+        model, passed = _kept_or_loaded(compiled, options), PassedTrials(compiled.ctx.model_identity())
+    return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, passed)
 
 
-def _kept_or_loaded(compiled: CompiledDocument, options: RunOptions) -> Any:
-    dtype, kept = compiled.ctx.options.dtype, options.kept
-    if kept is None:
-        return load_for(compiled.checkpoint, dtype, options)
+def _kept_or_loaded(compiled: CompiledDocument, options: RunOptions) -> PreTrainedModel:
+    dtype, kept = compiled.ctx.options.dtype, {} if options.kept is None else options.kept
     key = (compiled.ctx.model_identity(), dtype, options.device_map)
     if key not in kept:
         kept[key] = load_for(compiled.checkpoint, dtype, options)
     return kept[key]
 
 
-def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> Any:
+def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> PreTrainedModel:
     device_map = resolve_device_map(options.device_map)
     checkpoint.fetch_weights()
     if options.kept:
-        options.kept.clear()  # first, so that two never have to fit
+        options.kept.clear()  # before loading, so that two models are never in memory at once
     return load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
 
 
 @contextmanager
-def _prompt_collection() -> Iterator[None]:
-    """The command collects garbage rarely. While a model runs, a few objects in a cycle can hold megabytes."""
-    before, sets_aside = gc.get_threshold(), not gc.get_freeze_count()
+def _collecting_often() -> Iterator[None]:
+    """Collects garbage at Python's usual rate, since while a model runs, a small cycle can hold megabytes."""
+    before, should_freeze = gc.get_threshold(), not gc.get_freeze_count()
     gc.set_threshold(min(before[0], 700), *before[1:])
-    if sets_aside:
-        gc.freeze()  # the libraries and the program, which each full collection would visit
+    if should_freeze:
+        gc.freeze()  # so that full collections skip the libraries and the program
     try:
         yield
     finally:
-        if sets_aside:
+        if should_freeze:
             gc.unfreeze()
         gc.set_threshold(*before)
 
@@ -94,23 +92,23 @@ class LocalExecutor:
         self,
         decode: Callable[[Sequence[int]], str],
         options: RunOptions,
-        model: Any,
-        verdicts: "PassedTrials | None" = None,
+        model: PreTrainedModel,
+        passed: "PassedTrials | None",
     ):
-        """`verdicts` are those of a model that was loaded from a checkpoint. A caller's own has a trial of its own."""
-        self.verdicts = verdicts
+        """`passed` is None for a model that the caller loaded, whose logits the Python API checks itself."""
+        self.passed = passed
         self.model, self.decode, self.batch_size = model, decode, options.batch_size
         self.traced = options.engine == "nnterp"
         versions = {name: metadata.version(name) for name in ("nnsight", "nnterp") if self.traced}
-        self.served: dict[str, Any] = {"dtype": str(model.dtype), "versions": versions, "differences": []}
+        self.served: Served = {"dtype": str(model.dtype), "versions": versions, "differences": []}
         self.served["devices"] = device_names(model)
 
     def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
         model, decode = self.model, self.decode
-        lent = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
+        opened = nnterp_engine(model, program, decode) if self.traced else hooks_engine(model, program.model, decode)
         try:
             self._try_model(program)
-            with _prompt_collection(), lent as engine:
+            with _collecting_often(), opened as engine:
                 budget = budget_for(model, program.model, self.batch_size)
                 total = planned_work(program, budget)["block_tokens"] if sys.stderr.isatty() else None
                 shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -120,24 +118,24 @@ class LocalExecutor:
             return Outcome([], [], {}, refused.args[0])
 
     def _try_model(self, program: Program) -> None:
-        """A family that is not declared is tried by its own engine."""
+        """Checks that the engine agrees with the model. For an undeclared family, the nnterp engine does that."""
         spec = program.model
         if not program.longest_causal_row or FAMILIES[spec.family] is UNDECLARED:
             return
         if program.fuse:
             check_masks(self.model, spec, program.longest_causal_row)
         trial = (spec.dtype, spec.eager, program.fuse, self.served["devices"])
-        if self.verdicts is not None and not self.verdicts.has_passed(trial):
+        if self.passed is not None and not self.passed.has(trial):
             check_logits(self.model, spec, program.fuse)
-            self.verdicts.note_passed(trial)
+            self.passed.add(trial)
 
 
 class _Remote:
-    """Each program is one job. No weights are loaded here."""
+    """Sends each program to an NDIF server as one job. No weights are loaded here."""
 
     def __init__(self, compiled: CompiledDocument, options: RunOptions):
         self.checkpoint, self.options = compiled.checkpoint, options
-        self.served: dict[str, Any] = {}
+        self.served: Served = {}
 
     def execute(self, program: Program, new_storage: NewStorage = InMemory) -> Outcome:
         from tracelang.runtime.engines.remote.ndif import Job
@@ -158,7 +156,7 @@ class _Remote:
         return outcome._replace(results=[Value(*each) for each in outcome.results])
 
     def _differences(self, asked: str, dtype: str, commit: str | None) -> Iterator[list[str]]:
-        """Each as a message and a remedy."""
+        """Yields a message and a remedy for each way that the server's model differs from the document's."""
         if dtype != str(DTYPES[asked]):
             served = next((name for name, each in DTYPES.items() if str(each) == dtype), dtype)
             message = f"The server computed in {served}, and the document asks for {asked}."
@@ -169,27 +167,30 @@ class _Remote:
 
 
 class PassedTrials:
-    """A verdict holds for one checkpoint, under one version of our code and of the libraries."""
+    """Remembers which trials a checkpoint has passed, as empty files in the model download cache.
+
+    A record holds only for one version of Tracelang and of its libraries.
+    """
 
     def __init__(self, model_identity: str):
         self.model_identity = model_identity
-        self.passed: set[Path] = set()
+        self._paths: set[Path] = set()
 
     @cached_property
     def context(self) -> object:
-        """It is found where the model runs, which may be another machine."""
+        """What a record depends on. It is computed on first use, because that may be on a Ray worker."""
         return self.model_identity, code_digest(), library_versions()
 
     def _path(self, trial: object) -> Path:
         name = hashlib.sha256(ascii((self.context, trial)).encode()).hexdigest()
         return assets_folder() / "trials" / name
 
-    def has_passed(self, trial: object) -> bool:
-        return self._path(trial) in self.passed or os.path.isfile(self._path(trial))
+    def has(self, trial: object) -> bool:
+        return self._path(trial) in self._paths or os.path.isfile(self._path(trial))
 
-    def note_passed(self, trial: object) -> None:
+    def add(self, trial: object) -> None:
         path = self._path(trial)
-        self.passed.add(path)
+        self._paths.add(path)
         with contextlib.suppress(OSError):  # a read-only cache only costs time
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()

@@ -1,9 +1,8 @@
-"""A compiled document, for a person to read. A sweep's runs are shown once, not point by point."""
+"""Describes a compiled document, for `explain`. A sweep's runs are shown once, not point by point."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
@@ -63,7 +62,7 @@ def explain_ir(compiled: CompiledDocument) -> tuple[str, dict[str, str | None]]:
 
 
 def _name(compiled: CompiledDocument, run: Run) -> str:
-    """One line inside a function makes a run for each table that it is called with."""
+    """Names a run. One with no name goes by its line and its table, since a function may be called on several."""
     table = compiled.ctx.notes.run_prompts[run].column.table.name
     return compiled.ctx.notes.run_names.get(run) or f"line {run.span.line if run.span else '?'}, on {table}"
 
@@ -80,9 +79,8 @@ def _fits(compiled: CompiledDocument) -> list[str]:
 def _heading(compiled: CompiledDocument) -> list[str]:
     model, spec = compiled.ctx.model, compiled.program.model
     shape = f"{FAMILIES[model.family].title}, {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}"
-    series = [each for file in compiled.manifest.files for each in file.series] + [
-        c.condition for c in compiled.manifest.claims
-    ]
+    series = [each for file in compiled.manifest.files for each in file.series]
+    series += [claim.condition for claim in compiled.manifest.claims]
     axes = dict.fromkeys(axis for each in series for axis in each.axes)
     sweeps = [f"sweep   {', '.join(axis.variables)}: {_summary([_item(item) for item in axis.items])}" for axis in axes]
     if compiled.outline is not None:
@@ -92,17 +90,14 @@ def _heading(compiled: CompiledDocument) -> list[str]:
     return [f"model   {spec.key} ({shape}), {spec.dtype}, {'eager' if spec.eager else 'SDPA'} attention", *sweeps]
 
 
-def _item(labels: tuple[Any, ...]) -> Any:
+def _item(labels: tuple[object, ...]) -> object:
     return labels[0] if len(labels) == 1 else labels
 
 
-def _summary(items: Sequence[Any]) -> str:
-    if (
-        len(items) > 2
-        and all(type(item) is int for item in items)
-        and list(items) == list(range(items[0], items[-1] + 1))
-    ):
-        return f"{items[0]} to {items[-1]}"
+def _summary(items: Sequence[object]) -> str:
+    numbers = [item for item in items if type(item) is int]
+    if len(numbers) == len(items) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]} to {numbers[-1]}"
     return listing(items, 6)
 
 
@@ -125,9 +120,8 @@ def _runs(compiled: CompiledDocument, name: str, runs: list[Run], reads: dict[Ru
     read = [each.region for run in runs for each in reads.get(run, ())]
     for verb, group in [*(("write", own) for own in writes.values()), ("read", read)]:
         for component in dict.fromkeys(region.site.component for region in group):
-            lines += _places(
-                compiled, sources, verb, [region for region in group if region.site.component == component]
-            )
+            regions = [region for region in group if region.site.component == component]
+            lines += _places(compiled, sources, verb, regions)
     return lines
 
 
@@ -145,15 +139,13 @@ def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb:
     if len(shown) < len(selections):
         hits.insert(2, f"… {len(selections) - 3} more positions")
     heading = f"          {verb:<5} {component.name}" + (f" ({chosen})" if chosen else "")
-    return (
-        [f"{heading} {hits[0]}"]
-        if len(heading) + len(hits[0]) < 100 and len(hits) == 1
-        else [heading, *(f"                {hit}" for hit in hits)]
-    )
+    if len(hits) == 1 and len(heading) + len(hits[0]) < 100:
+        return [f"{heading} {hits[0]}"]
+    return [heading, *(f"                {hit}" for hit in hits)]
 
 
 def _hit(compiled: CompiledDocument, prompts: Prompts, selection: Selection) -> str:
-    """The tokens that a position hit on the first row that has any."""
+    """Shows the tokens that a position selects, on the first row that has any."""
     row = next((row for row, tokens in enumerate(selection.tokens) if tokens), 0)
     tokens, ids = selection.tokens[row], prompts.ids.of_row(row) if row < len(prompts.ids) else ()
     pieces = [repr(compiled.ctx.tokenizer.piece(ids[token])) for token in tokens if token < len(ids)]
@@ -187,29 +179,26 @@ def _contents(file: SavedFile) -> str:
 
 def _work(compiled: CompiledDocument, work: dict[str, int]) -> list[str]:
     done, naive = work["block_tokens"], work["naive_block_tokens"]
-    share = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
+    saving = f", {done / naive:.1%} of the {naive:,} that whole forward passes would take" if naive else ""
     may_stop_early = of_kind(compiled.nodes, Fit) or any(run.generation for run in of_kind(compiled.nodes, Run))
     most = "at most " if may_stop_early else ""
-    lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{share}"]
-    return lines + [f"          {line}" for line in _optimizations(compiled, list(compiled.cones.values()))]
+    lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{saving}"]
+    return lines + [f"          {line}" for line in _optimizations(compiled, list(compiled.run_plans.values()))]
 
 
-def _optimizations(compiled: CompiledDocument, cones: list[RunPlan]) -> Iterable[str]:
+def _optimizations(compiled: CompiledDocument, plans: list[RunPlan]) -> Iterable[str]:
     if not compiled.optimizing:
         yield "not optimized: each run is one whole forward pass"
         return
     nodes, layers = compiled.optimized_nodes, compiled.ctx.model.layers
-    written, left = of_kind(compiled.nodes, Write), of_kind(nodes, Write)
+    written, left, runs = of_kind(compiled.nodes, Write), of_kind(nodes, Write), of_kind(nodes, Run)
     counts = {
         "dropped: {} that cannot change a result": (len(written) - len(left), "write"),
         "trimmed: {}, at tokens where the prompts agree": (sum(bool(write.first_token) for write in left), "write"),
-        "started at the first layer that they touch: {}": (sum(cone.extent.first > 0 for cone in cones), "run"),
-        "started at the first token that they touch: {}": (sum(any(cone.extent.starts) for cone in cones), "run"),
-        "stopped after the last layer that is read: {}": (sum(cone.extent.last < layers for cone in cones), "run"),
-        "computed whole, as attention here is not plainly causal: {}": (
-            sum(not run.causal for run in of_kind(nodes, Run)),
-            "run",
-        ),
+        "started at the first layer that they touch: {}": (sum(plan.extent.first > 0 for plan in plans), "run"),
+        "started at the first token that they touch: {}": (sum(any(plan.extent.starts) for plan in plans), "run"),
+        "stopped after the last layer that is read: {}": (sum(plan.extent.last < layers for plan in plans), "run"),
+        "computed whole, as attention here is not plainly causal: {}": (sum(not run.causal for run in runs), "run"),
     }
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
     if not compiled.ctx.model.declared:

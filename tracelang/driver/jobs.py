@@ -1,4 +1,4 @@
-"""Runs a document share by share, for `--cache`, `--shard` and `--ray`."""
+"""Runs a document job by job, for `--cache`, `--shard` and `--ray`. `split_jobs` decides what the jobs are."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from tracelang.compiler.lower.split_jobs import Pieces, with_held
+from tracelang.compiler.lower.split_jobs import JobPlan, with_cached
 from tracelang.driver.compiled import CompiledDocument
+from tracelang.driver.provenance import Served
 from tracelang.errors import Span, refusal
 from tracelang.ir.digests import Digests
 from tracelang.ir.nodes import Node, Tensor
@@ -23,86 +24,87 @@ from tracelang.runtime.core.schedule import Budget
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.results import CachedResult
 
-Served = dict[str, Any]
-
 
 class Workers(Protocol):
     count: int
 
     def execute_all(self, programs: Iterable[Program]) -> Iterator[tuple[int, Outcome, Served]]:
-        """Each program's place in the list and what came of it, as each one finishes."""
+        """Executes the programs. As each one finishes, yields its index, its outcome and what served it."""
 
 
 class Computed(NamedTuple):
-    pieces: list[CachedResult]  # one for each of the document's results; none from a shard
+    results: list[CachedResult]  # one for each root of the document; empty for a shard
     work: dict[str, int]
     served: list[Served]
 
 
-def pieces_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list[CachedResult]:
-    """Raises the outcome's refusal, if it has one."""
+def results_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list[CachedResult]:
+    """Converts an outcome's values to arrays, or raises the outcome's refusal if it has one."""
     if outcome.refusal is not None:
         parts = dict(outcome.refusal)
         span = parts.pop("span")
         raise refusal(span=span and Span(*span), **parts)
-    return [_piece(value, root, outcome.texts, served) for value, root in zip(outcome.results, roots, strict=True)]
+    return [_result(value, root, outcome.texts, served) for value, root in zip(outcome.results, roots, strict=True)]
 
 
-def _piece(value: Value, root: Tensor, texts: Sequence[str], served: Served) -> CachedResult:
+def _result(value: Value, root: Tensor, texts: Sequence[str], served: Served) -> CachedResult:
     arrays = {
         name: np.asarray(each) for name, each in {"data": value.data, "state": value.state, **value.extras}.items()
     }
     if root.type.kind != "text":
         return CachedResult(value.dims, arrays, (), served)
-    # Numbered in the order of its own cells, which does not depend on what else was generated, or when.
-    data, counts = arrays["data"], np.broadcast_to(arrays["state"] == ELIGIBLE, arrays["data"].shape)
+    # Renumber the texts in the order of the elements, so that the result does not depend on what else was generated.
+    data, eligible = arrays["data"], np.broadcast_to(arrays["state"] == ELIGIBLE, arrays["data"].shape)
     arrays["data"] = np.zeros_like(data)
-    arrays["data"][counts] = np.arange(counts.sum())
-    return CachedResult(value.dims, arrays, tuple(texts[int(at)] for at in data[counts]), served)
+    arrays["data"][eligible] = np.arange(eligible.sum())
+    return CachedResult(value.dims, arrays, tuple(texts[int(at)] for at in data[eligible]), served)
 
 
-def compute_in_shares(
+def compute_in_jobs(
     compiled: CompiledDocument,
     open_workers: Callable[[], AbstractContextManager[Workers]],
     cache: Cache | None,
-    context: Any,
+    context: object,
     shard: tuple[int, int] | None,
     new_storage: NewStorage,
 ) -> Computed:
-    """No model is loaded unless a piece is missing. `context` is what, besides the graph, the results depend on."""
-    plan, held = Pieces(compiled.roots), dict[Node, CachedResult]()
+    """Computes the cached results that are missing, and then, unless this is a shard, the saved values from them.
+
+    No model is loaded if nothing is missing. `context` is everything besides the graph that the results depend on.
+    """
+    plan, finished = JobPlan(compiled.roots), dict[Node, CachedResult]()
     digests = Digests(compiled.roots if cache else (), context)
-    constants: dict[Node, Callable[[], Any]] = {}
+    constants: dict[Node, Callable[[], tuple[object, ...]]] = {}
     work = {"model_calls": 0, "block_tokens": 0, "naive_block_tokens": compiled.naive_block_tokens}
 
-    def hold(node: Node, piece: CachedResult | None) -> bool:
-        if piece is not None:
-            held[node], constants[node] = piece, partial(_as_options, piece)
-        return piece is not None
+    def keep(node: Node, result: CachedResult | None) -> bool:
+        if result is not None:
+            finished[node], constants[node] = result, partial(_as_options, result)
+        return result is not None
 
     def program_for(roots: Sequence[Tensor]) -> Program:
-        return compiled.program_for(with_held(roots, constants))
+        return compiled.program_for(with_cached(roots, constants))
 
     wanted = compiled.roots if shard is None else plan.of_shard(*shard)
-    missing = plan.missing(wanted, lambda node: hold(node, cache.get(digests[node]) if cache else None))
+    missing = plan.missing(wanted, lambda node: keep(node, cache.get(digests[node]) if cache else None))
     if missing:
         with open_workers() as workers:
-            for shares in plan.rounds(missing, workers.count):
-                for at, outcome, served in workers.execute_all(map(program_for, shares)):
-                    for node, piece in zip(shares[at], pieces_of(outcome, shares[at], served)):
-                        hold(node, piece)
+            for jobs in plan.rounds(missing, workers.count):
+                for at, outcome, served in workers.execute_all(map(program_for, jobs)):
+                    for node, result in zip(jobs[at], results_of(outcome, jobs[at], served)):
+                        keep(node, result)
                         if cache is not None:
-                            cache.put(digests[node], piece)
+                            cache.put(digests[node], result)
                     for name in ("model_calls", "block_tokens"):
                         work[name] += outcome.work[name]
-    served_by = list({repr(piece.served): piece.served for piece in held.values()}.values())
+    served_by = list({repr(result.served): result.served for result in finished.values()}.values())
     if shard is not None:
         return Computed([], work, served_by)
-    rest = [root for root in dict.fromkeys(compiled.roots) if root not in held]
+    rest = [root for root in dict.fromkeys(compiled.roots) if root not in finished]
     engine = cast(Engine, _NoModel(compiled.ctx.tokenizer.decode))
     outcome = execute(program_for(rest), engine, Budget(), tqdm(disable=True), new_storage)
-    held.update(zip(rest, pieces_of(outcome, rest, {})))
-    return Computed([held[root] for root in compiled.roots], work, served_by)
+    finished.update(zip(rest, results_of(outcome, rest, {})))
+    return Computed([finished[root] for root in compiled.roots], work, served_by)
 
 
 def _as_options(piece: CachedResult) -> tuple[Any, ...]:
@@ -110,7 +112,7 @@ def _as_options(piece: CachedResult) -> tuple[Any, ...]:
 
 
 class _NoModel:
-    """As much of an engine as arithmetic on finished pieces asks for."""
+    """A stand-in for an engine, with just enough to do arithmetic on cached results."""
 
     device = torch.device("cpu")
     faster_kernels = nullcontext

@@ -1,4 +1,4 @@
-"""What a run records of itself. None of it names a host, a time or an absolute path."""
+"""What a run records about itself. None of it names a host, a time or an absolute path."""
 
 import hashlib
 from collections.abc import Sequence
@@ -11,18 +11,21 @@ from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.options import RunOptions
 from tracelang.errors import Diagnostic, warning
 
+# What an executor reports: its "dtype", "versions", "devices", and "differences" from what the document asks for.
+Served = dict[str, Any]
+
 _LIBRARIES = ("torch", "transformers", "tokenizers", "nnsight", "nnterp")
 _VERSIONS = ("tracelang", "torch", "transformers", "tokenizers", "safetensors", "pydantic")
 
 
-def differences(served: Sequence[dict[str, Any]]) -> list[Diagnostic]:
-    """They are kept with each cached piece, so that a later run warns as the first did."""
+def differences(served: Sequence[Served]) -> list[Diagnostic]:
+    """Warns of each way that a server differed from the document. The cache keeps these, so later runs warn too."""
     found = dict.fromkeys((message, remedy) for each in served for message, remedy in each["differences"])
     return [warning("served_differently", message, remedy).diagnostic for message, remedy in found]
 
 
 def stamp(compiled: CompiledDocument, options: RunOptions) -> dict[str, str]:
-    """For each saved file."""
+    """Gives the provenance that is written into each saved file."""
     return {
         "produced_by": compiled.produced_by,
         "model_key": _portable(compiled.checkpoint.key),
@@ -32,8 +35,8 @@ def stamp(compiled: CompiledDocument, options: RunOptions) -> dict[str, str]:
     }
 
 
-def cache_context(compiled: CompiledDocument, options: RunOptions) -> tuple[Any, ...]:
-    """What a cached piece depends on, besides its graph. The device and the batch size change only rounding."""
+def cache_context(compiled: CompiledDocument, options: RunOptions) -> tuple[object, ...]:
+    """Lists what a cached result depends on besides its graph. The device and batch size change only rounding."""
     model = (compiled.ctx.model_identity(), compiled.ctx.options.dtype, compiled.ctx.options.attn)
     return *model, options.engine, compiled.optimizing, code_digest(), library_versions()
 
@@ -43,13 +46,13 @@ def library_versions() -> tuple[str, ...]:
 
 
 def _portable(path: str) -> str:
-    """A record holds no absolute path, so that it is the same on every machine."""
+    """Shortens an absolute path to its last part, so that a record is the same on every machine."""
     bare = path.strip('"')
     return f"…/{Path(bare).name}" if Path(bare).is_absolute() else path
 
 
-def record(compiled: CompiledDocument, options: RunOptions, served: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """For `run.json`."""
+def record(compiled: CompiledDocument, options: RunOptions, served: Sequence[Served]) -> dict[str, object]:
+    """Gives the contents of `run.json`."""
     return {
         "engine": options.engine,
         "remote": options.engine == "ndif",
@@ -72,7 +75,7 @@ def record(compiled: CompiledDocument, options: RunOptions, served: Sequence[dic
 
 
 def code_digest() -> str:
-    """The same for a checkout and for an installed wheel."""
+    """Hashes Tracelang's own source. A checkout and an installed wheel give the same digest."""
     roots = {
         f"{package.__name__.rpartition('.')[2]}/": Path(package.__path__[0])
         for package in (compiler, grammar, ir, models, ops, runtime, stdlib)

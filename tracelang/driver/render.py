@@ -1,4 +1,4 @@
-"""Diagnostics for a terminal: the message, the source line with the span underlined, and the remedy."""
+"""Renders diagnostics for a terminal: the message, the source line with the span underlined, and the remedy."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from tracelang.errors import Diagnostic, Span, name_point
 
 _WIDEST_LINE = 160
 _MOST_CALLS = 5
-# Controls but the line feed, line separators, overrides of the writing direction, and halves of surrogate pairs.
+# Control characters except the line feed, line separators, overrides of the writing direction, and lone surrogates.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -29,7 +29,7 @@ def render(diagnostic: Diagnostic, texts: dict[str, str]) -> str:
 
 
 def harmless(text: str) -> str:
-    """Text from documents and tables cannot move the cursor, recolour the terminal or reorder a line."""
+    """Escapes control characters, so that a document's or a table's text cannot move the cursor or reorder a line."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -53,6 +53,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _width(text: str) -> int:
+    """Counts the terminal columns that a text takes."""
     return sum(
         0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in harmless(text)
     )

@@ -1,17 +1,19 @@
-"""Runs a checked document: loads the model, executes the program, and writes what it declares."""
+"""Runs a compiled document: loads the model, executes the program, and writes the saves."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from tracelang.driver import provenance
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.executors import Executor, open_executor
-from tracelang.driver.jobs import Computed, Served, Workers, compute_in_shares, pieces_of
+from tracelang.driver.jobs import Computed, Workers, compute_in_jobs, results_of
 from tracelang.driver.options import RunOptions
+from tracelang.driver.provenance import Served
 from tracelang.errors import Diagnostic
 from tracelang.ir.program import Program
 from tracelang.ops.storage import InMemory, NewStorage
@@ -32,44 +34,49 @@ class Report:
     finished: Finished
 
 
-def run_document(compiled: CompiledDocument, out: Path | None, options: RunOptions, model: Any = None) -> Report:
-    """With no `out`, nothing is written. A `model` that is already loaded is handed back unchanged."""
+def run_document(
+    compiled: CompiledDocument, out: Path | None, options: RunOptions, model: PreTrainedModel | None = None
+) -> Report:
+    """Runs a document, and writes its saves to `out` if that is given. A given `model` is left unchanged."""
     if out is None:
         return _run(compiled, None, options, model)[0]
     documents, inputs = _documents(compiled), [path for path, _ in compiled.ctx.notes.files.values()]
-    with folder.claimed(out, compiled.manifest.files, documents, [compiled.source.path, *inputs]) as held:
+    with folder.claimed(out, compiled.manifest.files, documents, [compiled.source.path, *inputs]) as claimed:
         report, record = _run(compiled, out, options, model)
-        written = held.write_all(_writers(compiled, documents, report.finished, record), record)
+        written = claimed.write_all(_writers(compiled, documents, report.finished, record), record)
         bulky = [compiled.worded(each) for each in large_tables(out, report.finished)]
     return replace(report, written=written, findings=report.findings + bulky)
 
 
 def _run(
-    compiled: CompiledDocument, out: Path | None, options: RunOptions, model: Any
-) -> tuple[Report, dict[str, Any]]:
-    """The results, and what `run.json` says of them."""
-    pieces, work, served = _compute(compiled, options, model, out, None)
-    results, texts = to_results(pieces)
+    compiled: CompiledDocument, out: Path | None, options: RunOptions, model: PreTrainedModel | None
+) -> tuple[Report, dict[str, object]]:
+    """Computes the results. Returns them with the contents of `run.json`."""
+    computed, work, served = _compute(compiled, options, model, out, None)
+    results, texts = to_results(computed)
     manifest = with_final_labels(compiled.manifest, results, texts)
     finished = Finished(manifest, results, compiled.ctx.tokenizer.decode, provenance.stamp(compiled, options))
-    found, record = [compiled.worded(each) for each in findings(finished)], provenance.record(compiled, options, served)
-    found += provenance.differences(served)
-    return Report([], work, found, finished), record
+    found = [*map(compiled.worded, findings(finished)), *provenance.differences(served)]
+    return Report([], work, found, finished), provenance.record(compiled, options, served)
 
 
 def run_shard(compiled: CompiledDocument, options: RunOptions, shard: tuple[int, int]) -> dict[str, int]:
-    """Computes one share into the cache, and gives the work that it took."""
+    """Computes one shard's results into the cache, and returns the work that it took."""
     return _compute(compiled, options, None, options.cache, shard).work
 
 
 def _compute(
-    compiled: CompiledDocument, options: RunOptions, model: Any, disk: Path | None, shard: tuple[int, int] | None
+    compiled: CompiledDocument,
+    options: RunOptions,
+    model: PreTrainedModel | None,
+    disk: Path | None,
+    shard: tuple[int, int] | None,
 ) -> Computed:
     new_storage: NewStorage = InMemory if disk is None else DiskStorage(disk).storage
     if options.cache is None and options.ray is None:
         executor = open_executor(compiled, options, model)
         outcome, served = executor.execute(compiled.program, new_storage), executor.served
-        return Computed(pieces_of(outcome, compiled.roots, served), outcome.work, [served])
+        return Computed(results_of(outcome, compiled.roots, served), outcome.work, [served])
 
     def open_workers() -> AbstractContextManager[Workers]:
         if options.ray is None:
@@ -79,7 +86,7 @@ def _compute(
         return cluster(compiled, options)
 
     cache, context = Cache(options.cache) if options.cache else None, provenance.cache_context(compiled, options)
-    return compute_in_shares(compiled, open_workers, cache, context, shard, new_storage)
+    return compute_in_jobs(compiled, open_workers, cache, context, shard, new_storage)
 
 
 @dataclass
@@ -94,7 +101,7 @@ class _OneWorker:
 
 
 def _documents(compiled: CompiledDocument) -> dict[str, bytes]:
-    """The document as it was given, then under a JSON sweep, each point's own."""
+    """Gives the documents to copy to the output folder: the original, and one for each point of a JSON sweep."""
     if compiled.outline is None:
         return {"document.tl": compiled.source.content}
     return {"document.json": compiled.source.content} | {
@@ -105,9 +112,9 @@ def _documents(compiled: CompiledDocument) -> dict[str, bytes]:
 
 
 def _writers(
-    compiled: CompiledDocument, documents: dict[str, bytes], finished: Finished, record: dict[str, Any]
+    compiled: CompiledDocument, documents: dict[str, bytes], finished: Finished, record: dict[str, object]
 ) -> dict[str, folder.Writer]:
-    """In the order that they are written. Under a JSON sweep, that is folder by folder, each with its own digest."""
+    """Gives each file's writer, in writing order. Each folder of a JSON sweep is stamped with its own digest."""
     points = [point for point in (compiled.outline.points if compiled.outline else ()) if point.folder]
     stamped = {
         point.folder: replace(finished, stamp=finished.stamp | {"produced_by": compiled.produced_at(point)})

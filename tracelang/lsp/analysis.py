@@ -1,4 +1,7 @@
-"""One check of one buffer by the compiler, and what could be seen of the document's values on the way."""
+"""Checks open documents with the compiler, at each edit and whenever a file that they read changes.
+
+A check also records the value of each expression, which hover, completion and renaming then use.
+"""
 
 import asyncio
 import gc
@@ -6,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from types import UnionType
+from typing import TypeVar, TypeVarTuple
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.evaluator import BROKEN
 from tracelang.compiler.inputs.checkpoints.files import without_downloads
-from tracelang.compiler.sweeps.swept import Axis
+from tracelang.compiler.sweeps.swept import Axis, cells_of
 from tracelang.driver.compilation import Compilation, compile_document
 from tracelang.errors import Diagnostic, Span, refusal
 from tracelang.grammar import syntax as s
@@ -22,41 +26,46 @@ from tracelang.lsp.project import EditorInputs, Project, stamps
 from tracelang.lsp.sampling import Resample, Sampler
 from tracelang.lsp.text import Text
 
-_TRUE_OF_EVERY_POINT = ("write_changes_nothing", "constant_sweep")  # which a sample cannot show
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+_TRUE_OF_EVERY_POINT = ("write_changes_nothing", "constant_sweep")  # a sample cannot prove these warnings
+_SECONDS_BETWEEN_LOOKS = 0.5
+_NEW_OBJECTS_WHEN_IDLE, _NEW_OBJECTS_WHEN_BUSY = 20_000, 2_000_000  # before garbage is collected
 
 
 class Superseded(Exception):
-    """There is a newer text to check."""
+    """Stops a check, because there is a newer text."""
 
 
 @dataclass
-class Sightings(Observer):
-    """The first value of each expression in one file."""
+class SeenValues(Observer):
+    """Records the first value that each expression of one file takes during a check."""
 
     file: str
     sampler: Sampler = field(default_factory=Sampler)
     is_stale: Callable[[], bool] = bool
     ctx: Context | None = None
-    values: dict[Span, Any] = field(default_factory=dict)
-    by_name: dict[str, Any] = field(default_factory=dict)
-    positioned: dict[Span, Any] = field(default_factory=dict)  # by what follows an `@`
+    values: dict[Span, object] = field(default_factory=dict)
+    by_name: dict[str, object] = field(default_factory=dict)
+    positioned: dict[Span, object] = field(default_factory=dict)  # the value of `x @ position`, by the position's span
     picks: set[Span] = field(default_factory=set)  # the indices that name a sweep
 
     def started(self, ctx: Context) -> None:
         self.ctx = ctx
 
-    def evaluated(self, node: s.Expression, value: Any) -> None:
+    def evaluated(self, node: s.Expression, value: object) -> None:
         if node.span.file == self.file and node.span not in self.values:
             self._stop_if_stale()
             self.values[node.span] = value
             if isinstance(node, s.Name):
                 self.by_name[node.name] = value
 
-    def placed(self, position: s.Expression, value: Any) -> None:
+    def placed(self, position: s.Expression, value: object) -> None:
         if position.span.file == self.file:
             self.positioned.setdefault(position.span, value)
 
-    def picking(self, argument: s.Argument, axis: Axis, label: Any) -> None:
+    def picking(self, argument: s.Argument, axis: Axis, label: object) -> None:
         self.picks.add(argument.span)
         self.sampler.picking(str(argument.name), axis, label)
 
@@ -72,7 +81,7 @@ class Sightings(Observer):
             self._stop_if_stale()
             yield point
 
-    def finished(self, scope: Mapping[str, Any]) -> None:
+    def finished(self, scope: Mapping[str, object]) -> None:
         self.by_name |= {name: value for name, value in scope.items() if value is not BROKEN}
 
     def _stop_if_stale(self) -> None:
@@ -80,14 +89,25 @@ class Sightings(Observer):
             raise Superseded
 
 
+def first_value(value: object) -> object:
+    """Gives a swept value's first point that did not fail, or None. A value that is not swept is returned as it is."""
+    return next(iter(cells_of(value)), None)
+
+
+def is_at_some_point(value: object, kind: type | UnionType) -> bool:
+    return any(isinstance(each, kind) for each in cells_of(value))
+
+
 @dataclass
 class Analysis:
     text: Text
     inputs: EditorInputs
     compilation: Compilation
-    seen: Sightings
+    seen: SeenValues
     diagnostics: list[Diagnostic]
-    work: dict[frozenset[int], dict[str, int]] = field(default_factory=dict)  # by the outputs that need it
+    work: dict[frozenset[int], dict[str, int]] = field(
+        default_factory=dict
+    )  # the code lenses' counts, by set of outputs
 
     @property
     def sample_notice(self) -> str | None:
@@ -98,13 +118,14 @@ class Analysis:
 
 
 def analyse(project: Project, text: Text, previous: Analysis | None, is_stale: Callable[[], bool]) -> Analysis:
+    """Checks a text. It starts again each time that the sample of a huge sweep changes."""
     sampler = Sampler()
     analysis = None
     while analysis is None:
         if is_stale():
             raise Superseded
         with suppress(Resample):
-            analysis = _compile(project, text, Sightings(str(text.path), sampler, is_stale))
+            analysis = _compile(project, text, SeenValues(str(text.path), sampler, is_stale))
     if analysis.seen.ctx is not None:
         _watch_tensor_files(analysis, analysis.seen.ctx)
         analysis.seen.ctx.observer = Observer()
@@ -114,7 +135,7 @@ def analyse(project: Project, text: Text, previous: Analysis | None, is_stale: C
     return analysis
 
 
-def _compile(project: Project, text: Text, seen: Sightings) -> Analysis:
+def _compile(project: Project, text: Text, seen: SeenValues) -> Analysis:
     inputs = EditorInputs(project, text)
     try:
         with without_downloads():
@@ -130,7 +151,7 @@ def _compile(project: Project, text: Text, seen: Sightings) -> Analysis:
         diagnostics = [each for each in diagnostics if each.code not in _TRUE_OF_EVERY_POINT]
     if compilation.format == "tl" and seen.ctx is None and _is_library(text):
         diagnostics = [each for each in diagnostics if each.code != "bad_model_statement"]
-    # What is merely not downloaded yet is no mistake in the document.
+    # A model that is not downloaded yet is not a mistake in the document.
     diagnostics = [
         replace(each, severity="warning") if each.code == "model_unavailable" else each for each in diagnostics
     ]
@@ -143,18 +164,15 @@ def _is_library(text: Text) -> bool:
 
 
 def _watch_tensor_files(analysis: Analysis, ctx: Context) -> None:
-    """They do not pass through the setting, and one that is refused is known only by a string in the text."""
+    """Watches the tensor files that a document reads, since they do not pass through `EditorInputs`.
+
+    If one was refused, its path is not recorded, so every string in the text is watched as a path.
+    """
     paths = [path for path, _ in ctx.notes.files.values()]
     if any("artifact" in each.code for each in analysis.diagnostics):
         strings = {token.text.strip('"') for token in scan(analysis.text.content) if token.kind == "string"}
         paths += [ctx.folder / each for each in strings if each]
     analysis.inputs.watch(lambda: stamps(paths))
-
-
-T = TypeVar("T")
-
-_SECONDS_BETWEEN_LOOKS = 0.5
-_NEW_OBJECTS_WHEN_IDLE, _NEW_OBJECTS_WHEN_BUSY = 20_000, 2_000_000  # before garbage is collected
 
 
 @dataclass
@@ -166,7 +184,7 @@ class OpenDocument:
 
 
 class Checker:
-    """The compiler runs on one thread of its own, so the server goes on listening, and a newer edit can stop it."""
+    """Runs the compiler on its own thread, so that the server keeps listening and a newer edit can stop a check."""
 
     def __init__(self, project: Project, publish: Callable[[OpenDocument, Analysis], None]):
         self.documents: dict[str, OpenDocument] = {}
@@ -174,14 +192,13 @@ class Checker:
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._watching: asyncio.Task[None] | None = None
 
-    async def on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def on_thread(self, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def update(self, text: Text, version: int) -> None:
         previous = self.documents.get(text.uri)
-        document = self.documents[text.uri] = OpenDocument(
-            text, version, analysis=previous.analysis if previous else None
-        )
+        document = OpenDocument(text, version, analysis=previous.analysis if previous else None)
+        self.documents[text.uri] = document
         document.check = asyncio.create_task(self._check(document))
         if self._watching is None:
             self._watching = asyncio.create_task(self._watch())
@@ -202,7 +219,7 @@ class Checker:
             document.analysis = analysis
 
     async def current(self, uri: str) -> Analysis | None:
-        """The check of the newest text, once it is done. None for a file that is not one of ours."""
+        """Waits for the check of a file's newest text. Returns None if the file is not an open Tracelang document."""
         while (document := self.documents.get(uri)) and document.check:
             await asyncio.shield(document.check)  # cancelling a request must not cancel the check
             if self.documents.get(uri) is document:
@@ -210,7 +227,7 @@ class Checker:
         return None
 
     async def _watch(self) -> None:
-        """By looking, since not every editor reports changes, and none reports those outside its workspace."""
+        """Polls the files that the documents read. Not every editor reports changes, and none outside its workspace."""
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
             is_idle = all(each.check and each.check.done() for each in self.documents.values())

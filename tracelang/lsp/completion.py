@@ -1,9 +1,8 @@
-"""Completion and signature help in `.tl`. They go by tokens, since a statement that is being typed does not parse."""
+"""Completion and signature help in `.tl`. They work on tokens, since a half-typed statement does not parse."""
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import Any
 
 from lsprotocol import types
 from lsprotocol.types import CompletionItemKind as Kind
@@ -17,7 +16,7 @@ from tracelang.compiler.frontend.interventions import places
 from tracelang.compiler.frontend.model_statement import CHOICES
 from tracelang.compiler.frontend.outputs import SAVE_OPTIONS
 from tracelang.compiler.inputs.documents import stdlib_modules
-from tracelang.compiler.sweeps.swept import Labelled, Swept, cells_of
+from tracelang.compiler.sweeps.swept import Labelled, Swept
 from tracelang.errors import Span, TracelangError
 from tracelang.grammar import syntax as s
 from tracelang.grammar.lexer import CLOSERS, code_of, keywords, lex
@@ -25,15 +24,21 @@ from tracelang.grammar.parser import parse_expression
 from tracelang.grammar.tokens import Token, logical_lines, nest, scan
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.types import BUILTIN_DIMS
-from tracelang.lsp.analysis import Analysis
+from tracelang.lsp.analysis import Analysis, first_value, is_at_some_point
 from tracelang.lsp.project import Project
-from tracelang.lsp.symbols import Entry, Outline, Symbol, declared, origin, outline_of, predefined
+from tracelang.lsp.symbols import Entry, Outline, Symbol, declared, outline_of, predefined
 from tracelang.lsp.text import Cursor, Text, end_of, markdown
 from tracelang.models.components import COMPONENTS
 
+Items = Iterator[types.CompletionItem]
 
-class Typing:
-    """`word` is the token at the cursor, `before` those of its statement, and `opened` the brackets around it."""
+
+class CursorContext:
+    """Where the cursor is in its statement, as far as the tokens before it can tell.
+
+    `word` is the token at the cursor, and `before` holds the statement's earlier tokens. `opened` holds the indices in
+    `before` of the brackets that are still open.
+    """
 
     def __init__(self, text: Text, cursor: Cursor):
         typed = text.content[: text.offset(cursor)] + "_"  # so that there is always a word
@@ -65,7 +70,7 @@ class Typing:
         return words[-2] if is_call else None
 
     def arguments(self, bracket: int) -> list[str | None]:
-        """The keyword of each item in a bracket, up to the one that the cursor is in."""
+        """Lists the keyword, or None, of each argument in a bracket, up to the one that the cursor is in."""
         at = next((inner for inner in self.opened if inner > bracket), len(self.before)) - 1
         keywords: list[str | None] = [None]
         while at > bracket:
@@ -77,11 +82,11 @@ class Typing:
         return keywords
 
     def keyword(self) -> str | None:
-        """Of the nearest argument around the cursor that has one."""
+        """Gives the keyword of the innermost named argument around the cursor."""
         return next(filter(None, (self.arguments(bracket)[-1] for bracket in reversed(self.opened))), None)
 
     def operand_before(self, end: int) -> str:
-        """The text of a chain such as `rows.inputs[0]`."""
+        """Gives the text of the operand, such as `rows.inputs[0]`, that ends before the token at `end`."""
         start = end
         while start > 0 and self.before[start - 1].ends_value:
             is_bracket = start - 1 in self._openers
@@ -93,7 +98,7 @@ class Typing:
         return " ".join(token.text for token in self.before[start:end])
 
     def local_names(self) -> list[str]:
-        """Parameters, loop variables and the bindings of blocks, with `it` and `this` where they exist."""
+        """Lists the local names: parameters, loop variables, bindings in blocks, and `it` and `this` if they exist."""
         words = [token.text for token in self._with_line_ends]
         names, in_pattern, depth = [], False, 0
         for at, (before, token, after) in enumerate(zip(["", *words], self._with_line_ends, [*words[1:], ""])):
@@ -109,13 +114,10 @@ class Typing:
         return names[::-1] + ["it"] * (in_block and "<-" in words) + ["this"] * in_block
 
 
-Items = Iterator[types.CompletionItem]
-
-
 def complete(project: Project, analysis: Analysis, cursor: Cursor) -> list[types.CompletionItem]:
-    typing = Typing(analysis.text, cursor)
+    here = CursorContext(analysis.text, cursor)
     by_label: dict[str, types.CompletionItem] = {}
-    for item in _items(project, analysis, typing):  # the nearest first, as that is what a name would mean
+    for item in _items(project, analysis, here):  # the nearest first, as that is what a name would mean
         item.sort_text = f"{len(by_label):04}"
         by_label.setdefault(item.label, item)
     return list(by_label.values())
@@ -132,44 +134,43 @@ def _plain(labels: Iterable[str], kind: Kind, suffix: str = "") -> Items:
     return (item(label + suffix, kind) for label in labels)
 
 
-def _items(project: Project, analysis: Analysis, typing: Typing) -> Items:
-    words = [token.text for token in typing.before]
-    if typing.word.kind == "string":
-        yield from _in_string(analysis, typing, words)
-    elif typing.word.kind not in ("name", "keyword"):
+def _items(project: Project, analysis: Analysis, here: CursorContext) -> Items:
+    words = [token.text for token in here.before]
+    if here.word.kind == "string":
+        yield from _in_string(analysis, here, words)
+    elif here.word.kind not in ("name", "keyword"):
         return
     elif words[:1] == ["from"]:
         yield from _importable(project, analysis.text, words)
     elif words[:1] == ["model"]:
         yield from _plain(["true", "false"], Kind.Keyword) if words[-1] == "=" else _plain(CHOICES, Kind.Property, "=")
     elif words[-1:] == ["."]:
-        yield from _fields(analysis, _value_before(analysis, typing, len(words) - 1))
-    elif words[:1] == ["save"] and "to" in words and typing.before[-1].ends_value:
+        yield from _fields(analysis, _value_before(analysis, here, len(words) - 1))
+    elif words[:1] == ["save"] and "to" in words and here.before[-1].ends_value:
         yield from _plain(SAVE_OPTIONS, Kind.Property, "=")
     else:
-        if typing.opened and words[-1] in ("(", "[", ","):
-            given = typing.arguments(typing.opened[-1])
-            yield from _plain(
-                (name for name in _keywords(project, analysis, typing) if name not in given), Kind.Property, "="
-            )
-        yield from _names(project, analysis.text, typing)
+        if here.opened and words[-1] in ("(", "[", ","):
+            given = here.arguments(here.opened[-1])
+            unused = (name for name in _keywords(project, analysis, here) if name not in given)
+            yield from _plain(unused, Kind.Property, "=")
+        yield from _names(project, analysis.text, here)
 
 
-def _names(project: Project, text: Text, typing: Typing) -> Items:
+def _names(project: Project, text: Text, here: CursorContext) -> Items:
     outline = outline_of(text)
-    yield from _plain(typing.local_names(), Kind.Variable)
+    yield from _plain(here.local_names(), Kind.Variable)
     for name, span in outline.top_level.items():
-        if end_of(outline.statements[span].span) < typing.start:
-            yield item(name, Kind.Variable, declared(origin(project, Symbol(outline, span))))
+        if end_of(outline.statements[span].span) < here.start:
+            yield item(name, Kind.Variable, declared(project, Symbol(outline, span)))
     for names, kind in ((COMPONENTS, Kind.Field), (BUILTINS, Kind.Function), (CONSTANTS, Kind.Constant)):
         yield from (item(name, kind, predefined(name)) for name in names)
     yield from _plain(sorted(keywords()), Kind.Keyword)
     above = [
         each
         for each in outline.document
-        if isinstance(each, s.Model | s.Import) and each.span.end_line < typing.first_line
+        if isinstance(each, s.Model | s.Import) and each.span.end_line < here.first_line
     ]
-    line = above[-1].span.end_line if above else typing.first_line - 1
+    line = above[-1].span.end_line if above else here.first_line - 1
     at = types.Position(line, 0)
     for module, path in stdlib_modules().items():
         library = project.text(path)
@@ -182,7 +183,7 @@ def _names(project: Project, text: Text, typing: Typing) -> Items:
 
 def _exports(project: Project, library: Outline) -> Items:
     public = ((name, span) for name, span in library.top_level.items() if not name.startswith("_"))
-    return (item(name, Kind.Variable, declared(origin(project, Symbol(library, span)))) for name, span in public)
+    return (item(name, Kind.Variable, declared(project, Symbol(library, span))) for name, span in public)
 
 
 def _importable(project: Project, text: Text, words: list[str]) -> Items:
@@ -192,11 +193,11 @@ def _importable(project: Project, text: Text, words: list[str]) -> Items:
         yield from (each for each in _exports(project, outline_of(library)) if each.label not in words[3:])
 
 
-def _value_before(analysis: Analysis, typing: Typing, end: int) -> Any:
-    """The value of the name, call or index that ends before a token, or None."""
+def _value_before(analysis: Analysis, here: CursorContext, end: int) -> object:
+    """Evaluates the name, call or index that ends before the token at `end`. Returns None if it cannot."""
     ctx, known = analysis.seen.ctx, analysis.seen.by_name
     try:
-        node = parse_expression(typing.operand_before(end), "")
+        node = parse_expression(here.operand_before(end), "")
         fields = {id(each.name) for each in s.descendants(node) if isinstance(each, s.Attribute)}
         names = {each.name for each in s.descendants(node) if isinstance(each, s.Name) and id(each) not in fields}
         return Evaluator(ctx).value(node, ChainMap(known)) if ctx and names <= {*known, *PREDEFINED} else None
@@ -204,13 +205,15 @@ def _value_before(analysis: Analysis, typing: Typing, end: int) -> Any:
         return None
 
 
-def _columns(value: Any) -> list[str]:
-    cells = (cell for cell in cells_of(value)[:1] if isinstance(cell, Table | Column))
-    return [key for cell in cells for key in keys_of(cell.records if isinstance(cell, Table) else cell.cells)]
+def _columns(value: object) -> list[str]:
+    first = first_value(value)
+    if not isinstance(first, Table | Column):
+        return []
+    return list(keys_of(first.records if isinstance(first, Table) else first.cells))
 
 
-def _fields(analysis: Analysis, value: Any) -> Items:
-    first = next(iter(cells_of(value)), None)
+def _fields(analysis: Analysis, value: object) -> Items:
+    first = first_value(value)
     yield from _plain(filter(str.isidentifier, _columns(value)), Kind.Field)
     if isinstance(first, Labelled) and not first.ticks:
         yield from _plain(first.labels, Kind.Field)
@@ -218,87 +221,75 @@ def _fields(analysis: Analysis, value: Any) -> Items:
         yield item("mask", Kind.Field)
     if first is None or isinstance(first, RunValue | This):
         known, ctx = analysis.seen.by_name.items(), analysis.seen.ctx
-        bound = (
-            name for name, own in known if name not in COMPONENTS and any(isinstance(c, Place) for c in cells_of(own))
-        )
+        bound = (name for name, own in known if name not in COMPONENTS and is_at_some_point(own, Place))
         yield from _plain(bound, Kind.Variable)
         present = (name for name in COMPONENTS if ctx is None or not ctx.model.why_missing(name))
         yield from (item(name, Kind.Field, predefined(name)) for name in present)
-        yield from _plain(
-            ("text", "tokens") if isinstance(first, RunValue) and first.prompts.generation else (), Kind.Field
-        )
+    if isinstance(first, RunValue) and first.prompts.generation:
+        yield from _plain(("text", "tokens"), Kind.Field)
 
 
-def _keywords(project: Project, analysis: Analysis, typing: Typing) -> list[str]:
-    if typing.before[typing.opened[-1]].text == "(":
-        called = _called(project, analysis.text, typing, typing.opened[-1])
+def _keywords(project: Project, analysis: Analysis, here: CursorContext) -> list[str]:
+    if here.before[here.opened[-1]].text == "(":
+        called = _called(project, analysis.text, here, here.opened[-1])
         if called is None:
             return []
-        by_position = (called.parameters or ())[
-            : sum(keyword is None for keyword in typing.arguments(typing.opened[-1])[:-1])
-        ]
+        by_position = (called.parameters or ())[: here.arguments(here.opened[-1])[:-1].count(None)]
         taken = {each.partition("=")[0].strip() for each in takewhile(lambda each: each != "…", by_position)}
         return [name for name in called.keywords if name not in taken]
-    value = _value_before(analysis, typing, typing.opened[-1])
+    value = _value_before(analysis, here, here.opened[-1])
     names = [name for axis in value.axes for name in axis.shown.variables] if isinstance(value, Swept) else []
-    first = next(iter(cells_of(value)), None)
+    first = first_value(value)
     first = first.place if isinstance(first, Reading) else first
     if isinstance(first, Place) and analysis.seen.ctx:
         return [*places.slice_names(analysis.seen.ctx, first), *names]
     return [*(first.type.names if isinstance(first, Tensor) else ()), *names]
 
 
-def _in_string(analysis: Analysis, typing: Typing, words: list[str]) -> Items:
-    labels: Iterable[Any] = ()
+def _in_string(analysis: Analysis, here: CursorContext, words: list[str]) -> Items:
+    labels: Iterable[str] = ()
     if words[:1] == ["model"] and words[-1] == "=":
         labels = (choice for choice in CHOICES.get(words[-2]) or () if isinstance(choice, str))
     elif words[-2:] == ["var", "("]:
         labels = (name for value in analysis.seen.by_name.values() for name in _columns(value))
-    elif typing.keyword() == "over":
-        tensors = (
-            cell for value in analysis.seen.by_name.values() for cell in cells_of(value)[:1] if isinstance(cell, Tensor)
-        )
+    elif here.keyword() == "over":
+        tensors = (each for each in map(first_value, analysis.seen.by_name.values()) if isinstance(each, Tensor))
         labels = [*BUILTIN_DIMS, "layer", *(name for tensor in tensors for name in tensor.type.names)]
     elif words[-1:] == ["["]:
-        labels = _columns(_value_before(analysis, typing, len(words) - 1))
-    start = typing.word
-    typed = analysis.text.range(Span("", start.line, start.column + 1, *typing.cursor))
+        labels = _columns(_value_before(analysis, here, len(words) - 1))
+    start = here.word
+    typed = analysis.text.range(Span("", start.line, start.column + 1, *here.cursor))
     for each in _plain(labels, Kind.Value):
         each.text_edit = types.TextEdit(typed, each.label.replace("\\", "\\\\").replace('"', '\\"'))
         yield each
 
 
-def _called(project: Project, text: Text, typing: Typing, bracket: int) -> Entry | None:
-    outline, name = outline_of(text), typing.callee(bracket)
+def _called(project: Project, text: Text, here: CursorContext, bracket: int) -> Entry | None:
+    outline, name = outline_of(text), here.callee(bracket)
     bindings = [
         mention.name.span
         for mention in outline.mentions
         if mention.name.name == name and mention.bindings == (mention.name.span,)
-        if mention.name.span == outline.top_level.get(name) or mention.name.span.line >= typing.first_line
-        if mention.name.span.line < typing.cursor[0]
+        if mention.name.span == outline.top_level.get(name) or mention.name.span.line >= here.first_line
+        if mention.name.span.line < here.cursor[0]
     ]
-    entry = declared(origin(project, Symbol(outline, bindings[-1]))) if bindings else predefined(name or "")
+    entry = declared(project, Symbol(outline, bindings[-1])) if bindings else predefined(name or "")
     return entry if entry and entry.parameters is not None else None
 
 
 def signature_help(project: Project, text: Text, cursor: Cursor) -> types.SignatureHelp | None:
-    typing = Typing(text, cursor)
-    for bracket in reversed(typing.opened):
-        if typing.before[bracket].text == "{":
+    here = CursorContext(text, cursor)
+    for bracket in reversed(here.opened):
+        if here.before[bracket].text == "{":
             break
-        if called := _called(project, text, typing, bracket):
+        if called := _called(project, text, here, bracket):
             shown = called.parameters or ()
-            *earlier, keyword = typing.arguments(bracket)
-            position = len(earlier)
+            *earlier, keyword = here.arguments(bracket)
             names = [each.partition("=")[0].strip() for each in shown]
-            any_count = names.index("…") if "…" in names else position
-            active = (
-                min(position, any_count)
-                if keyword is None
-                else names.index(keyword)
-                if keyword in names
-                else len(names)
-            )
+            if keyword is not None:
+                active = [*names, keyword].index(keyword)  # an index past the end highlights nothing
+            else:
+                active = min(len(earlier), names.index("…")) if "…" in names else len(earlier)
             parameters, start = [], called.heading.index("(") + 1
             for each in shown:  # by offsets, since one parameter's text may be part of another's
                 ends = (text.codec.client_num_units(called.heading[:at]) for at in (start, start + len(each)))

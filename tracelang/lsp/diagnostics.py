@@ -1,4 +1,4 @@
-"""The compiler's diagnostics in the protocol's form, and the fixes that their remedies spell out."""
+"""Converts the compiler's diagnostics to the protocol's, and offers quick fixes for those that suggest a spelling."""
 
 import difflib
 import re
@@ -8,10 +8,9 @@ from lsprotocol import types
 
 from tracelang.errors import Diagnostic, Span, name_point
 from tracelang.grammar import syntax as s
-from tracelang.grammar.recovery import recover_document
 from tracelang.lsp.analysis import Analysis
 from tracelang.lsp.project import Project, real
-from tracelang.lsp.symbols import imported_path
+from tracelang.lsp.symbols import imported_path, outline_of
 from tracelang.lsp.text import Text, end_of, start_of
 
 _SOURCE = "tracelang"
@@ -30,16 +29,16 @@ def published(project: Project, analysis: Analysis) -> list[types.Diagnostic]:
 
 
 def _converted(project: Project, text: Text, diagnostic: Diagnostic) -> types.Diagnostic:
-    anchor = _anchor(project, text, diagnostic)
+    underlined = _underlined(project, text, diagnostic)
     point = name_point(diagnostic.fields.get("point", {}))
     trail = [(diagnostic.span, "found here"), *((call, "called from here") for call in diagnostic.calls)]
     related = [
         types.DiagnosticRelatedInformation(other.location(span), words)
         for span, words in trail
-        if span and span != anchor and (other := project.text_named(span.file))
+        if span and span != underlined and (other := project.text_named(span.file))
     ]
     return types.Diagnostic(
-        text.range(anchor),
+        text.range(underlined),
         f"{diagnostic.message}{f' (at {point})' if point else ''}\n{diagnostic.remedy}",
         _SEVERITIES[diagnostic.severity],
         code=diagnostic.code,
@@ -49,13 +48,13 @@ def _converted(project: Project, text: Text, diagnostic: Diagnostic) -> types.Di
     )
 
 
-def _anchor(project: Project, text: Text, diagnostic: Diagnostic) -> Span:
-    """A problem inside a library is shown at the call that led there, or else at the import."""
+def _underlined(project: Project, text: Text, diagnostic: Diagnostic) -> Span:
+    """Chooses what to underline. A problem in a library is shown at the call that led there, or else at the import."""
     own = [span for span in (diagnostic.span, *diagnostic.calls) if span and span.file == str(text.path)]
     if own or diagnostic.span is None:
         return own[0] if own else _first_line(text)
     library = project.text_named(diagnostic.span.file)
-    imports = [each for each in recover_document(text.content, str(text.path)).document if isinstance(each, s.Import)]
+    imports = [each for each in outline_of(text).document if isinstance(each, s.Import)]
     direct = [
         each for each in imports if library and real(imported_path(each, text.path) or Path()) == real(library.path)
     ]
@@ -71,11 +70,15 @@ def _first_line(text: Text) -> Span:
 def quick_fixes(project: Project, analysis: Analysis, within: types.Range) -> list[types.CodeAction]:
     text, actions = analysis.text, []
     for diagnostic in analysis.diagnostics:
-        anchor, suggestion = _anchor(project, text, diagnostic), _SUGGESTION.search(diagnostic.remedy)
-        if not suggestion or end_of(anchor) < text.cursor(within.start) or start_of(anchor) > text.cursor(within.end):
+        underlined, suggestion = _underlined(project, text, diagnostic), _SUGGESTION.search(diagnostic.remedy)
+        if (
+            not suggestion
+            or end_of(underlined) < text.cursor(within.start)
+            or start_of(underlined) > text.cursor(within.end)
+        ):
             continue
         meant = suggestion[1] or suggestion[2]
-        if misspelt := _misspelt(text, anchor, diagnostic.message, meant):
+        if misspelt := _misspelt(text, underlined, diagnostic.message, meant):
             actions.append(
                 types.CodeAction(
                     f"Change `{text.at(misspelt)}` to `{meant}`",
@@ -88,13 +91,13 @@ def quick_fixes(project: Project, analysis: Analysis, within: types.Range) -> li
     return actions
 
 
-def _misspelt(text: Text, anchor: Span, message: str, meant: str) -> Span | None:
-    """The message quotes it. A string may be underlined where it is used, far from where it was typed."""
+def _misspelt(text: Text, underlined: Span, message: str, meant: str) -> Span | None:
+    """Finds the misspelt word that a message quotes. A string may be typed far from where it is underlined."""
     quoted = {word.casefold(): word for _, word in re.findall(r"""([`"'])(.+?)\1""", message) if word != meant}
     for folded in difflib.get_close_matches(meant.casefold(), quoted, n=1):
         word = re.escape(quoted[folded])
         in_quotes = rf'(?<=["#]){word}(?=["#])'
-        anywhere = [(rf"(?<!\w){word}(?!\w)", anchor), (rf"\b{word}(?==)", anchor), (in_quotes, anchor)]
+        anywhere = [(rf"(?<!\w){word}(?!\w)", underlined), (rf"\b{word}(?==)", underlined), (in_quotes, underlined)]
         for pattern, within in [*anywhere, (in_quotes, text.whole)]:
             found = text.matches(pattern, within)
             if len(found) == 1 and (pattern == in_quotes or meant.isidentifier()):

@@ -4,7 +4,6 @@ import contextlib
 import json
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from lsprotocol import types
 
@@ -31,13 +30,15 @@ from tracelang.grammar import syntax as s
 from tracelang.grammar.tokens import scan
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import REASONS
-from tracelang.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType
-from tracelang.lsp.analysis import Analysis, Sightings
+from tracelang.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType, TokenPositions
+from tracelang.lsp.analysis import Analysis, SeenValues, is_at_some_point
 from tracelang.lsp.project import Project
 from tracelang.lsp.sampling import Sampler
 from tracelang.lsp.symbols import declared, occurrence_at, outline_of, predefined
 from tracelang.lsp.text import Cursor, code_block, encloses, markdown, start_of, touches
 from tracelang.models.components import SITES
+
+_ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80  # the most of each to show
 
 
 def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
@@ -51,8 +52,14 @@ def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover |
     entry, value = None, _value(seen, span, around)
     if token.kind == "name":
         found = occurrence_at(project, text, start_of(span), seen)
-        entry = declared(found.symbol) if found else predefined(token.text) if _is_free(seen, span, around) else None
-    facts = describe(seen.ctx, seen.sampler, value) if seen.ctx and value is not None and token.kind == "name" else []
+        entry = (
+            declared(project, found.symbol)
+            if found
+            else predefined(token.text)
+            if _is_free(seen, span, around)
+            else None
+        )
+    facts = _describe(seen.ctx, seen.sampler, value) if seen.ctx and value is not None and token.kind == "name" else []
     hits = _hits(seen.ctx, seen, span, around, value) if seen.ctx else []
     if not (entry or facts or hits):
         return None
@@ -61,20 +68,16 @@ def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover |
     return types.Hover(contents, text.range(span))
 
 
-def _is_free(seen: Sightings, span: Span, around: list[s.Syntax]) -> bool:
-    """Whether it can be a built-in or a component, unlike the `answer` in `rows.answer` or in `run(x, answer=y)`."""
+def _is_free(seen: SeenValues, span: Span, around: list[s.Syntax]) -> bool:
+    """Tells whether a name may be a built-in or a component, unlike a column's name or an argument's keyword."""
     match around:
         case [s.Name(), s.Attribute(name=name) as read, *_] if name.span == span:
-            return (
-                all(isinstance(cell, Reading) for cell in cells_of(seen.values[read.span]))
-                if read.span in seen.values
-                else True
-            )
+            return read.span not in seen.values or all(isinstance(v, Reading) for v in cells_of(seen.values[read.span]))
     return not around or isinstance(around[0], s.Name | s.Unparsed)
 
 
-def _value(seen: Sightings, span: Span, around: list[s.Syntax]) -> Any:
-    """A field stands for the whole read, a called function for what the call gives, and a keyword for its argument."""
+def _value(seen: SeenValues, span: Span, around: list[s.Syntax]) -> object:
+    """Finds the value to show: the whole read for a field, the result for a function, the argument for a keyword."""
     match around:
         case [s.Name(), s.Attribute(name=name) as read, *_] if name.span == span:
             span = read.span
@@ -86,31 +89,31 @@ def _value(seen: Sightings, span: Span, around: list[s.Syntax]) -> Any:
     return None if isinstance(value, Builtin | Closure) else value
 
 
-def _hits(ctx: Context, seen: Sightings, span: Span, around: list[s.Syntax], value: Any) -> list[str]:
+def _hits(ctx: Context, seen: SeenValues, span: Span, around: list[s.Syntax], value: object) -> list[str]:
+    """Shows the tokens of the nearest position: the hovered value's, an enclosing one, or the one after an `@`."""
     placed = [seen.positioned[node.span] for node in around if node.span in seen.positioned][:1]
     for chain in (node for node in around[:1] if isinstance(node, s.Chain)):  # on the `@` itself
         following = [operand.span for _, operand in chain.rest if start_of(operand.span) > start_of(span)][:1]
         placed = [seen.positioned[each] for each in following if each in seen.positioned] or placed
-    on = [cell.source.prompts for each in placed for cell in cells_of(each) if isinstance(cell, Reading)]
+    on = [read.source.prompts for each in placed for read in cells_of(each) if isinstance(read, Reading)]
     values = (seen.values[node.span] for node in around if node.span in seen.values)
-    enclosing = [each for each in values if any(isinstance(cell, Position) for cell in cells_of(each))]
-    own = [] if any(isinstance(cell, Tensor) for cell in cells_of(value)) else [value]
+    enclosing = [each for each in values if is_at_some_point(each, Position)]
+    own = [] if is_at_some_point(value, Tensor) else [value]
     return next(filter(None, (tokens_hit(ctx, each, on) for each in (*own, *enclosing, *placed))), [])
 
 
-_ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80
-
-
-def describe(ctx: Context, sampler: Sampler, value: Any) -> list[str]:
+def _describe(ctx: Context, sampler: Sampler, value: object) -> list[str]:
     value = hoist_sweeps(value)
-    cells = cells_of(value)
     if not isinstance(value, Swept):
-        return [_one(ctx, value)]
+        return [_describe_point(ctx, value)]
     axes = ", ".join(f"{axis.name} ({sampler.size_of(axis.shown.variables):,})" for axis in value.axes)
-    return [f"swept over {axes}", *(f"at the first point, {_one(ctx, cell)}" for cell in cells[:1])]
+    return [
+        f"swept over {axes}",
+        *(f"at the first point, {_describe_point(ctx, first)}" for first in cells_of(value)[:1]),
+    ]
 
 
-def _one(ctx: Context, value: Any) -> str:
+def _describe_point(ctx: Context, value: object) -> str:
     if isinstance(value, Reading):
         with contextlib.suppress(TracelangError):  # it may still lack its layer
             value = as_tensor(ctx, value, "")
@@ -130,7 +133,7 @@ def _one(ctx: Context, value: Any) -> str:
             return f"a position: {positions.describe(value)}"
         case int() | float() | str():
             return f"{kind_of(value)}: {_quoted(value)}"
-    if not is_list(value):
+    if not (isinstance(value, tuple) and is_list(value)):
         return kind_of(value)
     plain = value and all(isinstance(item, int | float | str) for item in value)
     return f"a list of {counted(len(value), 'item')}" + (f": {listing(map(_quoted, value))}" if plain else "")
@@ -154,47 +157,49 @@ def _place(ctx: Context, place: Place) -> str:
     return f"a place: {places.describe(place)}" + (f"\nin this model, {place.component} has {has}" if has else "")
 
 
-def _quoted(value: Any) -> str:
+def _quoted(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
 
 
-def tokens_hit(ctx: Context, value: Any, on: list[Prompts]) -> list[str]:
-    """For a position, or a value that has one. Unless `on` says, it is looked for wherever the document uses it."""
-    axes, cells = axes_and_cells(value)
-    first_points: dict[Any, int] = {}
-    for at, cell in enumerate(cells):
-        if type(cell) is not Failed and (position := position_of(cell)) is not None:
+def tokens_hit(ctx: Context, value: object, on: list[Prompts]) -> list[str]:
+    """Shows the tokens that a value's position selects in the prompts `on`, or else wherever the document uses it."""
+    axes, by_point = axes_and_cells(value)
+    first_points: dict[Position | TokenPositions, int] = {}
+    for at, each in enumerate(by_point):
+        if type(each) is not Failed and (position := position_of(each)) is not None:
             first_points.setdefault(position, at)
     lines = []
     for position, at in islice(first_points.items(), _POINTS):
         point = name_point(describe_point(axes, at))
-        for prompts, selection in islice(_selections(ctx, position, cells[at], on), _COLUMNS):
+        for prompts, selection in islice(_selections(ctx, position, by_point[at], on), _COLUMNS):
             lines += hit_lines(ctx, prompts, selection, f", at {point}" * (len(first_points) > 1))
     return lines + [f"and {counted(len(first_points) - _POINTS, 'more position')}"] * (len(first_points) > _POINTS)
 
 
-def position_of(value: Any) -> Any:
+def position_of(value: object) -> Position | TokenPositions | None:
     value = value.place if isinstance(value, Reading) else value
     if isinstance(value, Tensor):
         return value.type.tokens
     return value.position if isinstance(value, Place) else value if isinstance(value, Position) else None
 
 
-def _selections(ctx: Context, position: Any, cell: Any, on: list[Prompts]) -> Iterator[tuple[Prompts, Selection]]:
-    if isinstance(cell, Tensor):
-        if position.prompts and not position.pending:
-            yield position.prompts, Selection(position.positions, cell.type.missing, False)
+def _selections(
+    ctx: Context, position: Position | TokenPositions, value: object, on: list[Prompts]
+) -> Iterator[tuple[Prompts, Selection]]:
+    if isinstance(position, TokenPositions):
+        if isinstance(value, Tensor) and position.prompts and not position.pending:
+            yield position.prompts, Selection(position.positions, value.type.missing, False)
         return
     used = [prompts for whole, prompts in ctx.memo_keys("resolve") if _is_part(position, whole)]
-    own = [cell.source.prompts] if isinstance(cell, Reading) else on
+    own = [value.source.prompts] if isinstance(value, Reading) else on
     for prompts in dict.fromkeys(own or used or ctx.notes.run_prompts.values()):
         if prompts.generation is None or positions.known_before_generation(position):
             with contextlib.suppress(TracelangError):  # the diagnostics say why, where it matters
                 yield prompts, positions.resolve(ctx, position, prompts)
 
 
-def _is_part(position: Position, whole: Any) -> bool:
+def _is_part(position: Position, whole: object) -> bool:
     return isinstance(whole, Position) and (whole == position or any(_is_part(position, part) for part in whole.args))
 
 

@@ -1,4 +1,4 @@
-"""Hover, navigation and renaming in JSON documents."""
+"""Completion, signature help, hover, navigation and renaming in JSON documents, mostly from the formats' schemas."""
 
 import json
 from collections.abc import Iterator
@@ -20,9 +20,8 @@ from tracelang.lsp.completion import item
 from tracelang.lsp.hover import dimensions, hit_lines
 from tracelang.lsp.json_outline import Field, declaration_of, field_at, fields_of, usable, uses_of
 from tracelang.lsp.project import EditorInputs, Project
-from tracelang.lsp.renaming import cannot
-from tracelang.lsp.symbols import predefined
-from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown
+from tracelang.lsp.symbols import cannot, predefined
+from tracelang.lsp.text import Cursor, Text, code_block, encloses, markdown, start_of
 from tracelang.models.components import COMPONENTS
 
 Schema = dict[str, Any]
@@ -30,11 +29,11 @@ _TAKE_A_COLUMN = {"field", "variable", *(name for names in METRIC_COLUMNS.values
 
 
 def schemas_at(text: Text, path: FieldPath) -> list[Schema]:
-    """Every alternative that may describe the value there."""
+    """Lists every subschema that may describe the value at a path."""
     words = {field.path: field.word for field in fields_of(text)}
     root = schema_of(PROTOCOL if ("method",) in words else PLAN)
 
-    def alternatives(schema: Any, at: FieldPath) -> Iterator[Schema]:
+    def alternatives(schema: object, at: FieldPath) -> Iterator[Schema]:
         if not isinstance(schema, dict):
             return
         yield schema
@@ -62,7 +61,7 @@ def schemas_at(text: Text, path: FieldPath) -> list[Schema]:
 
 
 def _being_typed(text: Text, cursor: Cursor) -> tuple[Field | None, Span]:
-    """The field at the cursor, or one that could start there; and what a completion replaces."""
+    """Finds the field at the cursor, or the one that could start there, and the span that a completion replaces."""
     field = field_at(text, cursor)
     if field is None:
         here = Span(str(text.path), *cursor, *cursor)
@@ -114,7 +113,7 @@ def _columns(project: Project, text: Text) -> Iterator[str]:
 
 
 def signature_help(text: Text, cursor: Cursor) -> types.SignatureHelp | None:
-    """The fields of the innermost object that has fixed ones. Until it has a `kind`, there is one for each."""
+    """Shows the fields of the innermost object that has fixed ones. An object with no `kind` yet shows each kind's."""
     field, _ = _being_typed(text, cursor)
     path = field.path if field else ()
     for at in reversed(range(len(path))):
@@ -134,7 +133,7 @@ def _signature(noun: Schema, key: str) -> types.SignatureInformation:
         label += ", " * bool(parameters)
         parameters.append(types.ParameterInformation((len(label), len(label) + len(shown)), own.get("description")))
         label += shown
-    # One past the last marks none.
+    # An index past the end highlights nothing.
     active = [*noun["properties"], key].index(key)
     return types.SignatureInformation(label + "}", noun.get("description"), parameters, active)
 
@@ -151,7 +150,7 @@ def hover(_: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
 
 
 def _measured(analysis: Analysis, field: Field) -> list[str]:
-    """On a read or a write, or its `pos`: the dimensions, and the tokens, at the first point."""
+    """Shows the dimensions and tokens of a read or a write, at the first point, for its name or its `pos`."""
     compiled, fields = analysis.compilation.compiled, fields_of(analysis.text)
     owner = declaration_of(analysis.text, field)
     if "pos" in field.path:
@@ -159,9 +158,8 @@ def _measured(analysis: Analysis, field: Field) -> list[str]:
     if compiled is None or owner is None or owner.declares not in ("reads", "writes"):
         return []
     last = [each for each in fields if each.path[: len(owner.path)] == owner.path][-1].span
-    extent = owner.span._replace(end_line=last.end_line + 1, end_column=1)
-    after = [each.span for each in fields if each.span > last][:1]
-    extent = extent._replace(end_line=after[0].line, end_column=after[0].column) if after else extent
+    line, column = next((start_of(each.span) for each in fields if each.span > last), (last.end_line + 1, 1))
+    extent = owner.span._replace(end_line=line, end_column=column)
     for node in compiled.nodes:
         run = node.run if isinstance(node, Read) else node
         for each in (node,) if isinstance(node, Read) else node.writes if isinstance(node, Run) else ():
@@ -177,9 +175,9 @@ def _declaration_at(text: Text, cursor: Cursor) -> Field | None:
     return declaration_of(text, field) if field else None
 
 
-def definition(text: Text, cursor: Cursor) -> types.Location | None:
-    declaration = _declaration_at(text, cursor)
-    return text.location(declaration.inner) if declaration else None
+def definition(_: Project, analysis: Analysis, cursor: Cursor) -> types.Location | None:
+    declaration = _declaration_at(analysis.text, cursor)
+    return analysis.text.location(declaration.inner) if declaration else None
 
 
 def references(_: Project, analysis: Analysis, cursor: Cursor, with_binding: bool) -> list[types.Location]:
@@ -196,7 +194,7 @@ def renamable(text: Text, cursor: Cursor) -> tuple[Field, Field]:
 
 
 def rename(project: Project, analysis: Analysis, cursor: Cursor, new: str) -> types.WorkspaceEdit:
-    """The compiler has the last word, since some names have a meaning of their own, as `base` and `original` do."""
+    """Renames a declared name, and compiles the result to check it: names such as `base` have a fixed meaning."""
     text, written = analysis.text, json.dumps(new, ensure_ascii=False)[1:-1]
     spans = [each.inner for each in uses_of(text, renamable(text, cursor)[1])]
     if analysis.compilation.compiled is None:

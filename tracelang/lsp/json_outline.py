@@ -14,7 +14,7 @@ from tracelang.lsp.text import Cursor, Text, touches
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"?|//.*|/\*.*?(?:\*/|$)|[{}\[\]:,]|[^\s{}\[\]:,"]+')
 _DEEPEST = 32
 
-# The tables of names, each beside the fields whose values use one. A `*` is any step; lists and sweeps are left out.
+# For each table of names, the fields that refer to its names. `*` matches any key. Lists and sweeps are skipped.
 _USES = {
     "sites": ("reads.*.site", "writes.*.site"),
     "featurizers": ("reads.*.featurizer", "writes.*.featurizer", "steps.*.params", "steps.*.names", "train.params"),
@@ -36,7 +36,7 @@ _IN_PROTOCOL = {"data": "roles", "intervened_models": "models"}
 
 
 class Field(NamedTuple):
-    """A key, whose path ends with itself, or a value that is not an object or a list."""
+    """A key, or a value that is not an object or a list. A key's path ends with the key itself."""
 
     path: FieldPath
     word: str
@@ -46,14 +46,13 @@ class Field(NamedTuple):
 
     @property
     def inner(self) -> Span:
-        """Between the quotes."""
-        return self.span._replace(
-            column=self.span.column + 1, end_column=max(self.span.column + 1, self.span.end_column - 1)
-        )
+        """The span between the quotes."""
+        start = self.span.column + 1
+        return self.span._replace(column=start, end_column=max(start, self.span.end_column - 1))
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Its path, less list indices and sweeps, and in the words of the plan-shaped format."""
+        """The path without list indices and sweeps, and with the plan-shaped format's names for the protocol's."""
         swept = {at for at, step in enumerate(self.path[:-1]) if step == "sweep" and type(self.path[at + 1]) is int}
         steps = [step for at, step in enumerate(self.path) if isinstance(step, str) and at not in swept]
         steps = steps[1:] if steps[:1] == ["method"] else steps
@@ -65,7 +64,7 @@ class Field(NamedTuple):
 
     @property
     def declares(self) -> str | None:
-        """The table that it adds a name to."""
+        """The table of names, such as "reads", in which this key declares a name."""
         keys = self.keys
         table = keys[2:-1] if keys[:1] == ("interventions",) and len(keys) > 2 else keys[:-1]
         return table[0] if self.is_key and len(table) == 1 and table[0] in _USES and keys[-1] != "sweep" else None
@@ -101,10 +100,9 @@ def fields_of(text: Text) -> list[Field]:
 
 
 def is_experiment(text: Text) -> bool:
-    """Many other JSON files have `steps`, a `method` or a `model`, so one such key is not enough."""
-    if not text.content.lstrip("\ufeff \t\n").startswith("{") or not re.search(
-        '"(steps|method|interventions)"', text.content
-    ):
+    """Tells whether a JSON file is a Tracelang document. One key such as `steps` is not enough, as many have it."""
+    is_object = text.content.lstrip("\ufeff \t\n").startswith("{")
+    if not is_object or not re.search('"(steps|method|interventions)"', text.content):
         return False
     paths = {field.path for field in fields_of(text) if field.is_key}
     if text.content.count("{") != text.content.count("}"):  # a lost brace moves all the keys after it
@@ -119,7 +117,7 @@ def field_at(text: Text, cursor: Cursor) -> Field | None:
 
 
 def usable(text: Text, use: Field) -> list[Field]:
-    """The declarations that a field can name."""
+    """Lists the declarations that a field can refer to."""
     keys = use.keys
     if use.is_key:
         tables = ["roles"] if keys[:1] == ("steps",) and use.ends_with("rows.*") else []
@@ -128,7 +126,7 @@ def usable(text: Text, use: Field) -> list[Field]:
     if not tables:
         return []
     within = keys[1:2] if keys[0] == "interventions" else ()
-    if keys[0] == "steps":  # it means the intervention that it names, if it does
+    if keys[0] == "steps":  # a step that names an intervention sees only the names declared there
         within = tuple(
             each.word for each in fields_of(text) if each.keys == (*keys[:2], "intervention") and not each.is_key
         )

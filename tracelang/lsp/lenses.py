@@ -1,7 +1,9 @@
 """The code lens on each save, and the explanation that it opens."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from lsprotocol import types
 
@@ -18,20 +20,21 @@ from tracelang.runtime.core.schedule import Budget, planned_work
 EXPLAIN = "tracelang.explainDocument"
 
 
-def saves(analysis: Analysis) -> dict[Span, list[SavedFile]]:
+def lens_makers(analysis: Analysis) -> list[Callable[[], types.CodeLens]]:
+    """Gives a function for each save that makes its lens. Each is slow, so the server may stop between them."""
     compiled = analysis.compilation.compiled
     if compiled is None:
-        return {}
+        return []
     statements = [each.span for document in compiled.syntax[:1] for each in document if isinstance(each, s.Save)]
     found: dict[Span, list[SavedFile]] = {}
     for file in compiled.manifest.files:
         span = Span(*file.span)
         found.setdefault(next((each for each in statements if encloses(each, span)), span), []).append(file)
-    return found
+    return [partial(_lens, analysis, compiled, span, files) for span, files in found.items()]
 
 
-def lens(analysis: Analysis, compiled: CompiledDocument, span: Span, files: list[SavedFile]) -> types.CodeLens:
-    """The work is what this save would take alone. Saves that need the same runs share them."""
+def _lens(analysis: Analysis, compiled: CompiledDocument, span: Span, files: list[SavedFile]) -> types.CodeLens:
+    """Makes the lens for one save. It shows the work of that save alone, though saves share the runs that they can."""
     outputs = {point.output for file in files for series in file.series for point in series.points}
     needed = frozenset(outputs.union(*(file.bundle.tensors.values() for file in files if file.bundle)))
     if needed not in analysis.work:

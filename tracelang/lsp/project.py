@@ -1,11 +1,10 @@
-"""What the server reads: the editor's buffers before the disk, and tables and tokenizers only after a change."""
+"""The files that the server reads. Open buffers come before the disk, and tables and models are cached."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from pygls.workspace import PositionCodec
 
@@ -28,7 +27,7 @@ def real(path: Path) -> Path:
 
 
 def stamps(paths: Iterable[Path]) -> Hashable:
-    """Changes when one of the files does, or appears, or goes."""
+    """Gives a value that changes whenever one of the files is changed, created or removed."""
     found = []
     for path in paths:
         try:
@@ -55,13 +54,13 @@ class Project:
             return None
 
     def text_named(self, file: str) -> Text | None:
-        """By the name that a span gives it."""
+        """Finds a text by the file name that a span has."""
         in_stdlib = {f"stdlib/{name}.tl": path for name, path in stdlib_modules().items()}
         return self.text(in_stdlib.get(file, Path(file)))
 
 
 class EditorInputs(Inputs):
-    """For one check of one document. It notes what it reads, to tell later whether the check is out of date."""
+    """The inputs of one check. It records what it reads, to tell later whether the check is out of date."""
 
     def __init__(self, project: Project, text: Text):
         super().__init__(project.data_root, project.engine)
@@ -116,7 +115,7 @@ class EditorInputs(Inputs):
 
 
 class _HashedOnce(Checkpoint):
-    """A local folder's identity is a digest of gigabytes, which a saved or loaded featurizer needs."""
+    """A checkpoint whose identity is cached. Featurizers need it, and for a local folder it hashes gigabytes."""
 
     def identity(self) -> str:
         return _identity(Checkpoint(**vars(self)), stamps(sorted(self.folder.iterdir())))
@@ -127,7 +126,7 @@ def _description_stamps(checkpoint: Checkpoint) -> Hashable:
 
 
 @lru_cache(maxsize=8)
-def _identity(checkpoint: Checkpoint, _stamps: Any) -> str:
+def _identity(checkpoint: Checkpoint, _stamps: Hashable) -> str:
     return checkpoint.identity()
 
 
@@ -137,7 +136,7 @@ def _table(data_root: Path | None, name: str, beside: Path, encoding: str | None
 
 
 @lru_cache(maxsize=4)
-def _model(engine: str, checkpoint: Checkpoint, _stamps: Any) -> tuple[ModelFacts, Tokenizer] | TracelangError:
+def _model(engine: str, checkpoint: Checkpoint, _stamps: Hashable) -> tuple[ModelFacts, Tokenizer] | TracelangError:
     try:
         return Inputs(engine=engine).model(checkpoint)
     except TracelangError as error:  # it takes seconds to learn that a checkpoint is damaged

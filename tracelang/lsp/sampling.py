@@ -1,10 +1,9 @@
-"""Keeps a check quick on a huge sweep, by leaving out some of the items."""
+"""Keeps the check of a huge sweep quick, by leaving out some of its items."""
 
 import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.sweeps.swept import Axis, cells_of
@@ -16,16 +15,19 @@ _MOST_PINS = 8
 
 
 class Resample(Exception):
-    """The sample has changed, so the check starts again."""
+    """Restarts a check, because the sample has changed."""
 
 
 def _evenly(count: int, among: int) -> list[int]:
-    """With the first and the last, where a range that is off by one goes wrong."""
+    """Picks evenly spaced indices. They include the first and the last, where a range that is off by one fails."""
     return [round(at * (among - 1) / max(count - 1, 1)) for at in range(count)]
 
 
 class Sampler:
-    """Which values span which axes shows only as they are computed, so it is learnt over several starts."""
+    """Chooses the items of each sweep to check.
+
+    Which sweeps a value spans is known only once it is computed, so the sample is refined over several restarts.
+    """
 
     def __init__(self) -> None:
         self.points = self.checked = 0  # of the largest value
@@ -49,6 +51,7 @@ class Sampler:
         return sorted({*_evenly(self._quotas[axis.order], len(axis)), *pinned})
 
     def spreading(self, axes: Sequence[Axis]) -> None:
+        """Shrinks the sample and restarts, if a value over these axes would have too many points."""
         sizes = {axis.order: self._quotas.get(axis.order, len(axis)) for axis in axes}
         points = math.prod(len(self._whole[order]) for order in sizes)
         limits.SWEEP_POINTS.check(points)
@@ -62,8 +65,8 @@ class Sampler:
         if points >= self.points:
             self.points, self.checked = points, math.prod(map(len, axes))
 
-    def picking(self, variable: str, axis: Axis, label: Any) -> None:
-        """An item that the document picks, as in `x[layer=7]`, must be in the sample."""
+    def picking(self, variable: str, axis: Axis, label: object) -> None:
+        """Adds an item to the sample and restarts, if the document picks one that is left out, as in `x[layer=7]`."""
         for parent in self._parents[axis.order]:  # the item may exist only at points that the sample lacks
             if len(parent) < len(self._whole[parent.order]):
                 self._pinned[parent.order] = set(range(len(self._whole[parent.order])))

@@ -1,14 +1,15 @@
-"""The protocol: which request goes to which function."""
+"""The language server itself, which routes each request of the protocol to the module that answers it."""
 
 import asyncio
 import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from lsprotocol import types
 from pygls import uris
+from pygls.exceptions import JsonRpcException, PyglsError
 from pygls.lsp.server import LanguageServer
 
 from tracelang import __version__
@@ -16,7 +17,7 @@ from tracelang.compiler.inputs.text import with_plain_line_ends
 from tracelang.errors import TracelangError
 from tracelang.grammar.formatter import format_document
 from tracelang.grammar.json_format.formatter import format_json
-from tracelang.lsp import completion, diagnostics, hover, json_features, lenses, renaming, symbols
+from tracelang.lsp import completion, diagnostics, hover, json_features, lenses, symbols
 from tracelang.lsp.analysis import Analysis, Checker, OpenDocument
 from tracelang.lsp.json_outline import is_experiment
 from tracelang.lsp.project import Project, real
@@ -27,9 +28,14 @@ T = TypeVar("T")
 _SECONDS_BEFORE_LENSES = 0.25  # counting the work takes as long as a check, and must not delay the next one
 
 
+class _AtCursor(Protocol):
+    text_document: types.TextDocumentIdentifier
+    position: types.Position
+
+
 class Server(LanguageServer):
     def __init__(self) -> None:
-        # Whole texts: pygls would apply a partial change by lines that also end at U+2028 and the like.
+        # Ask for whole texts, because pygls misplaces a partial change after a character such as U+2028.
         super().__init__("tracelang", __version__, text_document_sync_kind=types.TextDocumentSyncKind.Full)
         self.project = Project()
         self.checker = Checker(self.project, self._publish)
@@ -47,11 +53,11 @@ class Server(LanguageServer):
             self.workspace_code_lens_refresh(None)
 
     def path_of(self, uri: str) -> Path:
-        """A buffer that was never saved counts as being in the workspace's folder."""
+        """Gives a buffer's path. One that was never saved is placed in the workspace's folder."""
         on_disk = uris.to_fs_path(uri) if uri.startswith("file:") else None
         return Path(on_disk) if on_disk else next(iter(self.project.roots), Path.cwd()) / uri.replace("/", "_")
 
-    def take(self, uri: str, version: int) -> None:
+    def check(self, uri: str, version: int) -> None:
         buffer = self.workspace.get_text_document(uri)
         text = Text(self.path_of(uri), uri, with_plain_line_ends(buffer.source), self.project.codec)
         is_json = text.is_json or (buffer.language_id or "").startswith("json")
@@ -59,11 +65,14 @@ class Server(LanguageServer):
             self.project.buffers[real(text.path)] = text
             self.checker.update(text, version)
 
-    def text_of(self, params: Any) -> Text | None:
-        document = self.checker.documents.get(params.text_document.uri)
+    def text_of(self, identifier: types.TextDocumentIdentifier) -> Text | None:
+        document = self.checker.documents.get(identifier.uri)
         return document.text if document else None
 
-    async def at_cursor(self, params: Any, in_tl: Callable[..., T], in_json: Callable[..., T], *more: Any) -> T | None:
+    async def at_cursor(
+        self, params: _AtCursor, in_tl: Callable[..., T], in_json: Callable[..., T], *more: object
+    ) -> T | None:
+        """Answers a request from the newest check, with the function for the document's syntax."""
         analysis = await self.checker.current(params.text_document.uri)
         if analysis is None:
             return None
@@ -72,7 +81,7 @@ class Server(LanguageServer):
             answer, self.project, analysis, analysis.text.cursor(params.position), *more
         )
 
-    def report_server_error(self, error: Exception, source: Any) -> None:
+    def report_server_error(self, error: Exception, source: type[PyglsError] | type[JsonRpcException]) -> None:
         if getattr(error, "code", None) != types.LSPErrorCodes.RequestFailed.value:  # the reply itself says why
             super().report_server_error(error, source)
 
@@ -100,7 +109,7 @@ def shutdown(ls: Server, _: None) -> None:
 @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
 @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
 def opened_or_changed(ls: Server, params: types.DidChangeTextDocumentParams) -> None:
-    ls.take(params.text_document.uri, params.text_document.version)
+    ls.check(params.text_document.uri, params.text_document.version)
 
 
 @server.feature(types.TEXT_DOCUMENT_DID_CLOSE)
@@ -117,15 +126,13 @@ async def complete(ls: Server, params: types.CompletionParams) -> list[types.Com
 
 @server.feature(types.TEXT_DOCUMENT_SIGNATURE_HELP, types.SignatureHelpOptions(trigger_characters=["(", ",", "=", "{"]))
 def signature_help(ls: Server, params: types.SignatureHelpParams) -> types.SignatureHelp | None:
-    text = ls.text_of(params)
+    text = ls.text_of(params.text_document)
     if text is None:
         return None
     cursor = text.cursor(params.position)
-    return (
-        json_features.signature_help(text, cursor)
-        if text.is_json
-        else completion.signature_help(ls.project, text, cursor)
-    )
+    if text.is_json:
+        return json_features.signature_help(text, cursor)
+    return completion.signature_help(ls.project, text, cursor)
 
 
 @server.feature(types.TEXT_DOCUMENT_HOVER)
@@ -135,48 +142,44 @@ async def hover_at(ls: Server, params: types.HoverParams) -> types.Hover | None:
 
 @server.feature(types.TEXT_DOCUMENT_DEFINITION)
 async def definition(ls: Server, params: types.DefinitionParams) -> types.Location | None:
-    return await ls.at_cursor(
-        params,
-        lambda project, analysis, cursor: symbols.definition(project, analysis.text, cursor, analysis.seen),
-        lambda _, analysis, cursor: json_features.definition(analysis.text, cursor),
-    )
+    return await ls.at_cursor(params, symbols.definition, json_features.definition)
 
 
 @server.feature(types.TEXT_DOCUMENT_REFERENCES)
 async def references(ls: Server, params: types.ReferenceParams) -> list[types.Location] | None:
-    return await ls.at_cursor(params, renaming.references, json_features.references, params.context.include_declaration)
+    return await ls.at_cursor(params, symbols.references, json_features.references, params.context.include_declaration)
 
 
 @server.feature(types.TEXT_DOCUMENT_PREPARE_RENAME)
 async def prepare_rename(ls: Server, params: types.PrepareRenameParams) -> types.Range | None:
     return await ls.at_cursor(
         params,
-        lambda project, analysis, cursor: analysis.text.range(renaming.renamable(project, analysis, cursor).span),
+        lambda project, analysis, cursor: analysis.text.range(symbols.renamable(project, analysis, cursor).span),
         lambda _, analysis, cursor: analysis.text.range(json_features.renamable(analysis.text, cursor)[0].inner),
     )
 
 
 @server.feature(types.TEXT_DOCUMENT_RENAME)
 async def rename(ls: Server, params: types.RenameParams) -> types.WorkspaceEdit | None:
-    return await ls.at_cursor(params, renaming.rename, json_features.rename, params.new_name)
+    return await ls.at_cursor(params, symbols.rename, json_features.rename, params.new_name)
 
 
 @server.feature(types.TEXT_DOCUMENT_DOCUMENT_SYMBOL)
 def document_symbols(ls: Server, params: types.DocumentSymbolParams) -> list[types.DocumentSymbol] | None:
-    text = ls.text_of(params)
+    text = ls.text_of(params.text_document)
     return (json_features if text.is_json else symbols).document_symbols(text) if text else None
 
 
 @server.feature(types.TEXT_DOCUMENT_FORMATTING)
 def formatting(ls: Server, params: types.DocumentFormattingParams) -> list[types.TextEdit] | None:
-    text = ls.text_of(params)
+    text = ls.text_of(params.text_document)
     if text is None:
         return None
     try:
         formatted = (format_json if text.is_json else format_document)(text.content, str(text.path))
     except TracelangError as error:
         if error.fields["code"] == "internal_error":
-            raise renaming.cannot(error.message) from error
+            raise symbols.cannot(error.message) from error
         return None  # the syntax error is underlined already, and many editors format at each save
     if "\r\n" in ls.workspace.get_text_document(text.uri).source and formatted != text.content:
         formatted = formatted.replace("\n", "\r\n")
@@ -195,11 +198,11 @@ async def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.Co
     while analysis := await ls.checker.current(uri):
         await asyncio.sleep(_SECONDS_BEFORE_LENSES)
         found = []
-        for span, files in lenses.saves(analysis).items():
-            if ls.text_of(params) is not analysis.text:
+        for make_lens in lenses.lens_makers(analysis):
+            if ls.text_of(params.text_document) is not analysis.text:
                 break
-            found.append(await ls.checker.on_thread(lenses.lens, analysis, analysis.compilation.compiled, span, files))
-        if ls.text_of(params) is analysis.text:
+            found.append(await ls.checker.on_thread(make_lens))
+        if ls.text_of(params.text_document) is analysis.text:
             return found
     return None
 
@@ -208,7 +211,7 @@ async def code_lenses(ls: Server, params: types.CodeLensParams) -> list[types.Co
 async def explain(ls: Server, uri: str) -> str:
     analysis = await ls.checker.current(uri)
     if analysis is None:
-        raise renaming.cannot("This is not an open Tracelang document.")
+        raise symbols.cannot("This is not an open Tracelang document.")
     text = await ls.checker.on_thread(lenses.explanation, analysis)
     if not ls.shows_explanations:
         ls.window_show_message(types.ShowMessageParams(types.MessageType.Info, text))
@@ -216,7 +219,7 @@ async def explain(ls: Server, uri: str) -> str:
 
 
 def serve() -> bool:
-    """Returns once the client has left, and says whether it asked for a shutdown first."""
+    """Serves until the client leaves. Returns whether the client asked for a shutdown first."""
     logging.getLogger("pygls").setLevel(logging.ERROR)
     channel, sys.stdout = sys.stdout.buffer, sys.stderr  # a stray `print` would break the protocol
     try:

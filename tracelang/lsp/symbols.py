@@ -1,13 +1,15 @@
-"""Which binding each name in a `.tl` text means, through imports too."""
+"""Names in `.tl`: the binding that each one refers to, across imports, and its documentation, uses and renaming."""
 
 import inspect
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from lsprotocol import types
+from pygls.exceptions import JsonRpcException
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.values import Place, RunValue, This
@@ -16,18 +18,20 @@ from tracelang.compiler.frontend.calls import signature_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.names import Mention, NameChecker
 from tracelang.compiler.inputs.documents import stdlib_modules
+from tracelang.compiler.inputs.folders import documents_under
 from tracelang.compiler.sweeps.swept import cells_of
 from tracelang.errors import Span
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
-from tracelang.lsp.analysis import Sightings
+from tracelang.grammar.tokens import scan
+from tracelang.lsp.analysis import Analysis, SeenValues, analyse, is_at_some_point
 from tracelang.lsp.project import Project, real
 from tracelang.lsp.text import Cursor, Text, touches
 from tracelang.models.components import COMPONENTS
 
 
 class Outline:
-    """What the text alone tells."""
+    """A document's syntax, names and bindings, found without evaluating it."""
 
     def __init__(self, text: Text):
         self.text = text
@@ -45,7 +49,7 @@ class Outline:
 
     @cached_property
     def statements(self) -> dict[Span, s.Statement]:
-        """By the span of each name that they bind."""
+        """Maps the span of each bound name to the statement that binds it."""
         binding = (node for node in self.nodes if isinstance(node, s.Statement))
         return {name.span: statement for statement in binding for name in s.bound_by(statement)}
 
@@ -54,7 +58,7 @@ outline_of = lru_cache(maxsize=32)(Outline)
 
 
 class Symbol(NamedTuple):
-    """A binding, by the name in it."""
+    """A binding, identified by the span of the name that it binds."""
 
     outline: Outline
     span: Span
@@ -87,7 +91,7 @@ def library_of(project: Project, statement: s.Import, importer: Path) -> Outline
 
 
 def origin(project: Project, symbol: Symbol) -> Symbol:
-    """Follows imports to the definition."""
+    """Follows imports to a symbol's definition."""
     name = symbol.outline.text.at(symbol.span)
     for _ in range(limits.NESTING.most):  # they may form a cycle
         statement = symbol.statement
@@ -98,8 +102,8 @@ def origin(project: Project, symbol: Symbol) -> Symbol:
     return symbol
 
 
-def occurrences(project: Project, outline: Outline, name: str, seen: Sightings) -> list[Occurrence]:
-    """Each place where this word stands for a binding."""
+def occurrences(project: Project, outline: Outline, name: str, seen: SeenValues) -> list[Occurrence]:
+    """Finds each use of a name in a text, with the binding that it refers to."""
     found = []
     for mention in (each for each in outline.mentions if each.name.name == name):
         binding, is_certain = _meant(outline, mention, seen)
@@ -108,23 +112,24 @@ def occurrences(project: Project, outline: Outline, name: str, seen: Sightings) 
     return sorted([*found, *_as_keywords(project, outline, name), *_as_axes(outline, name, seen)], key=lambda o: o.span)
 
 
-def occurrence_at(project: Project, text: Text, cursor: Cursor, seen: Sightings) -> Occurrence | None:
+def occurrence_at(project: Project, text: Text, cursor: Cursor, seen: SeenValues) -> Occurrence | None:
     words = text.matches(r"\w+", Span(str(text.path), cursor[0], 1, cursor[0] + 1, 1))
     word = next((span for span in words if touches(span, cursor)), None)
     found = occurrences(project, outline_of(text), text.at(word), seen) if word else []
     return next((each for each in found if each.span == word), None)
 
 
-def _meant(outline: Outline, mention: Mention, seen: Sightings) -> tuple[Span | None, bool]:
+def _meant(outline: Outline, mention: Mention, seen: SeenValues) -> tuple[Span | None, bool]:
+    """Finds the binding that a mention refers to, if there is one, and says whether that is certain."""
     target, bindings = mention.after_dot_of, mention.bindings
     if target is None or not bindings:
         return next(iter(bindings), None), True
     if target.span not in seen.values:
         return bindings[0], _looks_like_a_place(outline, bindings[0])
-    if not any(isinstance(cell, RunValue | This) for cell in cells_of(seen.values[target.span])):
+    if not is_at_some_point(seen.values[target.span], RunValue | This):
         return None, True
     is_place = (
-        binding not in seen.values or all(isinstance(cell, Place) for cell in cells_of(seen.values[binding]))
+        binding not in seen.values or all(isinstance(each, Place) for each in cells_of(seen.values[binding]))
         for binding in bindings
     )
     return next((binding for binding, fits in zip(bindings, is_place) if fits), None), True
@@ -132,9 +137,9 @@ def _meant(outline: Outline, mention: Mention, seen: Sightings) -> tuple[Span | 
 
 def _looks_like_a_place(outline: Outline, binding: Span) -> bool:
     def head(node: s.Expression) -> s.Expression:
-        return (
-            head(node.first) if isinstance(node, s.Chain) else head(node.target) if isinstance(node, s.Index) else node
-        )
+        if isinstance(node, s.Chain):
+            return head(node.first)
+        return head(node.target) if isinstance(node, s.Index) else node
 
     statement = outline.statements.get(binding)
     if isinstance(statement, s.Binding) and isinstance(start := head(statement.value), s.Name):
@@ -149,7 +154,7 @@ def _name_of(argument: s.Argument) -> Span:
 
 
 def _as_keywords(project: Project, outline: Outline, name: str) -> Iterator[Occurrence]:
-    """In `f(seed=1)`, the parameter of `f`."""
+    """Finds a name where it is a keyword, as in `f(seed=1)`. There it refers to the function's parameter."""
     bindings = {mention.name.span: mention.bindings for mention in outline.mentions}
     for call in (node for node in outline.nodes if isinstance(node, s.Call) and bindings.get(node.function.span)):
         for argument in (each for each in call.arguments if each.name == name):
@@ -159,8 +164,8 @@ def _as_keywords(project: Project, outline: Outline, name: str) -> Iterator[Occu
                     yield Occurrence(_name_of(argument), Symbol(called.outline, parameter.name.span))
 
 
-def _as_axes(outline: Outline, name: str, seen: Sightings) -> Iterator[Occurrence]:
-    """In `x[layer=6]` and in the path "{layer}.png", the sweep."""
+def _as_axes(outline: Outline, name: str, seen: SeenValues) -> Iterator[Occurrence]:
+    """Finds a name where it refers to a sweep without being an expression: in `x[layer=6]` and in "{layer}.png"."""
     binding = outline.top_level.get(name)
     if binding is None or not isinstance(outline.statements[binding], s.Sweep):
         return
@@ -177,12 +182,13 @@ def _as_axes(outline: Outline, name: str, seen: Sightings) -> Iterator[Occurrenc
             )
 
 
-def definition(project: Project, text: Text, cursor: Cursor, seen: Sightings) -> types.Location | None:
+def definition(project: Project, analysis: Analysis, cursor: Cursor) -> types.Location | None:
+    text = analysis.text
     for statement in outline_of(text).document:
         if isinstance(statement, s.Import) and touches(statement.source.span, cursor):
             library = library_of(project, statement, text.path)
             return library.text.location(Span("", 1, 1, 1, 1)) if library else None
-    found = occurrence_at(project, text, cursor, seen)
+    found = occurrence_at(project, text, cursor, analysis.seen)
     return found.symbol.outline.text.location(found.symbol.span) if found else None
 
 
@@ -211,6 +217,8 @@ def document_symbols(text: Text) -> list[types.DocumentSymbol]:
 
 
 class Entry(NamedTuple):
+    """The documentation of a name."""
+
     heading: str
     meaning: str
     parameters: tuple[str, ...] | None = None  # of a function, as the heading writes them
@@ -218,6 +226,7 @@ class Entry(NamedTuple):
 
 
 def predefined(name: str) -> Entry | None:
+    """Documents a component, a constant or a built-in function."""
     if name in COMPONENTS:
         own = COMPONENTS[name]
         takes = ["layer"] * (own.stage == "block") + [f"{own.heads}="] * bool(own.heads)
@@ -232,8 +241,9 @@ def predefined(name: str) -> Entry | None:
     return Entry(signature.text, inspect.getdoc(BUILTINS[name].function) or "", parameters, signature.names)
 
 
-def declared(symbol: Symbol) -> Entry:
-    """Its documentation is the comment just above it."""
+def declared(project: Project, symbol: Symbol) -> Entry:
+    """Documents a name that a document or a library binds, from the comment just above its definition."""
+    symbol = origin(project, symbol)
     text, statement = symbol.outline.text, symbol.statement
     name = text.at(symbol.span)
     meaning = text.comment_above(statement.span.line) if statement else ""
@@ -242,3 +252,75 @@ def declared(symbol: Symbol) -> Entry:
     parameters = tuple(" ".join(text.at(each.span).split()) for each in statement.parameters)
     keywords = tuple(each.name.name for each in statement.parameters)
     return Entry(f"{name}({', '.join(parameters)})", meaning, parameters, keywords)
+
+
+def cannot(reason: str) -> JsonRpcException:
+    return JsonRpcException(reason, types.LSPErrorCodes.RequestFailed.value)
+
+
+def _everywhere(project: Project, analysis: Analysis, symbol: Symbol) -> dict[Text, list[Occurrence]]:
+    """Finds a symbol's uses in the open buffers and in the workspace's files."""
+    home = symbol.outline.text
+    name = home.at(symbol.span)
+    on_disk = (path for root in project.roots or [analysis.text.path.parent] for path in documents_under(root))
+    found = {}
+    for path in dict.fromkeys(map(real, [analysis.text.path, home.path, *list(project.buffers), *on_disk])):
+        text = analysis.text if path == real(analysis.text.path) else project.text(path)
+        if text is None or text.is_json or name not in text.content:
+            continue
+
+        def uses(seen: SeenValues, text: Text = text) -> list[Occurrence]:
+            named = occurrences(project, outline_of(text), name, seen)
+            return [each for each in named if each.symbol.identity == symbol.identity]
+
+        own = uses(analysis.seen if text is analysis.text else SeenValues(""))
+        if text is not analysis.text and not all(each.is_certain for each in own):
+            own = uses(analyse(project, text, None, bool).seen)
+        if own:
+            found[text] = own
+    return found
+
+
+def references(project: Project, analysis: Analysis, cursor: Cursor, with_binding: bool) -> list[types.Location]:
+    here = occurrence_at(project, analysis.text, cursor, analysis.seen)
+    return [
+        text.location(each.span)
+        for text, own in (_everywhere(project, analysis, here.symbol) if here else {}).items()
+        for each in own
+        if with_binding or each.span != each.symbol.span
+    ]
+
+
+def renamable(project: Project, analysis: Analysis, cursor: Cursor) -> Occurrence:
+    here = occurrence_at(project, analysis.text, cursor, analysis.seen)
+    if here is None:
+        raise cannot("Only a name that a document or a library binds can be renamed.")
+    if here.symbol.identity[0] in map(real, stdlib_modules().values()):
+        raise cannot("This name belongs to the standard library.")
+    return here
+
+
+def rename(project: Project, analysis: Analysis, cursor: Cursor, new: str) -> types.WorkspaceEdit:
+    """Renames every use of a name. It refuses if a use is in doubt, or if another name would change its meaning."""
+    here = renamable(project, analysis, cursor)
+    old = analysis.text.at(here.span)
+    if [(token.kind, token.text) for token in scan(new)] != [("name", new)] or new in ("it", "this", "_"):
+        raise cannot(f"`{new}` cannot be a name.")
+    changes = {}
+    for text, own in _everywhere(project, analysis, here.symbol).items():
+        outline, spans = outline_of(text), [each.span for each in own]
+        if outline.errors:
+            raise cannot(f"Mend the syntax error in {text.path.name} first: that statement may use `{old}`.")
+        for doubtful in (each.span for each in own if not each.is_certain):
+            where = f"line {doubtful.line} of {text.path.name}"
+            raise cannot(f"Cannot tell what `{old}` means on {where}, as the check does not reach it.")
+        if _structure(Outline(replace(text, content=text.replaced(spans, new)))) != _structure(outline):
+            raise cannot(f"`{new}` already means something else in {text.path.name}.")
+        changes[text.uri] = [types.TextEdit(text.range(span), new) for span in spans]
+    return types.WorkspaceEdit(changes)
+
+
+def _structure(outline: Outline) -> tuple[int, list[int | None]]:
+    """Summarizes what a rename must not change: the number of problems, and which binding each name refers to."""
+    order = {mention.name.span: at for at, mention in enumerate(outline.mentions)}
+    return outline.problems, [order.get(each.bindings[0]) if each.bindings else None for each in outline.mentions]

@@ -1,4 +1,7 @@
-"""Between the compiler's spans, which count characters from 1, and the protocol's ranges, which count code units."""
+"""A document's text, and conversion between the compiler's spans and the protocol's ranges.
+
+A span counts characters from 1, and a range counts code units from 0.
+"""
 
 import re
 from dataclasses import dataclass
