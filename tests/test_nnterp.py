@@ -136,7 +136,7 @@ SWEEP = 'sweep layer in layers\nsave x=entropy(run(rows.clean) { block_output[la
 def test_an_undeclared_family_is_cut_by_layer_and_never_by_token(lab, cli):
     lab = lab.on("mixtral")
     got = run_on(lab, "nnterp", SWEEP)
-    rectangles = [cone.extent for cone in got.compiled.cones.values()]
+    rectangles = [plan.extent for plan in got.compiled.run_plans.values()]
     assert max(each.first for each in rectangles) == tiny.LAYERS - 1
     assert not any(any(each.starts) for each in rectangles)
     assert got.work["block_tokens"] < got.work["naive_block_tokens"]
