@@ -13,7 +13,7 @@ SCORE = 'rows = data("prompts")\nsave score=logit_diff(run(rows.clean), rows.ans
 SETUP = """
 import gc, json, weakref, pandas, transformers
 %load_ext tracelang
-from tracelang import executors
+from tracelang.driver import executors
 loads, load = [], executors.load_model
 def noted(*arguments):
     model = load(*arguments)

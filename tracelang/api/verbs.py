@@ -252,7 +252,8 @@ def annotated(error: TracelangError, diagnostics: list[Diagnostic], texts: dict[
 def warn(diagnostics: Iterable[Diagnostic]) -> None:
     """Issues each diagnostic as a Python warning that points at the caller's own line."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
+    ours = (f"{__package__}.", "contextlib")  # contextlib's frame is that of the decorator on `prepare`
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(ours):
         level, frame = level + 1, frame.f_back
     for each in diagnostics:
         issued = warning(each.code, each.message, each.remedy, each.span, **each.fields)
