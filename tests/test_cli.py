@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -135,6 +136,7 @@ def test_a_terminal_gets_a_progress_bar_and_no_library_chatter(lab):
     os.close(ours), os.close(theirs)
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 3)
     assert "0%|" in shown
+    shown = re.sub(r"Compiling: \d+ s, [\d.]+ of at most [\d.]+ GB", "", shown)  # a busy machine shows this too
     assert not any(character.isalpha() for character in shown)
 
 

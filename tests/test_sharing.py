@@ -303,7 +303,7 @@ def test_ray_local_survives_a_worker_that_is_killed(lab, run):
 HEAD = "import ray, sys; print(ray.init(include_dashboard=False).address_info['gcs_address'], flush=True); sys.stdin.read()"
 CLIENT = """
 import shutil, sys
-from tracelang import cluster
+from tracelang.driver import cluster
 from tracelang.cli.main import main
 
 def then_gone(actors, checkpoint, real=cluster._Actors._shipped):
