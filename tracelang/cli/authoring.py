@@ -1,4 +1,4 @@
-"""The verbs for writing documents: the formatter and the language server."""
+"""The verbs for writing documents: `new`, `fmt` and `lsp`."""
 
 import os
 import sys
@@ -9,7 +9,35 @@ from typing import TYPE_CHECKING
 
 from tracelang.cli.reply import DONE, REFUSED, Reply
 from tracelang.driver.render import harmless, render_all
-from tracelang.errors import Diagnostic, TracelangError, counted, refusal
+from tracelang.errors import Diagnostic, TracelangError, counted, refusal, suggest
+
+FOLDER = Path(__file__).parents[1] / "starters"
+
+
+def new(args: Namespace) -> Reply:
+    """Copies a starter document and its table here, or lists the starters."""
+    about = {
+        path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        for path in sorted(FOLDER.glob("*.tl"))
+    }
+    if args.name is None:
+        return Reply(DONE, "\n".join(f"{name:<10}{line}" for name, line in about.items()), keys={"starters": about})
+    if args.name not in about:
+        raise refusal("unknown_name", f"There is no starter `{args.name}`.", suggest(args.name, about), known=[*about])
+    written: list[Path] = []
+    try:
+        for name in (f"{args.name}.tl", f"{args.name}.csv"):
+            with Path(name).open("xb") as file:
+                written.append(Path(name))
+                file.write((FOLDER / name).read_bytes())
+    except OSError as error:
+        for path in written:
+            path.unlink()
+        remedy = "Run this in an empty folder that you can write to. No file is ever replaced."
+        raise refusal("output_failed", f"Cannot write {name}: {error.strerror}.", remedy) from error
+    next_step = f"Next: tracelang run {written[0]} --out out"
+    return Reply(DONE, "\n".join(map(str, written)), next_step, keys={"written": list(map(str, written))})
+
 
 if TYPE_CHECKING:
     from tracelang.compiler.inputs.documents import Source
@@ -57,7 +85,7 @@ def _files(paths: list[Path]) -> Iterator[Path]:
 
 
 def _rewrite(source: "Source", text: str) -> None:
-    """Whole or not at all. The file keeps its permissions, the links to it, and Windows line ends."""
+    """Replaces a file atomically. It keeps its permissions, the symbolic links to it, and Windows line ends."""
     import shutil
     import tempfile
 
@@ -66,7 +94,7 @@ def _rewrite(source: "Source", text: str) -> None:
     target = source.path.resolve()
     newline = "\r\n" if "\r\n" in decode(source.content) else "\n"
     try:
-        target.open("r+b").close()  # replacing a read-only file would succeed
+        target.open("r+b").close()  # fails for a read-only file, which `replace` would overwrite
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".fmt-") as folder:
             staged = Path(folder, target.name)
             with staged.open("w", encoding="utf-8", newline=newline) as file:
@@ -83,5 +111,5 @@ def _rewrite(source: "Source", text: str) -> None:
 def lsp(_: Namespace) -> Reply:
     from tracelang.lsp.server import serve
 
-    # The protocol's own rule: an exit that no `shutdown` came before has the status 1.
+    # The protocol asks for the status 1 if the client left without sending `shutdown`.
     sys.exit(DONE if serve() else REFUSED)

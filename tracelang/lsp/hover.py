@@ -1,22 +1,44 @@
 """Hover in `.tl`: a name's documentation, its value's dimensions, and the tokens that a position hits."""
 
-from typing import Any
+import contextlib
+import json
+from collections.abc import Iterator
+from itertools import islice
 
 from lsprotocol import types
 
+from tracelang.compiler.frontend.base.columns import keys_of
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.values import Builtin, Closure, Position, Reading
-from tracelang.compiler.sweeps.swept import cells_of
-from tracelang.errors import Span
+from tracelang.compiler.frontend.base.values import (
+    Builtin,
+    Closure,
+    Column,
+    Place,
+    Position,
+    Reading,
+    RunValue,
+    Table,
+    is_list,
+    kind_of,
+)
+from tracelang.compiler.frontend.builtins.metrics import UNITS
+from tracelang.compiler.frontend.interventions import places, positions
+from tracelang.compiler.frontend.interventions.tensors import as_tensor
+from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_cells, cells_of, describe_point, hoist_sweeps
+from tracelang.errors import Span, TracelangError, counted, listing, name_point, name_rows
 from tracelang.grammar import syntax as s
 from tracelang.grammar.tokens import scan
 from tracelang.ir.nodes import Tensor
-from tracelang.lsp.analysis import Analysis, Sightings
-from tracelang.lsp.describing import describe, tokens_hit
-from tracelang.lsp.documentation import declared, predefined
+from tracelang.ir.program import REASONS
+from tracelang.ir.types import RAGGED_DIMS, Prompts, Selection, TensorType, TokenPositions
+from tracelang.lsp.analysis import Analysis, SeenValues, is_at_some_point
 from tracelang.lsp.project import Project
-from tracelang.lsp.symbols import occurrence_at, outline_of
+from tracelang.lsp.sampling import Sampler
+from tracelang.lsp.symbols import declared, occurrence_at, outline_of, predefined
 from tracelang.lsp.text import Cursor, code_block, encloses, markdown, start_of, touches
+from tracelang.models.components import SITES
+
+_ROWS, _POINTS, _COLUMNS, _TOKENS, _CHARACTERS = 3, 3, 2, 8, 80  # the most of each to show
 
 
 def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover | None:
@@ -30,8 +52,14 @@ def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover |
     entry, value = None, _value(seen, span, around)
     if token.kind == "name":
         found = occurrence_at(project, text, start_of(span), seen)
-        entry = declared(found.symbol) if found else predefined(token.text) if _is_free(seen, span, around) else None
-    facts = describe(seen.ctx, seen.sampler, value) if seen.ctx and value is not None and token.kind == "name" else []
+        entry = (
+            declared(project, found.symbol)
+            if found
+            else predefined(token.text)
+            if _is_free(seen, span, around)
+            else None
+        )
+    facts = _describe(seen.ctx, seen.sampler, value) if seen.ctx and value is not None and token.kind == "name" else []
     hits = _hits(seen.ctx, seen, span, around, value) if seen.ctx else []
     if not (entry or facts or hits):
         return None
@@ -40,20 +68,16 @@ def hover(project: Project, analysis: Analysis, cursor: Cursor) -> types.Hover |
     return types.Hover(contents, text.range(span))
 
 
-def _is_free(seen: Sightings, span: Span, around: list[s.Syntax]) -> bool:
-    """Whether it can be a built-in or a component, unlike the `answer` in `rows.answer` or in `run(x, answer=y)`."""
+def _is_free(seen: SeenValues, span: Span, around: list[s.Syntax]) -> bool:
+    """Tells whether a name may be a built-in or a component, unlike a column's name or an argument's keyword."""
     match around:
         case [s.Name(), s.Attribute(name=name) as read, *_] if name.span == span:
-            return (
-                all(isinstance(cell, Reading) for cell in cells_of(seen.values[read.span]))
-                if read.span in seen.values
-                else True
-            )
+            return read.span not in seen.values or all(isinstance(v, Reading) for v in cells_of(seen.values[read.span]))
     return not around or isinstance(around[0], s.Name | s.Unparsed)
 
 
-def _value(seen: Sightings, span: Span, around: list[s.Syntax]) -> Any:
-    """A field stands for the whole read, a called function for what the call gives, and a keyword for its argument."""
+def _value(seen: SeenValues, span: Span, around: list[s.Syntax]) -> object:
+    """Finds the value to show: the whole read for a field, the result for a function, the argument for a keyword."""
     match around:
         case [s.Name(), s.Attribute(name=name) as read, *_] if name.span == span:
             span = read.span
@@ -65,13 +89,126 @@ def _value(seen: Sightings, span: Span, around: list[s.Syntax]) -> Any:
     return None if isinstance(value, Builtin | Closure) else value
 
 
-def _hits(ctx: Context, seen: Sightings, span: Span, around: list[s.Syntax], value: Any) -> list[str]:
+def _hits(ctx: Context, seen: SeenValues, span: Span, around: list[s.Syntax], value: object) -> list[str]:
+    """Shows the tokens of the nearest position: the hovered value's, an enclosing one, or the one after an `@`."""
     placed = [seen.positioned[node.span] for node in around if node.span in seen.positioned][:1]
     for chain in (node for node in around[:1] if isinstance(node, s.Chain)):  # on the `@` itself
         following = [operand.span for _, operand in chain.rest if start_of(operand.span) > start_of(span)][:1]
         placed = [seen.positioned[each] for each in following if each in seen.positioned] or placed
-    on = [cell.source.prompts for each in placed for cell in cells_of(each) if isinstance(cell, Reading)]
+    on = [read.source.prompts for each in placed for read in cells_of(each) if isinstance(read, Reading)]
     values = (seen.values[node.span] for node in around if node.span in seen.values)
-    enclosing = [each for each in values if any(isinstance(cell, Position) for cell in cells_of(each))]
-    own = [] if any(isinstance(cell, Tensor) for cell in cells_of(value)) else [value]
+    enclosing = [each for each in values if is_at_some_point(each, Position)]
+    own = [] if is_at_some_point(value, Tensor) else [value]
     return next(filter(None, (tokens_hit(ctx, each, on) for each in (*own, *enclosing, *placed))), [])
+
+
+def _describe(ctx: Context, sampler: Sampler, value: object) -> list[str]:
+    value = hoist_sweeps(value)
+    if not isinstance(value, Swept):
+        return [_describe_point(ctx, value)]
+    axes = ", ".join(f"{axis.name} ({sampler.size_of(axis.shown.variables):,})" for axis in value.axes)
+    return [
+        f"swept over {axes}",
+        *(f"at the first point, {_describe_point(ctx, first)}" for first in cells_of(value)[:1]),
+    ]
+
+
+def _describe_point(ctx: Context, value: object) -> str:
+    if isinstance(value, Reading):
+        with contextlib.suppress(TracelangError):  # it may still lack its layer
+            value = as_tensor(ctx, value, "")
+    match value:
+        case Tensor():
+            return f"a measured value: {dimensions(value.type)}"
+        case Place() | Reading():
+            return _place(ctx, value if isinstance(value, Place) else value.place)
+        case Table():
+            return f"a table of {counted(len(value.rows), 'row')}: {listing(keys_of(value.records), 20)}"
+        case Column():
+            return f"a column of {counted(len(value.cells), 'row')}: {listing(map(_quoted, value.cells), _ROWS)}"
+        case RunValue():
+            rows, tokens = counted(len(value.prompts.rows), "row"), counted(value.prompts.longest, "token")
+            return f"a run on {rows} of up to {tokens}, with {counted(len(value.writes), 'write')}"
+        case Position():
+            return f"a position: {positions.describe(value)}"
+        case int() | float() | str():
+            return f"{kind_of(value)}: {_quoted(value)}"
+    if not (isinstance(value, tuple) and is_list(value)):
+        return kind_of(value)
+    plain = value and all(isinstance(item, int | float | str) for item in value)
+    return f"a list of {counted(len(value), 'item')}" + (f": {listing(map(_quoted, value))}" if plain else "")
+
+
+def dimensions(of: TensorType) -> str:
+    def size(name: str) -> str:
+        lengths = of.anchor(name).positions.lengths if name in RAGGED_DIMS else ()
+        return f"{min(lengths)} to {max(lengths)}" if len(lengths) > 1 else f"{len(of.dim(name)):,}"
+
+    sizes = ", ".join(f"{name} ({size(name)})" for name in of.names) or "no dimensions"
+    return sizes + (f"; unit: {UNITS[of.metric]}" if of.metric else "")
+
+
+def _place(ctx: Context, place: Place) -> str:
+    component = SITES[place.component]
+    counts = {"layer": ctx.model.layers, "head": ctx.model.heads, "kv_head": ctx.model.kv_heads}
+    counts["feature"] = places.width(ctx, place)
+    whole = ["layer"] * (component.stage == "block") + [component.heads or "", "feature"]
+    has = ", ".join(f"{name} ({counts[name]:,})" for name in whole if counts.get(name))
+    return f"a place: {places.describe(place)}" + (f"\nin this model, {place.component} has {has}" if has else "")
+
+
+def _quoted(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"
+
+
+def tokens_hit(ctx: Context, value: object, on: list[Prompts]) -> list[str]:
+    """Shows the tokens that a value's position selects in the prompts `on`, or else wherever the document uses it."""
+    axes, by_point = axes_and_cells(value)
+    first_points: dict[Position | TokenPositions, int] = {}
+    for at, each in enumerate(by_point):
+        if type(each) is not Failed and (position := position_of(each)) is not None:
+            first_points.setdefault(position, at)
+    lines = []
+    for position, at in islice(first_points.items(), _POINTS):
+        point = name_point(describe_point(axes, at))
+        for prompts, selection in islice(_selections(ctx, position, by_point[at], on), _COLUMNS):
+            lines += hit_lines(ctx, prompts, selection, f", at {point}" * (len(first_points) > 1))
+    return lines + [f"and {counted(len(first_points) - _POINTS, 'more position')}"] * (len(first_points) > _POINTS)
+
+
+def position_of(value: object) -> Position | TokenPositions | None:
+    value = value.place if isinstance(value, Reading) else value
+    if isinstance(value, Tensor):
+        return value.type.tokens
+    return value.position if isinstance(value, Place) else value if isinstance(value, Position) else None
+
+
+def _selections(
+    ctx: Context, position: Position | TokenPositions, value: object, on: list[Prompts]
+) -> Iterator[tuple[Prompts, Selection]]:
+    if isinstance(position, TokenPositions):
+        if isinstance(value, Tensor) and position.prompts and not position.pending:
+            yield position.prompts, Selection(position.positions, value.type.missing, False)
+        return
+    used = [prompts for whole, prompts in ctx.memo_keys("resolve") if _is_part(position, whole)]
+    own = [value.source.prompts] if isinstance(value, Reading) else on
+    for prompts in dict.fromkeys(own or used or ctx.notes.run_prompts.values()):
+        if prompts.generation is None or positions.known_before_generation(position):
+            with contextlib.suppress(TracelangError):  # the diagnostics say why, where it matters
+                yield prompts, positions.resolve(ctx, position, prompts)
+
+
+def _is_part(position: Position, whole: object) -> bool:
+    return isinstance(whole, Position) and (whole == position or any(_is_part(position, part) for part in whole.args))
+
+
+def hit_lines(ctx: Context, prompts: Prompts, selection: Selection, where: str = "") -> list[str]:
+    column, reasons = prompts.column, dict(selection.missing)
+    lines = [f"in {f'{column.table.name}.{column.name}' if column.path else 'the prompts'}{where}:"]
+    for row, tokens in enumerate(selection.tokens[:_ROWS]):
+        ids = prompts.ids.of_row(row)
+        hits = (f"{at} {_quoted(ctx.tokenizer.piece(ids[at])) if at < len(ids) else '(generated)'}" for at in tokens)
+        lines.append(f"  row {row}: {REASONS[reasons[row]] if row in reasons else listing(hits, _TOKENS)}")
+    later = [row for row in reasons if row >= _ROWS]
+    return lines + [f"  nothing on {name_rows(later)}"] * bool(later)
