@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import cache, cached_property
 from operator import attrgetter
@@ -21,18 +21,18 @@ class Node:
     inputs: tuple[Node, ...]
     span: Span | None
 
-    def key(self) -> tuple[Any, ...]:
-        """What, with its class and inputs, makes it the same work as another node."""
+    def key(self) -> tuple[Hashable, ...]:
+        """Gives the fields that, with the class and the inputs, make two nodes the same work."""
         raise NotImplementedError
 
     def on(self, inputs: tuple[Node, ...]) -> Self:
-        """The same node on other inputs. Passes do this for each node, and `replace` is several times slower."""
+        """Makes the same node on other inputs. Passes do this for each node, and `replace` is several times slower."""
         kind: Any = type(self)
         return kind(inputs, *_fields_of(kind)(self)[1:])  # type: ignore[no-any-return]
 
 
 @cache
-def _fields_of(kind: Any) -> Callable[[Node], tuple[Any, ...]]:
+def _fields_of(kind: type[Node]) -> Callable[[Node], tuple[object, ...]]:
     return attrgetter(*(each.name for each in fields(kind)))
 
 
@@ -47,7 +47,7 @@ class Op(Tensor):
 
     op: Operation
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.op, self.type
 
     def on(self, inputs: tuple[Node, ...]) -> Op:
@@ -60,23 +60,23 @@ class Op(Tensor):
 
 @immutable
 class OwnRead(Tensor):
-    """`it`, or `this.place`: cells of the run whose write it feeds."""
+    """A read by `it` or `this.place`, from the run whose write it feeds."""
 
     region: Region
     is_it: bool
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.region, self.is_it, self.type
 
 
 @immutable
 class Write(Node):
-    """Its input is the value. Tokens below a row's `first_token` are left alone."""
+    """A write of its one input to a region. Tokens before a row's `first_token` are left alone."""
 
     region: Region
     first_token: tuple[int, ...] | None = None
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.region, self.first_token
 
     @property
@@ -86,15 +86,15 @@ class Write(Node):
 
 @immutable
 class Run(Node):
-    """Its inputs are its writes in the order that they apply, then, if `filtered`, the rows to include."""
+    """A forward pass. Its inputs are its writes in order, then, if it is `filtered`, the rows to include."""
 
     ids: Ragged
     causal: bool
     filtered: bool = False
     generation: Generation | None = None
-    traced: tuple[Any, bool] | None = None  # under `grad`: the metric, and whether a gradient is taken at the head
+    traced: tuple[Tensor, bool] | None = None  # under `grad`: the metric, and whether a gradient is taken at the head
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.ids, self.causal, self.filtered, self.generation, self.traced
 
     @property
@@ -114,7 +114,7 @@ class Run(Node):
 class Read(Tensor):
     region: Region
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.region, self.type
 
     @property
@@ -126,7 +126,7 @@ class Read(Tensor):
 class Backward(Node):
     """One backward pass. Its inputs are the metric, and the traced run that the metric reads."""
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return ()
 
     @property
@@ -136,11 +136,11 @@ class Backward(Node):
 
 @immutable
 class Gradient(Tensor):
-    """Its input is the backward pass."""
+    """The gradient at a region. Its input is the backward pass."""
 
     region: Region
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.region, self.type
 
     @property
@@ -150,13 +150,13 @@ class Gradient(Tensor):
 
 @immutable
 class Fit(Node):
-    """Its inputs are the loss, perhaps a watched value, and the weights as they start."""
+    """A training loop. Its inputs are the loss, perhaps a watched value, and the weights as they start."""
 
     training: Training
     goal_count: int
     watched_rows: frozenset[int]
 
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Hashable, ...]:
         return self.training, self.goal_count
 
     @property
@@ -178,7 +178,7 @@ _NODES_AT_ONCE = 64
 
 class Graph:
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Any, ...], Any] = {}
+        self._nodes: dict[Hashable, Any] = {}
         self._walks: dict[Roots, list[Node]] = {}
 
     def __len__(self) -> int:
@@ -192,13 +192,13 @@ class Graph:
         return found
 
     def needed_by(self, roots: Roots) -> list[Node]:
-        """`walk(roots)`, which each phase asks for again."""
+        """Gives `walk(roots)`, and remembers it, since each phase asks for it again."""
         if roots not in self._walks:
             self._walks[roots] = Indexed(walk(roots))
         return self._walks[roots]
 
     def rewrite(self, roots: Roots, rules: Mapping[type[Node], Callable[[Any, Any], Node]]) -> Roots:
-        """From the leaves up, applies its class's `rule(node, original)`: `node` is `original` on rewritten inputs."""
+        """Rewrites from the leaves up. A rule is given a node on its new inputs, and the original node."""
         changed: dict[Node, Any] = {}
         untouched, current = changed.keys().isdisjoint, changed.get
         for original in self.needed_by(roots):
@@ -212,7 +212,7 @@ class Graph:
 
 
 def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None) -> list[Node]:
-    """Each node that the roots need, once, after its inputs."""
+    """Lists each node that the roots need, once, after its inputs."""
     seen: set[Node] = set()
     ordered: list[Node] = []
     stack: list[tuple[Node, Iterator[Node]]] = []  # each node that is entered, and those still to come beside it
@@ -232,7 +232,7 @@ def walk(roots: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None 
 
 
 class Indexed(list[Node]):
-    """Nodes that will not change, and that `of_kind` is asked about many times. Each search would miss the cache."""
+    """A list of nodes that will not change, sorted by class on first use, so that `of_kind` need not search it."""
 
     @cached_property
     def by_kind(self) -> dict[type, list[Any]]:
@@ -243,7 +243,7 @@ class Indexed(list[Node]):
 
 
 def of_kind(nodes: Iterable[object], *kinds: type[N]) -> Sequence[N]:
-    """Those of exactly these classes, in order."""
+    """Selects the nodes of exactly these classes, in order."""
     if isinstance(nodes, Indexed) and len(present := nodes.by_kind.keys() & kinds) < 2:
         return nodes.by_kind[present.pop()] if present else ()
     wanted = frozenset(kinds)
@@ -253,7 +253,7 @@ def of_kind(nodes: Iterable[object], *kinds: type[N]) -> Sequence[N]:
 def dependants(
     nodes: Iterable[Node], sources: Iterable[Node], inputs: Callable[[Node], Iterable[Node]] | None = None
 ) -> list[Node]:
-    """Those of the nodes, which are in order, that change with the sources. A fit only starts from its weights."""
+    """Selects the nodes that change with the sources. They are in order. A fit does not change with its weights."""
     changing, found = set(sources), []
     for node in nodes:
         if type(node) is Fit and not changing.isdisjoint(node.weights):
@@ -269,23 +269,24 @@ def op_of(node: object) -> Operation | None:
 
 
 def is_small(node: Node) -> bool:
-    """A few numbers for each row or token, as a metric is and an activation is not."""
+    """Says whether a value has only a few numbers for each row or token, as a metric does and an activation does not."""
     return isinstance(node, Tensor) and "feature" not in node.type.names and "key" not in node.type.names
 
 
 def is_live(node: Node) -> bool:
+    """Says whether a value needs `it` or `this`, and so exists only while its run is under way."""
     return isinstance(node, Tensor) and bool(node.type.live)
 
 
 def live_part(write: Write) -> list[Node]:
-    """The nodes of a write's value that can only be computed while the model runs."""
+    """Lists the nodes of a write's value that can only be computed while the model runs."""
     if not write.value.type.live:
         return []
     return walk([write.value], lambda node: filter(is_live, node.inputs))
 
 
 def made_outside(write: Write) -> Sequence[Node]:
-    """What a write's value is made of outside its run."""
+    """Lists the nodes from outside its run that a write's value is made of."""
     if not write.value.type.live:
         return write.inputs
     return [each for part in live_part(write) for each in part.inputs if not is_live(each)]

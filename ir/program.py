@@ -1,12 +1,12 @@
 """The program: plain data that the compiler makes and the interpreter runs. Values live in numbered slots."""
 
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tracelang.ir.operation import Operation
 from tracelang.models.components import Site
 
-# The state of a cell is an index into REASONS. ABSENT is padding: no cell at all.
+# The state of an element is an index into REASONS. ABSENT is padding: no element at all.
 REASONS = (
     "",
     "alignment_missing",
@@ -78,7 +78,7 @@ class Region(NamedTuple):
 
 
 class Compute(NamedTuple):
-    """A tensor operation. `size` is how many numbers its result has, for the scheduler."""
+    """An op on some slots. `size` is how many numbers its result has, for the scheduler."""
 
     out: int
     op: Operation
@@ -105,7 +105,7 @@ class Patch(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """The cells that a forward computes: from boundary `first` to `last`, and per row, `starts` to `stops`.
+    """What a forward computes: from boundary `first` to `last`, and in each row, tokens `starts` to `stops`.
 
     Boundary b is the stream between block b - 1 and block b.
     """
@@ -124,7 +124,7 @@ class CacheSpec(NamedTuple):
 
 
 class Generation(NamedTuple):
-    """Greedy if the temperature is 0. Otherwise each row draws from the seed and its own index in `rows`."""
+    """How a run generates. Temperature 0 is greedy. Otherwise a row draws from the seed and its item of `rows`."""
 
     tokens: int
     stops: tuple[int, ...]
@@ -140,7 +140,7 @@ def later_steps(generation: Generation | None) -> int:
 
 
 class Forward(NamedTuple):
-    """One run. With no rectangle, it is the model's own whole forward pass. `out` receives what is kept."""
+    """One run. With no extent, it is the model's own whole forward pass. `out` receives its activation cache."""
 
     out: int
     ids: PerRow
@@ -149,17 +149,17 @@ class Forward(NamedTuple):
     included: int | None  # the slot that says which rows a `where` left in
     extent: Extent | None
     base: int | None
-    keep: CacheSpec | None
+    cache_spec: CacheSpec | None
     args: tuple[int, ...]
     size: int
-    generation: Generation | None = None  # then the rectangle is that of the prompt
+    generation: Generation | None = None  # then the extent is that of the prompt
     probes: tuple[Capture, ...] = ()  # where a backward pass takes its gradients
 
 
 class Block(NamedTuple):
     """Instructions that run again for each batch of rows, and the slot of their result."""
 
-    instructions: tuple[Any, ...]
+    instructions: tuple["Instruction", ...]
     result: int
 
 
@@ -186,7 +186,7 @@ class Training(NamedTuple):
 
 
 class Train(NamedTuple):
-    """`out` receives the trained weights, then the loss by epoch, then the watched value by epoch."""
+    """A fit. `out` receives the trained weights, then the loss by epoch, then the watched value by epoch."""
 
     out: int
     training: Training
@@ -203,10 +203,10 @@ class Windows(NamedTuple):
 
     out: int
     rows: int
-    instructions: tuple[Any, ...]
+    instructions: tuple["Instruction", ...]
     joined: tuple[int, ...]
     saved: tuple[int, ...]  # results that no other instruction needs
-    pooled: tuple[Compute, ...]  # operations across rows; in a window, each one's slot holds its operand
+    streamed: tuple[Compute, ...]  # ops that mix rows; in a window, each one's slot holds its operand
     held: int  # the most numbers at once, were a window all the rows
     args: tuple[int, ...]
     size: int

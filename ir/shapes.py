@@ -28,7 +28,7 @@ _UNEQUAL_TOKENS = (
 
 @lru_cache(maxsize=8192)
 def broadcast(first: TensorType, second: TensorType) -> TensorType:
-    """The type of a pointwise result: a plain number, with no unit."""
+    """Gives the type of an elementwise result, which is a plain number with no unit."""
     rows = common_rows(first.rows, second.rows)
     missing = merge_missing(missing_in(first, rows), missing_in(second, rows))
     dims = {dim.name: dim for dim in first.dims}
@@ -84,7 +84,7 @@ def missing_in(value: TensorType, rows: Rows | None) -> Missing:
 
 
 def _leading_anchor(name: str, *types: TensorType) -> TokenPositions | None:
-    """The first operand's positions, unless only a later one has the dimension, or a position for each row."""
+    """Chooses the first operand's positions, unless only a later one has the dimension, or a position for each row."""
     anchors = [(each, each.tokens if name == "token" else each.keys) for each in types]
     ranked = [
         ((name in each.names, anchor.prompts is not None or len(anchor.positions) > 1), anchor)
@@ -115,7 +115,7 @@ def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | Non
 
 
 def shared_positions(name: str, anchor: TokenPositions, rows: Iterable[int]) -> tuple[int, ...]:
-    """What labels a ragged dimension once these rows are pooled: their positions, or if those differ, 0..n."""
+    """Gives the labels of a ragged dimension once these rows are reduced: their positions, or 0..n if those differ."""
     found = {row: tokens for row in rows if (tokens := anchor.positions.of_row(row))}
     first_row, first = next(iter(found.items()), (0, ()))
     bad = [row for row, tokens in found.items() if len(tokens) != len(first)]
@@ -137,7 +137,7 @@ def present_rows(value: TensorType) -> list[int]:
 
 @lru_cache(maxsize=8192)
 def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
-    """The type after reducing these dimensions."""
+    """Gives the type that is left after reducing these dimensions."""
     result = replace(value, dims=tuple(dim for dim in value.dims if dim.name not in names))
     if "key" in names:
         result = replace(result, keys=None)
@@ -280,7 +280,7 @@ def _rows_of(anchor: TokenPositions | None, rows: tuple[int, ...]) -> TokenPosit
 
 @lru_cache(maxsize=256)
 def by_group(value: TensorType, groups: Ragged, ungrouped: Missing) -> TensorType:
-    """A row that is itself ineligible still gets its group's value, unless the whole group is."""
+    """Gives the type of a grouped result. An ineligible row gets its group's value, unless the whole group is so."""
     states = dict(value.missing)
     donors = {row: [each for each in group if each not in states][:1] for group in groups for row in group[:1]}
     donor_of = {row: donors[group[0]] for group in groups for row in group}

@@ -20,14 +20,17 @@ RAGGED_DIMS = ("token", "key")
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 def immutable(cls: type[T]) -> type[T]:
-    """A dataclass that equals only itself. The type checker keeps it frozen: at run time that costs four times as
-    much for each one made, and a sweep makes millions."""
+    """Makes a dataclass that equals only itself.
+
+    Only the type checker keeps it frozen. Freezing it at run time would cost four times as much for each one made, and
+    a sweep makes millions.
+    """
     return dataclass(eq=False, slots=True, repr=False)(cls)
 
 
 @dataclass_transform(frozen_default=True)
 def record(cls: type[T]) -> type[T]:
-    """A frozen dataclass that hashes once: the same few types are looked up at every sweep point."""
+    """Makes a frozen dataclass that hashes once, since the same few types are looked up at every sweep point."""
     made: Any = dataclass(frozen=True)(cls)
     compute = made.__hash__
 
@@ -44,7 +47,7 @@ def record(cls: type[T]) -> type[T]:
 
 @record
 class Rows:
-    """`indices` are the rows' places in their table. A single string is `broadcasts`: it serves every row."""
+    """The rows of a value. `indices` are their numbers in the table. A single string `broadcasts` to every row."""
 
     example_ids: tuple[str, ...]
     indices: tuple[int, ...]
@@ -56,14 +59,14 @@ class Rows:
 
     @cached_property
     def digest(self) -> str:
-        """Of the rows' contents, in order. It is the same in every process, so a file can hold it."""
+        """A digest of the rows' contents, in order. It is the same in every process, so a file can hold it."""
         return blake2b(repr(self.contents).encode(), digest_size=16).hexdigest()
 
     def subset(self, chosen: tuple[int, ...]) -> Rows:
-        columns: list[Any] = [
-            tuple(each[at] for at in chosen) for each in (self.example_ids, self.indices, self.contents)
-        ]
-        return Rows(*columns)
+        def picked(column: tuple[T, ...]) -> tuple[T, ...]:
+            return tuple(column[at] for at in chosen)
+
+        return Rows(picked(self.example_ids), picked(self.indices), picked(self.contents))
 
     @staticmethod
     def numbered(contents: Iterable[object], broadcasts: bool = False) -> Rows:
@@ -96,7 +99,7 @@ class Prompts:
     generation: Generation | None = None
 
     def length(self, row: int) -> int:
-        """The most tokens that the run processes."""
+        """Gives the most tokens that the run processes in this row."""
         known = len(self.ids[row])
         return known + later_steps(self.generation) if known else 0
 
@@ -129,7 +132,7 @@ class Selection:
 
 @record
 class Pending:
-    """A position that generation decides. A `settled` one only loses tokens from its end."""
+    """A position that generation decides. If it is `settled`, generation can only cut tokens from its end."""
 
     position: Any
     tokens: Any  # the node of the generated ids
@@ -169,14 +172,14 @@ class TensorType:
     tokens: TokenPositions | None = None
     keys: TokenPositions | None = None
     missing: Missing = ()  # the rows known now to be ineligible
-    filters: frozenset[Any] = frozenset()  # whatever else may make cells ineligible as the program runs
+    filters: frozenset[object] = frozenset()  # whatever else may make elements ineligible as the program runs
     kind: str = "number"  # "bool", "integer", "text", or "label": an index into `categories`
     categories: tuple[Label, ...] = ()
     metric: str | None = None  # the metric whose unit this has
     live: frozenset[int] = frozenset()  # the nesting depths of the runs whose `it` or `this` it needs
     spacings: frozenset[bool] = frozenset()  # whether an answer gets a space, after each prompt that it comes from
     stepwise: bool = False  # it needs `it` or `this` of a run that generates
-    reduced_over: Any = None  # which rows a reduction took
+    reduced_over: object = None  # which rows a reduction took
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -192,14 +195,14 @@ class TensorType:
 
     @cached_property
     def row_count(self) -> int:
-        """0 without that dimension."""
+        """The length of "row", or 0 if there is no such dimension."""
         return len(self.dim("row")) if "row" in self.names else 0
 
     def dim(self, name: str) -> Dim:
         return self.dims[self.names.index(name)]
 
     def anchor(self, name: str) -> TokenPositions:
-        """The positions along "token" or "key", which a value with that dimension always has."""
+        """Gives the positions along "token" or "key", which a value with that dimension always has."""
         anchor = self.tokens if name == "token" else self.keys
         if anchor is None:
             raise LookupError(name)
@@ -215,7 +218,7 @@ def row_dim(rows: Rows) -> Dim:
 
 
 def merge_missing(*parts: Missing) -> Missing:
-    """The first reason given for each row."""
+    """Combines lists of ineligible rows. Each row keeps the first reason that is given for it."""
     filled = list(filter(None, parts))
     if len(filled) < 2:
         return filled[0] if filled else ()

@@ -13,7 +13,10 @@ from tracelang.models.components import order
 
 
 def verify(graph: Graph, roots: Roots, before: Sequence[Tensor], stage: str, sound: set[Node]) -> None:
-    """Nodes never change, so those in `sound` are not looked at again. The others are added to it."""
+    """Raises an internal error that names the `stage` if the graph is unsound.
+
+    Nodes never change, so those in `sound` are not looked at again. The others are added to it.
+    """
     unseen = list(filterfalse(sound.__contains__, graph.needed_by(roots)))
     faults = [fault for node in unseen if (check := _CHECKS.get(type(node))) and (fault := check(node))]
     sound.update(unseen)

@@ -16,13 +16,13 @@ class SiteHandler(Protocol):
     def wants(self, site: Site) -> bool: ...
 
     def wants_inside(self, layer: int) -> bool:
-        """Whether it wants any site between this block's input and its output."""
+        """Says whether it wants any site between this block's input and its output."""
 
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
-        """The activation after any writes; the same object if there were none. It is never changed in place."""
+        """Gives the activation after any writes, or the same object if there were none. It is not changed in place."""
 
     def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
-        """The tokens and heads (None for all) that a wanted site needs. `visit` must then be given only those."""
+        """Gives the tokens and heads (None for all) that a site needs. `visit` must then be given only those."""
 
 
 class Layout(Protocol):
@@ -30,21 +30,21 @@ class Layout(Protocol):
 
     shape: tuple[int, int]  # how many sequences there are, and how many queries each is padded to
 
-    def bundled(self) -> "SharedPrefixLayout | None":
-        """A layout of the same tokens with fewer sequences, if there is one."""
+    def sharing_prefixes(self) -> "SharedPrefixLayout | None":
+        """Gives a layout of the same tokens with fewer sequences, if there is one."""
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """By (sequence, key, head, feature), with those of earlier tokens. It is the first call at each layer."""
+        """Gives both by (sequence, key, head, feature), with those of earlier tokens. Call it first at each layer."""
 
     def padded(self, flat: Tensor) -> Tensor: ...
 
     def flat(self, padded: Tensor) -> Tensor: ...
 
     def visible(self, layer: int, mask: Tensor | None, device: torch.device) -> Tensor:
-        """Which keys each query sees, by (sequence, query, key)."""
+        """Says which keys each query sees, by (sequence, query, key)."""
 
     def sdpa_mask(self, layer: int, mask: Tensor | None, groups: int, like: Tensor) -> Tensor | None:
-        """The same as an additive mask, or None if it is the plain causal one, which flash attention can apply."""
+        """Gives `visible` as an additive mask, or None for the plain causal one, which flash attention can apply."""
 
 
 class SharedPrefixLayout(Layout, Protocol):
@@ -61,28 +61,28 @@ class Engine(Protocol):
         """Inside it, the engine may compute the same functions in faster ways."""
 
     def whole(self, ids: Tensor, handler: SiteHandler) -> None:
-        """The model's own forward pass, on rows of equal length."""
+        """Runs the model's own forward pass, on rows of equal length."""
 
     def embed(self, ids: Tensor, positions: Tensor, handler: SiteHandler) -> tuple[Tensor, Any]:
-        """The stream before the first block, and whatever the blocks need to know about these positions."""
+        """Gives the stream before the first block, and whatever the blocks need to know about these positions."""
 
     def block(
         self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
     ) -> Tensor:
-        """One block, on the first `len(stream)` of the embedded tokens. Its output matters only at `needed`."""
+        """Runs a block on the first `len(stream)` of the embedded tokens. Its output matters only at `needed`."""
 
     def finish(self, stream: Tensor, handler: SiteHandler) -> None:
-        """The final norm and the head, as far as the taps want."""
+        """Runs the final norm and the head, as far as the handler wants them."""
 
     def final_norm(self, hidden: Tensor) -> Tensor: ...
 
     def frozen_norm(self, hidden: Tensor, stream: Tensor) -> Tensor:
-        """The final norm's linear part, at the scale that it has for `stream`."""
+        """Applies the final norm's linear part, at the scale that it has for `stream`."""
 
     def head(self, normed: Tensor, part: str, columns: Tensor | None = None) -> Tensor:
-        """`part` is "logits", "lm_head" (no soft cap) or "linear" (no bias either)."""
+        """Applies the head. `part` is "logits", "lm_head" (no soft cap) or "linear" (no bias either)."""
 
     def head_column(self, normed: Tensor, tokens: Tensor, part: str) -> Tensor:
-        """For each vector, only its own token's column."""
+        """Applies, to each vector, only its own token's column of the head."""
 
     def unembedding(self, tokens: Tensor) -> Tensor: ...

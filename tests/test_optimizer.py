@@ -230,12 +230,12 @@ def test_random_documents_agree_with_the_plain_path(lab, name, document, batch_s
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_points_that_share_a_prefix_attend_together_and_a_nan_stays_in_its_own(lab, name):
-    with mock.patch.object(lanes, "SharedPrefixLanes", wraps=lanes.SharedPrefixLanes) as bundled:
+    with mock.patch.object(lanes, "SharedPrefixLanes", wraps=lanes.SharedPrefixLanes) as sharing_prefixes:
         got = lab.on(name).both("""
             sweep at in [-1, -2, 0]
             sweep divisor in [1, 0, 2, 3]
             save x=entropy(run(rows.clean) { mlp_output[0] @ at <- it / divisor }) to "x.json"
             save y=entropy(run(rows.corrupt) { mlp_output[1] @ at <- it * divisor }) to "y.json"
         """)
-    assert bundled.called
+    assert sharing_prefixes.called
     assert got["x"].isnan().all(-1).tolist() == got["x"].isnan().any(-1).tolist() == [[False, True, False, False]] * 3

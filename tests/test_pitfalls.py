@@ -266,7 +266,7 @@ def test_memory_does_not_grow_with_the_sweep(family):
         real = interpreter.compute_together
         with (
             mock.patch.object(interpreter, "compute_together", measuring),
-            mock.patch("tracelang.runtime.core.schedule._STRETCH_CELLS", 1 << 17),
+            mock.patch("tracelang.runtime.core.schedule._CHUNK_SIZE", 1 << 17),
         ):
             family.run(f"""
                 sweep seed in 0..{points}

@@ -235,7 +235,9 @@ def test_message(lab, cli, monkeypatch, case):
 def test_codes_sources_tests_and_docs_are_in_lockstep():
     declared = {*REFUSALS, *WARNINGS, "expect_failed"}
     sources = [
-        path for folder in ("tracelang", "grammar", "compiler", "runtime") for path in (ROOT / folder).rglob("*.py")
+        path
+        for top in ("tracelang", "grammar", "models", "ir", "ops", "compiler", "runtime")
+        for path in (ROOT / top).rglob("*.py")
     ]
     text = "".join(path.read_text(encoding="utf-8") for path in sources)
     assert set(re.findall(r'\b(?:refusal|refuse|warning|Diagnostic)\(\s*"(\w+)"', text)) == declared

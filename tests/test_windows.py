@@ -24,7 +24,7 @@ def cramped(request, monkeypatch):
     """Every table is large: a window is one row, or two."""
     budget = Budget(request.param // 2 + 1)
     monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
-    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1)
+    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_SIZE", 1)
     monkeypatch.setattr("tracelang.driver.executors.budget_for", lambda *_: budget)
     return budget
 
@@ -55,7 +55,7 @@ def test_a_reduction_over_rows_is_pooled_window_by_window(lab, cramped, kind):
     values = [f"{kind}({value}, over={over})" for value, over in pairs]
     document = PRELUDE + "\n".join(f'save v{at}={value} to "{at}.json"' for at, value in enumerate(values))
     got, plain = lab.both(document), lab.run(document, optimizing=False)
-    assert sum(len(stage.pooled) for stage in stages(got)) > 10
+    assert sum(len(stage.streamed) for stage in stages(got)) > 10
     for ours, theirs in zip(got.finished.results, plain.finished.results, strict=True):
         assert all(np.array_equal(ours.extras[name], theirs.extras[name]) for name in ("n", "excluded"))
 
@@ -102,8 +102,8 @@ ACROSS_ROWS = [
 def test_an_operation_across_rows_takes_them_window_by_window(lab, cramped, value):
     document = f'{PRELUDE}save v={value}, w=({value}) * entropy(clean) to "v.json"'
     got, plain = lab.both(document), lab.run(document, optimizing=False)
-    pooled = {each.op.name for stage in stages(got) for each in stage.pooled}
-    assert pooled & {"reduce_groups", "shuffle", "principal_directions"}
+    streamed = {each.op.name for stage in stages(got) for each in stage.streamed}
+    assert streamed & {"reduce_groups", "shuffle", "principal_directions"}
     for name in ("n", "excluded"):
         assert [row.get(name) for row in got.table()] == [row.get(name) for row in plain.table()]
 
@@ -115,7 +115,7 @@ def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, crampe
         x = clamp(run(random_tokens(rows=7, n=4, seed=0)).block_output[layers] * 50, -1, 1)
         save x, marks=top(x, {k}, over={json.dumps(over)}) to "x.safetensors"
     """)
-    assert [each.op.name for stage in stages(got) for each in stage.pooled] == ["top"]
+    assert [each.op.name for stage in stages(got) for each in stage.streamed] == ["top"]
     axes = [["layer", "row", "token", "feature"].index(name) for name in over]
     x, marks = (got[name].movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)) for name in ("x", "marks"))
     assert 0.1 < (x == 1).float().mean() < 0.9  # so that there are ties, and cells that lose
@@ -138,11 +138,11 @@ def test_top_in_windows_marks_the_largest_and_the_earliest_of_equals(lab, crampe
 )
 def test_top_in_windows_keeps_holes_and_what_a_nan_spoils(lab, cramped, value):
     got = lab.both(f'{PRELUDE}sweep l in layers\nsave v={value} to "v.json"')
-    assert "top" in {each.op.name for stage in stages(got) for each in stage.pooled}
+    assert "top" in {each.op.name for stage in stages(got) for each in stage.streamed}
 
 
 def test_a_state_that_grows_between_windows_keeps_its_earlier_rows(monkeypatch):
-    monkeypatch.setattr("tracelang.ops.storage._CELLS_AT_ONCE", 4)
+    monkeypatch.setattr("tracelang.ops.storage._ELEMENTS_AT_ONCE", 4)
     joined = JoinedTensor(5, 1, InMemory)
     joined.add(torch.tensor([[1, 2, 3]]), 3)
     joined.add(torch.tensor([[4], [5]]), 1)
@@ -236,7 +236,7 @@ def test_a_small_table_is_left_whole(lab):
 
 def test_no_forward_holds_more_rows_as_the_table_grows(lab, monkeypatch):
     monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 1 << 16)
-    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_CELLS", 1 << 16)
+    monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_SIZE", 1 << 16)
 
     def most_rows(rows):
         with mock.patch.object(Forwards, "run", autospec=True, side_effect=Forwards.run) as run:

@@ -4,11 +4,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
-from tracelang.compiler.lower.plan_runs import RunPlan, kept_size, writes_within
-from tracelang.compiler.lower.window_rows import Stage, staged
+from tracelang.compiler.lower.plan_runs import RunPlan, cache_size, writes_within
+from tracelang.compiler.lower.window_rows import Stage, window_rows
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
@@ -20,41 +19,41 @@ _LARGE = 1 << 26  # numbers
 
 
 def emit(
-    roots: tuple[Tensor, ...], cones: dict[Run, RunPlan], model: ModelFacts, in_windows: bool
+    roots: tuple[Tensor, ...], plans: dict[Run, RunPlan], model: ModelFacts, in_windows: bool
 ) -> tuple[tuple[p.Instruction, ...], tuple[p.Output, ...]]:
-    """A run with no cone becomes the model's own whole forward pass."""
-    emitter = _Emitter(cones, model)
+    """Gives the instructions and the outputs. A run with no plan becomes the model's own whole forward pass."""
+    emitter = _Emitter(plans, model)
     nodes = emitter.in_order(roots)
-    instructions = emitter.instructions(staged(nodes, roots, emitter.needs, emitter.size) if in_windows else nodes)
+    instructions = emitter.instructions(window_rows(nodes, roots, emitter.needs, emitter.size) if in_windows else nodes)
     return instructions, tuple(p.Output(emitter.slot(root), root.type.names) for root in roots)
 
 
 class _Emitter:
-    def __init__(self, cones: dict[Run, RunPlan], model: ModelFacts):
-        self.cones, self.model = cones, model
+    def __init__(self, plans: dict[Run, RunPlan], model: ModelFacts):
+        self.plans, self.model = plans, model
         self._inside: dict[Node, list[list[Node]]] = {}
-        self.slot: Callable[[Any], int] = defaultdict(itertools.count().__next__).__getitem__
+        self.slot: Callable[[object], int] = defaultdict(itertools.count().__next__).__getitem__
         # One tuple for each distinct table of positions: the interpreter keys its caches on identity.
         self.interned: Callable[[Ragged], Ragged] = cache(lambda positions: positions)
         self.region = cache(lambda region: region._replace(tokens=self.interned(region.tokens)))
         self._needs: dict[Node, tuple[Node, ...]] = {}
 
     def writes(self, run: Run) -> Sequence[ir.Write]:
-        cone = self.cones.get(run)
-        return run.writes if cone is None else writes_within(run, cone.extent, self.model.layers)
+        plan = self.plans.get(run)
+        return run.writes if plan is None else writes_within(run, plan.extent, self.model.layers)
 
-    def needs(self, node: Any) -> tuple[Node, ...]:
-        """What must be computed before this node, leaving out what is computed inside it."""
-        if type(node) not in _CALL_THE_MODEL:
-            return node.inputs  # type: ignore[no-any-return]
+    def needs(self, node: Node) -> tuple[Node, ...]:
+        """Lists what must be computed before this node, leaving out what is computed inside it."""
+        if not isinstance(node, (Run, Fit, Backward)):
+            return node.inputs
         if node not in self._needs:
-            found = self._run_needs(node) if type(node) is Run else self._block_needs(node)
+            found = self._run_needs(node) if isinstance(node, Run) else self._block_needs(node)
             self._needs[node] = tuple(dict.fromkeys(found))
         return self._needs[node]
 
     def _run_needs(self, run: Run) -> list[Node]:
-        cone = self.cones.get(run)
-        found: list[Node] = [cone.base] if cone and cone.base else []
+        plan = self.plans.get(run)
+        found: list[Node] = [plan.base] if plan and plan.base else []
         for write in self.writes(run):
             found += ir.made_outside(write)
         if run.filtered and not ir.is_live(run.inputs[-1]):
@@ -62,7 +61,7 @@ class _Emitter:
         return found
 
     def _block_needs(self, node: Fit | Backward) -> list[Node]:
-        """Only what changes with the weights, or needs the traced run, is computed again for each batch."""
+        """Notes what is computed again for each batch of a fit or a backward pass, and lists what that needs."""
         if isinstance(node, Fit):
             blocks = [ir.dependants(walk([goal], self.needs), node.weights, self.needs) for goal in node.goals]
         else:
@@ -73,7 +72,7 @@ class _Emitter:
         return [each for each in wanted if each not in inside]
 
     def in_order(self, roots: tuple[Tensor, ...]) -> list[Node]:
-        """Each run is followed at once by the small values that it completes, such as its metrics.
+        """Orders the nodes so that each run is followed at once by the small values that it completes.
 
         Otherwise a second save would hold every point's activations until the first had finished its sweep.
         """
@@ -95,11 +94,11 @@ class _Emitter:
         return ir.Indexed(walk(itertools.chain.from_iterable(goals), self.needs))
 
     def size(self, node: Node) -> int:
-        """Of a value, or of what a base run keeps."""
+        """Counts the numbers in a value, or in the cache of a base run."""
         if isinstance(node, Tensor):
             return node.type.size
-        cone = self.cones.get(node) if isinstance(node, Run) else None
-        return kept_size(cone.extent, cone.keep, self.model) if cone and cone.keep else 0
+        plan = self.plans.get(node) if isinstance(node, Run) else None
+        return cache_size(plan.extent, plan.cache_spec, self.model) if plan and plan.cache_spec else 0
 
     def instructions(
         self, nodes: Sequence[Node | Stage], probes: Sequence[ir.Gradient] = ()
@@ -123,23 +122,23 @@ class _Emitter:
         return tuple(made)
 
     def windows(self, stage: Stage) -> p.Windows:
-        pooled = {self.slot(node): self.compute(node) for node in stage.pooled if isinstance(node, Op)}
+        streamed = {self.slot(node): self.compute(node) for node in stage.streamed if isinstance(node, Op)}
         steps = list(self.instructions(stage.nodes))
         needed = {slot for step in steps for slot in step.args}
         for at, step in enumerate(steps):
-            if step.out in pooled:
+            if step.out in streamed:
                 steps[at] = p.Compute(step.out, Identity(), step.args, 0)
             elif isinstance(step, p.Forward) and step.out not in needed:  # it is a base only in another stage
-                steps[at] = step._replace(keep=None)
+                steps[at] = step._replace(cache_spec=None)
         joined, saved, args = (tuple(map(self.slot, nodes)) for nodes in (stage.joined, stage.saved, stage.needs))
-        size = sum(map(self.size, (*stage.joined, *stage.pooled)))
+        size = sum(map(self.size, (*stage.joined, *stage.streamed)))
         return p.Windows(
             self.slot(object()),
             stage.rows,
             tuple(steps),
             joined,
             saved,
-            tuple(pooled.values()),
+            tuple(streamed.values()),
             stage.held,
             args,
             size,
@@ -150,16 +149,16 @@ class _Emitter:
         return p.Compute(self.slot(op), op.op, tuple(map(self.slot, op.inputs)), op.type.size, span)
 
     def forward(self, run: Run, reads: Sequence[Read], probes: Sequence[ir.Gradient]) -> p.Forward:
-        cone = self.cones.get(run)
+        plan = self.plans.get(run)
         return p.Forward(
             out=self.slot(run),
             ids=self.interned(run.ids),
             patches=tuple(map(self.patch, self.writes(run))),
             captures=tuple(map(self.capture, reads)),
             included=self.slot(run.inputs[-1]) if run.filtered else None,
-            extent=cone.extent if cone else None,
-            base=self.slot(cone.base) if cone and cone.base else None,
-            keep=cone.keep if cone else None,
+            extent=plan.extent if plan else None,
+            base=self.slot(plan.base) if plan and plan.base else None,
+            cache_spec=plan.cache_spec if plan else None,
             args=tuple(map(self.slot, self.needs(run))),
             size=sum(map(self.size, reads), self.size(run)),
             generation=run.generation,
@@ -201,5 +200,5 @@ class _Emitter:
         return p.Capture(self.slot(node), self.region(node.region))
 
 
-def _span(node: Node) -> Any:
-    return node.span and tuple(node.span)
+def _span(node: Node) -> p.SourceSpan | None:
+    return node.span and node.span[:]

@@ -1,8 +1,13 @@
-"""Chooses the rectangle of cells that each run computes, and the run that it takes the rest from.
+"""Chooses the layers and tokens that each run computes (its *extent*), and the run that it takes the rest from.
 
-A write at (layer, token) changes only cells at or after both, and a read needs only cells at or before both.
-A run's *base* is a run on the same prompts whose writes are the first few of its own: outside the rectangle
-that the others span, the two have the same cells. Under generation, the rectangle is that of the prompt.
+A write at a layer and a token changes only activations at or after both, and a read needs only those at or before both.
+A run's *base* is a run on the same prompts whose writes are the first few of its own. Outside the extent of the other
+writes, the two have the same activations. Under generation, the extent is that of the prompt.
+
+For `run(b) { mlp_output[8] @ 10 <- 0 }.logits @ 14` in a sweep, on 12 layers:
+
+    before: layers 0 to 12, tokens 0 to 15
+    after:  layers 8 to 12, tokens 10 to 15, with `run(b)` as its base
 """
 
 from collections.abc import Sequence
@@ -16,7 +21,7 @@ from tracelang.ir.program import CacheSpec, Extent, Region
 from tracelang.models.components import FROM_TOKENS, boundaries
 
 # A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
-_MOST_KEPT = 1 << 30
+_MOST_CACHED = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +35,16 @@ class RunPlan:
         return block_tokens(self.extent)
 
     @cached_property
-    def keep(self) -> CacheSpec | None:
-        return _keep(self.demands) if self.demands else None
+    def cache_spec(self) -> CacheSpec | None:
+        return _cache_spec(self.demands) if self.demands else None
 
 
 def block_tokens(extent: Extent) -> int:
     return (extent.last - max(extent.first, 0)) * (sum(extent.stops) - sum(extent.starts))
 
 
-def kept_size(extent: Extent, keep: CacheSpec, model: ModelFacts) -> int:
-    per_token = len(keep.boundaries) * model.d_model + len(keep.layers) * 2 * model.kv_heads * model.d_head
+def cache_size(extent: Extent, cache_spec: CacheSpec, model: ModelFacts) -> int:
+    per_token = len(cache_spec.boundaries) * model.d_model + len(cache_spec.layers) * 2 * model.kv_heads * model.d_head
     return sum(extent.stops) * per_token
 
 
@@ -53,7 +58,7 @@ def writes_within(run: Run, extent: Extent, layers: int) -> list[Write]:
 
 
 def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
-    """How often each node that changes in a fit is computed, at most."""
+    """Counts how often each node that changes in a fit is computed, at most."""
     counts: dict[Node, int] = {}
     for fit in of_kind(nodes, Fit):
         for node in dependants(walk(fit.goals), fit.weights):
@@ -61,8 +66,8 @@ def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
     return counts
 
 
-def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, RunPlan]:
-    """A cone for each causal run, and for each base that had to be added."""
+def plan_runs(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, RunPlan]:
+    """Plans each causal run, and each base that had to be added. A base is used only where it saves work."""
     layers, repeated = model.layers, repeats(nodes)
     wanted: dict[Run, list[Region]] = {}
     reads: Sequence[Read | Gradient] = of_kind(nodes, Read, Gradient)
@@ -72,9 +77,9 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
             wanted.setdefault(run, []).append(read.region)
     # Most runs of a sweep differ only in heads, units or values. One of them stands for all those with its outline.
     outlines: dict[tuple[object, ...], Run] = {}
-    like = {run: outlines.setdefault(_outline(run, region), run) for run, region in wanted.items()}
+    like = {run: outlines.setdefault(_outline(run, regions), run) for run, regions in wanted.items()}
     alone = {run: RunPlan(_whole_prefix(run, wanted[run], [], layers)) for run in outlines.values()}
-    cones = {run: alone[like[run]] for run in wanted}
+    plans = {run: alone[like[run]] for run in wanted}
 
     @cache
     def offer(run: Run, shared: int) -> Extent:
@@ -89,24 +94,24 @@ def plan_cones(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[R
         gains = {
             run: gain * repeated.get(run, 1)
             for run in members
-            if run not in bases and (gain := cones[run].block_tokens - offers[like[run]].block_tokens) > 0
+            if run not in bases and (gain := plans[run].block_tokens - offers[like[run]].block_tokens) > 0
         }
         if not gains:
             continue
         demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].extent)]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
-        price = block_tokens(grown) - (cones[base].block_tokens if base in cones else 0)
-        kept = kept_size(grown, _keep(demands), model)
-        fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_KEPT
+        price = block_tokens(grown) - (plans[base].block_tokens if base in plans else 0)
+        kept = cache_size(grown, _cache_spec(demands), model)
+        fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_CACHED
         if sum(gains.values()) > price and fits:
             bases.add(base)
-            cones[base] = RunPlan(grown)
-            cones.update({run: offers[like[run]] for run in gains})
-    return _with_bases_grown(cones, wanted, layers)
+            plans[base] = RunPlan(grown)
+            plans.update({run: offers[like[run]] for run in gains})
+    return _with_bases_grown(plans, wanted, layers)
 
 
 def _outline(run: Run, reads: list[Region]) -> tuple[object, ...]:
-    """All that a run's rectangles depend on."""
+    """Gives all that a run's extents depend on."""
     outline: list[object] = [run.ids, run.generation is None]
     for region in reads:
         outline += region.site, region.tokens
@@ -116,24 +121,24 @@ def _outline(run: Run, reads: list[Region]) -> tuple[object, ...]:
 
 
 def _demands(run: Run, extent: Extent) -> list[Extent]:
-    """A generated token attends to the prompt at every layer, also those before the rectangle."""
+    """Lists what a run needs of its base. A generated token attends to the prompt at every layer, early ones too."""
     return [extent, *([extent._replace(first=FROM_TOKENS, starts=extent.stops)] if run.generation else [])]
 
 
-def _with_bases_grown(cones: dict[Run, RunPlan], wanted: dict[Run, list[Region]], layers: int) -> dict[Run, RunPlan]:
-    """A base is computed from the tokens, as far as the runs on it need. One that lost them all goes."""
+def _with_bases_grown(plans: dict[Run, RunPlan], wanted: dict[Run, list[Region]], layers: int) -> dict[Run, RunPlan]:
+    """Extends each base as far as the runs on it need, and drops a base that has none left."""
     demands: dict[Run, list[Extent]] = {}
-    for cone, run in {cone: run for run, cone in cones.items()}.items():  # runs with one outline share a cone
-        if cone.base is not None:
-            demands.setdefault(cone.base, []).extend(_demands(run, cone.extent))
-    planned = {run: cones[run] for run in wanted}
+    for plan, run in {plan: run for run, plan in plans.items()}.items():  # runs with one outline share a plan
+        if plan.base is not None:
+            demands.setdefault(plan.base, []).extend(_demands(run, plan.extent))
+    planned = {run: plans[run] for run in wanted}
     for base, own in demands.items():
         planned[base] = RunPlan(_whole_prefix(base, wanted.get(base, []), own, layers), None, own)
     return planned
 
 
 def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[int, list[Run]]]:
-    """For each list of leading writes, shortest first: its length, and the runs that go on from it."""
+    """Gives, for each list of leading writes, its length and the runs that go on from it. The shortest come first."""
     groups: dict[tuple[object, ...], tuple[int, int, list[Run]]] = {}
     for run in runs:
         key: tuple[object, ...] = (run.ids,)
@@ -152,14 +157,14 @@ def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[in
     return sorted(shared, key=lambda group: group[0])
 
 
-def _keep(demands: list[Extent]) -> CacheSpec:
+def _cache_spec(demands: list[Extent]) -> CacheSpec:
     spans = {(max(each.first, 0), each.last) for each in demands if any(each.starts)}
     layers = {layer for first, last in spans for layer in range(first, last)}
     return CacheSpec(tuple(sorted({each.first for each in demands} - {FROM_TOKENS})), tuple(sorted(layers)))
 
 
 def _whole_prefix(run: Run, reads: list[Region], demands: list[Extent], layers: int) -> Extent:
-    """From the first token and the embedding, as far as anything needs."""
+    """Gives the extent that starts at the first token and the embedding, and goes as far as anything needs."""
     lasts = [boundaries(region.site, layers)[1] for region in reads]
     lasts += [each.last if any(each.starts) else max(each.first, 0) for each in demands]
     needed = {ends(region.tokens) for region in reads} | {each.stops for each in demands}
@@ -168,7 +173,7 @@ def _whole_prefix(run: Run, reads: list[Region], demands: list[Extent], layers: 
 
 
 def _after(run: Run, shared: int, reads: list[Region], layers: int) -> Extent:
-    """Given the cells of a run that has only the first `shared` writes."""
+    """Gives the extent that is left to compute if a base has the first `shared` writes."""
     own = run.writes[shared:]
     sites = [boundaries(region.site, layers) for region in reads]
     first = min(boundaries(own[0].region.site, layers)[0], *(entry for entry, _ in sites))
@@ -179,7 +184,7 @@ def _after(run: Run, shared: int, reads: list[Region], layers: int) -> Extent:
 
 
 def _closed(run: Run, extent: Extent, layers: int) -> Extent:
-    """Grown to hold whatever its writes read through `it` and `this`, which may be at any token."""
+    """Grows an extent to hold whatever its writes read through `it` and `this`, which may be at any token."""
     first, last, starts, stops = extent
     needed = [stop > 0 for stop in stops]
     last = layers if run.generation else last
@@ -193,5 +198,5 @@ def _closed(run: Run, extent: Extent, layers: int) -> Extent:
         stops = tuple(map(len, run.ids))
         starts = tuple(min(start, stop - 1) for start, stop in zip(starts, stops))
     if not all(needed):
-        starts, stops = (tuple(each * keep for each, keep in zip(bounds, needed)) for bounds in (starts, stops))
+        starts, stops = (tuple(each * used for each, used in zip(bounds, needed)) for bounds in (starts, stops))
     return Extent(first, last, starts, stops)

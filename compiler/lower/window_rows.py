@@ -1,7 +1,12 @@
 """Groups the work on a large table into stages, each of which takes the rows through a window at a time.
 
-An operation across rows is a barrier: what needs its result goes in a later stage. Small values are carried from
-one stage to the next. Activations are not, since they would be held for every row: a later stage computes them again.
+An op that mixes rows ends a stage: what needs its result goes in a later one. Small values are carried from one stage
+to the next. Activations are not, since they would be held for every row, so a later stage computes them again.
+
+For `x = r.block_output[6]` and `save norm(x - mean(x))`:
+
+    before: run, read, mean, subtract, norm
+    after:  in windows (run, read, streamed mean); in windows (run, read, subtract, norm)
 """
 
 import itertools
@@ -36,15 +41,15 @@ class Stage:
     nodes: list[Node] = field(default_factory=list)  # computed in each window
     joined: list[Node] = field(default_factory=list)  # put together again, for later work
     saved: list[Node] = field(default_factory=list)  # results that nothing else needs
-    pooled: list[Node] = field(default_factory=list)  # operations across rows
+    streamed: list[Node] = field(default_factory=list)  # ops that mix rows
     needs: list[Node] = field(default_factory=list)
     held: int = 0  # the most numbers at once, were the window all the rows
 
 
-def staged(
+def window_rows(
     nodes: Sequence[Node], roots: Sequence[Tensor], needs: Needs, size: Callable[[Node], int]
 ) -> Sequence[Node | Stage]:
-    """`nodes` are in the order to run them. `size` is the size of a node's value."""
+    """Replaces the nodes of large tables by stages. `nodes` are in running order, and `size` measures a value."""
     sizes = dict(zip(nodes, map(size, nodes)))
     if sum(sizes.values()) <= MOST_WHOLE:
         return nodes
@@ -53,15 +58,15 @@ def staged(
     if not windowed:
         return nodes
     streamable = (node for node in of_kind(nodes, Op) if node.op.can_stream())
-    pooled: dict[Node, int] = {node: windowed[node.inputs[0]] for node in streamable if node.inputs[0] in windowed}
-    inside = windowed | pooled
+    streamed: dict[Node, int] = {node: windowed[node.inputs[0]] for node in streamable if node.inputs[0] in windowed}
+    inside = windowed | streamed
     level: dict[Node, int] = {}
     joined: set[Node] = set()
     # Rounding could choose other tokens a second time, so what comes from a generation is never computed again.
     generating = [node for node in windowed if isinstance(node, Run) and node.generation]
     generated = set(dependants(filter(windowed.__contains__, nodes), generating, needs))
     for node in nodes:
-        barriers = {need: need in pooled or (need in windowed and node not in inside) for need in needs(node)}
+        barriers = {need: need in streamed or (need in windowed and node not in inside) for need in needs(node)}
         level[node] = max((level[need] + barrier for need, barrier in barriers.items()), default=0)
         joined.update(
             need
@@ -71,16 +76,16 @@ def staged(
         )
     results, stages = set(roots), dict[tuple[int, int], Stage]()
     for node in nodes:
-        if node in pooled or (node in windowed and (node in joined or node in results)):
+        if node in streamed or (node in windowed and (node in joined or node in results)):
             stage = stages.setdefault((level[node], inside[node]), Stage(inside[node]))
-            (stage.pooled if node in pooled else stage.joined if node in joined else stage.saved).append(node)
+            (stage.streamed if node in streamed else stage.joined if node in joined else stage.saved).append(node)
     place = {node: at for at, node in enumerate(nodes)}
     for (number, _), stage in stages.items():
 
         def is_own(node: Node, number: int = number) -> bool:
             return node in windowed and (node not in joined or level[node] == number)
 
-        members = walk([*stage.joined, *stage.saved, *stage.pooled], lambda node: filter(is_own, needs(node)))
+        members = walk([*stage.joined, *stage.saved, *stage.streamed], lambda node: filter(is_own, needs(node)))
         stage.nodes = sorted(members, key=place.__getitem__)
         stage.needs = list(dict.fromkeys(need for node in stage.nodes for need in needs(node) if not is_own(need)))
         stage.held = _most_held(stage.nodes, needs, size)
@@ -91,7 +96,7 @@ def staged(
 def _in_order(
     goals: list[Node], stages: dict[tuple[int, int], Stage], level: dict[Node, int], needs: Needs
 ) -> list[Node | Stage]:
-    """Level by level. A large value is computed only once something needs it."""
+    """Orders the stages and the other nodes, level by level. A large value is computed only once it is needed."""
     ordered: list[Node | Stage] = []
     done: set[Node] = set()
 
@@ -105,12 +110,12 @@ def _in_order(
         for stage in (stage for (own, _), stage in stages.items() if own == number):
             compute(stage.needs)
             ordered.append(stage)
-            done.update(stage.joined, stage.pooled)
+            done.update(stage.joined, stage.streamed)
     return ordered
 
 
 def _windowed(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) -> dict[Node, int]:
-    """The nodes to compute a window at a time, each with its number of rows."""
+    """Chooses the nodes to compute a window at a time, and gives each one's number of rows."""
     # A fit draws its batches from all the rows of its base runs.
     bases = {need for fit in of_kind(nodes, Fit) for need in needs(fit) if isinstance(need, Run)}
     whole = bases | {read for read in of_kind(nodes if bases else (), Read) if read.run in bases}
@@ -126,7 +131,7 @@ def _windowed(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) 
 
 
 def _separate_rows(node: Node) -> int:
-    """How many rows a node has, if each can be computed without the others; or else 0."""
+    """Gives a node's number of rows if each can be computed without the others, and otherwise 0."""
     if isinstance(node, Op):
         return 0 if node.op.whole_table or "row" in node.op.mixes() else node.type.row_count
     if isinstance(node, Run):
@@ -135,7 +140,7 @@ def _separate_rows(node: Node) -> int:
 
 
 def _most_held(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) -> int:
-    """Found from the last node back: a value is held from its last use until the node that makes it."""
+    """Finds the most numbers that are held at once, by walking back from each value's last use to its node."""
     unused = set(nodes)
     with_maker: dict[Node, int] = defaultdict(int)  # all of a run's reads come at once
     held = most = 0

@@ -30,7 +30,7 @@ class Optimizer:
         return self._after(self._passes[: PASSES.index(drop_unseen_writes) + 1])
 
     def verified(self) -> Roots:
-        """After all the passes."""
+        """Runs all the passes, and verifies the graph after each."""
         result = self._after(self._passes)
         names = ["the front end", *(each.__name__ for each in self._passes)]
         sound: set[Node] = set()

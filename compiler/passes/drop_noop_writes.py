@@ -1,8 +1,11 @@
 """Drops a write at the tokens where it provably puts back what is already there.
 
-In a causal model, two prompts that begin alike have the same cells as far as they agree. So copying a site's
-cells from one to the other changes nothing there, provided that no other write, in either run, can have
-reached them. The proof is from token ids: activations themselves move with a batch's shape.
+In a causal model, two prompts that begin alike have the same activations as far as they agree. So a copy from one to
+the other changes nothing there, provided that no other write, in either run, can have reached those tokens. The proof
+is from token ids, since the activations themselves move with a batch's shape. If the prompts part at token 3:
+
+    before: %2 = write mlp_output[1] @ [0,1,2,3,4,5] (%1)
+    after:  %2 = write mlp_output[1] @ [0,1,2,3,4,5] from 3 (%1)
 """
 
 from functools import cache, lru_cache
@@ -13,15 +16,15 @@ from tracelang.ir.nodes import Graph, Node, OwnRead, Read, Roots, Run, Write
 from tracelang.ir.program import Ragged, Region
 from tracelang.models.components import order
 
-Floor = tuple[int, ...]  # a token for each row
+TokenByRow = tuple[int, ...]  # a token for each row
 
 
 def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     @cache  # the runs of a sweep often share most of their writes
-    def trimmed(write: Write, ids: Ragged, changed: Floor) -> tuple[Write | None, Floor]:
-        """What is left of a write, and for each row, the first token that it or an earlier one has changed."""
+    def trimmed(write: Write, ids: Ragged, changed: TokenByRow) -> tuple[Write | None, TokenByRow]:
+        """Gives what is left of a write, and in each row, the first token that it or an earlier one changes."""
         first_token, tokens = _unchanged_below(write, ids, changed), write.region.tokens
-        if first_token is not None and (left := _share_left(tokens, first_token)) != "all":
+        if first_token is not None and (left := _how_many_left(tokens, first_token)) != "all":
             if left == "none":
                 return None, changed
             write = graph.add(Write(write.inputs, write.span, write.region, first_token))
@@ -41,7 +44,7 @@ def drop_noop_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:
     return graph.rewrite(roots, {Run: on_run})
 
 
-def _unchanged_below(write: Write, ids: Ragged, changed: Floor) -> Floor | None:
+def _unchanged_below(write: Write, ids: Ragged, changed: TokenByRow) -> TokenByRow | None:
     source, target = write.value, write.region
     if isinstance(source, OwnRead) and source.is_it and source.region == target:
         return (NOWHERE,) * len(ids)
@@ -63,13 +66,13 @@ def _but_for_tokens(region: Region) -> tuple[object, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _least(first: Floor, second: Floor) -> Floor:
+def _least(first: TokenByRow, second: TokenByRow) -> TokenByRow:
     return tuple(map(min, first, second))
 
 
 @lru_cache(maxsize=1024)
-def _share_left(tokens: Ragged, first_token: Floor) -> str:
-    """Whether "all", "some" or "none" of these tokens are at or above the floor."""
+def _how_many_left(tokens: Ragged, first_token: TokenByRow) -> str:
+    """Says whether "all", "some" or "none" of these tokens are at or after their row's first token."""
     if all(low >= end for low, end in zip(first_token, ends(tokens))):
         return "none"
     return "some" if any(low > first for low, first in zip(first_token, firsts(tokens))) else "all"
@@ -77,7 +80,7 @@ def _share_left(tokens: Ragged, first_token: Floor) -> str:
 
 @lru_cache(maxsize=4096)
 def _alike(ids: Ragged, other_ids: Ragged, tokens: Ragged, other_tokens: Ragged) -> tuple[int, ...]:
-    """Per row, how far the two prompts agree; 0 if the copy moves cells to other token indices."""
+    """Gives, for each row, how far the two prompts agree, or 0 if the copy goes to other token indices."""
 
     def agreement(row: int) -> int:
         mine, theirs = ids[row], other_ids.of_row(row)

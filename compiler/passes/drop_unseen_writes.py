@@ -1,7 +1,11 @@
 """Drops the writes that no read can see, and sends a read that sees none to the unpatched run.
 
-A write can change only cells that the model computes after it, at its own token or, once attention has
-come between, at a later one. What a kept write reads through `it` or `this` counts as a read.
+A write can change only what the model computes after it, at its own token or, once attention has come between, at a
+later one. What a kept write reads through `it` or `this` counts as a read.
+
+    before: %1 = write mlp_output[0] @ [4] (%0)     after: %0 = run
+            %2 = run (%1)                                  %1 = read ln_final @ [3] (%0)
+            %3 = read ln_final @ [3] (%2)
 """
 
 from collections import Counter

@@ -1,7 +1,10 @@
 """Unembeds only the tokens that are read, and only the vocabulary columns that a metric needs.
 
-Sound because the head treats each token, and each column, alone. A run that writes to the head's own
-output keeps its head. Single columns are taken from the head's weights, so a quantized head is always applied whole.
+This is sound because the head treats each token, and each column, alone. A run that writes to the head's own output
+keeps its head. Single columns are taken from the head's weights, so a quantized head is always applied whole.
+
+    before: %1 = read logits @ [5] (%0)                   after: %1 = read ln_final @ [5] (%0)
+            %3 = metric function=token_logit (%1, %2)            %3 = head_column part=logits (%1, %2)
 """
 
 from dataclasses import replace
@@ -18,7 +21,7 @@ from tracelang.ops.index import PickTokens
 from tracelang.ops.metrics import HeadMetric, Metric
 
 _HEAD = ("lm_head", "logits")
-# Logits of more cells than this are made inside the metric, a few tokens at a time, and never held whole.
+# More logits than this are made inside the metric, a few tokens at a time, and never held whole.
 _MOST_HELD = 1 << 24
 
 

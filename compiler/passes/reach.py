@@ -1,4 +1,4 @@
-"""Which cells a write can change."""
+"""Works out which activations a write can change."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -31,7 +31,7 @@ def ends(tokens: Ragged) -> tuple[int, ...]:
 
 
 def reaches(write: Write, region: Region, layers: int, causal: bool) -> bool:
-    """False only where it is certain that the write changes none of these cells."""
+    """Says whether a write may change a region. It is False only where it certainly does not."""
     if order(region.site) < order(write.region.site):
         return False
     mixed = attention_between(write.region.site, region.site, layers)
@@ -46,8 +46,8 @@ def _tokens_reach(written: Ragged, read: Ragged, mixed: bool) -> bool:
 
 
 def seen_writes(run: Run, reads: Iterable[Region], layers: int) -> list[Write]:
-    """The writes that these reads can see, in order. What one of them reads through `it` or `this` is a read too."""
-    if run.generation is not None:  # every cell can change the next token, and so everything after it
+    """Lists the writes that these reads can see, in order. What they read through `it` or `this` is a read too."""
+    if run.generation is not None:  # every activation can change the next token, and so everything after it
         return list(run.writes)
     seen, kept = list(reads), []
     for write in reversed(run.writes):

@@ -1,8 +1,8 @@
 """The activations that a run keeps: for later runs to start from, or for its own next tokens."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from tracelang.ir.program import CacheSpec
 from tracelang.ops.storage import NewStorage, Storage
 from tracelang.ops.values import CPU, integers, ranges, uploaded
-from tracelang.runtime.core.schedule import Lane, shared_cells
+from tracelang.runtime.core.schedule import Lane, prefix_numbers
 
 
 class ActivationCache:
@@ -19,91 +19,96 @@ class ActivationCache:
     `sizes` is by row for a base run, and by forward and row for the cache of a batch that generates.
     """
 
-    def __init__(self, sizes: dict[Any, int], keep: CacheSpec):
-        self.keep, self.size = keep, sum(sizes.values())
+    def __init__(self, sizes: Mapping[Hashable, int], cache_spec: CacheSpec):
+        self.cache_spec, self.size = cache_spec, sum(sizes.values())
         self.offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
         self.tensors: dict[tuple[str, int], Tensor] = {}
 
     def offset(self, lane: Lane) -> int:
         return self.offsets[lane.row if lane.row in self.offsets else (lane.forward.out, lane.row)]
 
-    def cells(self, lanes: Sequence[Lane]) -> Tensor:
-        """Where the tokens that these lanes compute are kept, on the CPU."""
+    def indices(self, lanes: Sequence[Lane]) -> Tensor:
+        """Gives the index in this cache of each token that the lanes compute, on the CPU."""
         firsts = integers([self.offset(lane) + lane.start for lane in lanes])
         return ranges(firsts, integers([lane.stop - lane.start for lane in lanes]))
 
-    def as_index(self, cells: Tensor, device: torch.device) -> Tensor:
+    def as_index(self, indices: Tensor, device: torch.device) -> Tensor:
         """Moves an index to where `put` and `take` need it, once for all the layers."""
-        return uploaded(cells, device)
+        return uploaded(indices, device)
 
-    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
+    def put(self, name: tuple[str, int], indices: Tensor, flat: Tensor) -> None:
         if name not in self.tensors:
             self.tensors[name] = flat.new_zeros(self.size, *flat.shape[1:])
-        self.tensors[name][cells.to(flat.device)] = flat
+        self.tensors[name][indices.to(flat.device)] = flat
 
-    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
-        return self.tensors[name].index_select(0, cells.to(self.tensors[name].device))
+    def take(self, name: tuple[str, int], indices: Tensor) -> Tensor:
+        return self.tensors[name].index_select(0, indices.to(self.tensors[name].device))
 
 
 class StoredActivationCache(ActivationCache):
-    """On shelves, in fp32, which holds every narrower dtype exactly. Each of `tensors` is an empty one of its kind."""
+    """A cache on disk, in fp32, which holds narrower dtypes exactly. `tensors` only notes each dtype and device."""
 
-    def __init__(self, sizes: dict[Any, int], keep: CacheSpec, new_storage: NewStorage):
-        ActivationCache.__init__(self, sizes, keep)
+    def __init__(self, sizes: Mapping[Hashable, int], cache_spec: CacheSpec, new_storage: NewStorage):
+        ActivationCache.__init__(self, sizes, cache_spec)
         self.new_storage = new_storage
-        self.shelves: dict[tuple[str, int], Storage] = {}
+        self.storages: dict[tuple[str, int], Storage] = {}
 
-    def as_index(self, cells: Tensor, device: torch.device) -> Tensor:
-        return cells
+    def as_index(self, indices: Tensor, device: torch.device) -> Tensor:
+        return indices
 
-    def put(self, name: tuple[str, int], cells: Tensor, flat: Tensor) -> None:
+    def put(self, name: tuple[str, int], indices: Tensor, flat: Tensor) -> None:
         if name not in self.tensors:
             self.tensors[name] = flat.new_empty(0)
-            self.shelves[name] = self.new_storage((self.size, *flat.shape[1:]), 0, "float32")
-        gaps = ((cells.diff() != 1).nonzero()[:, 0] + 1).tolist()
-        for stretch, part in zip(cells.tensor_split(gaps), flat.to(CPU, torch.float32).tensor_split(gaps)):
-            self.shelves[name].put(int(stretch[0]), part)
+            self.storages[name] = self.new_storage((self.size, *flat.shape[1:]), 0, "float32")
+        gaps = ((indices.diff() != 1).nonzero()[:, 0] + 1).tolist()
+        for stretch, part in zip(indices.tensor_split(gaps), flat.to(CPU, torch.float32).tensor_split(gaps)):
+            self.storages[name].put(int(stretch[0]), part)
 
-    def take(self, name: tuple[str, int], cells: Tensor) -> Tensor:
+    def take(self, name: tuple[str, int], indices: Tensor) -> Tensor:
         like = self.tensors[name]
-        return torch.as_tensor(self.shelves[name].take(cells), dtype=like.dtype, device=like.device)
+        return torch.as_tensor(self.storages[name].take(indices), dtype=like.dtype, device=like.device)
 
 
-class Shared(NamedTuple):
-    """Where lanes begin alike, the model computes each distinct cell once. Both tensors are on the CPU."""
+class SharedTokens(NamedTuple):
+    """Where lanes begin alike, the model computes each distinct prefix once. Both tensors are on the CPU."""
 
-    cells: Tensor  # for each flat token, its distinct cell
-    tokens: Tensor  # for each distinct cell, the first flat token that is it
+    numbers: Tensor  # for each flat token, the number of its prefix
+    tokens: Tensor  # for each prefix, the first flat token that has it
 
 
-def sharing(lanes: Sequence[Lane]) -> Shared | None:
-    cells = shared_cells(lanes)
-    if cells is None:
+def sharing(lanes: Sequence[Lane]) -> SharedTokens | None:
+    numbers = prefix_numbers(lanes)
+    if numbers is None:
         return None
-    firsts = {cell: token for token, cell in reversed(list(enumerate(cells)))}
-    return Shared(integers(cells), integers([firsts[cell] for cell in range(len(firsts))]))
+    firsts = {number: token for token, number in reversed(list(enumerate(numbers)))}
+    return SharedTokens(integers(numbers), integers([firsts[number] for number in range(len(firsts))]))
 
 
 class Sink:
-    """The stretch of a batch's flat tokens that goes into one store."""
+    """Copies a run of a batch's flat tokens into one cache, as the batch passes each layer."""
 
     def __init__(
-        self, kept: ActivationCache, lanes: Sequence[Lane], first: int, shared: Shared | None, device: torch.device
+        self,
+        cache: ActivationCache,
+        lanes: Sequence[Lane],
+        first: int,
+        shared: SharedTokens | None,
+        device: torch.device,
     ):
-        self.kept, cells = kept, kept.cells(lanes)
-        tokens = torch.arange(first, first + len(cells), device=CPU)
-        tokens = tokens if shared is None else shared.cells[tokens]
+        self.cache, indices = cache, cache.indices(lanes)
+        tokens = torch.arange(first, first + len(indices), device=CPU)
+        tokens = tokens if shared is None else shared.numbers[tokens]
         # If the batch has everything that a base run keeps, one gather makes each tensor of the store.
-        self.fills_store = type(kept) is ActivationCache and len(cells) == kept.size
-        self.tokens = uploaded(tokens[cells.argsort()] if self.fills_store else tokens, device)
-        self.cells, self.first, self.is_shared = kept.as_index(cells, device), first, shared is not None
+        self.fills_store = type(cache) is ActivationCache and len(indices) == cache.size
+        self.tokens = uploaded(tokens[indices.argsort()] if self.fills_store else tokens, device)
+        self.indices, self.first, self.is_shared = cache.as_index(indices, device), first, shared is not None
 
     def offer(self, kind: str, index: int, flat: Tensor) -> None:
-        """`flat` lacks the lanes that join the batch at a later layer."""
-        if index not in (self.kept.keep.boundaries if kind == "stream" else self.kept.keep.layers):
+        """Stores this stream, or these keys or values, if the cache wants them. `flat` lacks lanes that join later."""
+        if index not in (self.cache.cache_spec.boundaries if kind == "stream" else self.cache.cache_spec.layers):
             return
         if self.fills_store:
-            self.kept.tensors[kind, index] = flat[self.tokens.to(flat.device)]
+            self.cache.tensors[kind, index] = flat[self.tokens.to(flat.device)]
         else:
-            part = flat[self.tokens.to(flat.device)] if self.is_shared else flat[self.first :][: len(self.cells)]
-            self.kept.put((kind, index), self.cells[: len(part)], part)
+            part = flat[self.tokens.to(flat.device)] if self.is_shared else flat[self.first :][: len(self.indices)]
+            self.cache.put((kind, index), self.indices[: len(part)], part)

@@ -1,4 +1,4 @@
-"""Attention over flat tokens, with its interiors open to reads and writes.
+"""Computes attention over flat tokens, and lets its queries, keys, values, scores and pattern be read and written.
 
 Blocks see one long sequence of tokens from many rows and points, so no matrix product is spent on padding.
 Only attention has to know which tokens belong together, and what came before them.
@@ -33,7 +33,7 @@ class EqualRows:
     def __init__(self, count: int, length: int):
         self.shape = (count, length)
 
-    def bundled(self) -> None:
+    def sharing_prefixes(self) -> None:
         return None
 
     def padded(self, flat: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def causal_mask(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
 
 
 def additive_mask(visible: Tensor, groups: int, like: Tensor) -> Tensor:
-    """What is added to the scores, by (sequence, 1, query, key), with the queries repeated for each group."""
+    """Gives what is added to the scores, by (sequence, 1, query, key), with the queries repeated for each group."""
     count, queries, keys = visible.shape
     mask = like.new_full((count, groups, queries, keys + -keys % _MASK_ALIGNMENT), -math.inf)
     mask[..., :keys].masked_fill_(visible[:, None].to(like.device), 0.0)
@@ -80,14 +80,14 @@ def attend(
     mask: Tensor | None,
     scoring: Scoring,
 ) -> Tensor:
-    """From queries, keys and values as transformers passes them, to z as (token, head, feature)."""
+    """Takes queries, keys and values as transformers passes them, and gives z by (token, head, feature)."""
     names = ("attention_query", "attention_key", "attention_value")
     query, key, value = (
         handler.visit(Site(name, layer), each.transpose(1, 2).flatten(0, 1)) for name, each in zip(names, projected)
     )
     shows_pattern = scoring.eager or any(handler.wants(Site(name, layer)) for name in _PATTERNS)
-    bundles = None if shows_pattern or torch.is_grad_enabled() else lanes.bundled()
-    layout = bundles or lanes
+    grouped = None if shows_pattern or torch.is_grad_enabled() else lanes.sharing_prefixes()
+    layout = grouped or lanes
     key, value = (each.transpose(1, 2) for each in layout.keys_and_values(layer, key, value))
     query = layout.padded(query).transpose(1, 2)  # all three are now (sequence, head, token, feature)
     probs, is_written = _pattern(layout, handler, layer, query, key, mask, scoring) if shows_pattern else (None, False)
@@ -97,8 +97,8 @@ def attend(
         added = layout.sdpa_mask(layer, mask, query.shape[1] // key.shape[1], query)
         mixed = _fused(query, key, value, added, scoring.scaling)
     z = layout.flat(mixed.transpose(1, 2))
-    if bundles is not None:
-        bundles.sums.append(z.sum(dtype=torch.float32))
+    if grouped is not None:
+        grouped.sums.append(z.sum(dtype=torch.float32))
     return handler.visit(Site("attention_z", layer), z)
 
 
@@ -121,7 +121,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scali
 def _pattern(
     lanes: Layout, handler: SiteHandler, layer: int, query: Tensor, key: Tensor, mask: Tensor | None, scoring: Scoring
 ) -> tuple[Tensor, bool]:
-    """The attention pattern, and whether the taps changed it or its scores."""
+    """Gives the attention pattern, and whether a write changed it or its scores."""
     visible, grouped = lanes.visible(layer, mask, query.device), _by_key_head(query, key)
     in_fp32 = scoring.in_fp32 or not scoring.eager  # as SDPA's scores are, which would overflow in fp16
     scores = (grouped.float() @ key.float().mT if in_fp32 else grouped @ key.mT) * scoring.scaling

@@ -15,24 +15,24 @@ from tracelang.runtime.core.schedule import Lane
 _KEYS_AT_ONCE = 256  # attention takes a multiple of this many, so that its shapes seldom change
 
 
-class Cache(ActivationCache):
-    """Our own store, filled after any writes: the model's cache would be updated before them.
+class KeyValueCache(ActivationCache):
+    """The keys and values of generating lanes. The model's own cache would be filled before the writes to them.
 
-    Every lane has a slot of the same capacity, so attention reads the store where it is.
+    Every lane has a slot of the same capacity, so attention reads this cache where it is.
     """
 
     def __init__(self, lanes: Sequence[Lane], base: ActivationCache | None, layers: int, device: torch.device):
         self.capacity, self.device = max(lane.stop + settings_of(lane).tokens - 1 for lane in lanes), device
         self._assign(lanes, CacheSpec((), tuple(range(layers))))
-        if base is not None:  # the prompt's rectangle then overwrites its own part
+        if base is not None:  # the part of the prompt that is computed again then overwrites its own
             prompts = [lane._replace(start=0) for lane in lanes]
-            ours, theirs = self.as_index(self.cells(prompts), device), base.as_index(base.cells(prompts), device)
+            ours, theirs = self.as_index(self.indices(prompts), device), base.as_index(base.indices(prompts), device)
             for name in base.tensors:
                 if name[0] != "stream":
                     self.put(name, ours, base.take(name, theirs))
 
-    def _assign(self, lanes: Sequence[Lane], keep: CacheSpec) -> None:
-        ActivationCache.__init__(self, {(lane.forward.out, lane.row): self.capacity for lane in lanes}, keep)
+    def _assign(self, lanes: Sequence[Lane], cache_spec: CacheSpec) -> None:
+        ActivationCache.__init__(self, {(lane.forward.out, lane.row): self.capacity for lane in lanes}, cache_spec)
 
     def slots(self, lanes: Sequence[Lane]) -> list[int]:
         return [self.offsets[lane.forward.out, lane.row] // self.capacity for lane in lanes]
@@ -43,7 +43,7 @@ class Cache(ActivationCache):
     def keep_only(self, lanes: Sequence[Lane]) -> None:
         if len(lanes) < len(self.offsets):
             slots, tensors = integers(self.slots(lanes), self.device), self.tensors
-            self._assign(lanes, self.keep)
+            self._assign(lanes, self.cache_spec)
             for name in list(tensors):  # one at a time, so that there are never two whole caches
                 self.tensors[name] = gathered(self.by_slot(tensors.pop(name)), slots).flatten(0, 1)
 
@@ -56,13 +56,13 @@ class Decoding:
     passes a token for every slot, with those of the lanes that have ended last.
     """
 
-    def __init__(self, cache: Cache, lanes: Sequence[Lane], windows: Sequence[int | None]):
+    def __init__(self, cache: KeyValueCache, lanes: Sequence[Lane], windows: Sequence[int | None]):
         cache.keep_only(lanes)
         self.cache, self.windows, self.shape = cache, windows, (len(lanes), 1)
         longest = max(lane.stop for lane in lanes)
         self.keys = torch.arange(min(cache.capacity, longest + -longest % _KEYS_AT_ONCE), device=cache.device)
-        self.indices = torch.zeros(4, len(lanes), dtype=torch.long, device=cache.device)
-        self.slot_of_token, self.cell_of_token, self.token_of_slot, self.position_of_slot = self.indices
+        self.maps = torch.zeros(4, len(lanes), dtype=torch.long, device=cache.device)
+        self.slot_of_token, self.index_of_token, self.token_of_slot, self.position_of_slot = self.maps
         self.masks: dict[tuple[int | None, int, torch.device], Tensor] = {}
         self.recording: object = None  # the engine's, kept here so that it lives no longer than these tensors
 
@@ -75,11 +75,11 @@ class Decoding:
         slots, positions = integers([used + ended, [lane.start for lane in lanes] + [0] * len(ended)])
         tokens = slots.argsort()
         indices = [slots, slots * self.cache.capacity + positions, tokens.where(tokens < len(lanes), 0)]
-        self.indices.copy_(uploaded(torch.stack([*indices, positions[tokens]]), self.cache.device))
+        self.maps.copy_(uploaded(torch.stack([*indices, positions[tokens]]), self.cache.device))
         for (window, groups, _), mask in self.masks.items():
             mask.copy_(additive_mask(self._visible(window), groups, mask))
 
-    def bundled(self) -> None:
+    def sharing_prefixes(self) -> None:
         return None
 
     def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +87,7 @@ class Decoding:
         return self._sequences(("keys", layer), key), self._sequences(("values", layer), value)
 
     def _sequences(self, name: tuple[str, int], own: Tensor) -> Tensor:
-        self.cache.put(name, self.cell_of_token[: len(own)], own)
+        self.cache.put(name, self.index_of_token[: len(own)], own)
         return self.cache.by_slot(self.cache.tensors[name])[:, : len(self.keys)]
 
     def padded(self, flat: Tensor) -> Tensor:

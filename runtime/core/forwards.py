@@ -1,8 +1,8 @@
 """Runs forwards: packs their rows into batches, and takes each batch through the blocks that it needs.
 
-Nothing here waits for the device while a batch runs. What might be wrong with a batch is noted on the device, as its
-*doubts*, and those of many batches are fetched together. A batch in doubt is run again *carefully*: without bundles,
-and with each write checked as it is made. That gives either the right values or the refusal.
+Nothing here waits for the device while a batch runs. If a written value is ineligible, or a NaN may have crossed
+between lanes, a flag is raised on the device, and the flags of many batches are fetched together. A flagged batch is
+run again with its lanes apart and each write checked. That gives either the right values or the refusal.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +17,12 @@ from tracelang.ops.engine import Engine
 from tracelang.ops.storage import InMemory, NewStorage
 from tracelang.ops.values import integers, uploaded
 from tracelang.runtime.core.activation_cache import ActivationCache, Sink, StoredActivationCache
-from tracelang.runtime.core.decoding import Cache, Decoding
+from tracelang.runtime.core.decoding import Decoding, KeyValueCache
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended
 from tracelang.runtime.core.halving import Halving
 from tracelang.runtime.core.lanes import PackedLanes
-from tracelang.runtime.core.regions import Buffers, Geometry
+from tracelang.runtime.core.regions import Buffers, RegionIndexer
 from tracelang.runtime.core.schedule import Budget, Lane, block_tokens, pack, rows_of
 from tracelang.runtime.core.site_handler import BatchSiteHandler, fill_generated
 from tracelang.runtime.core.writes import This, Writer
@@ -41,68 +41,68 @@ class Forwards:
     ):
         self.engine, self.model, self.budget, self.progress = engine, model, budget, progress
         self.new_storage = new_storage
-        self.geometry, self.halving = Geometry(engine.device), Halving()
+        self.indexer, self.halving = RegionIndexer(engine.device), Halving()
         self.work = {"model_calls": 0, "block_tokens": 0}
 
     def run(self, forwards: Sequence[Forward], frame: Frame) -> None:
-        buffers, unchecked = Buffers(self.geometry), list[tuple[list[Lane], Tensor]]()
+        buffers, unchecked = Buffers(self.indexer), list[tuple[list[Lane], Tensor]]()
         for forward in forwards:
-            frame.values[forward.out] = self._kept(forward, frame)
+            frame.values[forward.out] = self._new_cache(forward, frame)
             buffers.add(forward.captures, rows_of(forward, frame.rows))
 
-        def new_taps(lanes: list[Lane], careful: bool, this: This | None = None) -> BatchSiteHandler:
-            writer = Writer(self.engine, self.geometry, frame, {} if this is None else this, self.budget, careful)
+        def new_handler(lanes: list[Lane], checking: bool, this: This | None = None) -> BatchSiteHandler:
+            writer = Writer(self.engine, self.indexer, frame, {} if this is None else this, self.budget, checking)
             return BatchSiteHandler(writer, lanes, buffers)
 
         def run_batch(lanes: list[Lane]) -> None:
             if lanes[0].forward.generation:
-                return self._generate(lanes, frame, buffers, partial(new_taps, this={}))
-            doubt = self._call(new_taps(lanes, False))
+                return self._generate(lanes, frame, buffers, partial(new_handler, this={}))
+            flag = self._call(new_handler(lanes, False))
             self._count(lanes)
-            unchecked.extend([] if doubt is None else [(lanes, doubt)])
+            unchecked.extend([] if flag is None else [(lanes, flag)])
 
-        def run_carefully(lanes: list[Lane]) -> None:
-            self._call(new_taps(lanes, True))
+        def run_checking(lanes: list[Lane]) -> None:
+            self._call(new_handler(lanes, True))
 
         for batch in pack(forwards, frame.rows, self.budget, self.model.layers):
             if batch[0].forward.probes:  # the caller halves it together with its backward pass
                 run_batch(batch)
             else:
                 self.halving.run(batch, run_batch)
-        doubts = torch.stack([doubt for _, doubt in unchecked]).tolist() if unchecked else []
-        for (lanes, _), is_in_doubt in zip(unchecked, doubts):
-            if is_in_doubt:
-                self.halving.run(lanes, run_carefully)
+        flags = torch.stack([flag for _, flag in unchecked]).tolist() if unchecked else []
+        for (lanes, _), is_flagged in zip(unchecked, flags):
+            if is_flagged:
+                self.halving.run(lanes, run_checking)
         frame.values.update(buffers.values())
 
-    def _kept(self, forward: Forward, frame: Frame) -> ActivationCache | None:
-        if not forward.keep or not forward.extent:
+    def _new_cache(self, forward: Forward, frame: Frame) -> ActivationCache | None:
+        if not forward.cache_spec or not forward.extent:
             return None
         sizes = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
         # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
         is_large = frame.rows is None and len(sizes) > 1 and forward.size > self.budget.scale * _MOST_IN_MEMORY
         if is_large and self.new_storage is not InMemory:
-            return StoredActivationCache(sizes, forward.keep, self.new_storage)
-        return ActivationCache(sizes, forward.keep)
+            return StoredActivationCache(sizes, forward.cache_spec, self.new_storage)
+        return ActivationCache(sizes, forward.cache_spec)
 
     def _generate(
         self,
         lanes: list[Lane],
         frame: Frame,
         buffers: Buffers,
-        new_taps: Callable[[list[Lane], bool], BatchSiteHandler],
+        new_handler: Callable[[list[Lane], bool], BatchSiteHandler],
     ) -> None:
-        """With a cache, each step computes one token a row. Without, it runs the whole sequence again."""
+        """Generates until every lane has ended. With a cache, a step computes one token a row; without, all of them."""
         leader = lanes[0].forward
         base = None if leader.base is None else frame.get(leader.base)
-        cache = Cache(lanes, base, self.model.layers, self.engine.device) if leader.extent else None
+        cache = KeyValueCache(lanes, base, self.model.layers, self.engine.device) if leader.extent else None
         decoding: Decoding | None = None
         ended: list[Lane] = []
         while True:
-            handler = new_taps(lanes, False)
-            doubt = self._call(handler, cache, decoding)
-            if doubt is not None and bool(doubt):
-                handler = new_taps(lanes, True)
+            handler = new_handler(lanes, False)
+            flag = self._call(handler, cache, decoding)
+            if flag is not None and bool(flag):
+                handler = new_handler(lanes, True)
                 self._call(handler, cache, decoding)
             self._count(lanes)
             chosen, lanes = zip(lanes, choose(handler.next_logits(), lanes, self.budget.scale)), []
@@ -113,25 +113,25 @@ class Forwards:
                 else:
                     lanes.append(Lane(*lane[:3], ids, start, lane.stop + 1, FROM_TOKENS, lane.last))
             if not lanes:
-                return fill_generated(self.geometry, ended, buffers)
+                return fill_generated(self.indexer, ended, buffers)
             if cache is not None:
                 if decoding is None or not decoding.suits(lanes):
                     decoding = Decoding(cache, lanes, self.model.windows)
                 decoding.advance(lanes)
 
     def _call(
-        self, handler: BatchSiteHandler, cache: Cache | None = None, decoding: Decoding | None = None
+        self, handler: BatchSiteHandler, cache: KeyValueCache | None = None, decoding: Decoding | None = None
     ) -> Tensor | None:
-        """Gives a flag on the device that says whether the batch is in doubt, or None if it cannot be."""
-        lanes, device, doubts = handler.lanes, self.engine.device, handler.writer.doubts
+        """Runs one batch. Gives a flag on the device for whether to run it again, or None if it cannot need that."""
+        lanes, device, flags = handler.lanes, self.engine.device, handler.writer.flags
         if lanes[0].forward.extent is None:
             self.engine.whole(integers([lane.ids for lane in lanes], device), handler)
         else:
-            self._rectangles(handler, cache, decoding)
+            self._run_extents(handler, cache, decoding)
         handler.check_fired()
         if lanes[0].forward.probes:
             handler.writer.frame.probed.append(handler)
-        return torch.stack([each.to(device) for each in doubts]).any() if doubts else None
+        return torch.stack([each.to(device) for each in flags]).any() if flags else None
 
     def _count(self, lanes: list[Lane]) -> None:
         done = block_tokens(lanes)
@@ -139,16 +139,18 @@ class Forwards:
         self.work["block_tokens"] += done
         self.progress(done)
 
-    def _rectangles(self, handler: BatchSiteHandler, cache: Cache | None, decoding: Decoding | None) -> None:
-        """Each lane joins the batch at its own boundary. All leave at the same one."""
+    def _run_extents(self, handler: BatchSiteHandler, cache: KeyValueCache | None, decoding: Decoding | None) -> None:
+        """Runs the blocks one by one. Each lane joins the batch at its own boundary, and all leave at the same one."""
         engine, lanes, frame, shared = self.engine, handler.lanes, handler.writer.frame, handler.shared
         leader, last, device = lanes[0].forward, lanes[0].last, engine.device
         base = None if leader.base is None else frame.get(leader.base)
         keeping = [
-            (frame.get(each.forward.out), each.lanes, each.first) for each in handler.segments if each.forward.keep
+            (frame.get(each.forward.out), each.lanes, each.first)
+            for each in handler.segments
+            if each.forward.cache_spec
         ]
         keeping += [(cache, lanes, 0)] if cache and not decoding else []
-        sinks = [Sink(kept, own, first, shared, device) for kept, own, first in keeping]
+        sinks = [Sink(store, own, first, shared, device) for store, own, first in keeping]
         joining: dict[int, list[Lane]] = {}
         for lane in lanes:
             joining.setdefault(lane.first, []).append(lane)
@@ -159,8 +161,8 @@ class Forwards:
         embedded, passed = engine.embed(uploaded(ids, device), uploaded(positions, device), handler)
         joined = len(joining.get(FROM_TOKENS, []))
         stream: Tensor = embedded[: sum(lane.stop - lane.start for lane in lanes[:joined])]
-        # The base's cells for each flat token, of which only those of the lanes that resume are used.
-        resumed_from = None if base is None or joined == len(lanes) else base.as_index(base.cells(lanes), device)
+        # Where the base keeps each flat token. Only those of the lanes that resume are used.
+        resumed_from = None if base is None or joined == len(lanes) else base.as_index(base.indices(lanes), device)
         layout: PackedLanes | Decoding | None = decoding
         for boundary in range(max(min(joining), 0), last + 1):
             if boundary in joining and base is not None and resumed_from is not None:
@@ -177,15 +179,15 @@ class Forwards:
                 if layout is None:
                     entering = [lane for lane in lanes if lane.first < last]
                     layout = PackedLanes(entering, base, sinks, self.model.windows, device, shared)
-                    layout.may_bundle = not handler.writer.careful
+                    layout.may_share_prefix = not handler.writer.checking
                 if isinstance(layout, PackedLanes):
                     layout.admit(joined, len(stream))
-                at_end = boundary == last - 1 and not any(last in sink.kept.keep.boundaries for sink in sinks)
+                at_end = boundary == last - 1 and not any(last in sink.cache.cache_spec.boundaries for sink in sinks)
                 needed = handler.needed_after_mlp(boundary, len(stream)) if at_end and not decoding else None
                 stream = engine.block(boundary, stream, passed, layout, handler, needed)
         if last == self.model.layers:
             engine.finish(stream, handler)
-        if isinstance(layout, PackedLanes) and layout.bundles is not None:
-            handler.writer.doubts.append(
-                ~torch.stack([each.to(device) for each in layout.bundles.sums]).isfinite().all()
+        if isinstance(layout, PackedLanes) and layout.grouped is not None:
+            handler.writer.flags.append(
+                ~torch.stack([each.to(device) for each in layout.grouped.sums]).isfinite().all()
             )

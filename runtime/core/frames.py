@@ -1,4 +1,4 @@
-"""The slots of a program, for all rows or for some."""
+"""Holds the values of a program's slots, for all rows or for some."""
 
 from typing import Any
 
@@ -19,18 +19,18 @@ from tracelang.ops.values import (
 
 
 class Frame:
-    """A frame inside another sees the outer values cut to its own rows, which are at `places` in the outer.
+    """The values of the slots. An inner frame sees the outer frame's values cut to `outer_rows`.
 
     With `tokens`, which is on the CPU, it sees only that one token of each row.
     """
 
-    def __init__(self, outer: "Frame | None" = None, places: list[int] | None = None, tokens: Tensor | None = None):
+    def __init__(self, outer: "Frame | None" = None, outer_rows: list[int] | None = None, tokens: Tensor | None = None):
         self.values: dict[int, Any] = {}
-        self.probed: list[Any] = []  # the batches whose gradients are yet to be collected
-        self.outer, self.places, self.tokens = outer, places, tokens
+        self.probed: list[Any] = []  # the site handlers whose gradients are yet to be collected
+        self.outer, self.outer_rows, self.tokens = outer, outer_rows, tokens
         above = outer.rows if outer is not None else None
         self.rows: list[int] | None = (
-            above if places is None else places if above is None else [above[at] for at in places]
+            above if outer_rows is None else outer_rows if above is None else [above[at] for at in outer_rows]
         )
 
     def get(self, slot: int) -> Any:
@@ -42,12 +42,12 @@ class Frame:
         if slot in self.values or self.outer is None:
             return self.values[slot]
         value = self.outer.find(slot)
-        if self.places is None or not isinstance(value, Value | Deferred):
+        if self.outer_rows is None or not isinstance(value, Value | Deferred):
             return value
         if isinstance(value, Deferred):
-            value = value.take(integers(self.places))
+            value = value.take(integers(self.outer_rows))
         elif "row" in value.dims and size_of(value, "row") > 1:
-            value = select(value, "row", integers(self.places))
+            value = select(value, "row", integers(self.outer_rows))
         if self.tokens is not None and "token" in value.dims:
             value = _one_token(value, self.tokens)
         self.values[slot] = value

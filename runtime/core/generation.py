@@ -21,7 +21,7 @@ def settings_of(lane: Lane) -> Generation:
 
 
 def choose(logits: Tensor, lanes: Sequence[Lane], scale: int) -> list[int]:
-    """`scale` is the budget's."""
+    """Chooses each lane's next token. `scale` is the budget's, and says how many logits to sample at once."""
     best, chosen = logits.max(-1)
     sampled: dict[tuple[float, float], list[tuple[_Draw, int]]] = {}
     for at, lane in enumerate(lanes):
@@ -54,7 +54,7 @@ def _sample(logits: Tensor, temperature: float, top_p: float, draws: Sequence[_D
 
 
 def _noise(draws: Sequence[_Draw], like: Tensor) -> Tensor:
-    """It is drawn on the CPU, so that a seed gives the same text on every device."""
+    """Draws noise on the CPU, so that a seed gives the same text on every device."""
     places = {draw: at for at, draw in enumerate(dict.fromkeys(draws))}
     noise = torch.empty(len(places), like.shape[-1], dtype=like.dtype, device=CPU, pin_memory=like.is_cuda)
 
@@ -67,6 +67,6 @@ def _noise(draws: Sequence[_Draw], like: Tensor) -> Tensor:
 
 
 def has_ended(lane: Lane, token: int) -> bool:
-    """Whether the token that was just chosen is the lane's last."""
+    """Says whether the token that was just chosen is the lane's last."""
     settings = settings_of(lane)
     return token in settings.stops or lane.stop + 1 - len(lane.forward.ids[lane.row]) == settings.tokens

@@ -15,7 +15,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Halving:
-    """It remembers the size that failed, so that later batches of about that size are halved without being tried."""
+    """Remembers the size that failed, so that later batches of about that size are halved without being tried."""
 
     def __init__(self) -> None:
         self.most_tokens = float("inf")

@@ -37,7 +37,7 @@ from tracelang.runtime.core.schedule import (
 )
 from tracelang.runtime.core.training import train
 
-_LEAST_SHELVED = 1 << 14  # numbers
+_LEAST_STORED = 1 << 14  # numbers
 
 
 class Progress(Protocol):
@@ -47,7 +47,7 @@ class Progress(Protocol):
 
 
 class Outcome(NamedTuple):
-    """A refusal is returned, not raised: from a remote server, an exception would come back as bare text."""
+    """The results of a program, or its refusal. From a remote server, an exception would come back as bare text."""
 
     results: list[Value]
     texts: list[str]
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 def execute(
     program: Program, engine: Engine, budget: Budget, progress: Progress, new_storage: NewStorage = InMemory
 ) -> Outcome:
-    """The results' data go on shelves."""
+    """Runs the program. Large results are put in storage from `new_storage`."""
     try:
         with torch.no_grad(), engine.faster_kernels() if program.fuse else nullcontext():
             return _Interpreter(program, engine, budget, progress, new_storage).run()
@@ -88,22 +88,22 @@ class _Interpreter:
         work = self.forwards.work | {"naive_block_tokens": program.naive_block_tokens}
         return Outcome([self.results[output.slot] for output in program.outputs], self.engine.texts, work, None)
 
-    def _keep_results(self, finished: dict[int, Any]) -> None:
+    def _keep_results(self, finished: dict[int, Value | Deferred]) -> None:
         """Takes those of the finished values that are results off the device."""
         small: dict[int, Value] = {}
         for slot in filter(self.wanted.__contains__, finished):
             value = finished[slot]
-            if isinstance(value, Value) and value.data.numel() < _LEAST_SHELVED:
+            if isinstance(value, Value) and value.data.numel() < _LEAST_STORED:
                 small[slot] = arrange(value, self.wanted[slot])
             else:
-                self.results[slot] = self._shelved(slot, value)
+                self.results[slot] = self._stored(slot, value)
         self.results.update(zip(small, copied_to_cpu(list(small.values()))))
 
     def _as_result(self, slot: int, value: Value) -> Value:
-        """Copied, since a view would keep its whole fused batch alive."""
+        """Copies a result to the CPU. A view would keep all the points that were stacked with it alive."""
         return transformed(arrange(value, self.wanted[slot]), self.wanted[slot], lambda t: t.to(CPU, copy=True))
 
-    def _shelved(self, slot: int, value: Value | Deferred) -> Value:
+    def _stored(self, slot: int, value: Value | Deferred) -> Value:
         if isinstance(value, Deferred):
             joined = Joined(value.rows, self.new_storage)
             for rows in few_at_a_time(value.rows, value.take(integers([0])).data.numel()):
@@ -116,7 +116,7 @@ class _Interpreter:
 
     def _whole_stage(self, stage: Windows, outer: Frame) -> None:
         frame, saved = Frame(outer), set(stage.saved)
-        carried = {*stage.joined, *(each.out for each in stage.pooled)}
+        carried = {*stage.joined, *(each.out for each in stage.streamed)}
         for step in schedule_stage(stage, self.budget):
             self._step(step, frame)
             outer.values.update({slot: frame.values[slot] for slot in step.frees if slot in carried})
@@ -126,23 +126,23 @@ class _Interpreter:
         outer.values[stage.out] = None
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
-        gathered = {each.out: each.op.streamed(stage.rows, self.new_storage) for each in stage.pooled}
-        gathered |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined}
+        collected = {each.out: each.op.streamed(stage.rows, self.new_storage) for each in stage.streamed}
+        collected |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined}
         saved = {slot: Joined(stage.rows, self.new_storage) for slot in stage.saved}
         steps = schedule_stage(stage, self.budget)
         for rows in windows_of(stage, self.budget):
             frame = Frame(outer, rows)
-            self.forwards.geometry.recent.clear()
+            self.forwards.indexer.recent.clear()
             for step in steps:
                 self._step(step, frame)
                 for slot in step.frees:
                     value = frame.values.pop(slot, None)
                     if slot in saved:
                         saved[slot].add(self._as_result(slot, value), len(rows))
-                    elif slot in gathered:
-                        gathered[slot].add(value, len(rows))
+                    elif slot in collected:
+                        collected[slot].add(value, len(rows))
         self.results.update({slot: each.stored() for slot, each in saved.items()})
-        outer.values.update({stage.out: None, **{slot: each.value() for slot, each in gathered.items()}})
+        outer.values.update({stage.out: None, **{slot: each.value() for slot, each in collected.items()}})
 
     def _step(self, step: Step, frame: Frame) -> None:
         compute_together(self.engine, step.computes, frame, self.budget.most_copied())
@@ -178,7 +178,7 @@ class _Interpreter:
 
     def _differentiate(self, backward: Differentiate, outer: Frame) -> None:
         """Rows do not meet in the metric, so the gradient of their sum holds each row's own."""
-        forward, buffers = backward.forward, Buffers(self.forwards.geometry)
+        forward, buffers = backward.forward, Buffers(self.forwards.indexer)
         buffers.add(forward.probes, rows_of(forward, outer.rows))
 
         def run_batch(lanes: list[Lane]) -> None:

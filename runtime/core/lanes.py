@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tracelang.ops.values import CPU, integers, ranges, uploaded
-from tracelang.runtime.core.activation_cache import ActivationCache, Shared, Sink
+from tracelang.runtime.core.activation_cache import ActivationCache, SharedTokens, Sink
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
 from tracelang.runtime.core.schedule import Lane
 
-_BUNDLE_TOKENS = 32
+_GROUP_TOKENS = 32
 
 
 class PackedLanes:
@@ -30,7 +30,7 @@ class PackedLanes:
         sinks: list[Sink],
         windows: Sequence[int | None],
         device: torch.device,
-        shared: Shared | None,
+        shared: SharedTokens | None,
     ):
         self.lanes, self.base, self.sinks, self.windows, self.device = lanes, base, sinks, windows, device
         self.starts = starts = integers([lane.start for lane in lanes])
@@ -43,31 +43,31 @@ class PackedLanes:
         self.positions = uploaded(starts[:, None] + own, device)
         queries, real = firsts[:, None] + own, ranges(torch.arange(len(lanes), device=CPU) * self.width, lengths)
         if shared is not None:
-            queries, real = shared.cells[queries], real[shared.tokens]
+            queries, real = shared.numbers[queries], real[shared.tokens]
         if not self.even:
             self.queries, self.real = uploaded(queries, device), uploaded(real, device)
         self.reach = int((starts + lengths).max())
         self.prefix: tuple[Tensor, Tensor] | None = None
         self.masks: dict[tuple[int | None, torch.device, bool], Tensor] = {}
-        self.bundles: SharedPrefixLanes | None = None
-        self.may_bundle = True
+        self.grouped: SharedPrefixLanes | None = None
+        self.may_share_prefix = True
 
     def admit(self, lanes: int, tokens: int) -> None:
         """From now on, the stream holds this many of the lanes, in this many tokens."""
         self.shape, self.tokens = (lanes, self.width), tokens
         self.has_prefix = lanes > self.first_with_prefix
 
-    def bundled(self) -> "SharedPrefixLanes | None":
-        """Made on first use, where that would at least halve the number of sequences."""
+    def sharing_prefixes(self) -> "SharedPrefixLanes | None":
+        """Gives the layout in which lanes share their prefixes, if it would at least halve the number of sequences."""
         if not self.has_prefix:
             return None
-        if self.may_bundle:
-            self.may_bundle, bundles = False, _bundles(self.lanes)
-            if 2 * len(bundles) <= len(self.lanes):
-                self.bundles = SharedPrefixLanes(self, bundles)
-        if self.bundles is not None:
-            self.bundles.admit(self.bundles.count_by_lanes[self.shape[0]], self.tokens)
-        return self.bundles
+        if self.may_share_prefix:
+            self.may_share_prefix, groups = False, _groups(self.lanes)
+            if 2 * len(groups) <= len(self.lanes):
+                self.grouped = SharedPrefixLanes(self, groups)
+        if self.grouped is not None:
+            self.grouped.admit(self.grouped.count_by_lanes[self.shape[0]], self.tokens)
+        return self.grouped
 
     def padded(self, flat: Tensor) -> Tensor:
         if self.even:
@@ -86,17 +86,17 @@ class PackedLanes:
         if self.base is None or not self.has_prefix:
             return self.padded(own)
         if self.prefix is None:
-            cells, sources = self._sources(integers([self.base.offset(lane) for lane in self.lanes]))
-            self.prefix = self.base.as_index(cells, self.device), uploaded(sources, self.device)
-        cells, sources = self.prefix
-        return gathered(torch.cat([self.base.take((kind, layer), cells), own]), sources[: self.shape[0]])
+            indices, sources = self._sources(integers([self.base.offset(lane) for lane in self.lanes]))
+            self.prefix = self.base.as_index(indices, self.device), uploaded(sources, self.device)
+        indices, sources = self.prefix
+        return gathered(torch.cat([self.base.take((kind, layer), indices), own]), sources[: self.shape[0]])
 
     def _sources(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
-        """The base's cells that any lane needs; and by (sequence, key), an index into those and then our own tokens."""
+        """Gives the base's tokens that any lane needs, and by (sequence, key), an index into those and then our own."""
         keys, starts, lengths = torch.arange(self.reach, device=CPU), self.starts[:, None], self.lengths[:, None]
-        cells, places = (offsets[:, None] + keys)[keys < starts].unique(return_inverse=True)
-        sources = len(cells) + lengths.cumsum(0) - lengths + torch.minimum(keys - starts, lengths - 1)
-        return cells, sources.masked_scatter(keys < starts, places)
+        indices, places = (offsets[:, None] + keys)[keys < starts].unique(return_inverse=True)
+        sources = len(indices) + lengths.cumsum(0) - lengths + torch.minimum(keys - starts, lengths - 1)
+        return indices, sources.masked_scatter(keys < starts, places)
 
     def _visible(self, window: int | None) -> Tensor:
         return causal_mask(self.positions, torch.arange(self.reach, device=self.device), window)
@@ -120,37 +120,37 @@ class PackedLanes:
         return self._admitted(self.masks[key])
 
 
-def _bundles(lanes: Sequence[Lane]) -> list[list[int]]:
-    """Short lanes of one row that join at one layer, by their places in the batch."""
-    bundles: list[list[int]] = []
+def _groups(lanes: Sequence[Lane]) -> list[list[int]]:
+    """Groups the short lanes of one row that join at one layer. Each lane is given by its index in the batch."""
+    groups: list[list[int]] = []
     newest: dict[tuple[int, int], tuple[list[int], int]] = {}
     for at, lane in enumerate(lanes):
-        bundle, tokens = newest.get((lane.row, lane.first), ([], _BUNDLE_TOKENS))
-        if tokens + lane.stop - lane.start > _BUNDLE_TOKENS:
-            bundle, tokens = [], 0
-            bundles.append(bundle)
-        bundle.append(at)
-        newest[lane.row, lane.first] = (bundle, tokens + lane.stop - lane.start)
-    return bundles
+        group, tokens = newest.get((lane.row, lane.first), ([], _GROUP_TOKENS))
+        if tokens + lane.stop - lane.start > _GROUP_TOKENS:
+            group, tokens = [], 0
+            groups.append(group)
+        group.append(at)
+        newest[lane.row, lane.first] = (group, tokens + lane.stop - lane.start)
+    return groups
 
 
 class SharedPrefixLanes(PackedLanes):
     """The same lanes, with several of a row in one sequence, so that the row's prefix is copied once for them all.
 
     Only the mask keeps those lanes apart, and a NaN would cross it. So attention leaves the sum of each output in
-    `sums`, and a batch with one that is not finite is run again without bundles.
+    `sums`, and a batch with one that is not finite is run again with its lanes apart.
     """
 
-    def __init__(self, apart: PackedLanes, bundles: list[list[int]]):
-        self.lanes, self.base, self.sinks = [apart.lanes[own[0]] for own in bundles], apart.base, apart.sinks
+    def __init__(self, apart: PackedLanes, groups: list[list[int]]):
+        self.lanes, self.base, self.sinks = [apart.lanes[own[0]] for own in groups], apart.base, apart.sinks
         self.windows, self.device = apart.windows, apart.device
         self.even, self.first_with_prefix, self.prefix, self.masks = False, 0, None, {}
         self.sums: list[Tensor] = []
-        # For the number of lanes that have joined by any layer, this is the number of bundles that hold them.
-        self.count_by_lanes = {own[0]: at for at, own in enumerate(bundles)} | {len(apart.lanes): len(bundles)}
-        members, firsts = integers([at for own in bundles for at in own]), apart.lengths.cumsum(0) - apart.lengths
-        tokens = ranges(firsts[members], apart.lengths[members])  # bundle by bundle
-        ends = apart.lengths[members].cumsum(0)[integers(list(map(len, bundles))).cumsum(0) - 1]
+        # For the number of lanes that have joined by any layer, this is the number of groups that hold them.
+        self.count_by_lanes = {own[0]: at for at, own in enumerate(groups)} | {len(apart.lanes): len(groups)}
+        members, firsts = integers([at for own in groups for at in own]), apart.lengths.cumsum(0) - apart.lengths
+        tokens = ranges(firsts[members], apart.lengths[members])  # group by group
+        ends = apart.lengths[members].cumsum(0)[integers(list(map(len, groups))).cumsum(0) - 1]
         sizes = ends.diff(prepend=ends.new_zeros(1))[:, None]
         self.width = int(sizes.max())
         steps = torch.arange(self.width, device=CPU)
@@ -165,8 +165,8 @@ class SharedPrefixLanes(PackedLanes):
 
     def _sources(self, offsets: Tensor) -> tuple[Tensor, Tensor]:
         keys = torch.minimum(torch.arange(self.reach, device=CPU), (self.starts.amax(1, True) - 1).clamp(min=0))
-        cells, places = (offsets[:, None] + keys).unique(return_inverse=True)
-        return cells, torch.cat([places, len(cells) + self.own_keys], 1)
+        indices, places = (offsets[:, None] + keys).unique(return_inverse=True)
+        return indices, torch.cat([places, len(indices) + self.own_keys], 1)
 
     def _visible(self, window: int | None) -> Tensor:
         (starts, query_lanes, key_lanes), keys = self.owners, torch.arange(self.reach, device=self.device)

@@ -1,7 +1,6 @@
-"""Runs operations, several like ones in a call where it can."""
+"""Runs ops. Equal ones on operands of equal shapes are stacked, and run in one call."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -31,7 +30,7 @@ def _apply(engine: Engine, op: Operation, operands: list[Value]) -> Value:
 
 
 def _harmless(value: Value) -> Value:
-    """Ineligible cells hold anything. A NaN made from them would be skipped going forward, but not going back."""
+    """Sets the ineligible elements to 1. A NaN made from them would be skipped going forward, but not going back."""
     is_worth_asking = value.data.is_cpu or value.data.numel() > _CHEAP_TO_COPY  # asking waits for the device
     if is_worth_asking and not bool(value.state.any()):
         return value
@@ -39,8 +38,8 @@ def _harmless(value: Value) -> Value:
 
 
 def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Frame, most_copied: int) -> None:
-    """The instructions do not depend on one another. Operands of up to `most_copied` numbers are stacked."""
-    alike: dict[Any, list[tuple[Compute, list[Value]]]] = {}
+    """Runs instructions that are independent. Operands of up to `most_copied` numbers are stacked."""
+    alike: dict[Hashable, list[tuple[Compute, list[Value]]]] = {}
     for instruction in instructions:
         args = [frame.get(slot) for slot in instruction.args] if instruction.op.stackable else []
         if not args or any(each.data.numel() > most_copied for each in args):
@@ -58,7 +57,7 @@ def compute_together(engine: Engine, instructions: Sequence[Compute], frame: Fra
 
 
 def _compute_alone(engine: Engine, instruction: Compute, frame: Frame) -> None:
-    """A smaller batch of the model cannot shrink this value, unless a backward pass is taking it batch by batch."""
+    """Runs one instruction, and names its line if its result does not fit, since a smaller batch would not help."""
     try:
         compute(engine, instruction, frame)
     except (MemoryError, RuntimeError) as error:

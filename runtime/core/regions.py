@@ -1,6 +1,7 @@
-"""Moves the cells of regions between a site's flat activation and values with named dimensions.
+"""Moves the elements of regions between a site's flat activation and values with named dimensions.
 
-Like regions of many sweep points move together, by one index. That index is worked out on the CPU.
+A *hit* is one token of a region that a batch computes. Similar regions of many sweep points move together, by one index
+of all their hits. That index is worked out on the CPU.
 """
 
 import itertools
@@ -29,7 +30,7 @@ class Segment:
         self.key = tuple((lane.row, lane.frame_row, lane.start, lane.stop) for lane in lanes)
 
 
-def pieces_of(lanes: Sequence[Lane]) -> list[Segment]:
+def segments_of(lanes: Sequence[Lane]) -> list[Segment]:
     segments, first = [], 0
     for _, group in itertools.groupby(lanes, key=lambda lane: lane.forward.out):
         segments.append(Segment(list(group), first))
@@ -38,26 +39,26 @@ def pieces_of(lanes: Sequence[Lane]) -> list[Segment]:
 
 
 class Target(NamedTuple):
-    """A region, in the lanes of one piece."""
+    """A region, in the lanes of one segment."""
 
     region: Region
     segment: Segment
-    point: int = 0  # its place in the stack of values that the cells come from or go to
+    point: int = 0  # its index in the stack of values that the elements come from or go to
     first_token: tuple[int, ...] | None = None  # per row, the tokens below this are left out
 
 
 class Hits(NamedTuple):
-    """The tokens of a region that a piece computes. Both tensors are on the CPU."""
+    """The tokens of a region that a segment computes. Both tensors are on the CPU."""
 
-    table: Tensor  # by (hit, column): the first four fields of `Located`, with `flat` counted from the piece's start
+    table: Tensor  # by (hit, column): the first four fields of `Located`, with `flat` counted in the segment
     keys: Tensor | None  # by (hit, key)
 
 
-class Shown(NamedTuple):
+class SiteTensor(NamedTuple):
     """A site's activation, as (token, head, feature or key)."""
 
-    cells: Tensor
-    seen: Tensor | None = None  # of an attention pattern: which of its cells are not masked
+    data: Tensor
+    seen: Tensor | None = None  # for an attention pattern: which of its elements are not masked
     # If it is not the whole activation: for each flat token, its row here (on the CPU); and the heads that are here.
     tokens: Tensor | None = None
     heads: tuple[int, ...] | None = None
@@ -66,12 +67,12 @@ class Shown(NamedTuple):
 class Located(NamedTuple):
     """The hits of several targets, end to end and on the device. Each tensor has one item for each hit."""
 
-    lane: Tensor  # counted within its piece
-    place: Tensor  # its row in the frame
-    nth: Tensor  # its place along the region's "token"
+    lane: Tensor  # counted within its segment
+    frame_row: Tensor
+    nth: Tensor  # its index along the region's "token"
     flat: Tensor
     point: Tensor
-    cells: tuple[Tensor, ...]  # an index into the shown cells, giving (hit, head, feature or key)
+    elements: tuple[Tensor, ...]  # an index into the site's tensor, giving (hit, head, feature or key)
     length: int  # how long "token" must be to hold them all
 
 
@@ -80,8 +81,8 @@ def kind_of(region: Region) -> Hashable:
     return region.site, region.dims, region.widths, region.heads is None, region.units is None, region.keys is None
 
 
-class Geometry:
-    """Index tensors, made once for all the points that use the same positions."""
+class RegionIndexer:
+    """Makes the index tensors of regions, once for all the points that use the same positions."""
 
     def __init__(self, device: torch.device):
         self.device = device
@@ -97,7 +98,7 @@ class Geometry:
         return made
 
     def _table(self, region: Region) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Positions by (row, token), keys by (row, token, key), and states by (row, token, 1, key)."""
+        """Gives positions by (row, token), keys by (row, token, key), and states by (row, token, 1, key)."""
         key = (id(region.tokens), id(region.keys), region.missing, region.widths[1] if region.keys else 0)
         if key not in self.tables:
             positions = _padded(region.tokens, max(1, *map(len, region.tokens)))
@@ -124,38 +125,38 @@ class Geometry:
 
         def find() -> Hits:
             table, keys, _ = self._table(region)
-            rows, places, starts, stops = integers(lanes).T
+            rows, frame_rows, starts, stops = integers(lanes).T
             lows = starts if first_token is None else torch.maximum(starts, integers(first_token))
             positions = table[rows]
             lane, nth = ((positions >= lows[:, None]) & (positions < stops[:, None])).nonzero().T
             flat = ((stops - starts).cumsum(0) - stops)[lane] + positions[lane, nth]
             return Hits(
-                torch.stack([lane, places[lane], nth, flat], 1), None if keys is None else keys[rows[lane], nth]
+                torch.stack([lane, frame_rows[lane], nth, flat], 1), None if keys is None else keys[rows[lane], nth]
             )
 
         return self.remembered((id(region.tokens), id(region.keys), lanes, first_token), find)
 
     def flat_tokens(self, targets: Sequence[Target]) -> Tensor:
-        """Of all the targets' hits, on the CPU."""
+        """Gives the flat token of each of the targets' hits, on the CPU."""
         return self._joined(targets, [self.hits(each) for each in targets])[3] if targets else integers([])
 
     def _joined(self, targets: Sequence[Target], hits: Sequence[Hits]) -> Tensor:
-        """By (column, hit): the first five fields of `Located`, then the place of the hit's target among these."""
+        """Gives a table by (column, hit): the first five fields of `Located`, then the index of the hit's target."""
         table = torch.nn.functional.pad(torch.cat([each.table for each in hits]), (0, 2))
         added = integers([(0, 0, 0, each.segment.first, each.point, at) for at, each in enumerate(targets)])
         if len(targets) > 1:
             added = added.repeat_interleave(integers([each.table.shape[0] for each in hits]), 0)
         return (table + added).T
 
-    def locate(self, targets: Sequence[Target], shown: Shown) -> Located | None:
-        """The regions are of one kind. The result is None if the batch computes none of their tokens."""
+    def locate(self, targets: Sequence[Target], tensor: SiteTensor) -> Located | None:
+        """Indexes regions of one kind. The result is None if the batch computes none of their tokens."""
         hits = [self.hits(each) for each in targets]
         if not any(each.table.shape[0] for each in hits):
             return None
-        table, region, cells = self._joined(targets, hits), targets[0].region, shown.cells
-        if shown.tokens is not None:
-            table[3] = shown.tokens[table[3]]
-        lane, place, nth, flat, point = uploaded(table[:5], self.device)
+        table, region, activation = self._joined(targets, hits), targets[0].region, tensor.data
+        if tensor.tokens is not None:
+            table[3] = tensor.tokens[table[3]]
+        lane, frame_row, nth, flat, point = uploaded(table[:5], self.device)
 
         def by_hit(chosen: list[tuple[int, ...]]) -> Tensor:
             """Each hit takes its own target's heads or units."""
@@ -165,24 +166,24 @@ class Geometry:
 
         def heads_of(region: Region) -> tuple[int, ...]:
             if region.heads is None:
-                return tuple(range(cells.shape[1]))
-            return region.heads if shown.heads is None else tuple(map(shown.heads.index, region.heads))
+                return tuple(range(activation.shape[1]))
+            return region.heads if tensor.heads is None else tuple(map(tensor.heads.index, region.heads))
 
         index: tuple[Tensor, ...] = (flat,)
         if region.heads is not None or region.units is not None or region.keys is not None:
             index = (flat[:, None], by_hit([heads_of(each.region) for each in targets]))
         if region.keys is not None:
-            keys, spare = torch.cat([each.keys for each in hits if each.keys is not None]), cells.shape[2] - 1
+            keys, spare = torch.cat([each.keys for each in hits if each.keys is not None]), activation.shape[2] - 1
             columns = uploaded(keys.masked_fill((keys < 0) | (keys > spare), spare), self.device)
             index = (*(each[:, :, None] for each in index), columns[:, None])
         elif region.units is not None:
             columns = by_hit([each.region.units or () for each in targets])
             index = (*(each[:, :, None] for each in index), columns[:, None])
-        index = tuple(each.to(cells.device) for each in index)
-        return Located(lane, place, nth, flat, point, index, int(table[2].max()) + 1)
+        index = tuple(each.to(activation.device) for each in index)
+        return Located(lane, frame_row, nth, flat, point, index, int(table[2].max()) + 1)
 
     def past_the_end(self, region: Region, segment: Segment) -> Tensor:
-        """By (lane, token, 1, key): the cells that would have come after the lane's last token."""
+        """Marks, by (lane, token, 1, key), the elements that would have come after the lane's last token."""
         positions, keys, _ = self._table(region)
         rows, _, _, stops = integers(segment.key).T
         past = positions[rows][:, :, None] >= stops[:, None, None]
@@ -228,11 +229,11 @@ class Buffer:
         self.region, self.states = region, states
         self.data: Tensor | None = None  # by (point, row, token, head, feature or key)
 
-    def fill(self, at: Located, rows: Tensor, nth: Tensor, shown: Shown) -> None:
-        data, cells = self._allocated(), shown.cells[at.cells]
-        data[at.point, rows, nth] = cells.to(data.device, torch.float32)
-        if shown.seen is not None and has_own_states(self.region):
-            state, seen = self.states[0][rows, nth], shown.seen[at.cells][:, :1].to(data.device)
+    def fill(self, at: Located, rows: Tensor, nth: Tensor, tensor: SiteTensor) -> None:
+        data, activation = self._allocated(), tensor.data[at.elements]
+        data[at.point, rows, nth] = activation.to(data.device, torch.float32)
+        if tensor.seen is not None and has_own_states(self.region):
+            state, seen = self.states[0][rows, nth], tensor.seen[at.elements][:, :1].to(data.device)
             state = state.masked_fill(~seen & (state == ELIGIBLE), MASKED)
             self.states[0] = self.states[0].index_put((rows, nth), state)
 
@@ -242,14 +243,14 @@ class Buffer:
             self.data = torch.zeros(len(self.states), *first.shape[:2], *self.region.widths, device=first.device)
         return self.data
 
-    def end_rows(self, point: int, places: list[int], past: Tensor) -> None:
-        rows = integers(places, past.device)
+    def end_rows(self, point: int, frame_rows: list[int], past: Tensor) -> None:
+        rows = integers(frame_rows, past.device)
         state = self.states[point][rows].masked_fill(past, ABSENT)
         state[:, 0, 0, 0] = state[:, 0, 0, 0].masked_fill((state == ABSENT).flatten(1).all(1), OUT_OF_RANGE)
         self.states[point] = self.states[point].index_copy(0, rows, state)
 
     def _own_dims(self) -> tuple[tuple[str, ...], tuple[slice | int, ...]]:
-        """The region's dimensions in our order, and the index that drops the others."""
+        """Gives the region's dimensions in the buffer's order, and the index that drops the others."""
         dims, own = full_dims(self.region), self.region.dims
         return tuple(name for name in dims if name in own), tuple(slice(None) if name in own else 0 for name in dims)
 
@@ -261,45 +262,45 @@ class Buffer:
         return [Value(dims, data, states[id(state)], {}) for data, state in zip(points, self.states)]
 
     def stacked(self) -> Value:
-        """All the values as one, for points that have the same states."""
+        """Gives all the values as one, for points that have the same states."""
         dims, index = self._own_dims()
         return Value((POINT, *dims), self._allocated()[(slice(None), *index)], self.states[0][index][None], {})
 
 
 class Buffers:
-    """Where the reads of some forwards go. `places` gives each read's slot its buffer, and its point there."""
+    """The buffers of some forwards' reads. `by_slot` gives each read its buffer, and its point there."""
 
-    def __init__(self, geometry: Geometry):
-        self.geometry = geometry
-        self.places: dict[int, tuple[Buffer, int]] = {}
+    def __init__(self, indexer: RegionIndexer):
+        self.indexer = indexer
+        self.by_slot: dict[int, tuple[Buffer, int]] = {}
         self.alike: dict[Hashable, Buffer] = {}
 
     def add(self, captures: Sequence[Capture], rows: Sequence[int]) -> None:
         for slot, region in captures:
-            state = self.geometry.state(region, rows)
+            state = self.indexer.state(region, rows)
             key = slot if has_own_states(region) else (kind_of(region), state.shape)
             if key not in self.alike:
                 self.alike[key] = Buffer(region, [])
-            self.places[slot] = (self.alike[key], len(self.alike[key].states))
+            self.by_slot[slot] = (self.alike[key], len(self.alike[key].states))
             self.alike[key].states.append(state)
 
-    def fill(self, reads: Sequence[tuple[Segment, Capture]], shown: Shown, rows: Tensor | None = None) -> None:
-        """`rows` maps the rows of the batch's frame to those of the buffers, if they differ."""
+    def fill(self, reads: Sequence[tuple[Segment, Capture]], tensor: SiteTensor, rows: Tensor | None = None) -> None:
+        """Copies these reads from a site. `rows` maps the rows of the batch's frame to the buffers', if they differ."""
         targets: dict[Buffer, list[Target]] = {}
         for segment, (slot, region) in reads:
-            buffer, point = self.places[slot]
+            buffer, point = self.by_slot[slot]
             targets.setdefault(buffer, []).append(Target(region, segment, point))
         for buffer, own in targets.items():
-            if at := self.geometry.locate(own, shown):
-                buffer.fill(at, at.place if rows is None else rows[at.place], at.nth, shown)
+            if at := self.indexer.locate(own, tensor):
+                buffer.fill(at, at.frame_row if rows is None else rows[at.frame_row], at.nth, tensor)
 
     def values(self) -> dict[int, Value]:
         values = {buffer: buffer.values() for buffer in self.alike.values()}
-        return {slot: values[buffer][point] for slot, (buffer, point) in self.places.items()}
+        return {slot: values[buffer][point] for slot, (buffer, point) in self.by_slot.items()}
 
 
-def operand_cells(region: Region, operand: Value, at: Located, rows: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
-    """The data and the states of a write's value at its hits. Both broadcast to (hit, head, feature or key)."""
+def operand_at_hits(region: Region, operand: Value, at: Located, rows: Tensor, nth: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives the data and the states of a write's value at its hits. Both broadcast to (hit, head, feature or key)."""
     operand = resized(operand, "key", region.widths[1])
     if "token" in operand.dims and size_of(operand, "token") < at.length:  # it stopped generating sooner
         operand = resized(operand, "token", at.length)

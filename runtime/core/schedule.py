@@ -1,7 +1,10 @@
-"""Decides what runs together. It needs no torch, so `explain` counts the very calls that `run` makes."""
+"""Decides which instructions run together, and packs their rows into batches.
+
+It needs no torch, so `explain` counts the very calls that `run` makes.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracelang.ir.program import (
     Block,
@@ -18,10 +21,10 @@ from tracelang.models.components import FROM_TOKENS
 
 CPU_TOKENS = 1024
 # How many numbers may be held, on a CPU. A budget's `scale` multiplies them.
-_WINDOW_CELLS = 1 << 23
-_STRETCH_CELLS = 1 << 23
+_WINDOW_SIZE = 1 << 23
+_CHUNK_SIZE = 1 << 23
 _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
-_STRETCH_INSTRUCTIONS = 8192
+_CHUNK_INSTRUCTIONS = 8192
 
 
 class Budget(NamedTuple):
@@ -50,7 +53,7 @@ class Step(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """One row of one forward. `frame_row` is that row in the current frame."""
+    """One row of one forward, in a batch. It computes tokens `start` to `stop`, from boundary `first` to `last`."""
 
     forward: Forward
     row: int
@@ -62,9 +65,12 @@ class Lane(NamedTuple):
     last: int
 
 
+_LaneFields = tuple[int, int, tuple[int, ...], int, int, int, int]
+
+
 def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> list[Step]:
-    """The results that are held together take up to `scale` times the room that they would on a CPU."""
-    waves = (group for stretch in _stretches(instructions, scale * _STRETCH_CELLS) for group in _waves(stretch))
+    """Orders the instructions into steps. With `fuse`, those that are independent share one."""
+    waves = (group for chunk in _chunks(instructions, scale * _CHUNK_SIZE) for group in _waves(chunk))
     groups = list(waves) if fuse else [[each] for each in instructions]
     steps = [Step([], [], [], []) for _ in groups]
     last_use: dict[int, int] = {}
@@ -74,8 +80,10 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> lis
                 step.computes.append(each)
                 last_use[each.out] = at
             else:
-                own: list[Any] = step.forwards if isinstance(each, Forward) else step.nested
-                own.append(each)
+                if isinstance(each, Forward):
+                    step.forwards.append(each)
+                else:
+                    step.nested.append(each)
                 last_use.update(dict.fromkeys(outputs_of(each), at))
             for slot in each.args:
                 last_use[slot] = at
@@ -86,31 +94,31 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> lis
 
 def outputs_of(instruction: Instruction) -> list[int]:
     if isinstance(instruction, Windows):
-        return [instruction.out, *instruction.joined, *(each.out for each in instruction.pooled)]
+        return [instruction.out, *instruction.joined, *(each.out for each in instruction.streamed)]
     captures = (
         instruction.forward.probes if isinstance(instruction, Differentiate) else getattr(instruction, "captures", ())
     )
     return [instruction.out, *(capture.out for capture in captures)]
 
 
-def _stretches(instructions: Sequence[Instruction], most_cells: int) -> Iterator[list[Instruction]]:
-    """Instructions whose results fit in memory together, however long the sweep is."""
-    stretch: list[Instruction] = []
-    cells = 0
+def _chunks(instructions: Sequence[Instruction], most_size: int) -> Iterator[list[Instruction]]:
+    """Cuts the instructions into chunks whose results fit in memory together, however long the sweep is."""
+    chunk: list[Instruction] = []
+    size = 0
     for instruction in instructions:
-        if stretch and (cells + instruction.size > most_cells or len(stretch) == _STRETCH_INSTRUCTIONS):
-            yield stretch
-            stretch, cells = [], 0
-        stretch.append(instruction)
-        cells += instruction.size
-    yield stretch
+        if chunk and (size + instruction.size > most_size or len(chunk) == _CHUNK_INSTRUCTIONS):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(instruction)
+        size += instruction.size
+    yield chunk
 
 
-def _waves(stretch: list[Instruction]) -> list[list[Instruction]]:
-    """Forwards wait for each other as little as they can, so that many share a model call."""
+def _waves(chunk: list[Instruction]) -> list[list[Instruction]]:
+    """Groups a chunk by depth of dependence. Forwards wait as little as they can, so that many share a model call."""
     ready: dict[int, tuple[int, int]] = {}
     groups: dict[tuple[int, int], list[Instruction]] = {}
-    for instruction in stretch:
+    for instruction in chunk:
         latest = (0, 0)
         for slot in instruction.args:
             if slot in ready and ready[slot] > latest:
@@ -125,36 +133,36 @@ def _waves(stretch: list[Instruction]) -> list[list[Instruction]]:
 
 
 def windows_of(stage: Windows, budget: Budget) -> list[list[int]]:
-    """As many rows in each as fit in memory, but enough to fill a model call on a CPU."""
+    """Splits the rows into windows that fit in memory, but are large enough to fill a model call on a CPU."""
     forwards = (each.forward if isinstance(each, Differentiate) else each for each in stage.instructions)
     tokens = next((sum(map(len, each.ids)) for each in forwards if isinstance(each, Forward)), 0)
     full_calls = -(-tokens // min(budget.tokens, CPU_TOKENS))
-    count = min(-(-stage.held // (budget.scale * _WINDOW_CELLS)), full_calls or stage.rows)
+    count = min(-(-stage.held // (budget.scale * _WINDOW_SIZE)), full_calls or stage.rows)
     count = max(1, min(count, stage.rows))
     return [list(range(stage.rows * at // count, stage.rows * (at + 1) // count)) for at in range(count)]
 
 
 def fits_whole(stage: Windows, budget: Budget) -> bool:
     """The compiler cuts a large table's work into stages without knowing the device, which may have room for it all."""
-    return stage.held + stage.size <= budget.scale * _WINDOW_CELLS
+    return stage.held + stage.size <= budget.scale * _WINDOW_SIZE
 
 
 def schedule_stage(stage: Windows, budget: Budget) -> list[Step]:
-    """For each window. In a stage that fits whole, the operations across rows are ordinary ones."""
-    pooled = {each.out: each for each in stage.pooled} if fits_whole(stage, budget) else {}
-    instructions = [pooled.get(each.out, each) for each in stage.instructions]
+    """Gives the steps for one window. In a stage that fits whole, the ops that mix rows need no streaming."""
+    streamed = {each.out: each for each in stage.streamed} if fits_whole(stage, budget) else {}
+    instructions = [streamed.get(each.out, each) for each in stage.instructions]
     return schedule(instructions, True, budget.scale * len(windows_of(stage, budget)))
 
 
 def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
-    """A forward of one row serves every row of a frame."""
+    """Gives the forward's rows that a frame needs. A forward of one row serves every row of the frame."""
     return range(len(forward.ids)) if rows is None or len(forward.ids) == 1 else rows
 
 
 def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, layers: int) -> Iterator[list[Lane]]:
-    """Batches. Within one, a forward's lanes are adjacent, and those that start at an earlier layer come first."""
+    """Packs lanes into batches. In each, a forward's lanes are adjacent, and those that start earlier come first."""
     groups: dict[tuple[object, ...], list[Lane]] = {}
-    outlines: dict[tuple[int, int], list[tuple[Any, ...]]] = {}  # the points of a sweep have only a few
+    outlines: dict[tuple[int, int], list[_LaneFields]] = {}  # the points of a sweep have only a few
     for forward in sorted(forwards, key=lambda each: each.extent.first if each.extent else 0):
         extent, outline = forward.extent, (id(forward.ids), id(forward.extent))
         if outline not in outlines:
@@ -170,8 +178,8 @@ def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, la
         yield from _batches(lanes, budget)
 
 
-def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[tuple[Any, ...]]:
-    """The fields of a forward's lanes after the first, shortest lane first."""
+def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[_LaneFields]:
+    """Gives the fields of a forward's lanes, without the forward itself, with the shortest lane first."""
     ids = forward.ids
     first, last, starts, stops = forward.extent or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
     lanes = [
@@ -210,29 +218,32 @@ def _is_plain(forward: Forward) -> bool:
     return forward.extent is not None and forward.base is None and not forward.patches and not forward.probes
 
 
-def shared_cells(batch: Sequence[Lane]) -> list[int] | None:
-    """With no writes, rows that begin alike have the same cells. For each flat token: the distinct cell that it is."""
+def prefix_numbers(batch: Sequence[Lane]) -> list[int] | None:
+    """Numbers the distinct prefixes of a batch with no writes, and gives each flat token the number of its own.
+
+    Tokens with the same prefix have the same activations. The result is None if there is nothing to share.
+    """
     if not all(_is_plain(lane.forward) and lane.start == 0 for lane in batch):
         return None
     distinct: dict[tuple[int, int], int] = {}
-    cells = []
+    numbers = []
     for lane in batch:
-        cell = -1
+        number = -1
         for token in lane.ids[: lane.stop]:
-            cell = distinct.setdefault((cell, token), len(distinct))
-            cells.append(cell)
-    return cells if len(distinct) < len(cells) else None
+            number = distinct.setdefault((number, token), len(distinct))
+            numbers.append(number)
+    return numbers if len(distinct) < len(numbers) else None
 
 
 def block_tokens(batch: Sequence[Lane]) -> int:
-    shared = shared_cells(batch)
+    shared = prefix_numbers(batch)
     if shared is not None:
         return (max(shared) + 1) * batch[0].last
     return sum((lane.stop - lane.start) * (lane.last - max(lane.first, 0)) for lane in batch)
 
 
 def planned_work(program: Program, budget: Budget) -> dict[str, int]:
-    """Exact, unless a row stops generating or a fit stops early; then it is the most."""
+    """Counts the model calls and block tokens. They are exact, or upper bounds if generation or a fit stops early."""
     calls, tokens = _planned(schedule(program.instructions, program.fuse, budget.scale), None, program, budget)
     return {"model_calls": calls, "block_tokens": tokens, "naive_block_tokens": program.naive_block_tokens}
 

@@ -9,7 +9,15 @@ from tracelang.ir.program import Capture
 from tracelang.models.components import NO_LAYER, Site
 from tracelang.ops.values import CPU, integers, refuse, uploaded
 from tracelang.runtime.core.activation_cache import sharing
-from tracelang.runtime.core.regions import Buffers, Geometry, Segment, Shown, Target, masked_fill_of, pieces_of
+from tracelang.runtime.core.regions import (
+    Buffers,
+    RegionIndexer,
+    Segment,
+    SiteTensor,
+    Target,
+    masked_fill_of,
+    segments_of,
+)
 from tracelang.runtime.core.schedule import Lane
 from tracelang.runtime.core.writes import Write, Writer
 
@@ -27,12 +35,12 @@ class _Visit:
         self.after: list[tuple[Write, Capture]] = []  # `this`, for a write at a later site
         self.reads: list[tuple[Segment, Capture]] = []
         self.fired = 0
-        self.tokens = tokens  # this and `heads` are as in `Shown`
+        self.tokens = tokens  # this and `heads` are as in `SiteTensor`
         self.heads: tuple[int, ...] | None = None
-        self.zeros: Shown | None = None  # what was added for the probes
+        self.zeros: SiteTensor | None = None  # what was added for the probes
 
     def looked_at(self) -> list[Target]:
-        """The cells whose values, as the model made them, can matter."""
+        """Lists the regions whose values, as the model made them, can matter."""
         found = [*self.reads, *self.probes, *((write.segment, each) for write, each in (*self.before, *self.after))]
         found += [(write.segment, each) for write in self.writes for each in write.patch.it]
         return [Target(capture.region, segment) for segment, capture in found]
@@ -41,10 +49,10 @@ class _Visit:
 class BatchSiteHandler:
     def __init__(self, writer: Writer, lanes: list[Lane], buffers: Buffers):
         self.writer, self.lanes, self.buffers = writer, lanes, buffers
-        self.engine, self.geometry = writer.engine, writer.geometry
+        self.engine, self.indexer = writer.engine, writer.indexer
         self.visits: dict[Site, _Visit] = {}
         self.shared = sharing(lanes)
-        self.segments = pieces_of(lanes)
+        self.segments = segments_of(lanes)
         for segment in self.segments:
             self._plan(segment)
         self.choosing: Site | None = None
@@ -71,7 +79,7 @@ class BatchSiteHandler:
 
     def _at(self, site: Site) -> _Visit:
         if site not in self.visits:
-            self.visits[site] = _Visit(None if self.shared is None else self.shared.cells)
+            self.visits[site] = _Visit(None if self.shared is None else self.shared.numbers)
         return self.visits[site]
 
     def wants(self, site: Site) -> bool:
@@ -83,7 +91,7 @@ class BatchSiteHandler:
     def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
         visit = self.visits[site]
         targets = [*visit.looked_at(), *(Target(write.patch.region, write.segment) for write in visit.writes)]
-        flat = self.geometry.flat_tokens(targets)
+        flat = self.indexer.flat_tokens(targets)
         tokens, places = self._computed(flat).unique(return_inverse=True)
         count = sum(lane.stop - lane.start for lane in self.lanes)
         visit.tokens = torch.zeros(count, dtype=torch.long, device=CPU).index_put((flat,), places)
@@ -92,41 +100,41 @@ class BatchSiteHandler:
         return uploaded(tokens, self.engine.device), visit.heads
 
     def _computed(self, flat: Tensor) -> Tensor:
-        """Where these flat tokens are among those that the model computes."""
-        return flat if self.shared is None else self.shared.cells[flat]
+        """Gives the index of each flat token among those that the model computes."""
+        return flat if self.shared is None else self.shared.numbers[flat]
 
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
         visit = self.visits.get(site)
         if visit is None:
             return activation
         visit.fired += 1
-        cells, seen = activation if activation.dim() == 3 else activation[:, None], None
+        data, seen = activation if activation.dim() == 3 else activation[:, None], None
         if visible is not None:  # one spare column stands for every key that is not there
-            cells = torch.nn.functional.pad(cells, (0, 1), value=masked_fill_of(site))
-            seen = torch.nn.functional.pad(visible, (0, 1))[:, None].expand(cells.shape)
+            data = torch.nn.functional.pad(data, (0, 1), value=masked_fill_of(site))
+            seen = torch.nn.functional.pad(visible, (0, 1))[:, None].expand(data.shape)
         elif visit.writes:
-            cells = cells.clone()
-        shown = Shown(cells, seen, visit.tokens, visit.heads)
+            data = data.clone()
+        tensor = SiteTensor(data, seen, visit.tokens, visit.heads)
         for write, capture in visit.before:
-            self.writer.note_this(write, capture, shown)
-        self.writer.write(visit.writes, shown)
+            self.writer.note_this(write, capture, tensor)
+        self.writer.write(visit.writes, tensor)
         if visit.probes:
-            visit.zeros = shown._replace(cells=torch.zeros_like(cells, requires_grad=True))
-            shown = shown._replace(cells=cells + visit.zeros.cells)
+            visit.zeros = tensor._replace(data=torch.zeros_like(data, requires_grad=True))
+            tensor = tensor._replace(data=data + visit.zeros.data)
         for write, capture in visit.after:
-            self.writer.note_this(write, capture, shown)
-        self.buffers.fill(visit.reads, shown)
+            self.writer.note_this(write, capture, tensor)
+        self.buffers.fill(visit.reads, tensor)
         if site == self.choosing:
-            self.last_tokens = cells[uploaded(self._computed(self._lane_ends()), cells.device), 0]
+            self.last_tokens = data[uploaded(self._computed(self._lane_ends()), data.device), 0]
         if not visit.writes and not visit.probes:
             return activation
-        return shown.cells.reshape(activation.shape) if seen is None else shown.cells[..., :-1]
+        return tensor.data.reshape(activation.shape) if seen is None else tensor.data[..., :-1]
 
     def _lane_ends(self) -> Tensor:
         return integers([lane.stop - lane.start for lane in self.lanes]).cumsum(0) - 1
 
     def needed_after_mlp(self, layer: int, count: int) -> Tensor | None:
-        """Which of the first `count` tokens anything looks at after the batch's last MLP. None for all of them."""
+        """Gives those of the first `count` tokens that matter after the batch's last MLP, or None if all do."""
         inside = (Site(name, layer) for name in ("mlp_activation", "mlp_neuron_output"))
         if any(map(self.wants, inside)) or self.lanes[0].forward.probes:
             return None
@@ -138,7 +146,7 @@ class BatchSiteHandler:
             or site in (Site("mlp_output", layer), Site("block_output", layer))
             for target in visit.looked_at()
         ]
-        flat = torch.cat([self.geometry.flat_tokens(targets), self._lane_ends() if self.choosing else integers([])])
+        flat = torch.cat([self.indexer.flat_tokens(targets), self._lane_ends() if self.choosing else integers([])])
         needed: Tensor = self._computed(flat).unique()
         needed = needed[needed < count]
         return uploaded(needed, self.engine.device) if 0 < len(needed) < count else None
@@ -156,23 +164,23 @@ class BatchSiteHandler:
         return self.last_tokens if self.choosing.component == "logits" else self.engine.head(self.last_tokens, "logits")
 
     def collect_gradients(self, buffers: Buffers) -> None:
-        rows = integers(self.writer.frame.places or [], self.engine.device)
+        rows = integers(self.writer.frame.outer_rows or [], self.engine.device)
         for visit in self.visits.values():
             if visit.zeros is not None:
-                zeros, seen = visit.zeros.cells, visit.zeros.seen
+                zeros, seen = visit.zeros.data, visit.zeros.seen
                 gradient = torch.zeros_like(zeros) if zeros.grad is None else zeros.grad
                 gradient = gradient if seen is None else gradient.masked_fill(~seen, 0.0)
-                buffers.fill(visit.probes, visit.zeros._replace(cells=gradient), rows)
+                buffers.fill(visit.probes, visit.zeros._replace(data=gradient), rows)
 
 
-def fill_generated(geometry: Geometry, ended: Sequence[Lane], buffers: Buffers) -> None:
+def fill_generated(indexer: RegionIndexer, ended: Sequence[Lane], buffers: Buffers) -> None:
     """Gives the reads of token ids their values, and ends every read where its row did."""
     lanes = [lane._replace(start=0) for lane in sorted(ended, key=lambda lane: lane.forward.out)]
-    reads = [(segment, capture) for segment in pieces_of(lanes) for capture in segment.forward.captures]
+    reads = [(segment, capture) for segment in segments_of(lanes) for capture in segment.forward.captures]
     for component, ahead in _TOKEN_IDS.items():
         if own := [(segment, capture) for segment, capture in reads if capture.region.site.component == component]:
-            ids = integers([token for lane in lanes for token in lane.ids[ahead : lane.stop + ahead]], geometry.device)
-            buffers.fill(own, Shown(ids[:, None, None]))
+            ids = integers([token for lane in lanes for token in lane.ids[ahead : lane.stop + ahead]], indexer.device)
+            buffers.fill(own, SiteTensor(ids[:, None, None]))
     for segment, (slot, region) in reads:
-        buffer, point = buffers.places[slot]
-        buffer.end_rows(point, [lane.frame_row for lane in segment.lanes], geometry.past_the_end(region, segment))
+        buffer, point = buffers.by_slot[slot]
+        buffer.end_rows(point, [lane.frame_row for lane in segment.lanes], indexer.past_the_end(region, segment))

@@ -1,8 +1,7 @@
-"""`fit`: AdamW over batches of rows."""
+"""Runs a `fit`, by AdamW over batches of rows."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,7 @@ def _between(ends: tuple[float, float], progress: float, weight: Tensor) -> Tens
     return weight.new_full((1,) * weight.dim(), ends[0] * (ends[1] / ends[0]) ** progress)
 
 
-def _batches(training: Training, generator: torch.Generator) -> list[Any]:
+def _batches(training: Training, generator: torch.Generator) -> list[list[int] | None]:
     if training.rows is None:
         return [None]
     rows = [training.rows[at] for at in torch.randperm(len(training.rows), generator=generator, device=CPU).tolist()]

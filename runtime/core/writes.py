@@ -1,4 +1,4 @@
-"""Makes the writes at a site. Like writes of many sweep points are computed and stored together."""
+"""Makes the writes at a site. Similar writes of many sweep points are computed and stored together."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -13,14 +13,14 @@ from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.operations import compute
 from tracelang.runtime.core.regions import (
     Buffer,
-    Geometry,
     Located,
+    RegionIndexer,
     Segment,
-    Shown,
+    SiteTensor,
     Target,
     has_own_states,
     kind_of,
-    operand_cells,
+    operand_at_hits,
 )
 from tracelang.runtime.core.schedule import Budget, rows_of
 
@@ -54,26 +54,28 @@ def _recipe(patch: Patch) -> _Recipe:
 
 
 class Writer:
-    """Makes one batch's writes. Unless it is `careful`, an ineligible value only raises a flag in `doubts`."""
+    """Makes one batch's writes. Unless it is `checking`, an ineligible value only raises one of the `flags`."""
 
-    def __init__(self, engine: Engine, geometry: Geometry, frame: Frame, this: This, budget: Budget, careful: bool):
-        self.engine, self.geometry, self.frame, self.this = engine, geometry, frame, this
-        self.most_copied, self.careful = budget.most_copied(), careful
-        self.doubts: list[Tensor] = []
+    def __init__(
+        self, engine: Engine, indexer: RegionIndexer, frame: Frame, this: This, budget: Budget, checking: bool
+    ):
+        self.engine, self.indexer, self.frame, self.this = engine, indexer, frame, this
+        self.most_copied, self.checking = budget.most_copied(), checking
+        self.flags: list[Tensor] = []
 
-    def note_this(self, write: Write, capture: Capture, shown: Shown) -> None:
-        """Under generation a later step may need it, so it is then held for all of the frame's rows."""
+    def note_this(self, write: Write, capture: Capture, tensor: SiteTensor) -> None:
+        """Keeps what a write reads through `this`. Under generation it is kept for all rows, as later steps need it."""
         segment, region, generating = write.segment, capture.region, write.segment.forward.generation
         key = (segment.forward.out, write.number, capture.out)
         if key not in self.this:
             rows = rows_of(segment.forward, self.frame.rows) if generating else [lane.row for lane in segment.lanes]
-            self.this[key] = Buffer(region, [self.geometry.state(region, rows)])
-        if at := self.geometry.locate([Target(region, segment)], shown):
-            self.this[key].fill(at, at.place if generating else at.lane, at.nth, shown)
+            self.this[key] = Buffer(region, [self.indexer.state(region, rows)])
+        if at := self.indexer.locate([Target(region, segment)], tensor):
+            self.this[key].fill(at, at.frame_row if generating else at.lane, at.nth, tensor)
 
-    def write(self, writes: Sequence[Write], shown: Shown) -> None:
-        """Changes the shown cells in place. Pieces share no token, so only the order within a piece matters."""
-        turns: dict[int, dict[Hashable, list[Write]]] = {}  # the first write of each piece, then the second, and so on
+    def write(self, writes: Sequence[Write], tensor: SiteTensor) -> None:
+        """Changes the site's tensor in place. Segments share no token, so only the order within a segment matters."""
+        turns: dict[int, dict[Hashable, list[Write]]] = {}  # each segment's first write, then its second, and so on
         made: dict[Segment, int] = {}
         for write in writes:
             turn = made[write.segment] = made.get(write.segment, -1) + 1
@@ -81,15 +83,15 @@ class Writer:
             turns.setdefault(turn, {}).setdefault(likeness, []).append(write)
         for groups in turns.values():
             for group in groups.values():
-                self._write_together(group, shown)
+                self._write_together(group, tensor)
 
     def _recipe(self, write: Write) -> _Recipe:
-        return self.geometry.remembered(("recipe", id(write.patch)), lambda: _recipe(write.patch))
+        return self.indexer.remembered(("recipe", id(write.patch)), lambda: _recipe(write.patch))
 
     def _likeness(self, write: Write) -> Hashable:
         """Writes for which this is equal can be made together."""
         steps, inputs = self._recipe(write)
-        if steps is None or self.careful:
+        if steps is None or self.checking:
             return write.segment
         operands = [
             (value.dims, value.data.shape)
@@ -101,50 +103,52 @@ class Writer:
         return kind_of(write.patch.region), write.segment.forward.included, steps, lanes, *operands
 
     def _inputs(self, writes: list[Write]) -> Frame:
-        """A frame in which each input of the first write holds those of all the writes."""
+        """Makes a frame in which each input of the first write holds those of all the writes."""
         frame = Frame(self.frame)
         for slots in zip(*(self._recipe(write).inputs for write in writes)):
             if len(set(slots)) > 1:
                 frame.values[slots[0]] = stacked([self.frame.get(slot)._replace(extras={}) for slot in slots], POINT)
         return frame
 
-    def _write_together(self, writes: list[Write], shown: Shown) -> None:
+    def _write_together(self, writes: list[Write], tensor: SiteTensor) -> None:
         targets = [
             Target(patch.region, segment, point, patch.first_token) for point, (segment, _, patch) in enumerate(writes)
         ]
-        at, (segment, _, patch), cells = self.geometry.locate(targets, shown), writes[0], shown.cells
+        at, (segment, _, patch), activation = self.indexer.locate(targets, tensor), writes[0], tensor.data
         if at is None:
             return
         if patch.it or patch.this:
-            found = self._computed(writes, targets, at, shown)
+            found = self._computed(writes, targets, at, tensor)
         else:
-            found = operand_cells(patch.region, self._inputs(writes).get(patch.value), at, at.place, at.nth)
-        data, state = found[0].to(cells.device, cells.dtype), found[1].to(cells.device)
+            found = operand_at_hits(patch.region, self._inputs(writes).get(patch.value), at, at.frame_row, at.nth)
+        data, state = found[0].to(activation.device, activation.dtype), found[1].to(activation.device)
         # An ineligible value is no fault at a key that is masked, or on a row that a `where` left out.
-        if shown.seen is not None or segment.forward.included is not None:
+        if tensor.seen is not None or segment.forward.included is not None:
             writable = state == ELIGIBLE
-            if shown.seen is not None:
-                seen = shown.seen[at.cells]
+            if tensor.seen is not None:
+                seen = tensor.seen[at.elements]
                 writable, state = writable & seen, torch.where(seen, state, ELIGIBLE)
             if segment.forward.included is not None:
                 included = self.frame.get(segment.forward.included).state
-                included = included[at.place] if len(included) > 1 else included
-                state = torch.where(included.to(cells.device)[:, None, None] == ELIGIBLE, state, ELIGIBLE)
-            data = torch.where(writable, data, cells[at.cells])
-        if not self.careful:
-            self.doubts.append(state.any())
+                included = included[at.frame_row] if len(included) > 1 else included
+                state = torch.where(included.to(activation.device)[:, None, None] == ELIGIBLE, state, ELIGIBLE)
+            data = torch.where(writable, data, activation[at.elements])
+        if not self.checking:
+            self.flags.append(state.any())
         elif bool(state.any()):
             raise _unresolved(writes[0], at, state)
-        cells[at.cells] = data
+        activation[at.elements] = data
 
-    def _computed(self, writes: list[Write], targets: list[Target], at: Located, shown: Shown) -> tuple[Tensor, Tensor]:
+    def _computed(
+        self, writes: list[Write], targets: list[Target], at: Located, tensor: SiteTensor
+    ) -> tuple[Tensor, Tensor]:
         """Runs the first write's steps on the `it` of all the writes, and gives the result at their hits."""
         segment, number, patch = writes[0]
         forward, outer = segment.forward, self._inputs(writes)
-        state, one_token = self.geometry.state(patch.region, [lane.row for lane in segment.lanes]), None
+        state, one_token = self.indexer.state(patch.region, [lane.row for lane in segment.lanes]), None
         if forward.generation and all(stop == start + 1 for _, _, start, stop in segment.key):
             # A step of generation computes its own token, not the whole row again.
-            lane, _, nth, _ = self.geometry.hits(Target(patch.region, segment)).table.T
+            lane, _, nth, _ = self.indexer.hits(Target(patch.region, segment)).table.T
             one_token = torch.zeros(len(state), dtype=torch.long, device=CPU).index_copy(0, lane, nth)
             state = state.take_along_dim(uploaded(one_token, state.device)[:, None, None, None], 1)
             at = at._replace(nth=torch.zeros_like(at.nth), length=1)
@@ -154,8 +158,8 @@ class Writer:
         if patch.it:
             buffer, whole = Buffer(patch.region, [state] * len(writes)), at
             if any(each.first_token for each in targets):  # `it` also has the tokens that the write leaves alone
-                whole = self.geometry.locate([each._replace(first_token=None) for each in targets], shown) or at
-            buffer.fill(whole, whole.lane, whole.nth if one_token is None else torch.zeros_like(whole.nth), shown)
+                whole = self.indexer.locate([each._replace(first_token=None) for each in targets], tensor) or at
+            buffer.fill(whole, whole.lane, whole.nth if one_token is None else torch.zeros_like(whole.nth), tensor)
             it = buffer.stacked() if len(writes) > 1 else buffer.values()[0]
             inner.values.update({capture.out: it for capture in patch.it})
         last_use = {slot: step for step in patch.steps for slot in step.args}
@@ -164,7 +168,7 @@ class Writer:
             for slot in step.args:
                 if last_use[slot] is step:
                     inner.values.pop(slot, None)
-        return operand_cells(patch.region, inner.get(patch.value), at, at.lane, at.nth)
+        return operand_at_hits(patch.region, inner.get(patch.value), at, at.lane, at.nth)
 
 
 def _unresolved(write: Write, at: Located, state: Tensor) -> Exception:

@@ -118,7 +118,9 @@ def _resumed_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...
     middle, stops = spec.layers // 2, (_LENGTH,) * len(ids)
     with hooks_engine(model, spec, str) as engine, torch.no_grad(), engine.faster_kernels():
         whole = _forward(ids, "ln_final", spec.d_model)
-        keep = CacheSpec((middle,), tuple(range(middle, spec.layers)))
-        base = whole._replace(out=2, captures=(), extent=Extent(FROM_TOKENS, spec.layers, (0, 0), stops), keep=keep)
+        cache_spec = CacheSpec((middle,), tuple(range(middle, spec.layers)))
+        base = whole._replace(
+            out=2, captures=(), extent=Extent(FROM_TOKENS, spec.layers, (0, 0), stops), cache_spec=cache_spec
+        )
         resumed = whole._replace(extent=Extent(middle, spec.layers, _RESUMED_AT, stops), base=base.out)
         return engine.head(_read(engine, spec, [base, resumed]), "logits")

@@ -12,7 +12,7 @@ from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
 from tracelang.compiler.lower.emit import emit
-from tracelang.compiler.lower.plan_runs import RunPlan, plan_cones, repeats
+from tracelang.compiler.lower.plan_runs import RunPlan, plan_runs, repeats
 from tracelang.compiler.passes import Optimizer
 from tracelang.errors import Diagnostic
 from tracelang.grammar import syntax as s
@@ -51,7 +51,7 @@ class CompiledDocument:
 
     @cached_property
     def run_plans(self) -> dict[Run, RunPlan]:
-        return plan_cones(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
+        return plan_runs(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
 
     @cached_property
     def spec(self) -> ModelSpec:
