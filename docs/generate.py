@@ -12,8 +12,6 @@ from tracelang.compiler.frontend.calls import signature_of
 from tracelang.errors import REFUSALS, WARNINGS
 from tracelang.grammar.json_format.schemas import schema_text
 from tracelang.grammar.json_format.vocabulary import SCHEMA_FILES
-from tracelang.grammar.make_tables import tables_text
-from tracelang.grammar.tables import TABLES_FILE
 from tracelang.models.components import COMPONENTS
 
 NOTICE = "<!-- Written by `make docs` from the source. Do not edit. -->"
@@ -85,4 +83,3 @@ if __name__ == "__main__":
     for name, path in SCHEMA_FILES.items():
         path.write_text(schema_text(name), encoding="utf-8")
     VOCAB_FILE.write_text(vocab_text(), encoding="utf-8")
-    TABLES_FILE.write_text(tables_text(), encoding="utf-8")

@@ -1,105 +1,112 @@
-"""The parse tree to the syntax tree."""
+"""Turns Lark's parse tree into the syntax tree."""
+
+from __future__ import annotations
 
 import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tracelang import limits
 from tracelang.errors import Span, refusal
 from tracelang.grammar import syntax as s
+from tracelang.grammar.lalr import MAX_TREE_DEPTH, RULES_PER_LEVEL
 from tracelang.grammar.scanner import Tokens
-from tracelang.grammar.tables import Tree
+
+if TYPE_CHECKING:
+    from lark import ParseTree, Token
+
+    Node = Token | ParseTree  # a `Token` is a `str`
 
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%")
-_RULES_IN_A_LEVEL = 3  # a call's argument is three rules below the call
-_DEEPEST = _RULES_IN_A_LEVEL * limits.NESTING.most
+_VALUE_TOKENS = ("NAME", "NUMBER", "STRING")
+_RULES_WITH_OPERATORS = ("unary_op", "comparator", "slice")  # every other rule drops its keywords and symbols
 
 
-def build(tree: Tree, tokens: Tokens, file: str) -> Any:
-    return _Builder(tokens, file).visit(tree, 0) if tokens.texts else ()
+def build(tree: ParseTree, tokens: Tokens, file: str) -> object:
+    return _Builder(tokens, file).visit(tree, 0)
 
 
-def _is(tree: Any, rule: str) -> bool:
-    return type(tree) is tuple and tree[0] == rule
+def _children(node: Node, rule: str) -> list[Node]:
+    """Returns the node's children if it is a tree of this rule, and otherwise nothing."""
+    return node.children if not isinstance(node, str) and node.data == rule else []
+
+
+def _token_index(node: Node, side: int) -> int:
+    """Returns the index of the node's first token if `side` is 0, or of its last if `side` is -1."""
+    while not isinstance(node, str):
+        node = node.children[side]
+    return node.start_pos or 0
 
 
 class _Builder:
     def __init__(self, tokens: Tokens, file: str):
         self.tokens, self.file = tokens, file
-        self.texts, self.kinds = tokens.texts, tokens.kinds
-        self.literals: dict[str, Any] = {}
 
-    def span(self, tree: Tree) -> Span:
-        first, last = (tree, tree) if isinstance(tree, int) else tree[1:3]
-        return self.tokens.span(self.file, min(first, last), last)  # a rule may have matched nothing
+    def span(self, node: Node) -> Span:
+        return self.tokens.span(self.file, _token_index(node, 0), _token_index(node, -1))
 
-    def visit(self, tree: Any, depth: int) -> Any:
-        if depth > _DEEPEST and (type(tree) is tuple or self.kinds[tree] in ("NAME", "NUMBER", "STRING")):
-            limits.NESTING.check(depth // _RULES_IN_A_LEVEL, self.span(tree))
-        if type(tree) is int:
-            kind, text = self.kinds[tree], self.texts[tree]
-            if kind == "NAME":
-                return s.Name(self.tokens.span(self.file, tree, tree), text)
-            if kind != "NUMBER" and kind != "STRING":
-                return text
-            span = self.tokens.span(self.file, tree, tree)
-            if text not in self.literals:
-                self.literals[text] = _number(text, span) if kind == "NUMBER" else _string(text, span)
-            return s.Literal(span, self.literals[text])
-        rule = tree[0]
-        if rule == "binary":
-            return self.chain(tree, depth)
-        if rule == "unary_op":
-            operand = self.visit(tree[4], depth + 1)
-            return s.Unary(self.tokens.span(self.file, tree[1], tree[2]), self.texts[tree[3]], operand)
-        if rule == "argument" and len(tree) == 4 and (type(tree[3]) is int or tree[3][0] != "group"):
-            value = self.visit(tree[3], depth + 1)
-            return s.Argument(value.span, None, value)  # which saves making the same span again
-        if rule == "comparator":
-            return "not in" if len(tree) > 3 else self.texts[tree[1]]
-        parts = [self.tokens.span(self.file, tree[1], tree[2])]
-        for child in tree[3:]:
-            parts.append(self.visit(child, depth + 1))
-        return _NODES[rule](*parts)
+    def visit(self, node: Node, depth: int) -> object:
+        limits.check_memory()
+        if not isinstance(node, str) and not node.children:  # an empty document, or no arguments or parameters
+            return ()
+        if depth > MAX_TREE_DEPTH:
+            limits.NESTING.check(depth // RULES_PER_LEVEL, self.span(node))
+        if isinstance(node, str):
+            text, span = str(node), self.span(node)
+            if node.type == "NAME":
+                return s.Name(span, text)
+            return s.Literal(span, _number(text, span) if node.type == "NUMBER" else _string(text, span))
+        if node.data == "binary":
+            return self.chain(node, depth)
+        parts = []
+        for child in node.children:
+            if not isinstance(child, str) or child.type in _VALUE_TOKENS:
+                parts.append(self.visit(child, depth + 1))
+            elif node.data in _RULES_WITH_OPERATORS:
+                parts.append(str(child))
+        return _NODES[node.data](self.span(node), *parts)
 
-    def chain(self, tree: Any, depth: int) -> s.Chain:
-        span, rest = self.span(tree), []
-        while type(tree) is tuple and tree[0] == "binary":
-            _, _, _, tree, operator, right = tree
-            if type(right) is int and self.texts[right].isdigit():
-                self.refuse_position_arithmetic(tree, self.texts[operator], right)
-            rest.append((self.texts[operator], self.visit(right, depth + 1)))
-        return s.Chain(span, self.visit(tree, depth + 1), tuple(reversed(rest)))
+    def chain(self, node: Node, depth: int) -> object:
+        """Flattens `a + b - c` with a loop, so that a long sum does not count as deep nesting."""
+        span, rest = self.span(node), []
+        while children := _children(node, "binary"):
+            node, operator, right = children
+            if isinstance(right, str) and right.isdigit():
+                self.refuse_position_arithmetic(node, str(operator), right)
+            rest.append((str(operator), self.visit(right, depth + 1)))
+        return _NODES["binary"](span, self.visit(node, depth + 1), tuple(reversed(rest)))
 
-    def refuse_position_arithmetic(self, left: Any, operator: str, right: int) -> None:
-        while _is(left, "binary") and self.texts[left[-2]] in _ARITHMETIC:
-            left = left[-1]
-        if operator not in _ARITHMETIC or not _is(left, "binary") or self.texts[left[-2]] != "@":
+    def refuse_position_arithmetic(self, left: Node, operator: str, number: Token) -> None:
+        """Refuses `x @ p + 1`, which looks like `x @ (p + 1)` but would parse as `(x @ p) + 1`."""
+        while (children := _children(left, "binary")) and children[1] in _ARITHMETIC:
+            left = children[-1]
+        if operator not in _ARITHMETIC or not children or children[1] != "@":
             return
-        position = left[-1]
-        digits = position[-1] if _is(position, "unary_op") else position
-        if operator not in "+-" and type(digits) is int and self.kinds[digits] == "NUMBER":
+        position = children[-1]
+        unsigned = (_children(position, "unary_op") or [position])[-1]
+        if operator not in "+-" and isinstance(unsigned, str) and unsigned.type == "NUMBER":
             return  # nobody writes `@ -1 * 2` for the position -2
-        number, start, end = self.texts[right], self.span(position), self.span(right)
         raise refusal(
             "position_arithmetic",
             f"`{operator} {number}` here would change the activation, not the position.",
             f"To move the position, write `x @ (p {operator} {number})`. "
             f"To change the activation, write `(x @ p) {operator} {number}`.",
-            start._replace(end_line=end.end_line, end_column=end.end_column),
+            self.tokens.span(self.file, _token_index(position, 0), _token_index(number, -1)),
         )
 
 
-def _argument(span: Span, first: Any, value: Any = None) -> s.Argument:
-    return s.Argument(span, None, first) if value is None else s.Argument(span, first.name, value)
+def _argument(span: Span, first: s.Expression, value: s.Expression | None = None) -> s.Argument:
+    if value is not None and isinstance(first, s.Name):
+        return s.Argument(span, first.name, value)
+    return s.Argument(span, None, first)
 
 
-def _slice(span: Span, *parts: Any) -> s.Slice:
+def _slice(span: Span, *parts: s.Expression | str) -> s.Slice:
     bounds: list[s.Expression | None] = [None]
     for part in parts:
-        if type(part) is str:  # a colon
+        if isinstance(part, str):  # a colon
             bounds.append(None)
         else:
             bounds[-1] = part
@@ -110,20 +117,26 @@ def _if_block(span: Span, condition: s.Expression, then: s.Block, otherwise: s.B
     return s.If(span, condition, then, (otherwise,) if isinstance(otherwise, s.If) else otherwise)
 
 
-def _function(span: Span, name: s.Name, parameters: tuple[s.Parameter, ...], body: Any) -> s.Function:
-    *bindings, result = body if isinstance(body, tuple) else [body]
-    return s.Function(span, name, parameters, tuple(bindings), result)
+def _function(
+    span: Span,
+    name: s.Name,
+    parameters: tuple[s.Parameter, ...],
+    body: s.Expression | tuple[tuple[s.Binding | s.Function, ...], s.Expression],
+) -> s.Function:
+    bindings, result = body if isinstance(body, tuple) else ((), body)
+    return s.Function(span, name, parameters, bindings, result)
 
 
-def _save(span: Span, *parts: Any) -> s.Save:
+def _save(span: Span, *parts: s.Argument | s.Literal) -> s.Save:
+    """Sorts the parts of `save values to paths options`."""
     paths = tuple(part for part in parts if isinstance(part, s.Literal))
-    start = next(at for at, part in enumerate(parts) if part is paths[0])
-    return s.Save(span, parts[:start], paths, _ordered(parts[start + len(paths) :]))
+    arguments, count = tuple(part for part in parts if isinstance(part, s.Argument)), parts.index(paths[0])
+    return s.Save(span, arguments[:count], paths, _ordered(arguments[count:]))
 
 
-# For each rule of tl.lark, what its span and its children make.
-_NODES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("document", "block", "body", "arguments", "parameters"), lambda _, *parts: parts),
+# For each rule of tl.lark, the function that makes its node from its span and its children.
+_NODES: dict[str, Callable[..., object]] = {
+    **dict.fromkeys(("document", "block", "arguments", "parameters"), lambda _, *parts: parts),
     **dict.fromkeys(("tuple", "bare_tuple"), lambda span, *items: s.ListOf(span, items)),
     **dict.fromkeys(("argument", "option", "saved"), _argument),
     "lone_expression": lambda _, inner: inner,
@@ -131,6 +144,9 @@ _NODES: dict[str, Callable[..., Any]] = {
     "true": lambda span: s.Literal(span, True),
     "false": lambda span: s.Literal(span, False),
     "comparison": lambda span, first, *rest: s.Comparison(span, first, tuple(zip(rest[::2], rest[1::2]))),
+    "comparator": lambda _, *words: " ".join(words),
+    "binary": s.Chain,
+    "unary_op": s.Unary,
     "conditional": s.Conditional,
     "attribute": s.Attribute,
     "slice": _slice,
@@ -145,6 +161,7 @@ _NODES: dict[str, Callable[..., Any]] = {
     "if_block": _if_block,
     "parameter": lambda span, name, default=None: s.Parameter(span, name, default),
     "function": _function,
+    "body": lambda _, *parts: (parts[:-1], parts[-1]),
     "model": lambda span, key, *options: s.Model(span, key.value, _ordered(options)),
     "sweep": lambda span, target, items: s.Sweep(span, _pattern(target), items),
     "import_": lambda span, source, *names: s.Import(span, source, names),

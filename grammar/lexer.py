@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from functools import cache
 
+from tracelang.grammar.lalr import literal_terminals, pattern_terminals
 from tracelang.grammar.scanner import Tokens, cut
-from tracelang.grammar.tables import tables
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _COMMENT, _NOT_SPACE = r"#[^\n]*", r"[^ \t\f\xa0]"
@@ -14,7 +14,7 @@ _COMMENT, _NOT_SPACE = r"#[^\n]*", r"[^ \t\f\xa0]"
 @cache
 def words() -> frozenset[str]:
     """The keywords and the symbols."""
-    return frozenset(tables().words)
+    return frozenset(literal_terminals())
 
 
 @cache
@@ -31,7 +31,7 @@ def lex(text: str) -> Tokens:
 def _token() -> re.Pattern[str]:
     symbols = map(re.escape, sorted(words() - keywords(), key=len, reverse=True))
     never_closed = r'"[^\n]*'
-    return re.compile(f"({'|'.join([*tables().patterns.values(), *symbols, never_closed, _COMMENT, _NOT_SPACE])})")
+    return re.compile(f"({'|'.join([*pattern_terminals().values(), *symbols, never_closed, _COMMENT, _NOT_SPACE])})")
 
 
 def _kind(text: str) -> str:
@@ -43,7 +43,7 @@ def _kind(text: str) -> str:
 
 @cache
 def _named_patterns() -> re.Pattern[str]:
-    patterns = tables().patterns | {"comment": _COMMENT}
+    patterns = pattern_terminals() | {"comment": _COMMENT}
     return re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
 
 

@@ -1,14 +1,15 @@
 """Text to a syntax tree, or a refusal that says what is wrong in the user's terms."""
 
 from functools import lru_cache
-from typing import Any, cast
+from typing import cast
 
+from tracelang import limits
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import syntax
 from tracelang.grammar.builder import build
+from tracelang.grammar.lalr import TooDeep, UnexpectedToken, parse_tree
 from tracelang.grammar.lexer import CLOSERS, code_of, laid_out, lex, words
 from tracelang.grammar.scanner import Tokens
-from tracelang.grammar.tables import Unexpected, parse_tree
 
 _STRAY_CHARACTERS = {
     '"': ("This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'),
@@ -37,13 +38,16 @@ def parse_expression(text: str, file: str) -> syntax.Expression:
     return cast(syntax.Expression, _parse(code_of(lex(text)), file, "lone_expression"))
 
 
-def _parse(code: Tokens, file: str, start: str) -> Any:
+def _parse(code: Tokens, file: str, start: str) -> object:
     if "stray" in code.kinds:
         raise _stray(code, code.kinds.index("stray"), file)
     tokens, unclosed = laid_out(code)
     try:
-        tree = parse_tree(tokens.kinds, start)
-    except Unexpected as error:
+        tree = parse_tree(tokens, start)
+    except TooDeep as error:
+        if unclosed is None:
+            raise limits.NESTING.refusal(tokens.span(file, error.at, error.at)) from None
+    except UnexpectedToken as error:
         if unclosed is None or not _is_to_blame(tokens, unclosed, error.at):
             raise _unexpected(tokens, error, file) from None
     if unclosed is not None:
@@ -67,7 +71,7 @@ def _stray(code: Tokens, at: int, file: str) -> TracelangError:
     return refusal("syntax_error", message, remedy, span._replace(end_column=span.column + 1))
 
 
-def _unexpected(tokens: Tokens, error: Unexpected, file: str) -> TracelangError:
+def _unexpected(tokens: Tokens, error: UnexpectedToken, file: str) -> TracelangError:
     expected = error.expected
     if error.at < len(tokens.texts):
         token, span = tokens.texts[error.at], tokens.span(file, error.at, error.at)

@@ -43,6 +43,8 @@ def _parsed(code: Tokens, lines: list[range], file: str) -> Iterator[tuple[s.Doc
     try:
         yield parse_statements(code.between(lines[0].start, lines[-1].stop + 1), file), None
     except TracelangError as error:
+        if error.span is None:  # the memory ran out, which is no one statement's fault
+            raise
         if len(lines) == 1:
             yield (_unparsed(code.between(lines[0].start, lines[0].stop), file),), error
         else:

@@ -1,63 +1,101 @@
-"""The parsers: in step with the grammar, and one error for one mistake."""
+"""Tests the parsers: the grammar's cache, the limits, and that one mistake gives one error."""
 
 import json
-import random
+import os
 import re
+import subprocess
+import sys
 
-import lark
+import platformdirs
 import pytest
 from conftest import ROOT
 
+from tracelang import limits
 from tracelang.errors import TracelangError
-from tracelang.grammar import recovery
+from tracelang.grammar import lalr, recovery
 from tracelang.grammar.json_format.formatter import format_json
 from tracelang.grammar.json_format.parser import parse_json
 from tracelang.grammar.json_format.syntax import lex_json
 from tracelang.grammar.json_format.validation import shape_errors
-from tracelang.grammar.lexer import code_of, laid_out, lex
-from tracelang.grammar.make_tables import tables_text
 from tracelang.grammar.syntax import descendants
-from tracelang.grammar.tables import TABLES_FILE, Unexpected, parse_tree, tables
 
 DOCUMENTS = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("[ds][ot]*/*.tl"))]
 JSON_DOCUMENTS = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("documents/*.json"))]
 
 
-def test_the_tables_are_fresh():
-    assert TABLES_FILE.read_text(encoding="utf-8") == tables_text(), "run `make docs`"
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda *_, **__: tmp_path / "cache")
+    return tmp_path / "cache"
 
 
-def test_the_tables_give_the_trees_and_errors_of_larks_own_parser():
-    parser = lark.Lark((ROOT / "grammar/tl.lark").read_text(encoding="utf-8"), parser="lalr", start="document")
-    names = {each.pattern.value: each.name for each in parser.terminals}
+def was_cached():
+    """Loads the parser as a new process would, and checks that it works."""
+    parser = lalr.lark_parser.__wrapped__()
+    assert parser.parse("a+1", "lone_expression").children[0].children == ["a", "+", "1"]
+    return parser.source_path == "<deserialized>"
 
-    def theirs(kinds):
-        feeding = parser.parse_interactive("")
-        for at, kind in enumerate([*kinds, "$END"]):
-            try:
-                tree = feeding.feed_token(lark.Token(names.get(kind, kind), str(at)))
-            except lark.UnexpectedToken:
-                return at
-        return plain(tree)
 
-    def plain(tree):
-        if isinstance(tree, lark.Tree):
-            return [tree.data, *map(plain, tree.children)]
-        return [tree[0], *map(plain, tree[3:])] if isinstance(tree, tuple) else int(tree)
+def test_the_grammar_is_analysed_once_and_again_when_it_changes(cache_folder, tmp_path, monkeypatch):
+    assert [was_cached(), was_cached()] == [False, True]
+    (tmp_path / "tl.lark").write_bytes(lalr.GRAMMAR_FILE.read_bytes() + b"// changed\n")
+    monkeypatch.setattr(lalr, "GRAMMAR_FILE", tmp_path / "tl.lark")
+    assert not was_cached()
 
-    def ours(kinds):
-        try:
-            return plain(parse_tree(kinds, "document"))
-        except Unexpected as error:
-            return error.at
 
-    chance = random.Random(0)
-    assert len(DOCUMENTS) > 20
-    for text in DOCUMENTS:
-        kinds = laid_out(code_of(lex(text)))[0].kinds
-        at = chance.randrange(len(kinds))
-        for each in (kinds, [*kinds[:at], chance.choice(tables().words), *kinds[at:]]):
-            assert ours(each) == theirs(each)
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda old: old[:-100], lambda old: old.replace(b"PLUS", b"PLUZ", 1)])  # fmt: skip
+def test_a_damaged_cache_is_replaced(cache_folder, damage):
+    was_cached()
+    (file,) = cache_folder.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [was_cached(), was_cached()] == [False, True]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(cache_folder):
+    cache_folder.touch()
+    assert not was_cached()
+    cache_folder.unlink()
+    was_cached()
+    (file,) = cache_folder.iterdir()
+    file.unlink()
+    file.mkdir()
+    assert not was_cached()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs Unix permissions")
+def test_a_cache_that_others_can_write_is_not_loaded(cache_folder, monkeypatch):
+    was_cached()
+    cache_folder.chmod(0o777)
+    assert not was_cached()
+    cache_folder.chmod(0o700)
+    assert was_cached()
+    monkeypatch.setattr(os, "getuid", lambda: cache_folder.stat().st_uid + 1)
+    assert not was_cached()
+
+
+def test_help_does_not_import_lark():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tracelang", "--help"], capture_output=True)
+    assert done.returncode == 0 and b" argparse\n" in done.stderr and b" lark\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("(", ")"), ("-", ""), ("f(a=", ")"), ("1 if a else ", ""), ("", ".b"), ("", "(1)")]
+)
+def test_deep_nesting_is_refused_without_parsing_the_rest(before, after):
+    (error,) = recovery.recover_document(f"x = {before * 50_000}a{after * 50_000} = = 1", "f").errors
+    assert limits.NESTING.what in error.message and error.span.column < 30_000
+
+
+def test_a_long_statement_is_not_deep():
+    document, errors = recovery.recover_document(f"x = {'(' * 290}{' + '.join(['a.b'] * 6000)}{')' * 290}", "f")
+    assert (len(document[0].value.rest), errors) == (5999, [])
+
+
+def test_running_out_of_memory_ends_parsing(monkeypatch):
+    monkeypatch.setattr(limits, "MEMORY", limits.MEMORY._replace(most=-(1 << 40)))
+    monkeypatch.setattr(limits, "_SECONDS_BETWEEN_LOOKS", -1)
+    with limits.enforced(), pytest.raises(TracelangError, match="bytes for compiling"):
+        recovery.recover_document("not_yet_parsed = 1\nb = 2", "f")
 
 
 def test_a_text_that_is_parsed_in_parts_gives_the_same(monkeypatch):
