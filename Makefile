@@ -45,7 +45,7 @@ lint: $(INSTALLED)
 	cd build/typed && $(abspath $(BIN))/mypy --strict --config-file ../../pyproject.toml \
 		--cache-dir ../mypy -p tracelang
 
-# Writes the reference pages, the JSON Schemas, `vocab`'s reply and the parser's tables again, from the source.
+# Writes the reference pages, the JSON Schemas and `vocab`'s reply again, from the source.
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py
 	$(BIN)/python docs/library.py

@@ -89,10 +89,7 @@ def test_expect_excuses_ineligible_rows(lab, cli):
 @pytest.mark.parametrize(
     ("commands", "unwanted"),
     [
-        (
-            [[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")],
-            ["pydantic", "jsonschema", "lark"],
-        ),
+        ([[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")], ["pydantic", "jsonschema"]),
         ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], ["jsonschema", "lark"]),
         ([["model", GPT2], ["tokens", GPT2, "a"], ["data", f"{ROOT}/documents/data/ioi"], ["vocab"]], ["pydantic"]),
         ([["schema"], ["vocab"]], ["pydantic", "jsonschema", "lark", "tokenizers"]),

@@ -31,8 +31,8 @@ env/bin/python - <<'PYTHON'
 import importlib, pkgutil, tracelang
 
 for module in pkgutil.walk_packages(tracelang.__path__, "tracelang."):
-    # The notebook magic needs IPython, which is what loads it. Only `make docs` needs Lark.
-    if not module.name.endswith(("__main__", ".notebook", ".make_tables")) and ".engines." not in module.name:
+    # The notebook magic needs IPython, which is what loads it.
+    if not module.name.endswith(("__main__", ".notebook")) and ".engines." not in module.name:
         importlib.import_module(module.name)
 best = tracelang.run("lens.tl", engine="nnterp")["best"].to_pandas()
 assert best.query("layer == 11 and rank == 0").text.iloc[0] == " Paris", best
