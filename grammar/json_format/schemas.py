@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from tracelang.grammar.json_format.plan import Part, Plan
 from tracelang.grammar.json_format.protocol import Protocol
-from tracelang.grammar.json_format.sweeps import NEVER_SWEPT
+from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SWEEP_TEST
 from tracelang.grammar.json_format.vocabulary import PLAN
 
 Schema = dict[str, Any]
@@ -30,7 +30,7 @@ _SWEEPS = {
             "sweep": {
                 "type": ["array", "object"],
                 "minItems": 1,
-                "items": {"not": {"$ref": "#/definitions/IsSweep"}},
+                "items": {"not": SWEEP_TEST},
                 "properties": {"range": _WHOLE_NUMBERS},
                 "additionalProperties": False,
             },
@@ -106,7 +106,7 @@ def _sweepable(schema: Schema, pointer: str) -> Schema:
     takes_range = any(each.get("type") in ("integer", "number") for each in plain.get("anyOf", [plain]))
     values = {"items": {"$ref": f"{pointer}/else"}} | ({} if takes_range else {"type": "array"})
     return notes | {
-        "if": {"$ref": "#/definitions/IsSweep"},
+        "if": SWEEP_TEST,
         "then": {"$ref": "#/definitions/Sweep", "properties": {"sweep": values}},
         "else": _inside(plain, f"{pointer}/else"),
     }

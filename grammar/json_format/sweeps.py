@@ -17,6 +17,7 @@ from tracelang.grammar.json_format.parser import FieldPath, ParsedJson
 ChoosePoints = Callable[[Sequence[int]], Iterator[tuple[int, ...]]]  # from the axes' sizes, the points to visit
 
 NEVER_SWEPT = ("$schema", "header", "model")
+SWEEP_TEST = {"$ref": "#/definitions/IsSweep"}  # `is_sweep`, as the JSON Schemas write it
 _LONGEST_LABEL = 60
 _LONGEST_FOLDER = 255
 _POINT_BYTES, _FIELD_BYTES = 2000, 100  # roughly what compiling keeps of each point

@@ -1,22 +1,27 @@
 """Checks a JSON document's shape, and says what is wrong in the document's own terms."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 from typing import Any
 
 import pydantic
+from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema.protocols import Validator
+from pydantic.json_schema import JsonSchemaValue
 
+from tracelang import limits
 from tracelang.errors import Span, TracelangError, counted, listing, refusal, suggest
-from tracelang.grammar.json_format.faults import MOST_FAULTS, is_of_type, schema_faults
 from tracelang.grammar.json_format.parser import FieldPath, ParsedJson, dotted
 from tracelang.grammar.json_format.plan import Plan, record_paths
 from tracelang.grammar.json_format.protocol import Protocol
-from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SweepPoint, is_sweep
-from tracelang.grammar.json_format.vocabulary import PLAN, PROTOCOL
+from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SWEEP_TEST, SweepPoint, is_sweep
+from tracelang.grammar.json_format.vocabulary import PLAN, PROTOCOL, schema_of
 
 FindSpan = Callable[..., Span]
 
+_MAX_FAULTS = 1000
 _TYPE_WORDS = {
     "object": "an object",
     "array": "a list",
@@ -43,8 +48,8 @@ def format_of(parsed: ParsedJson) -> str:
 def shape_errors(value: Any, format_name: str, span: FindSpan) -> list[TracelangError]:
     found: dict[Any, TracelangError] = {}
     # A word that is not allowed is also of the wrong type, at times. Listing those allowed says more.
-    faults = sorted(schema_faults(value, format_name), key=lambda each: each.validator != "enum")
-    for error in islice((error for fault in faults for error in _worded(fault, format_name, span)), MOST_FAULTS):
+    faults = sorted(_schema_faults(value, format_name), key=lambda each: each.validator != "enum")
+    for error in islice((error for fault in faults for error in _worded(fault, format_name, span)), _MAX_FAULTS):
         missing = error.fields["code"] == "missing_field"
         found.setdefault((error.span, missing and error.message), error)
     return list(found.values())
@@ -75,6 +80,45 @@ def with_integers(text: str) -> str:
     return json.dumps(json.loads(text, parse_float=number)) if ".0" in text or "e+" in text else text
 
 
+def _schema_faults(value: Any, format_name: str) -> list[ValidationError]:
+    return list(islice(_narrow_unions(_validator(format_name).iter_errors(value)), _MAX_FAULTS))
+
+
+def _narrow_unions(faults: Iterable[ValidationError]) -> Iterator[ValidationError]:
+    """Replaces the fault of a union by the faults of its branch that has the value's type, if there is one."""
+    for fault in faults:
+        branches: dict[str | int, list[ValidationError]] = {}
+        for each in fault.context:
+            branches.setdefault(each.relative_schema_path[0], []).append(each)
+        fitting = [branch for branch in branches.values() if not any(map(_is_wrong_type, branch))]
+        yield from _narrow_unions(fitting[0]) if fitting else [fault]
+
+
+def _is_wrong_type(fault: ValidationError) -> bool:
+    return fault.validator == "type" and not fault.relative_path
+
+
+@cache
+def _validator(format_name: str) -> Validator:
+    """Makes a validator that copes with a very long list or object: it shows progress, and keeps few faults."""
+    usual = Draft202012Validator.VALIDATORS
+
+    def bounded(keyword: str) -> Callable[..., Iterable[ValidationError]]:
+        return lambda *arguments: islice(usual[keyword](*arguments), _MAX_FAULTS)
+
+    def branch(
+        validator: Draft202012Validator, test: JsonSchemaValue, value: Any, schema: JsonSchemaValue
+    ) -> Iterable[ValidationError]:
+        limits.check_memory()
+        if test == SWEEP_TEST and not is_sweep(value):  # every field has this test, and Python does it far faster
+            return validator.descend(value, schema["else"], schema_path="else")
+        return usual["if"](validator, test, value, schema) or ()
+
+    keywords = {"items": bounded("items"), "additionalProperties": bounded("additionalProperties"), "if": branch}
+    validator: Validator = validators.extend(Draft202012Validator, keywords)(schema_of(format_name))
+    return validator
+
+
 def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangError]:
     path: FieldPath = tuple(fault.absolute_path)
     given, name = fault.instance, f"`{dotted(path)}`" if path else "The document"
@@ -87,7 +131,7 @@ def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangE
             yield _unknown_field(name, key, known, given, format_name, span((*path, key), of_key=True))
     elif fault.validator == "required":
         closed = fault.schema.get("additionalProperties") is False
-        strangers = [key for key in islice(given, MOST_FAULTS) if closed and key not in fault.schema["properties"]]
+        strangers = [key for key in islice(given, _MAX_FAULTS) if closed and key not in fault.schema["properties"]]
         for key in fault.validator_value:
             if key not in given and not any(suggest(each, [key], "-") != "-" for each in strangers):
                 yield refusal("missing_field", f"{name} needs `{key}`.", "Add it.", span(path, of_key=True), field=key)
@@ -113,7 +157,7 @@ def _unknown_field(
 def _bad_value(fault: Any, name: str) -> TracelangError:
     rule, bound, given = fault.validator, fault.validator_value, fault.instance
     if rule in ("type", "anyOf"):
-        types = [each.validator_value for each in fault.context or [fault] if not fault.context or is_of_type(each)]
+        types = [each.validator_value for each in fault.context or [fault] if not fault.context or _is_wrong_type(each)]
         words = [_TYPE_WORDS[each] for each in dict.fromkeys(types) if each != "null" or len(types) == 1]
         wanted = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
         found = _TYPE_WORDS[_JSON_TYPES.get(type(given), "null")]
