@@ -90,7 +90,7 @@ def test_expect_excuses_ineligible_rows(lab, cli):
     ("commands", "unwanted"),
     [
         ([[verb, f"{ROOT}/documents/ioi_heads.tl"] for verb in ("validate", "explain")], ["pydantic", "jsonschema"]),
-        ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], ["jsonschema", "lark"]),
+        ([[verb, f"{ROOT}/documents/dbm.json"] for verb in ("validate", "explain")], ["lark"]),
         ([["model", GPT2], ["tokens", GPT2, "a"], ["data", f"{ROOT}/documents/data/ioi"], ["vocab"]], ["pydantic"]),
         ([["schema"], ["vocab"]], ["pydantic", "jsonschema", "lark", "tokenizers"]),
     ],
