@@ -24,8 +24,8 @@ def table(header: str, rows: list[tuple[str, ...]]) -> str:
 
 def errors_page() -> list[str]:
     refusals = [
-        (f"`{code}`", f"`{own.family.__name__}`", f"`{own.builtin.__name__}`", own.meaning, own.remedy)
-        for code, own in REFUSALS.items()
+        (f"`{code}`", f"`{kind.family.__name__}`", f"`{kind.builtin.__name__}`", kind.meaning, kind.remedy)
+        for code, kind in REFUSALS.items()
     ]
     return [
         "# Errors",

@@ -1,1 +1,1 @@
-"""The syntax of documents, and their parser."""
+"""This package reads and formats documents, both `.tl` and JSON."""

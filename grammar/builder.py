@@ -131,7 +131,7 @@ def _save(span: Span, *parts: s.Argument | s.Literal) -> s.Save:
     """Sorts the parts of `save values to paths options`."""
     paths = tuple(part for part in parts if isinstance(part, s.Literal))
     arguments, count = tuple(part for part in parts if isinstance(part, s.Argument)), parts.index(paths[0])
-    return s.Save(span, arguments[:count], paths, _ordered(arguments[count:]))
+    return s.Save(span, arguments[:count], paths, _checked_arguments(arguments[count:]))
 
 
 # For each rule of tl.lark, the function that makes its node from its span and its children.
@@ -150,8 +150,8 @@ _NODES: dict[str, Callable[..., object]] = {
     "conditional": s.Conditional,
     "attribute": s.Attribute,
     "slice": _slice,
-    "call": lambda span, function, arguments, block=None: s.Call(span, function, _ordered(arguments), block),
-    "index": lambda span, target, *arguments: s.Index(span, target, _ordered(arguments)),
+    "call": lambda span, function, arguments, block=None: s.Call(span, function, _checked_arguments(arguments), block),
+    "index": lambda span, target, *arguments: s.Index(span, target, _checked_arguments(arguments)),
     "for_clause": lambda span, target, items: s.Clause(span, _pattern(target), items),
     "if_clause": lambda span, condition: s.Clause(span, None, condition),
     "comprehension": lambda span, item, *clauses: s.Comprehension(span, item, clauses),
@@ -162,7 +162,7 @@ _NODES: dict[str, Callable[..., object]] = {
     "parameter": lambda span, name, default=None: s.Parameter(span, name, default),
     "function": _function,
     "body": lambda _, *parts: (parts[:-1], parts[-1]),
-    "model": lambda span, key, *options: s.Model(span, key.value, _ordered(options)),
+    "model": lambda span, key, *options: s.Model(span, key.value, _checked_arguments(options)),
     "sweep": lambda span, target, items: s.Sweep(span, _pattern(target), items),
     "import_": lambda span, source, *names: s.Import(span, source, names),
     "save": _save,
@@ -170,7 +170,7 @@ _NODES: dict[str, Callable[..., object]] = {
 }
 
 
-def _ordered(arguments: tuple[s.Argument, ...]) -> tuple[s.Argument, ...]:
+def _checked_arguments(arguments: tuple[s.Argument, ...]) -> tuple[s.Argument, ...]:
     named: set[str] = set()
     for argument in arguments:
         if argument.name in named:
@@ -207,7 +207,7 @@ def _number(text: str, span: Span) -> int | float:
         if math.isinf(float(text)):
             raise refusal("bad_value", "This number is too large.", "Use one below 1e308.", span)
         return float(text)
-    # int() itself rejects thousands of digits, and any forty of them are already past the limit.
+    # int() raises on thousands of digits. The first forty are enough to be past the limit.
     value = int(text.replace("_", "").lstrip("0")[:40] or "0")
     limits.INTEGER_BITS.check(value.bit_length(), span)
     return value

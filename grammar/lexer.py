@@ -1,11 +1,15 @@
-"""The tokens of `.tl`, and what the grammar leaves to them: line ends, the brace after `run(…)`, keywords as names."""
+"""Makes the tokens of `.tl`, from the terminals of tl.lark.
+
+It also applies three rules that the grammar cannot express: which line ends count, which `{` opens a run's block, and
+where a keyword is only a name.
+"""
 
 import re
 from dataclasses import replace
 from functools import cache
 
 from tracelang.grammar.lalr import literal_terminals, pattern_terminals
-from tracelang.grammar.scanner import Tokens, cut
+from tracelang.grammar.scanner import Tokens, tokenize
 
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _COMMENT, _NOT_SPACE = r"#[^\n]*", r"[^ \t\f\xa0]"
@@ -13,7 +17,7 @@ _COMMENT, _NOT_SPACE = r"#[^\n]*", r"[^ \t\f\xa0]"
 
 @cache
 def words() -> frozenset[str]:
-    """The keywords and the symbols."""
+    """Returns the keywords and the symbols."""
     return frozenset(literal_terminals())
 
 
@@ -23,12 +27,12 @@ def keywords() -> frozenset[str]:
 
 
 def lex(text: str) -> Tokens:
-    """A token's kind is "comment", "stray", the name of its pattern in the grammar, or else its text."""
-    return cut(text, _token(), _kind)
+    """Splits a text into tokens. A kind is "comment", "stray", a pattern's name in tl.lark, or the token's text."""
+    return tokenize(text, _token_pattern(), _kind)
 
 
 @cache
-def _token() -> re.Pattern[str]:
+def _token_pattern() -> re.Pattern[str]:
     symbols = map(re.escape, sorted(words() - keywords(), key=len, reverse=True))
     never_closed = r'"[^\n]*'
     return re.compile(f"({'|'.join([*pattern_terminals().values(), *symbols, never_closed, _COMMENT, _NOT_SPACE])})")
@@ -48,14 +52,14 @@ def _named_patterns() -> re.Pattern[str]:
 
 
 def code_of(tokens: Tokens) -> Tokens:
-    """Less comments and empty lines."""
+    """Drops comments and empty lines."""
     if "comment" in tokens.kinds:
         tokens = tokens.where([kind != "comment" for kind in tokens.kinds])
     return tokens.where([text != "\n" or before != "\n" for before, text in zip(["", *tokens.texts], tokens.texts)])
 
 
-def laid_out(code: Tokens) -> tuple[Tokens, int | None]:
-    """The tokens as the grammar takes them, and among them, the innermost bracket that is never closed."""
+def apply_layout(code: Tokens) -> tuple[Tokens, int | None]:
+    """Returns the tokens for the parser, and the index of the innermost bracket that is never closed, if any."""
     if "else" in code.kinds:
         code = code.where([text != "\n" or after != "else" for text, after in zip(code.texts, [*code.texts[1:], ""])])
     texts, kinds, kept = [*code.texts, ""], code.kinds.copy(), [True] * (len(code.texts) + 1)

@@ -1,4 +1,4 @@
-"""Text to a syntax tree, or a refusal that says what is wrong in the user's terms."""
+"""Parses `.tl` text into a syntax tree, or refuses it with a message in the user's terms."""
 
 from functools import lru_cache
 from typing import cast
@@ -8,7 +8,7 @@ from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar import syntax
 from tracelang.grammar.builder import build
 from tracelang.grammar.lalr import TooDeep, UnexpectedToken, parse_tree
-from tracelang.grammar.lexer import CLOSERS, code_of, laid_out, lex, words
+from tracelang.grammar.lexer import CLOSERS, apply_layout, code_of, lex, words
 from tracelang.grammar.scanner import Tokens
 
 _STRAY_CHARACTERS = {
@@ -40,8 +40,8 @@ def parse_expression(text: str, file: str) -> syntax.Expression:
 
 def _parse(code: Tokens, file: str, start: str) -> object:
     if "stray" in code.kinds:
-        raise _stray(code, code.kinds.index("stray"), file)
-    tokens, unclosed = laid_out(code)
+        raise _stray_error(code, code.kinds.index("stray"), file)
+    tokens, unclosed = apply_layout(code)
     try:
         tree = parse_tree(tokens, start)
     except TooDeep as error:
@@ -49,7 +49,7 @@ def _parse(code: Tokens, file: str, start: str) -> object:
             raise limits.NESTING.refusal(tokens.span(file, error.at, error.at)) from None
     except UnexpectedToken as error:
         if unclosed is None or not _is_to_blame(tokens, unclosed, error.at):
-            raise _unexpected(tokens, error, file) from None
+            raise _unexpected_error(tokens, error, file) from None
     if unclosed is not None:
         bracket, span = tokens.texts[unclosed], tokens.span(file, unclosed, unclosed)
         raise refusal("syntax_error", f"This `{bracket}` is never closed.", f"Add the `{CLOSERS[bracket]}`.", span)
@@ -57,13 +57,16 @@ def _parse(code: Tokens, file: str, start: str) -> object:
 
 
 def _is_to_blame(tokens: Tokens, bracket: int, failed_at: int) -> bool:
-    """A bracket that is never closed joins the lines after it, so the parser fails far from the cause."""
+    """Tells whether an unclosed bracket caused the parser's failure.
+
+    Such a bracket joins the lines after it into one, so the parser can fail far from the mistake.
+    """
     if failed_at == len(tokens.texts):
         return True
     return tokens.texts[bracket] != "{" and tokens.lines[bracket] < tokens.lines[failed_at]
 
 
-def _stray(code: Tokens, at: int, file: str) -> TracelangError:
+def _stray_error(code: Tokens, at: int, file: str) -> TracelangError:
     character, span = code.texts[at][0], code.span(file, at, at)
     message, remedy = _STRAY_CHARACTERS.get(
         character, (f"The character {character!r} has no meaning here.", "Remove it, or put it in a string.")
@@ -71,7 +74,7 @@ def _stray(code: Tokens, at: int, file: str) -> TracelangError:
     return refusal("syntax_error", message, remedy, span._replace(end_column=span.column + 1))
 
 
-def _unexpected(tokens: Tokens, error: UnexpectedToken, file: str) -> TracelangError:
+def _unexpected_error(tokens: Tokens, error: UnexpectedToken, file: str) -> TracelangError:
     expected = error.expected
     if error.at < len(tokens.texts):
         token, span = tokens.texts[error.at], tokens.span(file, error.at, error.at)
@@ -97,7 +100,7 @@ def _unexpected(tokens: Tokens, error: UnexpectedToken, file: str) -> TracelangE
 
 
 def _describe(expected: set[str]) -> list[str]:
-    """The terminals that could come next, less those that would only continue the expression."""
+    """Names the tokens that could come next, except those that would only continue the expression."""
     hidden = _CONTINUATIONS | {"(", "in"} if "+" in expected else set()
     named = [word for kind, word in _TERMINAL_WORDS.items() if kind in expected]
     return sorted([*named, *(f"`{word}`" for word in (expected & words()) - hidden)]) or ["an operator"]

@@ -1,4 +1,4 @@
-"""Cuts a text into tokens. A document can have two million, so they are parallel lists, which loops in C fill."""
+"""Splits a text into tokens, for both the `.tl` lexer and the JSON lexer."""
 
 import re
 from bisect import bisect
@@ -10,13 +10,15 @@ from operator import sub
 
 from tracelang.errors import Span
 
-MOST_SYNTAX_ERRORS = 20  # past that, the text is probably not a document at all
-_new_tuple = tuple.__new__  # twice as fast as a named tuple's own constructor
+MAX_SYNTAX_ERRORS = 20  # a text with more is probably not a document at all
 
 
 @dataclass(slots=True)
 class Tokens:
-    """Each token's text, kind and start. None goes on past the end of its line."""
+    """The tokens of a text, with the text, kind and starting position of each.
+
+    A document can have two million tokens, so they are kept in parallel lists and not as objects.
+    """
 
     texts: list[str]
     kinds: list[str]
@@ -25,7 +27,7 @@ class Tokens:
 
     def span(self, file: str, first: int, last: int) -> Span:
         end = self.columns[last] + len(self.texts[last])
-        return _new_tuple(Span, (file, self.lines[first], self.columns[first], self.lines[last], end))
+        return Span(file, self.lines[first], self.columns[first], self.lines[last], end)
 
     def between(self, start: int, stop: int) -> "Tokens":
         return Tokens(self.texts[start:stop], self.kinds[start:stop], self.lines[start:stop], self.columns[start:stop])
@@ -37,8 +39,8 @@ class Tokens:
         return Tokens(texts, kinds, list(compress(self.lines, kept)), list(compress(self.columns, kept)))
 
 
-def cut(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Tokens:
-    """`token` is one group, with no others inside it. What it does not match is passed over."""
+def tokenize(text: str, token: re.Pattern[str], kind_of: Callable[[str], str]) -> Tokens:
+    """Splits the text by `token`, a pattern with exactly one group. Text that it does not match is skipped."""
     parts = token.split(text)
     texts = parts[1::2]
     starts = list(islice(accumulate(map(len, parts)), 0, len(parts) - 1, 2))

@@ -1,4 +1,4 @@
-"""The syntax tree. Spans stay out of equality and `repr`, so a tree's `repr` is its canonical form."""
+"""Defines the syntax tree. Spans are left out of equality and `repr`, so a tree's `repr` is its canonical form."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from tracelang.errors import Span
 
 @dataclass_transform(frozen_default=True)
 class _Node:
-    """Makes each subclass a dataclass. Only mypy holds them frozen, since real ones are twice as slow to make."""
+    """Makes each subclass a dataclass. They are frozen only to mypy, since frozen dataclasses are slow to create."""
 
     __match_args__: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, repr=False, eq=False)  # generating those for each class would slow every start
+        dataclass(cls, repr=False, eq=False)  # generating these methods for every class would slow start-up
 
     def contents(self) -> tuple[object, ...]:
-        """Its fields after the span."""
+        """Returns every field but the span."""
         return tuple([getattr(self, name) for name in self.__match_args__[1:]])
 
     def __eq__(self, other: object) -> bool:
@@ -57,7 +57,7 @@ class Unary(Syntax):
 
 
 class Chain(Syntax):
-    """`a + b - c`: operators applied from the left. Flat, so that a long sum is not a deep tree."""
+    """A series of operators that apply from the left, as in `a + b - c`. It is flat, so a long sum is not deep."""
 
     first: Expression
     rest: tuple[tuple[str, Expression], ...]
@@ -100,7 +100,7 @@ class Index(Syntax):
 
 
 class Clause(Syntax):
-    """`for pattern in value`, or with no pattern, `if value`."""
+    """One clause of a comprehension: `for pattern in value`, or `if value` when `pattern` is None."""
 
     pattern: Pattern | None
     value: Expression
@@ -175,7 +175,7 @@ class Expect(Syntax):
 
 
 class Unparsed(Syntax):
-    """A statement with a syntax error: the names that it seems to bind, and all its words."""
+    """A statement with a syntax error. It records the names that it seems to bind, and every word in it."""
 
     names: tuple[Name, ...]
     words: frozenset[str]
@@ -206,7 +206,7 @@ def bound_by(statement: Statement) -> list[Name]:
 
 
 def descendants(node: object) -> Iterator[Syntax]:
-    """Each node of a tree, before those inside it."""
+    """Yields each node of a tree, parents first."""
     if isinstance(node, Syntax):
         yield node
         node = node.contents()

@@ -1,4 +1,4 @@
-"""Every token of a `.tl` text, comments included, even where the text does not parse."""
+"""Lists the tokens, brackets and statements of a `.tl` text, even one that does not parse."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ STATEMENT_WORDS = ("model", "sweep", "def", "from", "save", "expect")
 
 
 class Token(NamedTuple):
-    """`kind` is "name", "keyword", "number", "string", "symbol", "comment", "newline" or "stray"."""
+    """One token. `kind` is "name", "keyword", "number", "string", "symbol", "comment", "newline" or "stray"."""
 
     kind: str
     text: str
@@ -27,11 +27,12 @@ class Token(NamedTuple):
 
 
 def scan(text: str) -> list[Token]:
-    cut = lex(text)
+    """Returns every token, comments included, classified for the formatter and the editor."""
+    lexed = lex(text)
     tokens = [
-        Token(_kind(own, kind), own, line, column)
-        for own, kind, line, column in zip(cut.texts, cut.kinds, cut.lines, cut.columns)
-        if own == "\n" or not own.isspace()
+        Token(_kind(word, kind), word, line, column)
+        for word, kind, line, column in zip(lexed.texts, lexed.kinds, lexed.lines, lexed.columns)
+        if word == "\n" or not word.isspace()
     ]
     code = [at for at, token in enumerate(tokens) if token.kind not in ("newline", "comment")]
     texts = ["", *(tokens[at].text for at in code), ""]
@@ -43,7 +44,7 @@ def scan(text: str) -> list[Token]:
 
 def _kind(text: str, terminal: str) -> str:
     if text[0] == '"':
-        return "string"  # also one that is still being typed
+        return "string"  # including one that is still being typed
     if terminal == "_END":
         return "newline" if text == "\n" else "symbol"
     if terminal in words():
@@ -52,7 +53,10 @@ def _kind(text: str, terminal: str) -> str:
 
 
 def nest(opened: list[int], tokens: list[Token], at: int) -> None:
-    """Keeps `opened` as the brackets that are open after a token. A closer also ends those left open inside it."""
+    """Updates `opened`, the indices of the open brackets, for the token at index `at`.
+
+    A closing bracket also closes any bracket that was left open inside it.
+    """
     text = tokens[at].text
     if text in CLOSERS:
         opened.append(at)
@@ -62,7 +66,7 @@ def nest(opened: list[int], tokens: list[Token], at: int) -> None:
 
 
 def logical_lines(code: Tokens) -> Iterator[range]:
-    """The tokens of each top-level line with those that continue it, less its line end."""
+    """Yields the token indices of each top-level line and its continuation lines, without the final line end."""
     texts, ends = code.texts, _bracket_ends(code.texts)
     start, closed_at, unclosed = 0, 0, False
     for at in [at for at, text in enumerate(texts) if text == "\n" or text in CLOSERS]:
@@ -79,7 +83,7 @@ def logical_lines(code: Tokens) -> Iterator[range]:
 
 
 def _bracket_ends(texts: list[str]) -> dict[int, int]:
-    """As `nest` has them, without searching the open brackets for a closer that has none."""
+    """Maps each opening bracket to the token that closes it, by the same rule as `nest` but in linear time."""
     opened: list[int] = []
     awaited, ends = dict.fromkeys(CLOSERS.values(), 0), {}
     for at, text in enumerate(texts):

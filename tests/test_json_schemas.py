@@ -1,4 +1,4 @@
-"""The JSON reader and the schemas: fresh, in step with `validate`, and never a crash."""
+"""Tests that the JSON Schemas are up to date and agree with `validate`, and that bad JSON never causes a crash."""
 
 import json
 import re
@@ -18,9 +18,8 @@ from tracelang.errors import TracelangError
 from tracelang.grammar.json_format import plan as json_plan
 from tracelang.grammar.json_format import protocol as json_protocol
 from tracelang.grammar.json_format import vocabulary as words
-from tracelang.grammar.json_format.parser import parse_json
+from tracelang.grammar.json_format.parser import parse_json, replaced
 from tracelang.grammar.json_format.schemas import schema_text
-from tracelang.grammar.json_format.sweeps import replaced
 
 RICH_PLAN = changed(
     PLAN,
@@ -67,8 +66,8 @@ def test_the_schemas_are_fresh_and_valid(name):
 def test_the_vocabulary_is_that_of_the_models():
     assert set(get_args(json_plan.MechanismName)) == set(json_protocol.Do.model_fields) == set(words.MECHANISMS)
     assert get_args(json_plan.Featurizer.model_fields["kind"].annotation) == words.FEATURIZER_KINDS
-    metrics = [own.model_fields for own in get_args(get_args(json_plan.Metric)[0])]
-    assert {get_args(own["kind"].annotation)[0]: tuple(own)[3:] for own in metrics} == words.METRIC_COLUMNS
+    metrics = [each.model_fields for each in get_args(get_args(json_plan.Metric)[0])]
+    assert {get_args(each["kind"].annotation)[0]: tuple(each)[3:] for each in metrics} == words.METRIC_COLUMNS
     assert set(json_plan.Where.model_fields) == set(words.POSITION_FORMS)
 
 
@@ -110,7 +109,7 @@ def test_a_wrong_value_anywhere_is_refused_in_our_words(lab, cli, document):
 
 
 @pytest.mark.parametrize("case", JSON_DOCUMENTS)
-def test_no_json_refusal_speaks_tl(case):
+def test_no_json_refusal_uses_tl_syntax(case):
     lines = (ROOT / "tests/snapshots" / f"{case.replace(' ', '-')}.txt").read_text(encoding="utf-8").splitlines()
     assert [line for line in lines if re.search(r"`[^` ]*(\w\(|\w=)|[` ]@ |<-|`run`", line)] == []
 
@@ -150,10 +149,10 @@ def test_a_document_saved_on_windows(lab, encoding):
 
 @settings(deadline=None, max_examples=60, database=None)
 @given(JSON_VALUES, st.sampled_from([None, 2]), st.booleans(), st.integers(0, 200))
-def test_the_reader_agrees_with_pythons(value, indent, ascii_only, cut):
+def test_the_reader_agrees_with_pythons(value, indent, ascii_only, at):
     text = json.dumps(value, indent=indent, ensure_ascii=ascii_only)
     assert parse_json(text, "f").value == value
-    damaged = text[: cut % len(text)] + text[cut % len(text) + 1 :]
+    damaged = text[: at % len(text)] + text[at % len(text) + 1 :]
     try:
         parsed = parse_json(damaged, "f")
     except TracelangError as error:

@@ -98,14 +98,14 @@ def test_running_out_of_memory_ends_parsing(monkeypatch):
         recovery.recover_document("not_yet_parsed = 1\nb = 2", "f")
 
 
-def test_a_text_that_is_parsed_in_parts_gives_the_same(monkeypatch):
+def test_parsing_in_chunks_gives_the_same_tree_and_errors(monkeypatch):
     def recovered():
         document, errors = recovery.recover_document(text, "f")
         return document, [each.span for each in descendants(document)], [each.diagnostic for each in errors]
 
     text = "\n".join([DOCUMENTS[0], "a = = 1", DOCUMENTS[1], "b = f(1,\nc = '", DOCUMENTS[2]])
     at_once = recovered()
-    monkeypatch.setattr(recovery, "_AT_ONCE", 30)
+    monkeypatch.setattr(recovery, "_CHUNK_SIZE", 30)
     assert recovered() == at_once and len(at_once[2]) == 3
 
 
@@ -118,7 +118,7 @@ def json_errors(text):
 
 
 @pytest.mark.parametrize("indent", [None, 1])
-def test_one_lost_or_doubled_mark_of_json_is_one_error(indent):
+def test_one_missing_or_doubled_punctuation_mark_in_json_is_one_error(indent):
     text = json.dumps(json.loads(JSON_DOCUMENTS[-1]), indent=indent)
     for mark in re.finditer(r'[][{}:,"]', text):
         for new in ("", mark[0] * 2):

@@ -1,1 +1,1 @@
-"""Turns both JSON formats into the IR, through the same operations that evaluate `.tl`."""
+"""This package turns both JSON formats into the IR, with the same functions that evaluate `.tl`."""

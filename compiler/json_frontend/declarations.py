@@ -1,7 +1,7 @@
-"""A plan's sites, featurizers, positions and columns, as the front end's values."""
+"""Turns a plan's sites, featurizers, positions and columns into the front end's values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,32 +21,40 @@ from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
 from tracelang.errors import refusal
 from tracelang.grammar.json_format import plan as j
+from tracelang.ir.nodes import Tensor
 from tracelang.ir.types import Prompts
 from tracelang.models.components import COMPONENTS
 
 T = TypeVar("T")
+Memo = dict[tuple[Hashable, int], tuple[Any, object]]  # a result of any type, and the part that it came from
 
 _FIELD_PATH = re.compile(r"[^.\[\]]+(\.[^.\[\]]+|\[-?[0-9]{1,9}\])*")
 
 
 @dataclass
 class Declarations:
-    """`trained` and `outputs` grow as the steps run. An output that was refused is None."""
+    """The named values of one sweep point.
+
+    `trained` and `outputs` grow as the steps are compiled. An output that was refused is None.
+    """
 
     ctx: Context
     plan: j.Plan
     problems: Problems
-    shared: dict[tuple[Any, int], tuple[Any, object]]  # between the points
+    shared: Memo  # one for all the points
     trained: dict[str, Featurizer] = field(default_factory=dict)
-    outputs: dict[str, Any] = field(default_factory=dict)
+    outputs: dict[str, Tensor | Featurizer | None] = field(default_factory=dict)
     _places: dict[str, Place] = field(default_factory=dict)
 
-    def memo(self, key: Any, part: object, compute: Callable[..., T], *arguments: Any) -> T:
-        """Once for all the points that share this very part. It is held, so that nothing else gets its id."""
+    def memo(self, key: Hashable, part: object, compute: Callable[..., T], *arguments: object) -> T:
+        """Computes a result once for all the points that have the same `part` object.
+
+        The part is stored with the result, so that its `id` cannot be reused.
+        """
         known = self.shared.get((key, id(part)))
         if known is None:
             result = compute(*arguments)
-            if self.problems.errors:  # each point reports its own
+            if self.problems.errors:  # not kept, so that each point reports its errors
                 return result
             known = self.shared[key, id(part)] = result, part
         return known[0]
@@ -76,14 +84,14 @@ class Declarations:
             return place
         return self._narrowed(site, place, "layers", "layer", layers[0] if len(layers) == 1 else layers)
 
-    def _narrowed(self, site: j.Site, place: Place, key: str, slice_name: str, index: Any) -> Place:
+    def _narrowed(self, site: j.Site, place: Place, key: str, slice_name: str, index: int | tuple[int, ...]) -> Place:
         with self.problems.at(self.ctx, site.path(key)):
             if slice_name not in places.slice_names(self.ctx, place):
                 raise refusal("bad_address", f"`{site.component}` has no {key}.", f"Remove `{key}`.")
             return places.narrow(self.ctx, place, slice_name, index)
 
     def position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
-        """Checked against the prompts."""
+        """Returns the position of a read or write, after checking it against the prompts."""
         return self.memo(("position", prompts), access, self._new_position, access, prompts)
 
     def _new_position(self, access: j.Read | j.Write, prompts: Prompts) -> Position:
@@ -96,33 +104,33 @@ class Declarations:
     def featurizer(self, name: str) -> Featurizer:
         if name in self.trained:
             return self.trained[name]
-        own, steps = self.plan.featurizers[name], self.plan.steps.values()
-        self.problems.skip_if_refused(own)
+        declared, steps = self.plan.featurizers[name], self.plan.steps.values()
+        self.problems.skip_if_refused(declared)
         fit_seed = next((step.seed for step in steps if isinstance(step, j.Fit) and name in step.params), 0)
-        seed = fit_seed if own.seed is None else own.seed
+        seed = fit_seed if declared.seed is None else declared.seed
         site = self.plan.sites.get(featurizer_sites(self.plan).get(name, ""))
-        # Points that agree on all this share one featurizer, and so share the work that is done with it.
-        key = ("featurizer", name, own.model_dump_json(), seed, site and site.model_dump_json())
-        with self.problems.at(self.ctx, own.path("file_path")):
-            return self.ctx.memo(key, lambda: _new_featurizer(self.ctx, own, seed))
+        # Points with the same key get the same featurizer, so work that uses it is done once.
+        key = ("featurizer", name, declared.model_dump_json(), seed, site and site.model_dump_json())
+        with self.problems.at(self.ctx, declared.path("file_path")):
+            return self.ctx.memo(key, lambda: _new_featurizer(self.ctx, declared, seed))
 
 
 def _indices(given: int | list[int] | None) -> tuple[int, ...]:
     return () if given is None else tuple(given) if isinstance(given, list) else (given,)
 
 
-def _new_featurizer(ctx: Context, own: j.Featurizer, seed: int) -> Featurizer:
-    path = own.file_path
+def _new_featurizer(ctx: Context, declared: j.Featurizer, seed: int) -> Featurizer:
+    path = declared.file_path
     if path is None:
-        return featurizing.gate(ctx) if own.kind == "gate" else featurizing.subspace(ctx, own.k, seed)
-    if own.kind == "sae":
+        return featurizing.gate(ctx) if declared.kind == "gate" else featurizing.subspace(ctx, declared.k, seed)
+    if declared.kind == "sae":
         made: Any = featurizing.sae(ctx, path)
     else:
-        made = bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), own.kind)
-    if own.k is not None:
+        made = bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), declared.kind)
+    if declared.k is not None:
         k = width_of(made.tensors["W_enc"] if isinstance(made, Dictionary) else made.weights[0])
-        if k != own.k:
-            raise mismatch(path, {"k": (str(k), str(own.k))})
+        if k != declared.k:
+            raise mismatch(path, {"k": (str(k), str(declared.k))})
     return made  # type: ignore[no-any-return]
 
 
@@ -143,7 +151,7 @@ def position_of(ctx: Context, pos: int | j.Where) -> Position:
     start, stop = pos.span or (-(pos.last or 0), 0)
     if not has_fixed_width(pos):
         return positions.cut(within, SliceValue(start, stop))
-    # Listed one by one: a slice would quietly give a short row fewer tokens.
+    # The indices are listed, because a slice would silently give a short row fewer tokens.
     limits.LIST_LENGTH.check(stop - start)
     return positions.cut(within, start if stop - start == 1 else tuple(range(start, stop)))
 
@@ -156,7 +164,7 @@ def has_fixed_width(pos: int | j.Where) -> bool:
 
 
 def column_at(ctx: Context, table: Table, path: str) -> Column:
-    """A column whose own name has dots or brackets wins over the path that it spells."""
+    """Finds the column at a path such as `a.b[0]`. A column with exactly that name takes precedence."""
     return ctx.memo(("column", table, path), lambda: _column_at(ctx, table, path))
 
 

@@ -1,20 +1,20 @@
-"""One intervention on one set of rows: its runs, reads and metrics, each made when it is first needed."""
+"""Compiles one intervention on one set of rows. Each run, read and metric is made when it is first needed."""
 
 from dataclasses import replace
-from typing import Any
 
-from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Reading, RunValue, Table
-from tracelang.compiler.frontend.builtins import BUILTINS
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Column, Featurizer, Picked, Place, Reading, RunValue, Table, This
+from tracelang.compiler.frontend.builtins import BUILTINS, mechanisms, operators
 from tracelang.compiler.frontend.builtins.data import exact
 from tracelang.compiler.frontend.builtins.head import unembed
 from tracelang.compiler.frontend.builtins.running import run
 from tracelang.compiler.frontend.evaluator import AlreadyReported
-from tracelang.compiler.frontend.interventions import indexing, reading, runs
+from tracelang.compiler.frontend.features.featurizers import Keep, head_dim, width_of
+from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
 from tracelang.compiler.frontend.interventions.answers import target_ids
 from tracelang.compiler.json_frontend.declarations import Declarations, column_at
 from tracelang.compiler.json_frontend.problems import unknown_name
 from tracelang.compiler.json_frontend.rules import is_generated
-from tracelang.compiler.json_frontend.writes import assignments
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
@@ -28,18 +28,18 @@ class Experiment:
         self._ctx, self._problems, self._tables, self._title = declared.ctx, declared.problems, tables, title
         self._runs: dict[tuple[str, str, bool], RunValue] = {}
         self._building: list[str] = []
-        # A value is checked, used by others and saved, and is made only the first time.
+        # Checks, operands and saves ask for the same values, so each is kept once it is made.
         self._readings: dict[str, Reading] = {}
         self._reads: dict[str, Tensor] = {}
         self._metrics: dict[str, Tensor] = {}
 
     def check_everything(self) -> None:
-        """Also what no save needs, so that a slip there is not passed over. It costs nothing when it runs."""
-        ctx, own, attempt_each = self._ctx, self.intervention, self._problems.attempt_each
-        attempt_each(ctx, own.models, lambda name: self._run(name, own.models[name].input))
-        attempt_each(ctx, own.reads, self.read)
-        attempt_each(ctx, own.metrics, self.metric)
-        for metric in own.metrics.values() if self._problems.errors else ():
+        """Compiles every model, read and metric, so that a mistake is reported even where no save needs the value."""
+        ctx, intervention, attempt_each = self._ctx, self.intervention, self._problems.attempt_each
+        attempt_each(ctx, intervention.models, lambda name: self._run(name, intervention.models[name].input))
+        attempt_each(ctx, intervention.reads, self.read)
+        attempt_each(ctx, intervention.metrics, self.metric)
+        for metric in intervention.metrics.values() if self._problems.errors else ():
             for key in METRIC_COLUMNS[metric.kind]:  # these can be checked even where the read was refused
                 with self._problems.attempt(ctx, metric.path(key)):
                     column_at(ctx, self._table(BASE), getattr(metric, key))
@@ -52,15 +52,15 @@ class Experiment:
     # Runs
 
     def _run(self, name: str, role: str, *, generating: bool = False) -> RunValue:
-        """A model generates only if something looks past its prompt."""
-        own = self.intervention
-        model = None if name == ORIGINAL else own.models[name]
+        """Returns a model's run on a role's prompts. It generates only if something is read or written past them."""
+        intervention = self.intervention
+        model = None if name == ORIGINAL else intervention.models[name]
         if model is not None:
             self._problems.skip_if_refused(model)
-        generating = bool(own.decode) and (generating or self._looks_past_prompt(name, role))
+        generating = bool(intervention.decode) and (generating or self._looks_past_prompt(name, role))
         made = self._runs.get((name, role, generating))
         if made is None:
-            table, count = self._table(role), own.decode if generating else None
+            table, count = self._table(role), intervention.decode if generating else None
             prompt = self.declared.plan.roles[role]
             made = self.declared.memo((table, count), prompt, self._started, prompt, table, count)
             if model is not None:
@@ -70,9 +70,9 @@ class Experiment:
         return made
 
     def _looks_past_prompt(self, name: str, role: str) -> bool:
-        own = self.intervention
-        writes = [] if name == ORIGINAL else [own.writes[each] for each in own.models[name].writes]
-        reads = [read for read in own.reads.values() if (read.model, read.input) == (name, role)]
+        intervention = self.intervention
+        writes = [] if name == ORIGINAL else [intervention.writes[each] for each in intervention.models[name].writes]
+        reads = [read for read in intervention.reads.values() if (read.model, read.input) == (name, role)]
         accesses: list[j.Read | j.Write] = [*reads, *writes]
         return any(is_generated(each.pos) for each in accesses)
 
@@ -92,13 +92,13 @@ class Experiment:
                 for write in map(self.intervention.writes.__getitem__, model.writes):
                     self._problems.skip_if_refused(write)
                     place, operand = self._place(write, started), self._operand(write)
-                    made += assignments(self.declared, started, write, place, operand)
+                    made += _assignments(self.declared, started, write, place, operand)
             finally:
                 self._building.pop()
             return runs.finish_run(self._ctx, started, tuple(made))
 
     def _cycle(self, names: list[str]) -> TracelangError:
-        """The same refusal from whichever of its models the cycle was entered."""
+        """Words the refusal of a cycle. The message is the same whichever model the cycle was entered from."""
         at = names.index(min(names))
         message = f"The model `{names[at]}` needs a read of itself: {' → '.join([*names[at:], *names[: at + 1]])}."
         span = self._problems.point.span(self.intervention.models[names[at]].path(), of_key=True)
@@ -116,12 +116,13 @@ class Experiment:
                     raise unknown_name(operand.ref, known, "output")
                 message = f"The step `{self._title}` needs the output `{operand.ref}`, which no earlier step makes."
                 raise refusal("step_order", message, "Make it in an earlier step, with an intervention of its own.")
-            if outputs[operand.ref] is None:
+            output = outputs[operand.ref]
+            if output is None:
                 raise AlreadyReported
-            if isinstance(outputs[operand.ref], Featurizer):
+            if isinstance(output, Featurizer):
                 remedy = "Save it, and load the file as a `pca` featurizer in another document."
                 raise refusal("wrong_type", f"`{operand.ref}` is a basis, not a value to write.", remedy)
-            return outputs[operand.ref]  # type: ignore[no-any-return]
+            return output
 
     def _place(self, access: j.Read | j.Write, source: RunValue) -> Place:
         featurizer = None if access.featurizer == IDENTITY else self.declared.featurizer(access.featurizer)
@@ -164,7 +165,7 @@ class Experiment:
         ctx, answers = self._ctx, []
         for key in METRIC_COLUMNS[metric.kind]:
             with self._problems.at(ctx, metric.path(key)):
-                column = self._spelled(column_at(ctx, self._table(BASE), getattr(metric, key)), metric, logits)
+                column = self._with_token_form(column_at(ctx, self._table(BASE), getattr(metric, key)), metric, logits)
                 answers.append(target_ids(ctx, column, logits.type, "An answer"))
         return answers
 
@@ -176,13 +177,13 @@ class Experiment:
             raise refusal("shape_mismatch", f"A metric scores logits, and `{name}` reads something else.", remedy)
         if "token" not in value.type.names:
             return value
-        anchor = value.type.anchor("token")
-        if anchor.pending is not None or anchor.positions.width > 1:
-            message = f"A metric scores one position, and `{name}` reads up to {anchor.positions.width}."
+        tokens = value.type.anchor("token")
+        if tokens.pending is not None or tokens.positions.width > 1:
+            message = f"A metric scores one position, and `{name}` reads up to {tokens.positions.width}."
             raise refusal("shape_mismatch", message, "Give that read's `pos` an `index`.")
         return indexing.pick_tokens(self._ctx, value, "token", 0)
 
-    def _spelled(self, column: Column, metric: j.Scored, logits: Tensor) -> Column:
+    def _with_token_form(self, column: Column, metric: j.Scored, logits: Tensor) -> Column:
         if metric.token_form == "exact":
             return exact(self._ctx, column)
         prompts = logits.type.anchor("token").prompts
@@ -191,15 +192,15 @@ class Experiment:
         return self._ctx.memo(("space prefixed", column), lambda: replace(column, spaced=True))
 
     def generated_names(self) -> list[str]:
-        own = self.intervention
-        return [f"{name}.generated" for name in (*own.models, ORIGINAL)] if own.decode else []
+        intervention = self.intervention
+        return [f"{name}.generated" for name in (*intervention.models, ORIGINAL)] if intervention.decode else []
 
     def generated(self, name: str) -> Tensor:
-        own = self.intervention
+        intervention = self.intervention
         if name != ORIGINAL:
-            roles = [own.models[name].input]
+            roles = [intervention.models[name].input]
         else:
-            read_on = [read.input for read in own.reads.values() if read.model == ORIGINAL]
+            read_on = [read.input for read in intervention.reads.values() if read.model == ORIGINAL]
             roles = list(dict.fromkeys(read_on or self.declared.plan.roles))
         if len(roles) != 1:
             remedy = "Declare a model with the `input` that you mean and no writes, and save what it generates."
@@ -210,8 +211,62 @@ class Experiment:
     def produces(self) -> list[str]:
         return [*self.intervention.metrics, *self.intervention.reads, *self.generated_names()]
 
-    def value(self, name: str) -> Any:
-        """One of those that it `produces`."""
+    def value(self, name: str) -> Tensor:
+        """Returns the value of a name that `produces` lists."""
         if name in self.intervention.metrics:
             return self.metric(name)
         return self.read(name) if name in self.intervention.reads else self.generated(name.removesuffix(".generated"))
+
+
+def _assignments(
+    declared: Declarations, run: RunValue, write: j.Write, place: Place, operand: Tensor | float | None
+) -> list[runs.Assignment]:
+    """Turns a write into one assignment for each layer of its site."""
+    ctx, problems, this = declared.ctx, declared.problems, This(run.prompts, 1)
+    with problems.at(ctx, write.path("site")):
+        targets = runs.targets(ctx, place)  # refuses a read-only site
+    if write.features is not None:
+        with problems.at(ctx, write.path("features")):
+            place, operand = _narrowed(ctx, this, place, operand, tuple(write.features))
+            targets = runs.targets(ctx, place)
+    with problems.at(ctx, write.path(), of_key=True) as span:
+        return [
+            runs.assign(ctx, this, target, _new_value(ctx, this, target[0], write, operand), span) for target in targets
+        ]
+
+
+def _new_value(ctx: Context, this: This, place: Place, write: j.Write, operand: Tensor | float | None) -> object:
+    if write.mechanism == "swap":
+        return operand
+    current, params = reading.current(ctx, this, place), write.params or j.Params()
+    scale = 1.0 if params.scale is None else params.scale
+    match write.mechanism:
+        case "add_scaled":
+            return operators.apply_binary(ctx, "+", current, operators.apply_binary(ctx, "*", scale, operand))
+        case "lerp":
+            return mechanisms.lerp(ctx, current, operand, params.t)
+        case "gaussian":
+            return mechanisms.gaussian(ctx, current, seed=params.seed, scale=scale)
+        case "clamp":
+            return mechanisms.clamp(ctx, current, params.lo, params.hi)
+        case "renormalize":
+            return mechanisms.renormalize(ctx, current, Reading(this, place))
+
+
+def _narrowed(
+    ctx: Context, this: This, place: Place, operand: Tensor | float | None, features: tuple[int, ...]
+) -> tuple[Place, Tensor | float | None]:
+    """Narrows the place and the operand to `features`, which are indices into the whole vector at the place."""
+    whole = reading.current(ctx, this, places.single_layers(place)[0])
+    if "feature" not in whole.type.names or head_dim(whole.type) is not None:
+        remedy = "Use the site's `heads` or `units`, or a featurizer that joins the heads, such as a `subspace`."
+        raise refusal("bad_address", "This site's value is not one vector of features.", remedy)
+    width = width_of(whole)
+    if max(features) >= width or len(set(features)) < len(features):
+        remedy = f"Name each once, from 0 to {width - 1}."
+        raise refusal("bad_address", f"These are not distinct features among the {width} here.", remedy)
+    if isinstance(operand, Tensor) and "feature" in operand.type.names and width_of(operand) == width:
+        operand = indexing.take(ctx, operand, "feature", Picked(features, False))
+    labels = tuple(whole.type.dim("feature").labels[at] for at in features)
+    part = Keep(labels) if place.featurizer is None else operators.subscript(ctx, place.featurizer, None, labels)
+    return place._replace(featurizer=part), operand

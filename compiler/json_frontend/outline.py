@@ -1,33 +1,45 @@
-"""What the verbs need to know of a JSON document, beside its IR."""
+"""Records what the commands need to know about a JSON document, besides its IR."""
+
+from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tracelang.errors import Span
 
+if TYPE_CHECKING:  # `.tl` documents import this module too, and must not wait for pydantic
+    from tracelang.grammar.json_format.parser import Json
+    from tracelang.grammar.json_format.plan import Plan
+    from tracelang.grammar.json_format.protocol import Protocol
+    from tracelang.grammar.json_format.sweeps import SweepPoint
+
 
 class PointOutline(NamedTuple):
-    """Only a run needs each point written out, so that waits until it is asked for."""
+    """One sweep point. Its document and canonical form are made on demand, since only `run` needs them."""
 
-    point: Any  # a `SweepPoint`
-    typed: Any  # as the format's classes
+    point: SweepPoint
+    typed: Plan | Protocol
     steps: tuple[str, ...]
-    digests: tuple[tuple[str, str], ...]  # of the files that it reads
+    digests: tuple[tuple[str, str], ...]  # the name and digest of each file that it reads
 
     @property
     def folder(self) -> str:
-        """Empty where nothing is swept."""
-        return str(self.point.folder)
+        """The point's folder, which is empty if nothing is swept."""
+        return self.point.folder
 
     @property
-    def document(self) -> Any:
-        """With this point's value in place of each sweep."""
+    def document(self) -> Json:
+        """The document, with this point's value in place of each sweep."""
         return self.point.value
 
     @property
     def canonical(self) -> str:
-        """The experiment. The model is named by its content, elsewhere. Only the steps have an order."""
+        """The text that `produced_by` hashes.
+
+        It leaves out the model's name, since the model is hashed by its content. Keys are sorted, so the steps' order
+        is listed separately.
+        """
         fields = self.typed.model_dump(exclude={"schema_url": True, "header": True, "model": {"key", "revision"}})
         return json.dumps([fields, self.steps, self.digests], sort_keys=True)
 
@@ -35,5 +47,5 @@ class PointOutline(NamedTuple):
 @dataclass
 class Outline:
     points: list[PointOutline] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)  # under a sweep, the points' folders
-    held_out_saves: set[Span] = field(default_factory=set)  # those in a fit's own `eval`
+    steps: list[str] = field(default_factory=list)  # the steps' names, or under a sweep, the points' folders
+    held_out_saves: set[Span] = field(default_factory=set)  # the saves in a fit's `eval`

@@ -1,4 +1,4 @@
-"""Gathers what is wrong with one sweep point, going on after each refusal so that every problem is reported."""
+"""Collects the errors of one sweep point. Checking goes on after each, so that all are reported at once."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -22,20 +22,20 @@ class Problems:
         self._refused.update(path[:length] for length in range(len(path) + 1))
 
     def skip_if_refused(self, part: Part, *steps: str) -> None:
-        """What holds a refused field is not compiled, and neither is what needs it."""
+        """Raises `AlreadyReported` if the part has a refused field, which skips it and whatever depends on it."""
         if self._refused and part.path(*steps) in self._refused:
             raise AlreadyReported
 
     def at(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_At":
-        """Nodes made inside, and refusals raised there, belong to this field."""
+        """Returns a context manager that gives this field's span to the nodes and refusals made inside it."""
         return _At(self, ctx, path, of_key)
 
     def attempt(self, ctx: Context, path: FieldPath, *, of_key: bool = False) -> "_Attempt":
-        """Like `at`, and a refusal is recorded and goes no further."""
+        """Works like `at`, but records a refusal and does not raise it."""
         return _Attempt(self, ctx, path, of_key)
 
     def attempt_each(self, ctx: Context, parts: Mapping[str, Part], make: Callable[[str], object]) -> None:
-        """`attempt`, for a `make` that says itself where its nodes belong. Only a refusal then needs the field."""
+        """Calls `make` for each part, and records any refusal as `attempt` does. `make` sets its nodes' spans."""
         for name, part in parts.items():
             try:
                 make(name)
@@ -45,7 +45,7 @@ class Problems:
 
 
 class _At:
-    """A class, since `contextmanager` costs several times as much and each point enters dozens of these."""
+    """Implements `Problems.at`. Each point enters dozens of these, and `contextmanager` is several times slower."""
 
     __slots__ = ("_ctx", "_outer", "_path", "_problems", "_span")
 
@@ -78,7 +78,7 @@ class _Attempt(_At):
             message = "This depends on too long a chain of reads and models."
             problems.add(self._path, refusal("limit_exceeded", message, "Break the chain with a step's `outputs`."))
         else:
-            return isinstance(error, AlreadyReported) and bool(problems.errors)  # never leave a part out in silence
+            return isinstance(error, AlreadyReported) and bool(problems.errors)  # skip a part only after an error
         return True
 
 

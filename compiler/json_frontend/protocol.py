@@ -1,4 +1,4 @@
-"""A protocol document as the plan that it means: fit, observe, and save the weights."""
+"""Translates a protocol document into a plan with up to three steps: fit, observe, and save the weights."""
 
 from tracelang.compiler.json_frontend.problems import Problems, unknown_name
 from tracelang.compiler.json_frontend.rules import featurizer_sites
@@ -9,10 +9,10 @@ from tracelang.grammar.json_format.vocabulary import MECHANISMS, TRAIN_EVAL, TRA
 
 
 class Plans:
-    """Points that differ only in their sites share the rest of their plan."""
+    """Translates each point, and reuses the plan of an earlier point that differs only in its sites."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[int, ...], tuple[p.Protocol, j.Plan]] = {}  # the document keeps the ids in use
+        self._made: dict[tuple[int, ...], tuple[p.Protocol, j.Plan]] = {}  # keeping the document keeps its ids unique
 
     def of(self, document: p.Protocol, problems: Problems) -> j.Plan:
         sites = document.method.sites
@@ -26,7 +26,7 @@ class Plans:
 
 
 def _as_plan(document: p.Protocol, problems: Problems) -> j.Plan:
-    """Each part keeps the path at which it was written, so refusals point into the protocol document."""
+    """Makes the plan. Each part keeps its original path, so refusals point into the protocol document."""
     method = document.method
     writes = {name: _write(write, problems) for name, write in method.writes.items()}
     intervention = j.Intervention(
@@ -58,27 +58,24 @@ def _write(write: p.Write, problems: Problems) -> j.Write:
     if len(given) != 1:
         message = f"`do` names one mechanism, and this has {listing(given) or 'none'}."
         problems.add(write.path("do"), refusal("bad_value", message, 'Write it as in `{"swap": "a_read"}`.'))
-        harmless = {
-            "params": None,
-            "mechanism": "swap",
-            "operand": 0,
-        }  # so that no other rule fires; it is not compiled
+        # A stand-in that breaks no other rule. It is never compiled.
+        harmless = {"params": None, "mechanism": "swap", "operand": 0}
         return j.Write.model_validate(shared | harmless).written_at(write.path())
     made = j.Write.model_validate(shared | {"mechanism": given[0], "operand": getattr(write.do, given[0])})
     return made.written_at(write.path(), operand=write.path("do", given[0]))
 
 
 def _fit(train: p.Train, rows: dict[str, str], saves: list[j.Save], problems: Problems) -> j.Fit:
-    held_out, stop = train.eval, train.early_stop
+    held_out, early_stop = train.eval, train.early_stop
     evaluation = None
     if held_out is not None:
         evaluation = j.Evaluation(rows=dict.fromkeys(rows, held_out.split))
         evaluation.written_at(held_out.path(), rows=held_out.path("split"))
-        if stop is None:
+        if early_stop is None:
             message = "`eval` names the rows that `early_stop` watches, and there is no `early_stop`."
             problems.add(held_out.path(), refusal("missing_field", message, "Add it, or remove `eval`."), of_key=True)
-        elif stop.metric not in held_out.metrics:
-            problems.add(stop.path("metric"), unknown_name(stop.metric, held_out.metrics, "`eval` metric"))
+        elif early_stop.metric not in held_out.metrics:
+            problems.add(early_stop.path("metric"), unknown_name(early_stop.metric, held_out.metrics, "`eval` metric"))
     return j.Fit(
         kind="fit",
         rows=rows,
@@ -88,13 +85,13 @@ def _fit(train: p.Train, rows: dict[str, str], saves: list[j.Save], problems: Pr
         pairs=train.batch.pairs,
         seed=train.seed,
         optimizer=train.optimizer,
-        early_stop=stop,
+        early_stop=early_stop,
         eval=evaluation,
         saves=saves,
     ).written_at(train.path(), rows=("data",))
 
 
-def _saves_by_step(method: p.Method, homes: dict[str, str], problems: Problems) -> dict[str, list[j.Save]]:
+def _saves_by_step(method: p.Method, first_sites: dict[str, str], problems: Problems) -> dict[str, list[j.Save]]:
     saves: dict[str, list[j.Save]] = {"fit": [], "observe": [], "weights": []}
     curves = [TRAIN_LOSS, TRAIN_EVAL] if method.train else []
     known = [*method.metrics, *method.reads, *method.featurizers, *curves]
@@ -112,7 +109,7 @@ def _saves_by_step(method: p.Method, homes: dict[str, str], problems: Problems) 
         if read is not None:
             _check_repeated(save, {"model": read.model, "input": read.input, "site": read.site}, problems)
         elif name not in method.metrics:
-            _check_repeated(save, {"site": homes[name]} if name in homes else {}, problems)
+            _check_repeated(save, {"site": first_sites[name]} if name in first_sites else {}, problems)
     return saves
 
 

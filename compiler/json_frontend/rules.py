@@ -1,47 +1,57 @@
-"""The rules between a plan's fields, which need neither the model nor the data."""
+"""Checks a document's names, and the rules between its fields. Neither check needs the model or the data."""
 
-from tracelang.compiler.json_frontend.problems import Problems
-from tracelang.errors import listing, refusal
+from collections.abc import Collection, Iterator
+
+from tracelang.compiler.json_frontend.problems import Problems, unknown_name
+from tracelang.errors import listing, refusal, suggest
 from tracelang.grammar.json_format import plan as j
-from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL
+from tracelang.grammar.json_format.parser import FieldPath, Json, children
+from tracelang.grammar.json_format.sweeps import is_sweep
+from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL, PLAN
+from tracelang.models.components import COMPONENTS
 
+_WILDCARD = "*"
 _STREAM = ("block_input", "block_mid", "block_output")
 
 
-def check_rules(plan: j.Plan, problems: Problems, sound: dict[tuple[int, ...], j.Plan]) -> None:
-    """`sound` holds the plans whose parts need no second look at a point that only has other sites."""
+def check_rules(plan: j.Plan, problems: Problems, checked: dict[tuple[int, ...], j.Plan]) -> None:
+    """Checks the rules between fields.
+
+    `checked` holds earlier plans that passed. If this plan differs from one of them only in its sites, and no rule
+    links its sites to other fields, then only the sites are checked.
+    """
     for site in plan.sites.values():
         if site.heads is not None and site.units is not None:
             problems.add(site.path("units"), refusal("bad_address", "A site has `heads` or `units`.", "Remove one."))
     rest = id(plan.roles), id(plan.featurizers), id(plan.interventions)
-    if problems.errors or rest not in sound:
-        _check_the_rest(plan, problems)
+    if problems.errors or rest not in checked:
+        _check_all_but_sites(plan, problems)
         if not problems.errors and not any(map(_has_rules_about_sites, plan.interventions.values())):
-            sound[rest] = plan
+            checked[rest] = plan
 
 
-def _has_rules_about_sites(own: j.Intervention) -> bool:
+def _has_rules_about_sites(intervention: j.Intervention) -> bool:
     return (
-        any(each.featurizer != IDENTITY for each in accesses(own))
-        or any(read.view == "logits" for read in own.reads.values())
-        or any(write.mechanism == "renormalize" for write in own.writes.values())
+        any(each.featurizer != IDENTITY for each in accesses(intervention))
+        or any(read.view == "logits" for read in intervention.reads.values())
+        or any(write.mechanism == "renormalize" for write in intervention.writes.values())
     )
 
 
-def _check_the_rest(plan: j.Plan, problems: Problems) -> None:
+def _check_all_but_sites(plan: j.Plan, problems: Problems) -> None:
     for name, featurizer in plan.featurizers.items():
         _check_featurizer(name, featurizer, problems)
     _check_one_site_each(plan, problems)
-    for own in plan.interventions.values():
-        for read in own.reads.values():
-            _check_position(read, own, problems)
-            _check_read(read, own, plan, problems)
-        for write in own.writes.values():
-            _check_position(write, own, problems)
+    for intervention in plan.interventions.values():
+        for read in intervention.reads.values():
+            _check_position(read, intervention, problems)
+            _check_read(read, intervention, plan, problems)
+        for write in intervention.writes.values():
+            _check_position(write, intervention, problems)
             _check_mechanism(write, problems)
-        for name, model in own.models.items():
-            _check_model(name, model, own, plan, problems)
-        for metric in own.metrics.values() if BASE not in plan.roles else ():
+        for name, model in intervention.models.items():
+            _check_model(name, model, intervention, plan, problems)
+        for metric in intervention.metrics.values() if BASE not in plan.roles else ():
             message = f"A metric's columns are in the rows of the role `{BASE}`, and there is none."
             problems.add(metric.path(), refusal("missing_field", message, f"Call one role `{BASE}`."), of_key=True)
 
@@ -51,8 +61,8 @@ def accesses(intervention: j.Intervention) -> list[j.Read | j.Write]:
 
 
 def featurizer_sites(plan: j.Plan) -> dict[str, str]:
-    """The site at which each featurizer is first used."""
-    every = [each for own in plan.interventions.values() for each in accesses(own)]
+    """Maps each featurizer to the site at which it is first used."""
+    every = [each for intervention in plan.interventions.values() for each in accesses(intervention)]
     return {each.featurizer: each.site for each in reversed(every) if each.featurizer != IDENTITY}
 
 
@@ -62,30 +72,32 @@ def is_generated(pos: int | j.Where) -> bool:
     return pos.frame == "generated" or (pos.scope is not None and pos.scope.segment == "eos")
 
 
-def _check_featurizer(name: str, own: j.Featurizer, problems: Problems) -> None:
+def _check_featurizer(name: str, featurizer: j.Featurizer, problems: Problems) -> None:
     if name == IDENTITY:
         error = refusal("duplicate_name", f"`{IDENTITY}` means no featurizer.", "Give this one another name.")
-        problems.add(own.path(), error, of_key=True)
-    needed = {"subspace": "k", "gate": None}.get(own.kind, "file_path")
-    if needed and own.file_path is None and getattr(own, needed) is None:
-        error = refusal("missing_field", f"This `{own.kind}` needs `{needed}`.", "Add it.", field=needed)
-        problems.add(own.path(), error, of_key=True)
+        problems.add(featurizer.path(), error, of_key=True)
+    needed = {"subspace": "k", "gate": None}.get(featurizer.kind, "file_path")
+    if needed and featurizer.file_path is None and getattr(featurizer, needed) is None:
+        error = refusal("missing_field", f"This `{featurizer.kind}` needs `{needed}`.", "Add it.", field=needed)
+        problems.add(featurizer.path(), error, of_key=True)
     unused = {
-        "k": own.kind == "gate",
-        "parametrization": own.kind != "subspace",
-        "seed": own.kind != "subspace" or own.file_path is not None,
+        "k": featurizer.kind == "gate",
+        "parametrization": featurizer.kind != "subspace",
+        "seed": featurizer.kind != "subspace" or featurizer.file_path is not None,
     }
-    for field in (field for field in unused if unused[field] and getattr(own, field) is not None):
-        message = f"A `{own.kind}`{' from a file' if own.file_path else ''} has no use for `{field}`."
-        problems.add(own.path(field), refusal("unknown_field", message, "Remove it.", field=field), of_key=True)
+    for field in (field for field in unused if unused[field] and getattr(featurizer, field) is not None):
+        message = f"A `{featurizer.kind}`{' from a file' if featurizer.file_path else ''} has no use for `{field}`."
+        problems.add(featurizer.path(field), refusal("unknown_field", message, "Remove it.", field=field), of_key=True)
 
 
 def _check_one_site_each(plan: j.Plan, problems: Problems) -> None:
-    homes = featurizer_sites(plan)
-    for each in (each for own in plan.interventions.values() for each in accesses(own)):
-        home = homes.get(each.featurizer, each.site)
-        if home != each.site and {home, each.site} <= set(plan.sites):
-            message = f"The featurizer `{each.featurizer}` is used at the site `{home}`, and here at `{each.site}`."
+    first_sites = featurizer_sites(plan)
+    for each in (each for intervention in plan.interventions.values() for each in accesses(intervention)):
+        first_site = first_sites.get(each.featurizer, each.site)
+        if first_site != each.site and {first_site, each.site} <= set(plan.sites):
+            message = (
+                f"The featurizer `{each.featurizer}` is used at the site `{first_site}`, and here at `{each.site}`."
+            )
             problems.add(each.path("featurizer"), refusal("bad_value", message, "Declare one for each site."))
 
 
@@ -96,11 +108,11 @@ def _check_position(owner: j.Read | j.Write, intervention: j.Intervention, probl
 
 
 def _position_fault(pos: j.Where, is_written: bool, decode: int) -> tuple[str, str] | None:
-    cuts = [name for name in ("index", "span", "last") if getattr(pos, name) is not None] + ["all"] * pos.all
+    forms = [name for name in ("index", "span", "last") if getattr(pos, name) is not None] + ["all"] * pos.all
     scope = pos.scope or j.Anchor()
-    if len(cuts) != 1:
-        message = f"A position has exactly one of index, span, last and all. This has {listing(cuts) or 'none'}."
-        return message, "Keep one." if cuts else 'Add one, such as `"index": -1` or `"all": true`.'
+    if len(forms) != 1:
+        message = f"A position has exactly one of index, span, last and all. This has {listing(forms) or 'none'}."
+        return message, "Keep one." if forms else 'Add one, such as `"index": -1` or `"all": true`.'
     if pos.span is not None and pos.span[0] >= pos.span[1] and not pos.span[0] >= 0 > pos.span[1]:
         return "This span is empty.", "Give `[a, b]` with a below b; b itself is not included."
     if pos.scope is not None and scope.variable is None and scope.segment is None:
@@ -169,5 +181,61 @@ def _check_model(
 
 
 def _overlap(first: j.Site, second: j.Site) -> bool:
-    layers = [set(own) if isinstance(own, list) else {own} for own in (first.layers, second.layers)]
+    layers = [
+        set(intervention) if isinstance(intervention, list) else {intervention}
+        for intervention in (first.layers, second.layers)
+    ]
     return first.component == second.component and bool(layers[0] & layers[1])
+
+
+def check_names(problems: Problems, format_name: str, *, well_formed: bool) -> None:
+    """Checks that every name is declared. It reads plain JSON, so it also works on a document that broke the schema."""
+    document = problems.point.value
+
+    def declared(path: FieldPath, *implicit: str) -> list[str] | None:
+        """Lists the names declared at `path`. It gives None if a malformed document may have misspelt that field."""
+        table: Json = next((value for _, value in _find(document, (), path)), {} if well_formed else None)
+        return [*table, *implicit] if isinstance(table, dict) and not is_sweep(table) else None
+
+    def check(base: FieldPath, pattern: str, noun: str, known: Collection[str] | None) -> None:
+        for start, part in _find(document, (), base):
+            for path, name in _find(part, start, tuple(pattern.split(".")), wildcards=True):
+                if known is not None and isinstance(name, str) and name not in known:
+                    problems.add(path, unknown_name(name, known, noun))
+
+    is_plan = format_name == PLAN
+    top: FieldPath = () if is_plan else ("method",)
+    models = "models" if is_plan else "intervened_models"
+    operands = ["operand"] if is_plan else [f"do.{name}" for name, each in MECHANISMS.items() if each.takes_operand]
+    roles, sites = declared(("roles" if is_plan else "data",)), declared((*top, "sites"))
+    featurizers = declared((*top, "featurizers"), IDENTITY)
+    for path, name in _find(document, (), (*top, "sites", _WILDCARD, "component"), wildcards=True):
+        if isinstance(name, str) and name not in COMPONENTS:
+            message, known = f"There is no component `{name}`.", list(COMPONENTS)
+            problems.add(path, refusal("missing_component", message, suggest(name, known), known=known))
+    interventions = [("interventions", name) for name in declared(("interventions",)) or ()] if is_plan else [top]
+    for base in interventions:
+        for table in ("reads", "writes"):
+            check(base, f"{table}.*.site", "site", sites)
+            check(base, f"{table}.*.featurizer", "featurizer", featurizers)
+        for table in ("reads", models):
+            check(base, f"{table}.*.input", "role", roles)
+        check(base, "reads.*.model", "model", declared((*base, models), ORIGINAL))
+        check(base, f"{models}.*.writes.*", "write", declared((*base, "writes")))
+        for pattern in (*(f"writes.*.{operand}" for operand in operands), "metrics.*.of"):
+            check(base, pattern, "read", declared((*base, "reads")))
+    check((), "steps.*.intervention", "intervention", declared(("interventions",)))
+    for pattern in ("steps.*.params.*", "steps.*.names.*") if is_plan else ("train.params.*",):
+        check(top, pattern, "featurizer", declared((*top, "featurizers")))
+    check(top, "train.eval.metrics.*", "metric", declared((*top, "metrics")))
+
+
+def _find(
+    value: Json, path: FieldPath, pattern: FieldPath, wildcards: bool = False
+) -> Iterator[tuple[FieldPath, Json]]:
+    if not pattern:
+        yield path, value
+    elif not is_sweep(value):
+        for step, child in children(value):
+            if pattern[0] == step or (wildcards and pattern[0] == _WILDCARD):
+                yield from _find(child, (*path, step), pattern[1:], wildcards)

@@ -1,10 +1,10 @@
-"""Compiles a plan's steps, in order."""
+"""Compiles a plan's steps in order, and collects the files that they save."""
 
 from collections.abc import Callable, Collection
 from functools import reduce
-from typing import Any
 
-from tracelang.compiler.frontend.base.values import Table
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.values import Featurizer, Table
 from tracelang.compiler.frontend.builtins import BUILTINS
 from tracelang.compiler.frontend.builtins.data import data
 from tracelang.compiler.frontend.builtins.featurizing import pca
@@ -12,26 +12,78 @@ from tracelang.compiler.frontend.builtins.fitting import fit, history
 from tracelang.compiler.frontend.evaluator import AlreadyReported
 from tracelang.compiler.frontend.features.featurizers import Gate, Trainable
 from tracelang.compiler.frontend.interventions.tensors import binary
+from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.json_frontend.declarations import Declarations, has_fixed_width
 from tracelang.compiler.json_frontend.experiment import Experiment
 from tracelang.compiler.json_frontend.problems import unknown_name
 from tracelang.compiler.json_frontend.rules import accesses, featurizer_sites
-from tracelang.compiler.json_frontend.saves import PointOutputs
-from tracelang.errors import Span, listing, refusal, suggest
+from tracelang.errors import Span, TracelangError, listing, refusal, suggest
+from tracelang.grammar import syntax as s
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.parser import FieldPath
 from tracelang.grammar.json_format.vocabulary import IDENTITY, TRAIN_EVAL, TRAIN_LOSS
+from tracelang.ir.manifest import Point, SavedFile, Series
 from tracelang.ir.nodes import Tensor
+
+
+class PointOutputs(Outputs):
+    """The saves of a JSON document. Its points add to one list of outputs, and each point has its own folder."""
+
+    def __init__(self, ctx: Context):
+        super().__init__(ctx)
+        self._points: dict[str, Point] = {}  # this point's value for each file that is reused from an earlier point
+
+    def save_one(self, save: j.Save, value: object, site: str | None, value_span: Span, path_span: Span) -> None:
+        if not isinstance(value, Tensor):
+            self._save_checked(save, value, site, value_span, path_span)
+            return
+
+        def first_time() -> tuple[str, SavedFile, frozenset[str]]:
+            self._save_checked(save, value, site, value_span, path_span)
+            return *next(reversed(self.files.items())), frozenset(self._folders)
+
+        # The checks depend only on the value's type and the paths so far, so most points can reuse their result.
+        alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
+        key, file, folders = self.ctx.memo(alike, first_time)
+        self.files[key] = file
+        self._points[key] = self._point((), value)
+        self._folders |= folders
+
+    def _save_checked(self, save: j.Save, value: object, site: str | None, value_span: Span, path_span: Span) -> None:
+        if "{" in save.file_path or "}" in save.file_path:
+            remedy = "Use a plain path. Each sweep point is saved in a folder of its own."
+            raise refusal("bad_save", "A `file_path` cannot hold braces.", remedy, path_span)
+        named = s.Argument(value_span, save.value, s.Name(value_span, save.value))
+        try:
+            self.save(s.Save(path_span, (named,), (s.Literal(path_span, save.file_path),), ()), [value], {})
+        except TracelangError as error:
+            error.span = error.span or path_span
+            raise
+        key, file = next(reversed(self.files.items()))
+        if file.bundle is not None and site is not None:
+            self.files[key] = file._replace(bundle=file.bundle._replace(header=file.bundle.header | {"site": site}))
+
+    def take_files(self, folder: str) -> list[SavedFile]:
+        """Returns the files saved since the last call, with their paths moved into `folder`."""
+        files = [_moved(file, self._points.pop(key, None), folder) for key, file in self.files.items()]
+        self.files.clear()
+        self._folders.clear()
+        return files
+
+
+def _moved(file: SavedFile, point: Point | None, folder: str) -> SavedFile:
+    series = file.series if point is None else tuple(Series(each.name, (), (point,), each.span) for each in file.series)
+    return SavedFile(f"{folder}/{file.path}" if folder else file.path, series, *file[2:])
 
 
 class Steps:
     def __init__(self, declared: Declarations, outputs: PointOutputs):
-        self.tables_read: set[str] = set()  # as they are written, with any split
+        self.tables_read: set[str] = set()  # the tables' names as written, with any `#split`
         self.held_out_saves: set[Span] = set()
         self._declared, self._outputs = declared, outputs
         self._ctx, self._plan, self._problems = declared.ctx, declared.plan, declared.problems
-        self._sites = dict(declared.memo("homes", self._plan.interventions, featurizer_sites, self._plan))
-        self._awaited: dict[str, str] = {}  # by featurizer: the step, still to come, that first fits it
+        self._sites = dict(declared.memo("featurizer sites", self._plan.interventions, featurizer_sites, self._plan))
+        self._unfitted: dict[str, str] = {}  # for each featurizer, the later step that will first fit it
 
     def compile(self) -> None:
         ctx, plan, attempt = self._ctx, self._plan, self._problems.attempt
@@ -41,10 +93,10 @@ class Steps:
                 self._declared.featurizer(name)
         for title, step in reversed(plan.steps.items()):
             if type(step) is j.Fit:
-                self._awaited |= dict.fromkeys(step.params, title)
+                self._unfitted |= dict.fromkeys(step.params, title)
         for title, step in plan.steps.items():
-            if self._awaited:
-                self._awaited = {name: fitter for name, fitter in self._awaited.items() if fitter != title}
+            if self._unfitted:
+                self._unfitted = {name: fitter for name, fitter in self._unfitted.items() if fitter != title}
             with attempt(ctx, step.path(), of_key=True):
                 if isinstance(step, j.Observe):
                     self._observe(step, title)
@@ -55,7 +107,7 @@ class Steps:
             for name in step.outputs if isinstance(step, j.Observe) else ():
                 self._declared.outputs.setdefault(name, None)
 
-    # What the kinds of step share
+    # Used by every kind of step
 
     def _experiment(self, step: j.Observe | j.Fit, rows: j.Observe | j.Fit | j.Evaluation, title: str) -> Experiment:
         known = self._plan.interventions
@@ -64,7 +116,7 @@ class Steps:
             remedy = f"Add `intervention`, with one of: {listing(known)}." if known else "Declare one."
             raise refusal("missing_field", "This step does not say which intervention it runs.", remedy)
         intervention = next(iter(known.values())) if step.intervention is None else known[step.intervention]
-        if self._awaited:
+        if self._unfitted:
             self._check_fitted([each.featurizer for each in accesses(intervention)])
         tables = self._declared.memo(("tables", *self._plan.roles), rows, self._tables, rows)
         self.tables_read.update(rows.rows.values())
@@ -74,8 +126,8 @@ class Steps:
 
     def _check_fitted(self, featurizers: list[str]) -> None:
         for name in featurizers:
-            if name in self._awaited:
-                message = f"This step uses `{name}` before the step `{self._awaited[name]}` fits it."
+            if name in self._unfitted:
+                message = f"This step uses `{name}` before the step `{self._unfitted[name]}` fits it."
                 remedy = "Move it after that step. For an untrained control, declare a second featurizer."
                 raise refusal("step_order", message, remedy)
 
@@ -94,7 +146,7 @@ class Steps:
             self._problems.add(owner.path("rows"), error, of_key=True)
         return tables
 
-    def _save(self, saves: list[j.Save], known: Collection[str], value: Callable[[str], Any]) -> None:
+    def _save(self, saves: list[j.Save], known: Collection[str], value: Callable[[str], object]) -> None:
         for save in saves:
             with self._problems.attempt(self._ctx, save.path("value")) as value_span:
                 if save.value not in known:
@@ -107,21 +159,23 @@ class Steps:
                 self._outputs.save_one(save, value(save.value), self._sites.get(save.value), *spans)
 
     def _mean(self, value: Tensor, over: Collection[str]) -> Tensor:
-        return BUILTINS["mean"].function(self._ctx, value, over=tuple(over))  # type: ignore[no-any-return]
+        mean: Tensor = BUILTINS["mean"].function(self._ctx, value, over=tuple(over))
+        return mean
 
     # observe
 
     def _observe(self, step: j.Observe, title: str) -> None:
-        experiment, made = self._experiment(step, step, title), dict.fromkeys(step.outputs)
+        experiment = self._experiment(step, step, title)
+        made: dict[str, Tensor | Featurizer | None] = dict.fromkeys(step.outputs)
         for name, given in step.outputs.items():
             path = step.path("outputs", name)
             with self._problems.attempt(self._ctx, path, of_key=True):
                 if name in self._declared.outputs or name in experiment.intervention.metrics:
                     raise refusal("duplicate_name", f"A metric or an earlier output is called `{name}`.", "Rename one.")
-                own = j.Output(read=given).written_at(path, read=path) if isinstance(given, str) else given
-                made[name] = self._output(experiment, name, own)
+                output = j.Output(read=given).written_at(path, read=path) if isinstance(given, str) else given
+                made[name] = self._output(experiment, name, output)
 
-        def value(name: str) -> Any:
+        def value(name: str) -> object:
             if name in made and made[name] is None:
                 raise AlreadyReported
             return made[name] if name in made else experiment.value(name)
@@ -129,7 +183,7 @@ class Steps:
         self._save(step.saves, [*made, *experiment.produces()], value)
         self._declared.outputs |= made
 
-    def _output(self, experiment: Experiment, name: str, output: j.Output) -> Any:
+    def _output(self, experiment: Experiment, name: str, output: j.Output) -> Tensor | Featurizer:
         ctx, reads = self._ctx, experiment.intervention.reads
         with self._problems.at(ctx, output.path("read")):
             if output.read not in reads:
@@ -151,7 +205,7 @@ class Steps:
     # fit
 
     def _fit(self, step: j.Fit, title: str) -> None:
-        ctx, stop, reported = self._ctx, step.early_stop, len(self._problems.errors)
+        ctx, early_stop, reported = self._ctx, step.early_stop, len(self._problems.errors)
         training = self._experiment(step, step, title)
         trainables = self._trainables(step)
         terms, watched = [], None
@@ -159,12 +213,12 @@ class Steps:
             with self._problems.attempt(ctx, step.path("objective", at, 1)):
                 term = self._term(training, name, trainables)
                 terms.append(binary(ctx, "*", weight, self._mean(term, term.type.names)))
-        if stop is not None:
-            with self._problems.attempt(ctx, stop.path(), of_key=True):
-                watched = self._watched(step, stop, title)
+        if early_stop is not None:
+            with self._problems.attempt(ctx, early_stop.path(), of_key=True):
+                watched = self._watched(step, early_stop, title)
         schedules = self._schedules(step, trainables)
-        curves: dict[str, Any] = dict.fromkeys([TRAIN_LOSS, TRAIN_EVAL])
-        if len(self._problems.errors) == reported and len(terms) == len(step.objective) and (watched or not stop):
+        curves: dict[str, object] = dict.fromkeys([TRAIN_LOSS, TRAIN_EVAL])
+        if len(self._problems.errors) == reported and len(terms) == len(step.objective) and (watched or not early_stop):
             trained = fit(
                 ctx,
                 tuple(trainables.values()),
@@ -174,16 +228,16 @@ class Steps:
                 lr=step.optimizer.lr,
                 weight_decay=step.optimizer.weight_decay,
                 watch=watched,
-                mode=stop and stop.mode,
-                patience=stop and stop.patience,
+                mode=early_stop and early_stop.mode,
+                patience=early_stop and early_stop.patience,
                 anneal=schedules,
                 seed=step.seed,
             )
             self._declared.trained.update(zip(trainables, trained))
             curves.update(zip(list(curves), history(ctx, trained)))
 
-        def curve(name: str) -> Any:
-            if name == TRAIN_EVAL and stop is None:
+        def curve(name: str) -> object:
+            if name == TRAIN_EVAL and early_stop is None:
                 message = f"`{TRAIN_EVAL}` is the `early_stop` metric by epoch, and this fit has no `early_stop`."
                 raise refusal("missing_field", message, "Add one.")
             if curves[name] is None:
@@ -210,29 +264,29 @@ class Steps:
 
     def _term(self, training: Experiment, name: str, trainables: dict[str, Trainable]) -> Tensor:
         metrics = training.intervention.metrics
-        masks = {f"{key}.mask": own for key, own in trainables.items() if isinstance(own, Gate)}
+        masks = {f"{key}.mask": each for key, each in trainables.items() if isinstance(each, Gate)}
         if name not in metrics and name not in masks:
             raise unknown_name(name, [*metrics, *masks], "metric or fitted gate's mask")
-        if name not in metrics and self._problems.errors:  # the gate may not have met its site, and so has no width
+        if name not in metrics and self._problems.errors:  # an earlier error may have left the gate without a width
             raise AlreadyReported
         return training.metric(name) if name in metrics else masks[name].mask(self._ctx, None)
 
-    def _watched(self, step: j.Fit, stop: j.EarlyStop, title: str) -> Tensor:
+    def _watched(self, step: j.Fit, early_stop: j.EarlyStop, title: str) -> Tensor:
         if step.eval is None:
             raise refusal("missing_field", "`early_stop` has no rows to watch.", "Add `eval`, with held-out rows.")
-        self._problems.skip_if_refused(stop)
+        self._problems.skip_if_refused(early_stop)
         held_out = self._experiment(step, step.eval, title)
-        with self._problems.at(self._ctx, stop.path("metric")):
-            if stop.metric not in held_out.intervention.metrics:
-                raise unknown_name(stop.metric, held_out.intervention.metrics, "metric")
-        return held_out.metric(stop.metric)
+        with self._problems.at(self._ctx, early_stop.path("metric")):
+            if early_stop.metric not in held_out.intervention.metrics:
+                raise unknown_name(early_stop.metric, held_out.intervention.metrics, "metric")
+        return held_out.metric(early_stop.metric)
 
     def _schedules(self, step: j.Fit, trainables: dict[str, Trainable]) -> tuple[tuple[float, float], ...] | None:
-        gates = [name for name, own in trainables.items() if isinstance(own, Gate)]
+        gates = [name for name, each in trainables.items() if isinstance(each, Gate)]
         for name in (name for name in step.anneal if name not in gates):
             path: FieldPath = step.path("anneal", name)
             self._problems.add(path, unknown_name(name, gates, "fitted gate"), of_key=True)
-        given = {name: (own.start, own.end) for name, own in step.anneal.items()}
+        given = {name: (each.start, each.end) for name, each in step.anneal.items()}
         return tuple(given.get(name, (1.0, 1.0)) for name in gates) or None
 
     # weights
@@ -241,13 +295,17 @@ class Steps:
         self._problems.skip_if_refused(step, "names")
         self._check_fitted(step.names)
 
-        def featurizer(name: str) -> Any:
-            own = self._declared.featurizer(name)
-            if isinstance(own, Trainable) and not own.weights and own.identity not in self._ctx.notes.weights:
+        def featurizer(name: str) -> Featurizer:
+            declared = self._declared.featurizer(name)
+            if (
+                isinstance(declared, Trainable)
+                and not declared.weights
+                and declared.identity not in self._ctx.notes.weights
+            ):
                 if self._problems.errors:
                     raise AlreadyReported
                 message = f"No earlier step uses `{name}`, so it has no width yet."
                 raise refusal("step_order", message, "Save it after a step that reads or writes through it.")
-            return own
+            return declared
 
         self._save(step.saves, step.names, featurizer)

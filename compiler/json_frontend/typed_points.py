@@ -1,13 +1,14 @@
-"""Each point of a sweep as the format's classes. Points share one object for each part that they agree on.
+"""Converts each point of a sweep to its format's pydantic model.
 
-So a field is validated once for each of its values, and what is worked out from a part can be kept by its identity.
+Points use the same object for each part that they agree on. So a field is validated once for each of its values, and
+results computed from a part can be cached by the part's `id`.
 """
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import pydantic
 
@@ -16,7 +17,7 @@ from tracelang.grammar.json_format.parser import FieldPath
 from tracelang.grammar.json_format.plan import Part, Plan, record_paths
 from tracelang.grammar.json_format.protocol import Protocol
 from tracelang.grammar.json_format.sweeps import SweepPoint
-from tracelang.grammar.json_format.validation import typed, with_integers
+from tracelang.grammar.json_format.validation import normalize_integers, to_model
 
 
 class TypedPoints:
@@ -26,62 +27,62 @@ class TypedPoints:
 
     def at(self, point: SweepPoint) -> Plan | Protocol | list[TracelangError]:
         if self._document is not None:
-            try:
-                return self._document.at(point)  # type: ignore[no-any-return]
-            except pydantic.ValidationError:  # it is wrong, or of another `kind`: the whole will tell
-                pass
-        document = typed(point, self._format)
+            # A part fails if it is wrong, or if its `kind` changed. Validating the whole document tells which.
+            with suppress(pydantic.ValidationError):
+                if isinstance(assembled := self._document.at(point), Plan | Protocol):
+                    return assembled
+        document = to_model(point, self._format)
         if self._document is None and point.chosen and not isinstance(document, list):
             self._document = _varying(document, (), list(point.chosen))
         return document
 
 
 class _Varying:
-    """A value that holds sweeps. It is made once for each choice of theirs."""
+    """A value with sweeps inside it. It is made once for each combination of their values."""
 
-    def __init__(self, sweeps: Sequence[FieldPath], make: Callable[[SweepPoint], Any]):
+    def __init__(self, sweeps: Sequence[FieldPath], make: Callable[[SweepPoint], object]):
         self._choice, self._make = itemgetter(*sweeps), make
-        self._made: dict[Any, Any] = {}
+        self._made: dict[object, object] = {}
 
-    def at(self, point: SweepPoint) -> Any:
+    def at(self, point: SweepPoint) -> object:
         choice = self._choice(point.chosen)
         if choice not in self._made:
             self._made[choice] = self._make(point)
         return self._made[choice]
 
 
-def _varying(value: Any, path: FieldPath, sweeps: Sequence[FieldPath]) -> _Varying | None:
-    """None for what can be validated only with the part that holds it."""
+def _varying(value: object, path: FieldPath, sweeps: Sequence[FieldPath]) -> _Varying | None:
+    """Describes how a value varies. It returns None if the value can be validated only as a field of its parent."""
     if path in sweeps or not isinstance(value, Part | dict | list):
         return None
-    inside: Any = vars(value) if isinstance(value, Part) else value
-    by_step: dict[Any, list[FieldPath]] = {}
+    inside = vars(value) if isinstance(value, Part) else value
+    by_step: dict[str | int, list[FieldPath]] = {}
     for sweep in sweeps:
         by_step.setdefault(sweep[len(path)], []).append(sweep)
     children = {}
-    for step, own in by_step.items():
-        if child := _varying(inside[step], (*path, step), own):
+    for step, inner in by_step.items():
+        if child := _varying(
+            inside[int(step)] if isinstance(inside, list) else inside[str(step)], (*path, step), inner
+        ):
             children[step] = child
         elif isinstance(value, Part):
-            children[step] = _Varying(own, partial(_validated_field, type(value), path, step))
+            children[step] = _Varying(inner, partial(_validated_field, type(value), path, str(step)))
         else:
             return None
     return _Varying(sweeps, partial(_assembled, value, children))
 
 
-def _validated_field(kind: type[Part], path: FieldPath, name: str, point: SweepPoint) -> Any:
-    """No field's value bears on how another is validated, so this holds at each point that makes the same choice."""
-    part = kind.model_validate_json(with_integers(json.dumps(point.value_at(path))), strict=True)
+def _validated_field(kind: type[Part], path: FieldPath, name: str, point: SweepPoint) -> object:
+    """Validates one field. No field's validity depends on another, so other points can reuse the result."""
+    part = kind.model_validate_json(normalize_integers(json.dumps(point.value_at(path))), strict=True)
     record_paths(part, path)
     return getattr(part, name)
 
 
-def _assembled(like: Any, children: dict[Any, _Varying], point: SweepPoint) -> Any:
-    changed = {}
-    for step, child in children.items():
-        changed[step] = child.at(point)
-    if type(like) is dict:
-        return like | changed
-    if type(like) is list:
-        return [changed.get(at, item) for at, item in enumerate(like)]
-    return like.with_fields(changed)
+def _assembled(
+    like: Part | dict[str, object] | list[object], children: dict[str | int, _Varying], point: SweepPoint
+) -> object:
+    if isinstance(like, list):
+        return [children[at].at(point) if at in children else item for at, item in enumerate(like)]
+    changed = {str(step): child.at(point) for step, child in children.items()}
+    return like | changed if isinstance(like, dict) else like.with_fields(changed)

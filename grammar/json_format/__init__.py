@@ -1,1 +1,1 @@
-"""The two JSON formats: their reader, models, validation and sweeps."""
+"""This package reads the two JSON formats, validates them and expands their sweeps."""

@@ -1,18 +1,22 @@
-"""The one layout of a JSON document. Only white space moves, so numbers and strings stay as they were typed."""
+"""Formats a JSON document. Only white space changes, so numbers and strings stay as they were typed."""
 
 from itertools import accumulate
 
 from tracelang import limits
-from tracelang.grammar.json_format.parser import sound_tokens
+from tracelang.grammar.formatter import WIDTH
+from tracelang.grammar.json_format.parser import valid_tokens
 from tracelang.grammar.json_format.syntax import bracket_ends
-from tracelang.grammar.line_breaks import WIDTH
 
 _INDENT = "  "
 
 
 def format_json(text: str, file: str) -> str:
-    """What was on one line stays there if it fits. Otherwise each item gets a line, except that numbers share them."""
-    tokens = sound_tokens(text, file)
+    """Returns the formatted text.
+
+    A list or object that was on one line stays there if it fits. Otherwise each item gets its own line, except that
+    numbers fill their lines.
+    """
+    tokens = valid_tokens(text, file)
     texts, ends = tokens.texts, bracket_ends(tokens.kinds)
     spaced = [f"{each} " if each in (",", ":") else each for each in texts]
     offsets = [0, *accumulate(map(len, spaced))]
@@ -25,7 +29,7 @@ def format_json(text: str, file: str) -> str:
             lines.append(_INDENT * depth + texts[at])
         elif end <= at + 1 or (fits and tokens.lines[at] == tokens.lines[end]):
             lines[-1] += "".join(spaced[at : end + 1])
-            if texts[at] == "," and not _shares_line(lines[-1], texts[at - 1], texts[at + 1]):
+            if texts[at] == "," and not _continues_line(lines[-1], texts[at - 1], texts[at + 1]):
                 lines.append(_INDENT * depth)
             at = end
         else:
@@ -37,5 +41,5 @@ def format_json(text: str, file: str) -> str:
     return "".join(f"{line.rstrip(' ')}\n" for line in lines)
 
 
-def _shares_line(line: str, before: str, after: str) -> bool:
+def _continues_line(line: str, before: str, after: str) -> bool:
     return before[-1].isdigit() and after[-1].isdigit() and len(line) + len(after) + len(",") <= WIDTH

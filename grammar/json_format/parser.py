@@ -1,37 +1,67 @@
-"""JSON text to plain values, with the span of every key and value."""
+"""Parses JSON text into plain values, and finds the span of any key or value."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracelang import limits
 from tracelang.errors import Span, TracelangError, refusal
 from tracelang.grammar.json_format.syntax import bracket_ends, lex_json, syntax_errors
 from tracelang.grammar.scanner import Tokens
 
+Json = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 FieldPath = tuple[str | int, ...]
 
-_MOST_DUPLICATES = 1000
+_MAX_DUPLICATES = 1000
 
 
 class Written(NamedTuple):
+    """The spans of a value and, if it is in an object, of its key."""
+
     value: Span
     key: Span | None
 
 
 class ParsedJson(NamedTuple):
-    value: Any
+    value: Json
     written: Callable[[FieldPath], Written | None]
     duplicates: list[TracelangError]
 
     def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
-        """Of the value, or of the nearest one that holds it. A value of several lines is shown by its key."""
+        """Returns the span of the value at `path`, or of the nearest enclosing value that exists.
+
+        For a value that takes several lines, it returns the span of the key.
+        """
         while (found := self.written(path)) is None:
             path, of_key = path[:-1], True
-        own, key = found
-        return key if key and (of_key or own.line != own.end_line) else own
+        value, key = found
+        return key if key and (of_key or value.line != value.end_line) else value
+
+
+def children(value: Json) -> Iterable[tuple[str | int, Json]]:
+    """Returns an object's keys and values, or a list's indices and items. A scalar has none."""
+    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+
+
+def child(value: Json, step: str | int) -> Json:
+    if isinstance(value, list):
+        return value[int(step)]
+    if isinstance(value, dict):
+        return value[str(step)]
+    raise KeyError(step)
+
+
+def replaced(value: Json, path: FieldPath, new: Json) -> Json:
+    """Returns a copy with `new` at `path`. Only the lists and objects along the path are copied."""
+    if not path:
+        return new
+    step = path[0]
+    inner = replaced(child(value, step), path[1:], new) if path[1:] else new
+    if isinstance(value, dict):
+        return value | {str(step): inner}
+    return [inner if at == step else item for at, item in children(value)]
 
 
 def dotted(path: FieldPath) -> str:
@@ -39,12 +69,12 @@ def dotted(path: FieldPath) -> str:
 
 
 def parse_json(text: str, file: str) -> ParsedJson:
-    reader = _Reader(sound_tokens(text, file), file)
+    reader = _Reader(valid_tokens(text, file), file)
     return ParsedJson(reader.read(0, 0), cache(reader.written), reader.duplicates)
 
 
-def sound_tokens(text: str, file: str) -> Tokens:
-    """The first syntax error is raised, with the rest as its `others`."""
+def valid_tokens(text: str, file: str) -> Tokens:
+    """Returns the tokens of valid JSON. Otherwise it raises the first syntax error, with the rest as its `others`."""
     if not text.strip():
         raise refusal("syntax_error", "The text is empty.", "Write a JSON object in it.", Span(file, 1, 1, 1, 2))
     tokens = lex_json(text)
@@ -55,16 +85,16 @@ def sound_tokens(text: str, file: str) -> Tokens:
 
 
 class _Reader:
-    """A value is known by the index of its first token. Few spans are ever asked for, so each is made only then."""
+    """Reads values from valid tokens. It refers to a value by its first token's index, and makes spans on demand."""
 
     def __init__(self, tokens: Tokens, file: str):
         self.tokens, self.texts, self.file = tokens, tokens.texts, file
         self.duplicates: list[TracelangError] = []
-        self.scalars: dict[str, Any] = {}
+        self.scalars: dict[str, Json] = {}
         self.ends = bracket_ends(tokens.kinds)
-        self.starts: dict[int, dict[str | int, int]] = {}  # of what is inside each list and object
+        self.starts: dict[int, dict[str | int, int]] = {}  # for each list and object, where its values start
 
-    def read(self, at: int, depth: int) -> Any:
+    def read(self, at: int, depth: int) -> Json:
         text = self.texts[at]
         if at not in self.ends:
             return self.scalars[text] if text in self.scalars else self.scalar(at)
@@ -72,29 +102,35 @@ class _Reader:
             limits.NESTING.check(depth, self.span(at))
         if text == "[":
             return [self.read(start, depth + 1) for start in self.inside(at, 0)]
-        members, starts = {}, {}
+        members: dict[str, Json] = {}
+        starts = {}
         for start in self.inside(at, 2):
-            key = self.read(start - 2, depth)
+            key = self.key(start)
             if key not in members:
                 members[key], starts[key] = self.read(start, depth + 1), start
-            elif len(self.duplicates) < _MOST_DUPLICATES:
+            elif len(self.duplicates) < _MAX_DUPLICATES:
                 message = f"`{key}` is already given, on line {self.tokens.lines[starts[key] - 2]}."
                 remedy = "Remove one, or rename it."
                 self.duplicates.append(refusal("duplicate_name", message, remedy, self.span(start - 2)))
         return members
 
+    def key(self, value_at: int) -> str:
+        return str(self.read(value_at - 2, 0))
+
     def inside(self, bracket: int, key_tokens: int) -> list[int]:
+        """Finds the first token of each value in a list or object. `key_tokens` tokens come before each."""
         starts, at, end = [], bracket + 1 + key_tokens, self.ends[bracket]
         while at < end:
             starts.append(at)
             at = self.ends.get(at, at) + 2 + key_tokens
         return starts
 
-    def scalar(self, at: int) -> Any:
+    def scalar(self, at: int) -> Json:
         text = self.texts[at]
         if text[-1].isdigit() and not math.isfinite(float(text)):
             raise refusal("bad_value", "This number is too large.", "Use a smaller one.", self.span(at))
-        value = self.scalars[text] = json.loads(text)
+        self.scalars[text] = json.loads(text)
+        value = self.scalars[text]
         if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS.most:
             limits.INTEGER_BITS.check(value.bit_length(), self.span(at))
         return value
@@ -114,6 +150,6 @@ class _Reader:
         if bracket not in self.starts:
             if self.texts[bracket] == "[":
                 self.starts[bracket] = dict(enumerate(self.inside(bracket, 0)))
-            else:  # of duplicates, the first counts
-                self.starts[bracket] = {self.read(at - 2, 0): at for at in reversed(self.inside(bracket, 2))}
+            else:  # if a key is repeated, the first one counts
+                self.starts[bracket] = {self.key(at): at for at in reversed(self.inside(bracket, 2))}
         return self.starts[bracket]

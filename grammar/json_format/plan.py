@@ -1,6 +1,7 @@
-"""The plan-shaped JSON format, at one sweep point. The docstrings are the schema's descriptions."""
+"""Defines the plan-shaped JSON format, without sweeps. The docstrings become the schema's descriptions."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -16,7 +17,6 @@ Objective = Annotated[list[tuple[float, str]], Field(min_length=1)]
 MechanismName = Literal["swap", "add_scaled", "lerp", "gaussian", "clamp", "renormalize"]
 
 _NOWHERE: tuple[FieldPath, dict[str, FieldPath]] = ((), {})
-_SCALARS = frozenset({str, int, float, bool, type(None), tuple})
 
 
 class Part(BaseModel):
@@ -26,19 +26,21 @@ class Part(BaseModel):
     __slots__ = ("_written",)  # pydantic's private attributes are too slow to read at every sweep point
 
     def path(self, *steps: str | int) -> FieldPath:
-        own, moved = getattr(self, "_written", _NOWHERE)
+        """Returns where this object, or a field inside it, was written in the document."""
+        base, moved = getattr(self, "_written", _NOWHERE)
         if moved and steps and steps[0] in moved:
-            own, steps = moved[str(steps[0])], steps[1:]
-        return own + steps
+            base, steps = moved[str(steps[0])], steps[1:]
+        return base + steps
 
     def written_at(self, path: FieldPath, /, **moved: FieldPath) -> Self:
+        """Records this object's path. `moved` gives the path of each field that was written somewhere else."""
         object.__setattr__(self, "_written", (path, moved))
         return self
 
-    def with_fields(self, changed: dict[str, Any]) -> Self:
-        """A copy, written at the same place. `model_copy` takes five times as long, at each point of a sweep."""
+    def with_fields(self, changed: Mapping[str, object]) -> Self:
+        """Returns a copy with some fields changed. It runs at every sweep point, and `model_copy` is far slower."""
         copy, assign = object.__new__(type(self)), object.__setattr__
-        assign(copy, "__dict__", self.__dict__ | changed)
+        assign(copy, "__dict__", {**self.__dict__, **changed})
         assign(copy, "__pydantic_fields_set__", self.__pydantic_fields_set__)
         assign(copy, "__pydantic_extra__", None)
         assign(copy, "__pydantic_private__", None)
@@ -46,11 +48,12 @@ class Part(BaseModel):
         return copy
 
 
-def record_paths(value: Any, path: FieldPath = ()) -> None:
-    if type(value) not in (dict, list):
+def record_paths(value: object, path: FieldPath = ()) -> None:
+    """Tells each `Part` inside a value where it was written."""
+    if isinstance(value, Part):
         value = vars(value.written_at(path))
-    for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-        if type(child) not in _SCALARS:
+    if isinstance(value, dict | list):
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
             record_paths(child, (*path, step))
 
 
@@ -70,47 +73,47 @@ class Model(Part):
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     """What the weights are loaded as. Metrics are always in fp32."""
     attn_implementation: Literal["eager", "sdpa"] | None = None
-    """Left out, whatever the sites need."""
+    """By default, it is chosen to suit the sites."""
     bos: bool | None = None
-    """True for exactly one BOS token, false for none. Left out, whatever the tokenizer does."""
+    """True gives exactly one BOS token, and false gives none. By default, the tokenizer decides."""
 
 
 class Role(Part):
     """One prompt of each row."""
 
     field: Text
-    """Its path in a row, such as `counterfactual_inputs[0]`."""
+    """The path of the prompt in a row, such as `counterfactual_inputs[0]`."""
 
 
 class Site(Part):
     """A component of the model, and which part of it."""
 
     component: str
-    """One of those that `tracelang vocab` lists."""
+    """One of the components that `tracelang vocab` lists."""
     layers: int | Indices | None = None
     """A layer, or a band of them. Negative ones count from the end."""
     heads: int | Indices | None = None
-    """Left out, every head."""
+    """The heads to use. The default is all of them."""
     units: int | Indices | None = None
-    """Indices along the component's width. Left out, all of them."""
+    """Indices along the component's width. The default is all of them."""
 
 
 class Featurizer(Part):
-    """A map from an activation to features. One name is used at one site."""
+    """A map from an activation to features. Each featurizer may be used at only one site."""
 
     kind: Literal["subspace", "pca", "gate", "sae", "linear"]
     k: Count | None = None
-    """How many features. With `file_path`, it is checked against the file."""
+    """The number of features. With `file_path`, it is checked against the file."""
     parametrization: Literal["cayley"] | None = None
     """How a subspace is kept orthonormal."""
     seed: Seed | None = None
-    """Where a subspace starts. Left out, the seed of the step that fits it, or 0."""
+    """The seed of a subspace's initial directions. The default is the seed of the step that fits it, or 0."""
     file_path: Text | None = None
-    """Its weights, relative to the document. Required for `pca`, `sae` and `linear`."""
+    """The file of its weights, relative to the document. It is required for `pca`, `sae` and `linear`."""
 
 
 class Anchor(Part):
-    """The stretch of a row that a position counts in."""
+    """The part of a row's tokens within which a position is counted."""
 
     variable: Text | None = None
     """The tokens that overlap this variable's value."""
@@ -126,7 +129,7 @@ class Where(Part):
     span: tuple[int, int] | None = None
     """The tokens from the first number up to, and not including, the second."""
     last: Count | None = None
-    """This many tokens, at the end."""
+    """The last n tokens."""
     all: bool = False
     """Every token."""
     scope: Anchor | None = None
@@ -140,7 +143,7 @@ class Read(Part):
     site: str
     pos: int | Where
     input: str
-    """A role."""
+    """The role whose prompts are used."""
     model: str = "original"
     """One of `models`, or `original`, which has no writes."""
     featurizer: str = "identity"
@@ -155,18 +158,18 @@ class Reference(Part):
 
 
 class Params(Part):
-    """A mechanism's numbers."""
+    """The parameters of a mechanism."""
 
     scale: float | None = None
-    """For `add_scaled` and `gaussian`. Left out, 1."""
+    """The factor for `add_scaled` and `gaussian`. The default is 1."""
     t: float | None = None
-    """For `lerp`: the operand's share."""
+    """The operand's weight in `lerp`, where the current value has the weight 1 - t."""
     seed: Seed | None = None
-    """For `gaussian`."""
+    """The seed of the noise in `gaussian`."""
     lo: float | None = None
-    """For `clamp`."""
+    """The lower bound for `clamp`."""
     hi: float | None = None
-    """For `clamp`."""
+    """The upper bound for `clamp`."""
 
 
 class Target(Part):
@@ -174,7 +177,7 @@ class Target(Part):
     pos: int | Where
     featurizer: str = "identity"
     features: Annotated[list[Seed], Field(min_length=1)] | None = None
-    """The features to change. Left out, all of them."""
+    """The features to change. The default is all of them."""
     params: Params | None = None
 
 
@@ -190,9 +193,9 @@ class IntervenedModel(Part):
     """The model on one role's prompts, with some writes."""
 
     input: str
-    """A role."""
+    """The role whose prompts are used."""
     writes: list[str] = Field(default=[])
-    """Those at one site apply in this order."""
+    """The names of its writes. Writes at the same site apply in this order."""
 
 
 class Scored(Part):
@@ -242,7 +245,7 @@ Metric = Annotated[Match | LogitDiff | CrossEntropy | TokenLogit | TokenProb, Fi
 
 
 class Intervention(Part):
-    """An experiment, apart from the rows that it runs on."""
+    """An experiment's reads, writes, models and metrics. A step supplies the rows."""
 
     reads: dict[str, Read] = Field(default={})
     writes: dict[str, Write] = Field(default={})
@@ -258,7 +261,7 @@ class Save(Part):
     value: str
     """Something that this step produces."""
     file_path: Text
-    """Relative to `--out`. The extension chooses the format."""
+    """The path, relative to `--out`. The extension chooses the format."""
 
 
 class Output(Part):
@@ -267,7 +270,7 @@ class Output(Part):
     read: str
     reduce: Literal["none", "mean", "pca"] = "none"
     k: Count | None = None
-    """For `pca`: how many directions."""
+    """The number of directions for `pca`."""
 
 
 class Observe(Part):
@@ -275,9 +278,9 @@ class Observe(Part):
 
     kind: Literal["observe"]
     intervention: str | None = None
-    """May be left out when there is only one."""
+    """The intervention to run. It may be left out if there is only one."""
     rows: dict[str, Text]
-    """A table's ref for every role."""
+    """The table for each role, as `name` or `name#split`."""
     outputs: dict[str, str | Output] = Field(default={})
     saves: list[Save] = Field(default=[])
 
@@ -295,20 +298,20 @@ class EarlyStop(Part):
 
     metric: str
     mode: Literal["min", "max"] | None = None
-    """Left out, `min` for `cross_entropy` and `max` for the rest."""
+    """Whether lower or higher is better. The default is `min` for `cross_entropy`, and `max` for the rest."""
     patience: Count | None = None
-    """How many epochs may pass without a better one. Left out, every epoch runs."""
+    """How many epochs may pass without an improvement. By default, every epoch runs."""
 
 
 class Evaluation(Part):
-    """Held-out rows, and what to save of the trained result on them."""
+    """Held-out rows, and the results on them to save after training."""
 
     rows: dict[str, Text]
     saves: list[Save] = Field(default=[])
 
 
 class Anneal(Part):
-    """A gate's temperature, which moves geometrically."""
+    """A gate's temperature, which goes geometrically from `start` to `end` during training."""
 
     start: Positive
     end: Positive
@@ -319,24 +322,24 @@ class Fit(Part):
 
     kind: Literal["fit"]
     intervention: str | None = None
-    """May be left out when there is only one."""
+    """The intervention to run. It may be left out if there is only one."""
     rows: dict[str, Text]
-    """A table's ref for every role."""
+    """The table for each role, as `name` or `name#split`."""
     params: Names
     """The subspaces and gates to train."""
     objective: Objective
     """Pairs of a weight and a metric or `<gate>.mask`. The weighted sum of their means is minimized."""
     epochs: Count
     pairs: Count
-    """Rows in each update."""
+    """The number of rows in each update."""
     seed: Seed = 0
     optimizer: Optimizer
     early_stop: EarlyStop | None = None
     eval: Evaluation | None = None
     anneal: dict[str, Anneal] = Field(default={})
-    """By gate."""
+    """A temperature schedule for each gate, by name."""
     saves: list[Save] = Field(default=[])
-    """Of `train/loss` and `train/eval`, by epoch."""
+    """Files for the curves `train/loss` and `train/eval`, which have a value for each epoch."""
 
 
 class Weights(Part):
@@ -361,4 +364,4 @@ class Plan(Part):
     featurizers: dict[str, Featurizer] = Field(default={})
     interventions: dict[str, Intervention]
     steps: Annotated[dict[str, Step], Field(min_length=1)]
-    """They run in this order."""
+    """The steps, which run in this order."""

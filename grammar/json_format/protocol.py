@@ -1,4 +1,4 @@
-"""The protocol JSON format, version 3, at one sweep point. The docstrings are the schema's descriptions."""
+"""Defines the protocol JSON format, version 3, without sweeps. The docstrings become the schema's descriptions."""
 
 from typing import Literal
 
@@ -18,7 +18,7 @@ class Data(plan.Role):
     """A role: its table, and where its prompt is in a row."""
 
     dataset: Text
-    """A table's ref."""
+    """The table, as `name` or `name#split`."""
 
 
 class Do(Part):
@@ -45,7 +45,7 @@ class Steps(Part):
 
 
 class Batch(Part):
-    """Rows in each update."""
+    """The number of rows in each update."""
 
     pairs: Count
 
@@ -67,7 +67,7 @@ class Evaluation(Part):
     """The held-out rows that `early_stop` watches."""
 
     split: Text
-    """A table's ref, for every role."""
+    """The table that every role uses, as `name` or `name#split`."""
     metrics: Names
     every: Every | None = None
 

@@ -4,20 +4,19 @@ import ast
 import inspect
 import json
 from itertools import pairwise
-from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core.core_schema import ModelSchema
 
+from tracelang.grammar.json_format.parser import Json
 from tracelang.grammar.json_format.plan import Part, Plan
 from tracelang.grammar.json_format.protocol import Protocol
 from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SWEEP_TEST
 from tracelang.grammar.json_format.vocabulary import PLAN
 
-Schema = dict[str, Any]
-
 _WIDEST_LINE = 120
 _WHOLE_NUMBERS = {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}
-# Kept out of `$defs`, which lists just the format's own nouns.
+# These go under `definitions`, so that `$defs` lists only the format's own objects.
 _SWEEPS = {
     "IsSweep": {
         "type": "object",
@@ -42,56 +41,58 @@ _SWEEPS = {
 
 
 class _WithDocstrings(GenerateJsonSchema):
-    """The string below a field describes it. pydantic's own option for that would read the source at every import."""
+    """Takes each field's description from the string below it.
 
-    def model_schema(self, schema: Any) -> Schema:
-        own, model = super().model_schema(schema), schema["cls"]
+    pydantic has an option for this, but it would read the source at every import.
+    """
+
+    def model_schema(self, schema: ModelSchema) -> JsonSchemaValue:
+        result, model = super().model_schema(schema), schema["cls"]
         for base in (each for each in reversed(model.__mro__) if issubclass(each, Part)):
-            definition: Any = ast.parse(inspect.getsource(base)).body[0]
-            for statement, following in pairwise(definition.body):
+            for statement, following in pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(base)).body[0])):
                 match statement, following:
                     case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                        own["properties"][model.model_fields[name].alias or name]["description"] = inspect.cleandoc(
-                            text
-                        )
-        return own
+                        key = model.model_fields[name].alias or name
+                        result["properties"][key]["description"] = inspect.cleandoc(text)
+        return result
 
 
 def schema_text(format_name: str) -> str:
-    return _laid_out(_schema(format_name), "") + "\n"
+    return _format(_schema(format_name), "") + "\n"
 
 
-def _schema(format_name: str) -> Schema:
+def _schema(format_name: str) -> JsonSchemaValue:
     root = (Plan if format_name == PLAN else Protocol).model_json_schema(schema_generator=_WithDocstrings)
-    nouns = root.pop("$defs")
-    nouns["Write"]["properties"]["params"]["anyOf"][0] = nouns.pop("Params")
+    objects = root.pop("$defs")
+    objects["Write"]["properties"]["params"]["anyOf"][0] = objects.pop("Params")
     fixed = {name: root["properties"].pop(name) for name in NEVER_SWEPT}
-    root = _inside(root, "#")
+    root = _with_sweeps(root, "#")
     root["properties"] = fixed | root["properties"]
-    nouns = {
-        name: own if name in ("Header", "Model") else _inside(own, f"#/$defs/{name}") for name, own in nouns.items()
+    objects = {
+        name: each if name in ("Header", "Model") else _with_sweeps(each, f"#/$defs/{name}")
+        for name, each in objects.items()
     }
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": nouns, "definitions": _SWEEPS}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": objects, "definitions": _SWEEPS}
 
 
-def _inside(schema: Schema, pointer: str) -> Schema:
-    """The same, with a sweep allowed at each of its parts."""
-    own = _by_kind(schema) if "discriminator" in schema else dict(schema)
-    if "properties" in own:
-        own["properties"] = {
-            name: _sweepable(each, f"{pointer}/properties/{name}") for name, each in own["properties"].items()
+def _with_sweeps(schema: JsonSchemaValue, pointer: str) -> JsonSchemaValue:
+    """Copies a schema, allowing a sweep at each field and item inside it. `pointer` is the schema's own path."""
+    result = _by_kind(schema) if "discriminator" in schema else dict(schema)
+    if "properties" in result:
+        result["properties"] = {
+            name: _sweepable(each, f"{pointer}/properties/{name}") for name, each in result["properties"].items()
         }
     for key in ("additionalProperties", "items"):
-        if isinstance(own.get(key), dict):
-            own[key] = _sweepable(own[key], f"{pointer}/{key}")
-    for key, convert in (("prefixItems", _sweepable), ("anyOf", _inside)):
-        if key in own:
-            own[key] = [convert(each, f"{pointer}/{key}/{at}") for at, each in enumerate(own[key])]
-    return own
+        if isinstance(result.get(key), dict):
+            result[key] = _sweepable(result[key], f"{pointer}/{key}")
+    for key, convert in (("prefixItems", _sweepable), ("anyOf", _with_sweeps)):
+        if key in result:
+            result[key] = [convert(each, f"{pointer}/{key}/{at}") for at, each in enumerate(result[key])]
+    return result
 
 
-def _by_kind(union: Schema) -> Schema:
-    """Choosing by `kind` lets a validator report the chosen branch's faults alone."""
+def _by_kind(union: JsonSchemaValue) -> JsonSchemaValue:
+    """Rewrites a tagged union as one `if` for each `kind`, so that only the chosen branch's faults are reported."""
     kinds = union["discriminator"]["mapping"]
     branches = [
         {"if": {"type": "object", "required": ["kind"], "properties": {"kind": {"const": kind}}}, "then": {"$ref": ref}}
@@ -100,7 +101,7 @@ def _by_kind(union: Schema) -> Schema:
     return {"type": "object", "required": ["kind"], "properties": {"kind": {"enum": list(kinds)}}, "allOf": branches}
 
 
-def _sweepable(schema: Schema, pointer: str) -> Schema:
+def _sweepable(schema: JsonSchemaValue, pointer: str) -> JsonSchemaValue:
     notes = {key: schema[key] for key in ("description", "default") if key in schema}
     plain = {key: each for key, each in schema.items() if key not in (*notes, "title")}
     takes_range = any(each.get("type") in ("integer", "number") for each in plain.get("anyOf", [plain]))
@@ -108,16 +109,16 @@ def _sweepable(schema: Schema, pointer: str) -> Schema:
     return notes | {
         "if": SWEEP_TEST,
         "then": {"$ref": "#/definitions/Sweep", "properties": {"sweep": values}},
-        "else": _inside(plain, f"{pointer}/else"),
+        "else": _with_sweeps(plain, f"{pointer}/else"),
     }
 
 
-def _laid_out(value: Any, indent: str) -> str:
-    """What fits on a line stays on one."""
+def _format(value: Json, indent: str) -> str:
+    """Writes JSON with indentation, keeping on one line whatever fits there."""
     flat, inner = json.dumps(value), indent + " "
     if len(indent + flat) <= _WIDEST_LINE or not isinstance(value, dict | list):
         return flat
     if isinstance(value, list):
-        return "[\n" + ",\n".join(inner + _laid_out(each, inner) for each in value) + f"\n{indent}]"
-    members = (f"{inner}{json.dumps(key)}: {_laid_out(each, inner)}" for key, each in value.items())
+        return "[\n" + ",\n".join(inner + _format(each, inner) for each in value) + f"\n{indent}]"
+    members = (f"{inner}{json.dumps(key)}: {_format(each, inner)}" for key, each in value.items())
     return "{\n" + ",\n".join(members) + f"\n{indent}}}"

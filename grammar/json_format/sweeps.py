@@ -1,20 +1,21 @@
-"""The sweeps of a JSON document: its points, and their folders' names."""
+"""Expands the sweeps of a JSON document into points, and names each point's folder."""
 
 import json
 import math
 import operator
-import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from tracelang import limits
 from tracelang.errors import Span, refusal
-from tracelang.grammar.json_format.parser import FieldPath, ParsedJson
+from tracelang.grammar.json_format.parser import FieldPath, Json, ParsedJson, child, children, replaced
 
-ChoosePoints = Callable[[Sequence[int]], Iterator[tuple[int, ...]]]  # from the axes' sizes, the points to visit
+ChoosePoints = Callable[
+    [Sequence[int]], Iterator[tuple[int, ...]]
+]  # takes the axes' sizes, and yields the points to visit
 
 NEVER_SWEPT = ("$schema", "header", "model")
 SWEEP_TEST = {"$ref": "#/definitions/IsSweep"}  # `is_sweep`, as the JSON Schemas write it
@@ -31,30 +32,21 @@ class LabelledAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweeps:
-    """What the points of a document share."""
+    """A document and its sweeps. All its points refer to one of these."""
 
     parsed: ParsedJson
-    values: dict[FieldPath, Sequence[Any]] = field(default_factory=dict)  # of each swept field
+    values: dict[FieldPath, Sequence[Json]] = field(default_factory=dict)  # the values of each swept field
     axes: Sequence[LabelledAxis] = ()
-    of_names: Sequence[FieldPath] = ()  # the swept fields that take more than mere numbers
-    spans: dict[tuple[Any, ...], Span] = field(default_factory=dict)  # those that have been looked up
-    holders: dict[tuple[FieldPath, bool], FieldPath] = field(default_factory=dict)  # the sweep that a field is in
-
-    @property
-    def count(self) -> int:
-        return math.prod(len(axis.labels) for axis in self.axes)
-
-    def draw(self, chance: random.Random) -> "SweepPoint":
-        """Any point, without its folder."""
-        indices = [chance.randrange(len(axis.labels)) for axis in self.axes]
-        return SweepPoint(self, {path: at for axis, at in zip(self.axes, indices) for path in axis.fields})
+    name_fields: Sequence[FieldPath] = ()  # the swept fields with a value that is not a number
+    spans: dict[tuple[object, ...], Span] = field(default_factory=dict)  # a cache for `SweepPoint.span`
+    enclosing: dict[tuple[FieldPath, bool], FieldPath] = field(default_factory=dict)  # a field's enclosing sweep
 
 
 class SweepPoint(NamedTuple):
     """The document with one value in place of each sweep. Without sweeps there is one point, with no folder."""
 
     sweeps: Sweeps
-    chosen: dict[FieldPath, int]
+    chosen: dict[FieldPath, int]  # for each swept field, the index of its value
     folder: str = ""
 
     @property
@@ -63,45 +55,45 @@ class SweepPoint(NamedTuple):
         return named if len(named) == len(self.sweeps.axes) else {"point": self.folder}
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Json:
         return self.value_at(())
 
-    def value_at(self, path: FieldPath) -> Any:
-        """Of a field that is not itself inside a sweep."""
-        value = reduce(operator.getitem, path, self.sweeps.parsed.value)
+    def value_at(self, path: FieldPath) -> Json:
+        """Returns this point's value at `path`, which must not lead inside a sweep."""
+        value = reduce(child, path, self.sweeps.parsed.value)
         for sweep, at in self.chosen.items():
             if sweep[: len(path)] == path:
                 value = replaced(value, sweep[len(path) :], self.sweeps.values[sweep][at])
         return value
 
     def span(self, path: FieldPath, *, of_key: bool = False) -> Span:
-        """Where a field of this point was written."""
-        shared = self.sweeps
-        if known := shared.spans.get((path, of_key)):
+        """Returns where a field of this point was written, which may be in a sweep's list."""
+        sweeps = self.sweeps
+        if known := sweeps.spans.get((path, of_key)):
             return known
-        if (path, of_key) not in shared.holders:
-            holders = [each for each in self.chosen if path[: len(each)] == each and not (of_key and path == each)]
-            if not holders:
-                return shared.spans.setdefault((path, of_key), shared.parsed.span(path, of_key=of_key))
-            shared.holders[path, of_key] = holders[0]
-        sweep = shared.holders[path, of_key]
+        if (path, of_key) not in sweeps.enclosing:
+            enclosing = [each for each in self.chosen if path[: len(each)] == each and not (of_key and path == each)]
+            if not enclosing:
+                return sweeps.spans.setdefault((path, of_key), sweeps.parsed.span(path, of_key=of_key))
+            sweeps.enclosing[path, of_key] = enclosing[0]
+        sweep = sweeps.enclosing[path, of_key]
         key = path, of_key, self.chosen[sweep]
-        if key not in shared.spans:
-            shared.spans[key] = shared.parsed.span((*sweep, "sweep", key[2], *path[len(sweep) :]), of_key=of_key)
-        return shared.spans[key]
+        if key not in sweeps.spans:
+            sweeps.spans[key] = sweeps.parsed.span((*sweep, "sweep", key[2], *path[len(sweep) :]), of_key=of_key)
+        return sweeps.spans[key]
 
     def names_chosen(self) -> tuple[int, ...]:
-        """Points that agree on this use the same names."""
-        return tuple(map(self.chosen.__getitem__, self.sweeps.of_names))
+        """Returns a key that is equal for points that declare and use the same names."""
+        return tuple(map(self.chosen.__getitem__, self.sweeps.name_fields))
 
 
 class _Axis(NamedTuple):
     name: str
-    fields: dict[FieldPath, Sequence[Any]]
+    fields: dict[FieldPath, Sequence[Json]]
 
 
-def is_sweep(value: Any) -> bool:
-    """A step or a site may be called "sweep": its value is then an object with no `range`."""
+def is_sweep(value: object) -> bool:
+    """Tells a sweep from other values. A step or site named "sweep" is an object with no `range`, and so is not one."""
     return (
         isinstance(value, dict)
         and "sweep" in value
@@ -115,14 +107,12 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
     first = parsed.span(next(iter(axes[0].fields))) if axes else None
     limits.SWEEP_POINTS.check(math.prod(sizes), first)
     limits.check_memory(math.prod(sizes) * (_POINT_BYTES + _FIELD_BYTES * _field_count(parsed.value)))
-    labels = [_labels(axis, parsed) for axis in axes]
-    folders = [[f"{name}={label}" for label in own] for name, own in zip((_safe(axis.name) for axis in axes), labels)]
-    values = {path: own for axis in axes for path, own in axis.fields.items()}
+    labelled = [LabelledAxis(axis.name, tuple(axis.fields), _labels(axis, parsed)) for axis in axes]
+    folders = [[f"{_safe(axis.name)}={label}" for label in axis.labels] for axis in labelled]
+    values = {path: each for axis in axes for path, each in axis.fields.items()}
     axis_of = {path: at for at, axis in enumerate(axes) for path in axis.fields}
-    of_names = [path for path, own in values.items() if not {int, float}.issuperset(map(type, own))]
-    sweeps = Sweeps(
-        parsed, values, [LabelledAxis(name, tuple(own), each) for (name, own), each in zip(axes, labels)], of_names
-    )
+    name_fields = [path for path, each in values.items() if not {int, float}.issuperset(map(type, each))]
+    sweeps = Sweeps(parsed, values, labelled, name_fields)
     for indices in choose(sizes):
         limits.check_memory()
         folder = ",".join(map(operator.getitem, folders, indices))
@@ -132,35 +122,27 @@ def sweep_points(parsed: ParsedJson, choose: ChoosePoints) -> Iterator[SweepPoin
         yield SweepPoint(sweeps, {path: indices[axis] for path, axis in axis_of.items()}, folder)
 
 
-def _field_count(value: Any) -> int:
-    if is_sweep(value) or not isinstance(value, dict | list):
+def _field_count(value: Json) -> int:
+    if not isinstance(value, dict | list) or is_sweep(value):
         return 1
-    return sum(map(_field_count, value.values() if isinstance(value, dict) else value))
+    return sum(_field_count(each) for _, each in children(value))
 
 
-def replaced(value: Any, path: FieldPath, new: Any) -> Any:
-    """A copy that shares all that is off the path."""
-    if not path:
-        return new
-    copy = value.copy()
-    copy[path[0]] = replaced(value[path[0]], path[1:], new) if path[1:] else new
-    return copy
-
-
-def _sweeps(value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, dict[str, Any]]]:
-    if is_sweep(value):
+def _sweeps(value: Json, path: FieldPath) -> Iterator[tuple[FieldPath, dict[str, Json]]]:
+    if isinstance(value, dict) and is_sweep(value):
         yield path, value
-    elif isinstance(value, dict | list):
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _sweeps(child, (*path, step))
+    else:
+        for step, each in children(value):
+            yield from _sweeps(each, (*path, step))
 
 
 def _axes(parsed: ParsedJson) -> list[_Axis]:
     axes: dict[str | FieldPath, _Axis] = {}
     for path, sweep in _sweeps(parsed.value, ()):
         values = _values(sweep, path, parsed)
-        name = sweep.get("as") or next(step for step in reversed(path) if isinstance(step, str))
-        axis = axes.setdefault(sweep.get("as") or path, _Axis(name, {}))
+        alias = str(sweep.get("as", ""))
+        name = alias or next(step for step in reversed(path) if isinstance(step, str))
+        axis = axes.setdefault(alias or path, _Axis(name, {}))
         count = len(next(iter(axis.fields.values()), values))
         if count != len(values):
             message = (
@@ -171,14 +153,11 @@ def _axes(parsed: ParsedJson) -> list[_Axis]:
     return list(axes.values())
 
 
-def _values(sweep: dict[str, Any], path: FieldPath, parsed: ParsedJson) -> Sequence[Any]:
+def _values(sweep: dict[str, Json], path: FieldPath, parsed: ParsedJson) -> Sequence[Json]:
     given, span = sweep["sweep"], parsed.span((*path, "sweep"))
-    try:  # the schema cannot see into an object whose `kind` is swept
-        values = given if isinstance(given, list) else range(*map(_whole, given["range"]))
-        sound = bool(values) and set(sweep) <= {"sweep", "as"} and isinstance(sweep.get("as", ""), str)
-    except (TypeError, ValueError):
-        sound = False
-    if not sound or (isinstance(given, dict) and len(given) > 1):
+    values: Sequence[Json] = given if isinstance(given, list) else _range(given)
+    # The schema checks this too, but not inside an object whose `kind` is swept.
+    if not values or not set(sweep) <= {"sweep", "as"} or not isinstance(sweep.get("as", ""), str):
         remedy = "Give a list of values, or a `range` from `start` up to, and not including, `stop`."
         raise refusal("bad_sweep", "This sweep gives no values.", remedy, span)
     limits.SWEEP_POINTS.check(len(values[: limits.SWEEP_POINTS.most + 1]), span)
@@ -188,14 +167,17 @@ def _values(sweep: dict[str, Any], path: FieldPath, parsed: ParsedJson) -> Seque
     return values
 
 
-def _whole(number: Any) -> int:
-    if number != int(number):
-        raise ValueError(number)
-    return int(number)
+def _range(given: Json) -> range:
+    """Reads `{"range": [start, stop, step]}`. Anything else gives an empty range."""
+    bounds = given["range"] if isinstance(given, dict) and len(given) == 1 else None
+    if not isinstance(bounds, list) or not 1 <= len(bounds) <= 3 or bounds[2:] == [0]:
+        return range(0)
+    whole = [int(each) for each in bounds if isinstance(each, int | float) and each == int(each)]
+    return range(*whole) if len(whole) == len(bounds) else range(0)
 
 
 def _labels(axis: _Axis, parsed: ParsedJson) -> list[str]:
-    """The first field's values, or where those are too long or do not tell the points apart, their indices."""
+    """Labels an axis by its first field's values, or by index if those are too long or not distinct."""
     path, values = next(iter(axis.fields.items()))
     seen: set[str] = set()
     for at, item in enumerate(json.dumps(each, sort_keys=True) for each in zip(*axis.fields.values())):
@@ -209,7 +191,7 @@ def _labels(axis: _Axis, parsed: ParsedJson) -> list[str]:
     return labels if distinct and fit else [str(at) for at in range(len(labels))]
 
 
-def _label(value: Any) -> str:
+def _label(value: Json) -> str:
     if isinstance(value, dict):
         return "+".join(f"{_safe(key)}_{_label(each)}" for key, each in value.items())
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""The tokens of JSON, exactly as RFC 8259 has it, and a text's syntax errors, each of them once."""
+"""Splits JSON into tokens as RFC 8259 defines them, and reports each syntax error once."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from tracelang.errors import TracelangError, refusal
-from tracelang.grammar.scanner import MOST_SYNTAX_ERRORS, Tokens, cut
+from tracelang.grammar.scanner import MAX_SYNTAX_ERRORS, Tokens, tokenize
 
 _QUOTES = "'“”„‘’"
 _STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
@@ -15,34 +15,38 @@ _SCALAR = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?(?![0-9.])|(?:tr
 _COMMENT = r"//.*|#.*|/\*(?s:.*?)(?:\*/|\Z)"
 
 
-class _Stray(NamedTuple):
-    underlined: str
-    rest: str  # of the same mistake
+class _InvalidText(NamedTuple):
+    """A kind of text that is not JSON, and what to say about it."""
+
+    underlined: str  # the pattern of the part to underline
+    rest: str  # the pattern of the rest of the same mistake
     message: str
     remedy: str
 
 
-_STRAYS = (
-    _Stray(r"//|/\*|#", "", "JSON has no comments.", "Remove it, or put it in `header.description`."),
-    _Stray(r"```\w*", "", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
-    _Stray(
+_INVALID_TEXTS = (
+    _InvalidText(r"//|/\*|#", "", "JSON has no comments.", "Remove it, or put it in `header.description`."),
+    _InvalidText(r"```\w*", "", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
+    _InvalidText(
         f"[{_QUOTES}]", f'[^"{_QUOTES}\n]*["{_QUOTES}]?', "JSON strings take straight double quotes.", 'Write `"…"`.'
     ),
-    _Stray('"', ".*", "This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'),
-    _Stray(r"(?:True|False|None)\b", "", "This is Python's spelling.", "Write `true`, `false` or `null`."),
-    _Stray(r"-?(?:NaN|Infinity)\b", "", "JSON numbers are finite.", "Write a number."),
-    _Stray(r"[-+.0-9]+", "", "This is not a JSON number.", "Write it as in `7`, `-0.5` or `1e-3`."),
-    _Stray(r"\w+", "", "This word has no quotes.", 'Keys and strings are written `"…"`.'),
-    _Stray(r"[^ \t\r\n]", "", "This character has no meaning in JSON.", "Remove it, or put it in a string."),
+    _InvalidText(
+        '"', ".*", "This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'
+    ),
+    _InvalidText(r"(?:True|False|None)\b", "", "This is Python's spelling.", "Write `true`, `false` or `null`."),
+    _InvalidText(r"-?(?:NaN|Infinity)\b", "", "JSON numbers are finite.", "Write a number."),
+    _InvalidText(r"[-+.0-9]+", "", "This is not a JSON number.", "Write it as in `7`, `-0.5` or `1e-3`."),
+    _InvalidText(r"\w+", "", "This word has no quotes.", 'Keys and strings are written `"…"`.'),
+    _InvalidText(r"[^ \t\r\n]", "", "This character has no meaning in JSON.", "Remove it, or put it in a string."),
 )
-_PATTERNS = (r"[]\[{}:,]", _STRING, _SCALAR, _COMMENT, *(each.underlined + each.rest for each in _STRAYS))
+_PATTERNS = (r"[]\[{}:,]", _STRING, _SCALAR, _COMMENT, *(each.underlined + each.rest for each in _INVALID_TEXTS))
 _TOKEN = re.compile(f"({'|'.join(_PATTERNS)})")
 _KINDS = re.compile(f"(?P<string>{_STRING})|(?P<scalar>{_SCALAR})|(?P<comment>{_COMMENT})")
 
 _CLOSERS = {"[": "]", "{": "}"}
 _VALUES = ("string", "scalar", "[", "{")
-# For each place in a text: the kinds of token that may come next, and how a remedy names them.
-_WANTED = {
+# For each state of the parser: the kinds of token that may come next, and how a remedy names them.
+_EXPECTED = {
     "value": ({*_VALUES}, "a value"),
     "[": ({*_VALUES, "]"}, "a value"),
     "{": ({"string", "}"}, "`}` or a key in quotes"),
@@ -52,19 +56,20 @@ _WANTED = {
     "}": ({",", "}"}, "`,` or `}`"),
     "end": ({"end"}, ""),
 }
-_TOKENS_TO_SETTLE, _TOKENS_ACROSS_LINES = 4, 2  # that must fit after a mistake, before another counts
-_MOST_MISFITS = 10_000
+# After a mistake, this many tokens must fit before another mistake is reported: on the same line, and on a later one.
+_TOKENS_TO_RECOVER, _TOKENS_ACROSS_LINES = 4, 2
+_MAX_UNEXPECTED = 10_000
 
 
-class _Misfit(NamedTuple):
+class _Unexpected(NamedTuple):
     at: int
-    place: str
-    bracket: int  # the innermost one that is open, or -1
+    state: str
+    bracket: int  # the index of the innermost open bracket, or -1
 
 
 def lex_json(text: str) -> Tokens:
-    """A token's kind is "string", "scalar", "comment", "stray", or else its text."""
-    return cut(text, _TOKEN, _kind)
+    """Splits a text into tokens. A kind is "string", "scalar", "comment", "stray", or the token's text."""
+    return tokenize(text, _TOKEN, _kind)
 
 
 def _kind(text: str) -> str:
@@ -73,61 +78,62 @@ def _kind(text: str) -> str:
 
 
 def syntax_errors(tokens: Tokens, file: str) -> list[TracelangError]:
-    errors = [_worded(tokens, each, file) for each in islice(_mistakes(tokens), MOST_SYNTAX_ERRORS)]
-    in_doubt = {error.span.line for error in errors if error.span}  # a lost quote turns the strings inside out
-    errors += islice(_bad_strings(tokens, in_doubt, file), MOST_SYNTAX_ERRORS)
-    return sorted(errors, key=lambda error: error.span or ())[:MOST_SYNTAX_ERRORS]
+    errors = [_error(tokens, each, file) for each in islice(_mistakes(tokens), MAX_SYNTAX_ERRORS)]
+    # A missing quote shifts the strings on its line, so those are not checked.
+    lines_with_errors = {error.span.line for error in errors if error.span}
+    errors += islice(_bad_strings(tokens, lines_with_errors, file), MAX_SYNTAX_ERRORS)
+    return sorted(errors, key=lambda error: error.span or ())[:MAX_SYNTAX_ERRORS]
 
 
-def _misfits(kinds: list[str]) -> Iterator[_Misfit]:
-    """Each token that cannot stand where it does. It is then taken for what it looks like."""
-    opened, place, after_value = [-1], "value", "end"
+def _unexpected_tokens(kinds: list[str]) -> Iterator[_Unexpected]:
+    """Yields each token that cannot stand where it does, and then goes on as if that token had been allowed."""
+    opened, state, after_value = [-1], "value", "end"
     for at, kind in enumerate([*kinds, "end"]):
-        if kind not in _WANTED[place][0]:
-            yield _Misfit(at, place, opened[-1])
+        if kind not in _EXPECTED[state][0]:
+            yield _Unexpected(at, state, opened[-1])
             if kind in ("string", "scalar", "stray") and kinds[at + 1 : at + 2] == [":"]:
-                place = "key"
+                state = "key"
         if kind == ",":
-            place = "key" if after_value == "}" else "value"
+            state = "key" if after_value == "}" else "value"
         elif kind in _CLOSERS:
             opened.append(at)
-            place, after_value = kind, _CLOSERS[kind]
+            state, after_value = kind, _CLOSERS[kind]
         elif kind == "]" or kind == "}":
             del opened[max(len(opened) - 1, 1) :]
-            place = after_value = _CLOSERS[kinds[opened[-1]]] if len(opened) > 1 else "end"
+            state = after_value = _CLOSERS[kinds[opened[-1]]] if len(opened) > 1 else "end"
         elif kind == ":":
-            place = "value"
+            state = "value"
         elif kind != "comment":
-            place = "colon" if place == "key" or place == "{" else after_value
+            state = "colon" if state == "key" or state == "{" else after_value
 
 
-def _mistakes(tokens: Tokens) -> Iterator[_Misfit]:
-    """The first misfit, and those after it that no earlier one can have caused."""
+def _mistakes(tokens: Tokens) -> Iterator[_Unexpected]:
+    """Yields the first unexpected token, and each later one that an earlier mistake cannot have caused."""
     kinds, lines = [*tokens.kinds, "end"], [*tokens.lines, tokens.lines[-1]]
-    misfits = _misfits(tokens.kinds)
-    first = next(misfits, None)
+    unexpected = _unexpected_tokens(tokens.kinds)
+    first = next(unexpected, None)
     if first is None:
         return
     ends = bracket_ends(tokens.kinds)
-    # After a lost quote, what was in strings is outside them. A line break in a string does that to two lines.
-    loose = zip(tokens.texts, kinds, lines)
-    inside_out = {line for text, kind, line in loose if kind in ("stray", "comment") and text.count('"') % 2}
-    doubted: set[int] = set()  # the open brackets of misfits so far: one may be of the wrong kind, or have no partner
+    # A missing quote swaps what is inside and outside the strings on its line. A line break in a string affects two.
+    every = zip(tokens.texts, kinds, lines)
+    misquoted_lines = {line for text, kind, line in every if kind in ("stray", "comment") and text.count('"') % 2}
+    suspect_brackets: set[int] = set()  # the brackets around earlier mistakes, which may be wrong or unpaired
     last = None
-    for misfit in chain([first], islice(misfits, _MOST_MISFITS)):
-        at, kind, before = misfit.at, kinds[misfit.at], kinds[misfit.at - 1]
+    for token in chain([first], islice(unexpected, _MAX_UNEXPECTED)):
+        at, kind, before = token.at, kinds[token.at], kinds[token.at - 1]
         is_harmless = kind == "comment" or (before == "," and kind in ("]", "}"))
-        is_local = misfit.bracket >= 0 and _is_wrong_anywhere(before, kind)
+        is_local = token.bracket >= 0 and _is_wrong_anywhere(before, kind)
         if last is None:
-            yield misfit
-        elif is_harmless or at - last > (_TOKENS_TO_SETTLE if lines[at] == lines[last] else _TOKENS_ACROSS_LINES):
-            is_in_doubt = misfit.bracket in doubted if ends else bool(doubted)
-            is_same_string = lines[at] - lines[last] <= 1 and {lines[at], lines[last]} <= inside_out
+            yield token
+        elif is_harmless or at - last > (_TOKENS_TO_RECOVER if lines[at] == lines[last] else _TOKENS_ACROSS_LINES):
+            is_suspect = token.bracket in suspect_brackets if ends else bool(suspect_brackets)
+            is_same_string = lines[at] - lines[last] <= 1 and {lines[at], lines[last]} <= misquoted_lines
             is_same_insertion = lines[at] == lines[last] and ends.get(last) == at - 1
-            if (is_local or not is_in_doubt) and not (is_same_string or is_same_insertion):
-                yield misfit
+            if (is_local or not is_suspect) and not (is_same_string or is_same_insertion):
+                yield token
         if not is_harmless and not (is_local and ends):
-            doubted.add(misfit.bracket)
+            suspect_brackets.add(token.bracket)
         last = at
 
 
@@ -138,7 +144,7 @@ def _is_wrong_anywhere(before: str, kind: str) -> bool:
 
 
 def bracket_ends(kinds: list[str]) -> dict[int, int]:
-    """The closer of each opening bracket. Empty unless all of them are paired."""
+    """Maps each opening bracket to its closing one. The result is empty unless every bracket is paired."""
     opened, ends = [], {}
     for at, kind in enumerate(kinds):
         if kind in _CLOSERS:
@@ -150,19 +156,20 @@ def bracket_ends(kinds: list[str]) -> dict[int, int]:
     return {} if opened else ends
 
 
-def _worded(tokens: Tokens, misfit: _Misfit, file: str) -> TracelangError:
-    at, wanted = misfit.at, _WANTED[misfit.place][1]
+def _error(tokens: Tokens, token: _Unexpected, file: str) -> TracelangError:
+    at, expected = token.at, _EXPECTED[token.state][1]
     if at == len(tokens.texts):
         span = tokens.span(file, at - 1, at - 1)
-        return refusal("syntax_error", "The text ends too early.", f"Put {wanted} after this.", span)
+        return refusal("syntax_error", "The text ends too early.", f"Put {expected} after this.", span)
     text, span = tokens.texts[at], tokens.span(file, at, at)
     if tokens.kinds[at] in ("stray", "comment"):
-        stray, found = next((each, found) for each in _STRAYS if (found := re.match(each.underlined, text)))
-        return refusal("syntax_error", stray.message, stray.remedy, span._replace(end_column=span.column + found.end()))
+        invalid, found = next((each, found) for each in _INVALID_TEXTS if (found := re.match(each.underlined, text)))
+        span = span._replace(end_column=span.column + found.end())
+        return refusal("syntax_error", invalid.message, invalid.remedy, span)
     if text in ("]", "}") and at and tokens.texts[at - 1] == ",":
         span = tokens.span(file, at - 1, at - 1)
         return refusal("syntax_error", f"JSON allows no comma before `{text}`.", "Remove it.", span)
-    remedy = f"Put {wanted} before it." if wanted else "Remove what follows the outermost value."
+    remedy = f"Put {expected} before it." if expected else "Remove what follows the outermost value."
     return refusal("syntax_error", f"Did not expect `{text}`.", remedy, span)
 
 

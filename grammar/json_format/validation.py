@@ -1,10 +1,9 @@
-"""Checks a JSON document's shape, and says what is wrong in the document's own terms."""
+"""Checks a JSON document against its schema, and words each fault in the document's own terms."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import pydantic
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -13,7 +12,7 @@ from pydantic.json_schema import JsonSchemaValue
 
 from tracelang import limits
 from tracelang.errors import Span, TracelangError, counted, listing, refusal, suggest
-from tracelang.grammar.json_format.parser import FieldPath, ParsedJson, dotted
+from tracelang.grammar.json_format.parser import FieldPath, Json, ParsedJson, dotted
 from tracelang.grammar.json_format.plan import Plan, record_paths
 from tracelang.grammar.json_format.protocol import Protocol
 from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SWEEP_TEST, SweepPoint, is_sweep
@@ -37,29 +36,29 @@ _SWEEP_FORMS = 'Write `{"sweep": [a, b]}`, or for integers, `{"sweep": {"range":
 
 def format_of(parsed: ParsedJson) -> str:
     keys = list(parsed.value) if isinstance(parsed.value, dict) else []
-    for format_name, telling in ((PLAN, "steps"), (PROTOCOL, "method"), (PLAN, "interventions"), (PROTOCOL, "data")):
-        if telling in keys:
+    for format_name, key in ((PLAN, "steps"), (PROTOCOL, "method"), (PLAN, "interventions"), (PROTOCOL, "data")):
+        if key in keys:
             return format_name
     message = "This is not an experiment: that is an object with `steps` (plan-shaped) or `method` (protocol)."
     remedy = "Add one of the two; `tracelang schema` prints the format. For a table, use `tracelang data`."
     raise refusal("missing_field", message, remedy, parsed.span(()))
 
 
-def shape_errors(value: Any, format_name: str, span: FindSpan) -> list[TracelangError]:
-    found: dict[Any, TracelangError] = {}
-    # A word that is not allowed is also of the wrong type, at times. Listing those allowed says more.
+def shape_errors(value: Json, format_name: str, span: FindSpan) -> list[TracelangError]:
+    found: dict[object, TracelangError] = {}
+    # A value can break both `enum` and `type`. The `enum` fault goes first, since it lists the allowed values.
     faults = sorted(_schema_faults(value, format_name), key=lambda each: each.validator != "enum")
-    for error in islice((error for fault in faults for error in _worded(fault, format_name, span)), _MAX_FAULTS):
+    for error in islice((error for fault in faults for error in _errors_of(fault, format_name, span)), _MAX_FAULTS):
         missing = error.fields["code"] == "missing_field"
         found.setdefault((error.span, missing and error.message), error)
     return list(found.values())
 
 
-def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[TracelangError]:
-    """A point as the format's classes, or what is wrong with it that the document as written did not show."""
+def to_model(point: SweepPoint, format_name: str) -> Plan | Protocol | list[TracelangError]:
+    """Converts a point to its format's pydantic model, or returns the errors that show only at this point."""
     root: type[Plan | Protocol] = Plan if format_name == PLAN else Protocol
     try:
-        document = root.model_validate_json(with_integers(json.dumps(point.value)), strict=True)
+        document = root.model_validate_json(normalize_integers(json.dumps(point.value)), strict=True)
     except pydantic.ValidationError as error:
         path = error.errors()[0]["loc"]
         unexplained = refusal(
@@ -70,8 +69,8 @@ def typed(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Tracela
     return document
 
 
-def with_integers(text: str) -> str:
-    """To JSON Schema, 4.0 is an integer."""
+def normalize_integers(text: str) -> str:
+    """Rewrites 4.0 as 4 in a JSON text. JSON Schema counts 4.0 as an integer, but strict pydantic does not."""
 
     def number(digits: str) -> float:
         value = float(digits)
@@ -80,7 +79,7 @@ def with_integers(text: str) -> str:
     return json.dumps(json.loads(text, parse_float=number)) if ".0" in text or "e+" in text else text
 
 
-def _schema_faults(value: Any, format_name: str) -> list[ValidationError]:
+def _schema_faults(value: Json, format_name: str) -> list[ValidationError]:
     return list(islice(_narrow_unions(_validator(format_name).iter_errors(value)), _MAX_FAULTS))
 
 
@@ -107,7 +106,7 @@ def _validator(format_name: str) -> Validator:
         return lambda *arguments: islice(usual[keyword](*arguments), _MAX_FAULTS)
 
     def branch(
-        validator: Draft202012Validator, test: JsonSchemaValue, value: Any, schema: JsonSchemaValue
+        validator: Draft202012Validator, test: JsonSchemaValue, value: Json, schema: JsonSchemaValue
     ) -> Iterable[ValidationError]:
         limits.check_memory()
         if test == SWEEP_TEST and not is_sweep(value):  # every field has this test, and Python does it far faster
@@ -119,34 +118,35 @@ def _validator(format_name: str) -> Validator:
     return validator
 
 
-def _worded(fault: Any, format_name: str, span: FindSpan) -> Iterator[TracelangError]:
+def _errors_of(fault: ValidationError, format_name: str, span: FindSpan) -> Iterator[TracelangError]:
     path: FieldPath = tuple(fault.absolute_path)
     given, name = fault.instance, f"`{dotted(path)}`" if path else "The document"
+    schema = fault.schema if isinstance(fault.schema, dict) else {}
     if is_sweep(given) and path and path[0] in NEVER_SWEPT:
         remedy = "Give one value. To compare models, run it again with `--set model.key=…`."
         yield refusal("bad_sweep", f"Nothing in `{path[0]}` can be swept.", remedy, span(path))
-    elif fault.validator == "additionalProperties":
-        known = list(fault.schema["properties"])
+    elif fault.validator == "additionalProperties" and isinstance(given, dict):
+        known = list(schema["properties"])
         for key in (key for key in given if key not in known):
             yield _unknown_field(name, key, known, given, format_name, span((*path, key), of_key=True))
-    elif fault.validator == "required":
-        closed = fault.schema.get("additionalProperties") is False
-        strangers = [key for key in islice(given, _MAX_FAULTS) if closed and key not in fault.schema["properties"]]
-        for key in fault.validator_value:
-            if key not in given and not any(suggest(each, [key], "-") != "-" for each in strangers):
+    elif fault.validator == "required" and isinstance(given, dict):
+        closed = schema.get("additionalProperties") is False
+        unknown_keys = [key for key in islice(given, _MAX_FAULTS) if closed and key not in schema["properties"]]
+        for key in schema["required"]:
+            if key not in given and not any(suggest(each, [key], "-") != "-" for each in unknown_keys):
                 yield refusal("missing_field", f"{name} needs `{key}`.", "Add it.", span(path, of_key=True), field=key)
     elif fault.validator == "not":
         yield refusal("bad_sweep", "A sweep's value is itself a sweep.", "List all the values in one.", span(path))
     elif path[-1:] == ("sweep",) and fault.validator in ("type", "minItems"):
         yield refusal("bad_sweep", "This sweep has no values that its field can take.", _SWEEP_FORMS, span(path))
     else:
-        error = _bad_value(fault, name)
+        error = _bad_value(fault, schema, name)
         error.span = span(path)
         yield error
 
 
 def _unknown_field(
-    owner: str, key: str, known: list[str], given: dict[str, Any], format_name: str, span: Span
+    owner: str, key: str, known: list[str], given: dict[str, Json], format_name: str, span: Span
 ) -> TracelangError:
     message = f"{owner} has no field `{key}`" + (" that Tracelang supports." if format_name == PROTOCOL else ".")
     otherwise = f"Remove it. The fields here are: {listing(known, 25)}."
@@ -154,10 +154,13 @@ def _unknown_field(
     return refusal("unknown_field", message, remedy, span, field=key, known=known)
 
 
-def _bad_value(fault: Any, name: str) -> TracelangError:
-    rule, bound, given = fault.validator, fault.validator_value, fault.instance
+def _bad_value(fault: ValidationError, schema: JsonSchemaValue, name: str) -> TracelangError:
+    rule, given = str(fault.validator), fault.instance
+    bound = schema[rule]
     if rule in ("type", "anyOf"):
-        types = [each.validator_value for each in fault.context or [fault] if not fault.context or _is_wrong_type(each)]
+        types = [
+            str(each.validator_value) for each in fault.context or [fault] if _is_wrong_type(each) or each is fault
+        ]
         words = [_TYPE_WORDS[each] for each in dict.fromkeys(types) if each != "null" or len(types) == 1]
         wanted = " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
         found = _TYPE_WORDS[_JSON_TYPES.get(type(given), "null")]
@@ -173,7 +176,7 @@ def _bad_value(fault: Any, name: str) -> TracelangError:
         remedy = f"Give it at {'least' if rule == 'minItems' else 'most'} {counted(bound, 'item')}."
     elif rule == "pattern":
         otherwise = "Use system, user, assistant or eos; `user[1]` is the second user turn."
-        remedy = suggest(given, ("system", "user", "assistant", "eos"), otherwise)
+        remedy = suggest(str(given), ("system", "user", "assistant", "eos"), otherwise)
     else:
         remedies = {"minimum": f"Give {bound} or more.", "exclusiveMinimum": f"Give a number above {bound}."}
         remedy = remedies.get(rule, "Give one that is not empty.")

@@ -1,4 +1,4 @@
-"""The words of the JSON formats, for what must not wait for pydantic to load."""
+"""Lists the fixed words of the JSON formats. It does not import pydantic, so it loads quickly."""
 
 import json
 from functools import cache
