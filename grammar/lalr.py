@@ -10,7 +10,6 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -48,7 +47,7 @@ def parse_tree(tokens: Tokens, start: str) -> ParseTree:
     """Parses the tokens as the rule `start`. In the tree, each token's `start_pos` is its index."""
     import lark
 
-    parser, names = lark_parser().parse_interactive("", start), _terminal_names()
+    parser, names = lark_parser().parse_interactive("", start), literal_terminals()
     try:
         for at, (kind, text) in enumerate(zip([*tokens.kinds, "$END"], [*tokens.texts, ""])):
             if at % _TOKENS_BETWEEN_CHECKS == 0:
@@ -78,14 +77,9 @@ def _suffix_count(node: object) -> int:
 
 
 @cache
-def _terminal_names() -> dict[str, str]:
+def literal_terminals() -> dict[str, str]:
     """Maps the text of each keyword and symbol to Lark's name for it."""
     return {each.pattern.value: each.name for each in lark_parser().terminals if each.pattern.type == "str"}
-
-
-def literal_terminals() -> Iterable[str]:
-    """Returns the text of each keyword and symbol."""
-    return _terminal_names().keys()
 
 
 def pattern_terminals() -> dict[str, str]:

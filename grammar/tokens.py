@@ -7,7 +7,7 @@ from tracelang.errors import Span
 from tracelang.grammar.lexer import CLOSERS, keywords, lex, words
 from tracelang.grammar.scanner import Tokens
 
-STATEMENT_WORDS = ("model", "sweep", "def", "from", "save", "expect")
+_STATEMENT_WORDS = ("model", "sweep", "def", "from", "save", "expect")
 
 
 class Token(NamedTuple):
@@ -105,5 +105,5 @@ def _ends_line(code: Tokens, at: int, start: int, unclosed: bool) -> bool:
         return not following or following[0] != "else"
     # After a bracket that is never closed, only the indentation tells where the next statement starts.
     return code.columns[at + 1] <= code.columns[start] and (
-        following[0] in (*STATEMENT_WORDS, "(") or following[-1] in ("=", ",")
+        following[0] in (*_STATEMENT_WORDS, "(") or following[-1] in ("=", ",")
     )

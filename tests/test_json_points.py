@@ -6,8 +6,8 @@ import json_documents
 import pytest
 from json_documents import PLAN, PROTOCOL
 
-from tracelang.compiler.json_frontend import typed_points
 from tracelang.driver.compilation import compile_document
+from tracelang.grammar.json_format import validation
 from tracelang.ir.digests import Digests
 
 
@@ -57,7 +57,7 @@ def test_a_fault_at_the_last_point_alone_is_found(lab, changes, code):
 
 
 def test_a_part_is_validated_once_for_each_of_its_values(lab, monkeypatch):
-    paths, record = [], typed_points.record_paths
-    monkeypatch.setattr(typed_points, "record_paths", lambda part, path: (paths.append(path), record(part, path)))
+    paths, validate = [], validation._validated_field
+    monkeypatch.setattr(validation, "_validated_field", lambda *given: paths.append(given[1]) or validate(*given))
     assert json_documents.compiled(lab, {"sites.mid.layers": sweep(0, 1, 2), "put.pos": sweep(-1, -2, -3)}).compiled
     assert len(paths) == 3 + 3

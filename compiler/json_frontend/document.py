@@ -12,14 +12,12 @@ from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.protocol import Plans
 from tracelang.compiler.json_frontend.rules import check_names, check_rules
 from tracelang.compiler.json_frontend.steps import PointOutputs, Steps
-from tracelang.compiler.json_frontend.typed_points import TypedPoints
 from tracelang.errors import Span, TracelangError, warning
 from tracelang.grammar.json_format import plan as j
-from tracelang.grammar.json_format.overrides import apply_json_override
-from tracelang.grammar.json_format.parser import ParsedJson, parse_json
+from tracelang.grammar.json_format.parser import ParsedJson, apply_json_override, parse_json
 from tracelang.grammar.json_format.protocol import Protocol
 from tracelang.grammar.json_format.sweeps import ChoosePoints, SweepPoint, Sweeps, sweep_points
-from tracelang.grammar.json_format.validation import format_of, shape_errors
+from tracelang.grammar.json_format.validation import TypedPoints, format_of, shape_errors
 from tracelang.grammar.json_format.vocabulary import PLAN
 from tracelang.ir.manifest import SavedFile
 

@@ -93,11 +93,9 @@ def _check_featurizer(name: str, featurizer: j.Featurizer, problems: Problems) -
 def _check_one_site_each(plan: j.Plan, problems: Problems) -> None:
     first_sites = featurizer_sites(plan)
     for each in (each for intervention in plan.interventions.values() for each in accesses(intervention)):
-        first_site = first_sites.get(each.featurizer, each.site)
-        if first_site != each.site and {first_site, each.site} <= set(plan.sites):
-            message = (
-                f"The featurizer `{each.featurizer}` is used at the site `{first_site}`, and here at `{each.site}`."
-            )
+        first = first_sites.get(each.featurizer, each.site)
+        if first != each.site and {first, each.site} <= set(plan.sites):
+            message = f"The featurizer `{each.featurizer}` is used at the site `{first}`, and here at `{each.site}`."
             problems.add(each.path("featurizer"), refusal("bad_value", message, "Declare one for each site."))
 
 

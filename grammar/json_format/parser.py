@@ -1,13 +1,14 @@
-"""Parses JSON text into plain values, and finds the span of any key or value."""
+"""Parses JSON text into plain values, finds the span of any key or value, and applies `--set` overrides."""
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
 from tracelang import limits
-from tracelang.errors import Span, TracelangError, refusal
+from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar.json_format.syntax import bracket_ends, lex_json, syntax_errors
 from tracelang.grammar.scanner import Tokens
 
@@ -15,6 +16,7 @@ Json = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 FieldPath = tuple[str | int, ...]
 
 _MAX_DUPLICATES = 1000
+_ALWAYS_TEXT = (("model", "key"), ("model", "revision"))  # `--set` takes even `123` as a string here
 
 
 class Written(NamedTuple):
@@ -153,3 +155,43 @@ class _Reader:
             else:  # if a key is repeated, the first one counts
                 self.starts[bracket] = {self.key(at): at for at in reversed(self.inside(bracket, 2))}
         return self.starts[bracket]
+
+
+def apply_json_override(document: ParsedJson, name: str, text: str, file: str) -> ParsedJson:
+    """Replaces the value at the dotted path `name`. Its last key may be new, so that an optional field can be set."""
+    path = _override_path(document.value, name)
+    given = _override_value(text, file, path)
+
+    def written(field: FieldPath) -> Written | None:
+        return given.written(field[len(path) :]) if field[: len(path)] == path else document.written(field)
+
+    return ParsedJson(replaced(document.value, path, given.value), written, document.duplicates + given.duplicates)
+
+
+def _override_path(value: Json, name: str) -> FieldPath:
+    steps = re.sub(r"\[(-?[0-9]+)\]", r".\1", name).split(".")
+    path: FieldPath = ()
+    for at, step in enumerate(steps):
+        is_last = at == len(steps) - 1
+        if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step) and -len(value) <= int(step) < len(value):
+            path, value = (*path, int(step) % len(value)), value[int(step)]
+        elif isinstance(value, dict) and (step in value or is_last):
+            path, value = (*path, step), value.get(step)
+        else:
+            known = [str(key) for key, _ in children(value)]
+            owner = f"`{dotted(path)}`" if path else "the document"
+            remedy = suggest(step, known) if known else f"Set {owner} as a whole."
+            raise refusal("bad_override", f"`--set {name}`: {owner} has no `{step}`.", remedy, known=known)
+    return path
+
+
+def _override_value(text: str, file: str, path: FieldPath) -> ParsedJson:
+    """Parses the value of `--set`. Text that is not JSON is taken as a string, since a shell strips quotes."""
+    try:
+        parsed = parse_json(text, file)
+        if path not in _ALWAYS_TEXT or isinstance(parsed.value, str):
+            return parsed
+    except TracelangError:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise
+    return ParsedJson(text, lambda field: None if field else Written(Span(file, 1, 1, 1, len(text) + 1), None), [])

@@ -15,7 +15,7 @@ _SCALAR = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?(?![0-9.])|(?:tr
 _COMMENT = r"//.*|#.*|/\*(?s:.*?)(?:\*/|\Z)"
 
 
-class _InvalidText(NamedTuple):
+class _NotJson(NamedTuple):
     """A kind of text that is not JSON, and what to say about it."""
 
     underlined: str  # the pattern of the part to underline
@@ -24,22 +24,22 @@ class _InvalidText(NamedTuple):
     remedy: str
 
 
-_INVALID_TEXTS = (
-    _InvalidText(r"//|/\*|#", "", "JSON has no comments.", "Remove it, or put it in `header.description`."),
-    _InvalidText(r"```\w*", "", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
-    _InvalidText(
+_NOT_JSON = (
+    _NotJson(r"//|/\*|#", "", "JSON has no comments.", "Remove it, or put it in `header.description`."),
+    _NotJson(r"```\w*", "", "This is a Markdown code fence.", "Keep only the JSON between the fences."),
+    _NotJson(
         f"[{_QUOTES}]", f'[^"{_QUOTES}\n]*["{_QUOTES}]?', "JSON strings take straight double quotes.", 'Write `"…"`.'
     ),
-    _InvalidText(
+    _NotJson(
         '"', ".*", "This string is never closed.", 'End it with `"` on the same line; write a line break as `\\n`.'
     ),
-    _InvalidText(r"(?:True|False|None)\b", "", "This is Python's spelling.", "Write `true`, `false` or `null`."),
-    _InvalidText(r"-?(?:NaN|Infinity)\b", "", "JSON numbers are finite.", "Write a number."),
-    _InvalidText(r"[-+.0-9]+", "", "This is not a JSON number.", "Write it as in `7`, `-0.5` or `1e-3`."),
-    _InvalidText(r"\w+", "", "This word has no quotes.", 'Keys and strings are written `"…"`.'),
-    _InvalidText(r"[^ \t\r\n]", "", "This character has no meaning in JSON.", "Remove it, or put it in a string."),
+    _NotJson(r"(?:True|False|None)\b", "", "This is Python's spelling.", "Write `true`, `false` or `null`."),
+    _NotJson(r"-?(?:NaN|Infinity)\b", "", "JSON numbers are finite.", "Write a number."),
+    _NotJson(r"[-+.0-9]+", "", "This is not a JSON number.", "Write it as in `7`, `-0.5` or `1e-3`."),
+    _NotJson(r"\w+", "", "This word has no quotes.", 'Keys and strings are written `"…"`.'),
+    _NotJson(r"[^ \t\r\n]", "", "This character has no meaning in JSON.", "Remove it, or put it in a string."),
 )
-_PATTERNS = (r"[]\[{}:,]", _STRING, _SCALAR, _COMMENT, *(each.underlined + each.rest for each in _INVALID_TEXTS))
+_PATTERNS = (r"[]\[{}:,]", _STRING, _SCALAR, _COMMENT, *(each.underlined + each.rest for each in _NOT_JSON))
 _TOKEN = re.compile(f"({'|'.join(_PATTERNS)})")
 _KINDS = re.compile(f"(?P<string>{_STRING})|(?P<scalar>{_SCALAR})|(?P<comment>{_COMMENT})")
 
@@ -163,7 +163,7 @@ def _error(tokens: Tokens, token: _Unexpected, file: str) -> TracelangError:
         return refusal("syntax_error", "The text ends too early.", f"Put {expected} after this.", span)
     text, span = tokens.texts[at], tokens.span(file, at, at)
     if tokens.kinds[at] in ("stray", "comment"):
-        invalid, found = next((each, found) for each in _INVALID_TEXTS if (found := re.match(each.underlined, text)))
+        invalid, found = next((each, found) for each in _NOT_JSON if (found := re.match(each.underlined, text)))
         span = span._replace(end_column=span.column + found.end())
         return refusal("syntax_error", invalid.message, invalid.remedy, span)
     if text in ("]", "}") and at and tokens.texts[at - 1] == ",":

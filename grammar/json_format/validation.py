@@ -1,9 +1,11 @@
-"""Checks a JSON document against its schema, and words each fault in the document's own terms."""
+"""Checks a JSON document against its schema, words each fault for the user, and converts it to pydantic models."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from itertools import islice
+from operator import itemgetter
 
 import pydantic
 from jsonschema import Draft202012Validator, ValidationError, validators
@@ -13,7 +15,7 @@ from pydantic.json_schema import JsonSchemaValue
 from tracelang import limits
 from tracelang.errors import Span, TracelangError, counted, listing, refusal, suggest
 from tracelang.grammar.json_format.parser import FieldPath, Json, ParsedJson, dotted
-from tracelang.grammar.json_format.plan import Plan, record_paths
+from tracelang.grammar.json_format.plan import Part, Plan, record_paths
 from tracelang.grammar.json_format.protocol import Protocol
 from tracelang.grammar.json_format.sweeps import NEVER_SWEPT, SWEEP_TEST, SweepPoint, is_sweep
 from tracelang.grammar.json_format.vocabulary import PLAN, PROTOCOL, schema_of
@@ -54,11 +56,11 @@ def shape_errors(value: Json, format_name: str, span: FindSpan) -> list[Tracelan
     return list(found.values())
 
 
-def to_model(point: SweepPoint, format_name: str) -> Plan | Protocol | list[TracelangError]:
+def _to_model(point: SweepPoint, format_name: str) -> Plan | Protocol | list[TracelangError]:
     """Converts a point to its format's pydantic model, or returns the errors that show only at this point."""
     root: type[Plan | Protocol] = Plan if format_name == PLAN else Protocol
     try:
-        document = root.model_validate_json(normalize_integers(json.dumps(point.value)), strict=True)
+        document = root.model_validate_json(_normalize_integers(json.dumps(point.value)), strict=True)
     except pydantic.ValidationError as error:
         path = error.errors()[0]["loc"]
         unexplained = refusal(
@@ -69,7 +71,7 @@ def to_model(point: SweepPoint, format_name: str) -> Plan | Protocol | list[Trac
     return document
 
 
-def normalize_integers(text: str) -> str:
+def _normalize_integers(text: str) -> str:
     """Rewrites 4.0 as 4 in a JSON text. JSON Schema counts 4.0 as an integer, but strict pydantic does not."""
 
     def number(digits: str) -> float:
@@ -181,3 +183,77 @@ def _bad_value(fault: ValidationError, schema: JsonSchemaValue, name: str) -> Tr
         remedies = {"minimum": f"Give {bound} or more.", "exclusiveMinimum": f"Give a number above {bound}."}
         remedy = remedies.get(rule, "Give one that is not empty.")
     return refusal("bad_value", message, remedy, None, **facts)
+
+
+class TypedPoints:
+    """Converts each point of a sweep to its format's pydantic model.
+
+    Points use the same object for each part that they agree on. So a field is validated once for each of its values,
+    and results computed from a part can be cached by the part's `id`.
+    """
+
+    def __init__(self, format_name: str):
+        self._format = format_name
+        self._document: _Varying | None = None
+
+    def at(self, point: SweepPoint) -> Plan | Protocol | list[TracelangError]:
+        if self._document is not None:
+            # A part fails if it is wrong, or if its `kind` changed. Validating the whole document tells which.
+            with suppress(pydantic.ValidationError):
+                if isinstance(assembled := self._document.at(point), Plan | Protocol):
+                    return assembled
+        document = _to_model(point, self._format)
+        if self._document is None and point.chosen and not isinstance(document, list):
+            self._document = _varying(document, (), list(point.chosen))
+        return document
+
+
+class _Varying:
+    """A value with sweeps inside it. It is made once for each combination of their values."""
+
+    def __init__(self, sweeps: Sequence[FieldPath], make: Callable[[SweepPoint], object]):
+        self._choice, self._make = itemgetter(*sweeps), make
+        self._made: dict[object, object] = {}
+
+    def at(self, point: SweepPoint) -> object:
+        choice = self._choice(point.chosen)
+        if choice not in self._made:
+            self._made[choice] = self._make(point)
+        return self._made[choice]
+
+
+def _varying(value: object, path: FieldPath, sweeps: Sequence[FieldPath]) -> _Varying | None:
+    """Describes how a value varies. It returns None if the value can be validated only as a field of its parent."""
+    if path in sweeps or not isinstance(value, Part | dict | list):
+        return None
+    inside = vars(value) if isinstance(value, Part) else value
+    by_step: dict[str | int, list[FieldPath]] = {}
+    for sweep in sweeps:
+        by_step.setdefault(sweep[len(path)], []).append(sweep)
+    children = {}
+    for step, inner in by_step.items():
+        if child := _varying(
+            inside[int(step)] if isinstance(inside, list) else inside[str(step)], (*path, step), inner
+        ):
+            children[step] = child
+        elif isinstance(value, Part):
+            children[step] = _Varying(inner, partial(_validated_field, type(value), path, str(step)))
+        else:
+            return None
+    return _Varying(sweeps, partial(_assembled, value, children))
+
+
+def _validated_field(kind: type[Part], path: FieldPath, name: str, point: SweepPoint) -> object:
+    """Validates one field. No field's validity depends on another, so other points can reuse the result."""
+    part = kind.model_validate_json(_normalize_integers(json.dumps(point.value_at(path))), strict=True)
+    record_paths(part, path)
+    return getattr(part, name)
+
+
+def _assembled(
+    like: Part | dict[str, object] | list[object], children: dict[str | int, _Varying], point: SweepPoint
+) -> object:
+    if isinstance(like, list):
+        return [children[at].at(point) if at in children else item for at, item in enumerate(like)]
+    changed = {str(step): child.at(point) for step, child in children.items()}
+    return like | changed if isinstance(like, dict) else like.with_fields(changed)
