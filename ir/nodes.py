@@ -178,7 +178,7 @@ _NODES_AT_ONCE = 64
 
 class Graph:
     def __init__(self) -> None:
-        self._nodes: dict[Hashable, Any] = {}
+        self._nodes: dict[object, Any] = {}
         self._walks: dict[Roots, list[Node]] = {}
 
     def __len__(self) -> int:

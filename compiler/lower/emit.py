@@ -32,7 +32,7 @@ class _Emitter:
     def __init__(self, plans: dict[Run, RunPlan], model: ModelFacts):
         self.plans, self.model = plans, model
         self._inside: dict[Node, list[list[Node]]] = {}
-        self.slot: Callable[[object], int] = defaultdict(itertools.count().__next__).__getitem__
+        self.slot = defaultdict[object, int](itertools.count().__next__).__getitem__
         # One tuple for each distinct table of positions: the interpreter keys its caches on identity.
         self.interned: Callable[[Ragged], Ragged] = cache(lambda positions: positions)
         self.region = cache(lambda region: region._replace(tokens=self.interned(region.tokens)))

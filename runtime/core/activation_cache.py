@@ -1,7 +1,7 @@
 """The activations that a run keeps: for later runs to start from, or for its own next tokens."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,14 +12,13 @@ from tracelang.ops.storage import NewStorage, Storage
 from tracelang.ops.values import CPU, integers, ranges, uploaded
 from tracelang.runtime.core.schedule import Lane, prefix_numbers
 
+RowKey = int | tuple[int, int]  # a row of a base run, or a forward and a row in a batch that generates
+
 
 class ActivationCache:
-    """Streams, keys and values, after any writes: each row's tokens, end to end.
+    """Streams, keys and values, after any writes: each row's tokens, end to end. `sizes` counts those tokens."""
 
-    `sizes` is by row for a base run, and by forward and row for the cache of a batch that generates.
-    """
-
-    def __init__(self, sizes: Mapping[Hashable, int], cache_spec: CacheSpec):
+    def __init__(self, sizes: dict[RowKey, int], cache_spec: CacheSpec):
         self.cache_spec, self.size = cache_spec, sum(sizes.values())
         self.offsets = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
         self.tensors: dict[tuple[str, int], Tensor] = {}
@@ -48,7 +47,7 @@ class ActivationCache:
 class StoredActivationCache(ActivationCache):
     """A cache on disk, in fp32, which holds narrower dtypes exactly. `tensors` only notes each dtype and device."""
 
-    def __init__(self, sizes: Mapping[Hashable, int], cache_spec: CacheSpec, new_storage: NewStorage):
+    def __init__(self, sizes: dict[RowKey, int], cache_spec: CacheSpec, new_storage: NewStorage):
         ActivationCache.__init__(self, sizes, cache_spec)
         self.new_storage = new_storage
         self.storages: dict[tuple[str, int], Storage] = {}

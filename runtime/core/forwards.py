@@ -16,7 +16,7 @@ from tracelang.models.components import FROM_TOKENS, Site
 from tracelang.ops.engine import Engine
 from tracelang.ops.storage import InMemory, NewStorage
 from tracelang.ops.values import integers, uploaded
-from tracelang.runtime.core.activation_cache import ActivationCache, Sink, StoredActivationCache
+from tracelang.runtime.core.activation_cache import ActivationCache, RowKey, Sink, StoredActivationCache
 from tracelang.runtime.core.decoding import Decoding, KeyValueCache
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended
@@ -78,7 +78,7 @@ class Forwards:
     def _new_cache(self, forward: Forward, frame: Frame) -> ActivationCache | None:
         if not forward.cache_spec or not forward.extent:
             return None
-        sizes = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
+        sizes: dict[RowKey, int] = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
         # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
         is_large = frame.rows is None and len(sizes) > 1 and forward.size > self.budget.scale * _MOST_IN_MEMORY
         if is_large and self.new_storage is not InMemory:
