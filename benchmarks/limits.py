@@ -68,6 +68,10 @@ CASES = {
     "memory: a long table": Case(limits.MEMORY, 'x = data("t")', ("t.csv", "a\n" + "1\n" * 5_000_001)),
     "memory: lists": Case(limits.MEMORY, "x = [0..1000000 for i in 0..100000]"),
     "memory: a loop over points": Case(limits.MEMORY, TWO_MILLION_POINTS + "x = [i + j + k for k in 0..1000]"),
+    "memory: rows by points": Case(limits.MEMORY, 'sweep i in 0..100000\nx = table(p=["the cat"] * 20000).p + str(i)'),
+    "memory: tokens by points": Case(
+        limits.MEMORY, "sweep s in 0..100000\nx = random_tokens(rows=1, n=500000, seed=s)"
+    ),
     "memory: rows by positions": Case(limits.MEMORY, MANY_ROWS + "sweep p in 0..100000\nx = mean(r.logits @ p)"),
     "memory: rows by a position list": Case(limits.MEMORY, MANY_ROWS + "x = [mean(r.logits @ p) for p in 0..100000]"),
     # Under the cap, the bytes for compiling run out first, at about three million nodes.

@@ -102,8 +102,11 @@ from pathlib import Path
 resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (300, 300))
 from tracelang.driver.compilation import compile_document
-codes = {}
+from tracelang import limits
+codes, usual = {}, limits.MEMORY
 for path in map(Path, sys.argv[1:]):
+    # These two fill memory slowly. `make bench-limits` times them up to the cap.
+    limits.MEMORY = usual._replace(most=50_000_000) if path.stem in ("rows_by_points", "tokens_by_points") else usual
     codes[path.stem] = [each.code for each in compile_document(path).errors]
     gc.collect()
 print(json.dumps(codes))
