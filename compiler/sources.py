@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts, read_model
+from tracelang.compiler.inputs.checkpoints.model_facts import read_model
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, read_table, search_folders
+from tracelang.models.facts import ModelFacts
 
 
 class Inputs:
-    """Files and the hub. A caller that holds its inputs in memory overrides the methods."""
+    """Reads inputs from files and the hub. A caller that holds its inputs in memory overrides the methods."""
 
     def __init__(self, data_root: Path | None = None, engine: str = "hooks"):
         self.data_root, self.engine = data_root, engine

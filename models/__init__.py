@@ -1,1 +1,1 @@
-"""What Tracelang knows about models: the table of components and the table of families."""
+"""What Tracelang knows about models: the table of components, the table of families, and the facts in a config."""

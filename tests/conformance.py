@@ -18,7 +18,7 @@ def places(lab, engine):
     return {
         name: f"{name}[1]" if own.stage == "block" else name
         for name, own in COMPONENTS.items()
-        if name != "input_ids" and not facts.why_missing(name)
+        if name != "input_ids" and not facts.why_missing(name, 1)
     }
 
 

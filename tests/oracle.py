@@ -117,7 +117,7 @@ def read(model, ids, component, layer, *edits):
 
 
 def put(index, function):
-    """An edit that replaces some cells by a function of them."""
+    """An edit that replaces some elements by a function of them."""
 
     def edit(x):
         x = x.clone()

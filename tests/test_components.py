@@ -7,6 +7,7 @@ import torch
 from conftest import ROWS, close, padded
 
 from tracelang.models.components import COMPONENTS
+from tracelang.models.families import FAMILIES, Missing
 
 PARALLEL = {"gpt_neox", "gptj"}
 LACKS = {
@@ -14,6 +15,8 @@ LACKS = {
     "attention_input_norm": {"olmo2", "opt_post_norm"},
     "mlp_input_norm": {"olmo2", "gptj", "opt_post_norm"},
     "ln_final": {"opt_post_norm"},
+    "mlp_activation": {"mixtral", "qwen3_moe_step"},  # at layer 1
+    "mlp_neuron_output": {"mixtral", "qwen3_moe_step"},
 }
 HOOKABLE = [name for name in COMPONENTS if name not in ("input_ids", "attention_result", "block_mid", "logits")]
 
@@ -33,6 +36,14 @@ def each_row(lab, measure, column="clean"):
             model, tokenizer = lab.reference()
         rows.append(measure(model, tokenizer(row[column]).input_ids))
     return rows
+
+
+def test_the_families_name_only_components_of_a_block():
+    in_a_block = {name for name, component in COMPONENTS.items() if component.stage == "block"}
+    blocks = [block for family in FAMILIES.values() for block in family.kinds.values()]
+    assert {name for block in blocks for name in block.locations} == in_a_block
+    for block in blocks:
+        assert all(block.has(at.instead) for at in map(block.location, in_a_block) if isinstance(at, Missing))
 
 
 def test_reads(any_model):
@@ -110,7 +121,7 @@ def test_block_mid_is_the_stream_itself(lab, name):
     close(got["out"], padded(each_row(lab, written)))
 
 
-def test_a_write_to_one_heads_result_changes_only_its_share(family):
+def test_a_write_to_one_heads_result_changes_only_what_that_head_adds(family):
     got = family.both("""
         r = run(rows.clean) { attention_result[1, head=2] <- 0 }
         save share=run(rows.clean).attention_result[1, head=2], out=r.logits to "x.safetensors"

@@ -254,7 +254,7 @@ def test_replayed_blocks_generate_what_whole_passes_do_as_rows_end(family, repla
     """
     got = family.both(document, attention)
     assert got["tokens"].isfinite().sum(-1).tolist() == [[count] * len(ROWS) for count in (3, 5, 6, 12)]
-    assert replays.call_count >= 12
+    assert replays.call_count >= 4 * len(tiny.DENSE_LAYERS.get(family.family, range(tiny.LAYERS)))
 
 
 def test_a_model_that_was_passed_in_is_never_replayed(lab):

@@ -271,6 +271,13 @@ async def test_completion(editor, text, first, lacks):
     assert labels[: len(first)] == first and lacks not in labels
 
 
+async def test_completion_leaves_out_a_component_that_no_layer_has(editor, lab):
+    for name, is_offered in (("mixtral", False), ("qwen3_moe", True)):
+        editor.lab = lab.on(name)
+        await editor.send('r = run("a")\n_x = r').diagnostics()
+        assert ("mlp_activation" in await editor.send('r = run("a")\n_x = r.¦').labels()) == is_offered
+
+
 async def test_completion_knows_a_parameter_from_the_last_check_and_adds_an_import(editor):
     await editor.send("def f(t) = t.clean\n_x = f(rows)").diagnostics()
     assert (await editor.send("def f(t) = t.¦\n_x = f(rows)").labels())[0] == "clean"

@@ -24,7 +24,7 @@ def test_every_component_on_every_model(any_model):
 
 
 @pytest.mark.parametrize("document", [name for name in DOCUMENTS if name != "components"])
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama", "gemma2", "opt"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama", "gemma2", "opt", "qwen3_moe"])
 def test_conformance(lab, name, document):
     conforms(lab.on(name), "nnterp", document)
 
@@ -99,7 +99,7 @@ def test_an_example_from_the_command_line(cli, tmp_path):
     assert {"nnsight", "nnterp"} < set(record["versions"])
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gemma", "gpt_bigcode"])
+@pytest.mark.parametrize("name", ["olmoe", "gemma", "gpt_bigcode"])
 class TestUndeclared:
     def test_against_pytorch(self, lab, name):
         lab = lab.on(name)
@@ -134,11 +134,11 @@ SWEEP = 'sweep layer in layers\nsave x=entropy(run(rows.clean) { block_output[la
 
 
 def test_an_undeclared_family_is_cut_by_layer_and_never_by_token(lab, cli):
-    lab = lab.on("mixtral")
+    lab = lab.on("olmoe")
     got = run_on(lab, "nnterp", SWEEP)
-    rectangles = [cone.extent for cone in got.compiled.cones.values()]
-    assert max(each.first for each in rectangles) == tiny.LAYERS - 1
-    assert not any(any(each.starts) for each in rectangles)
+    extents = [cone.extent for cone in got.compiled.cones.values()]
+    assert max(each.first for each in extents) == tiny.LAYERS - 1
+    assert not any(any(each.starts) for each in extents)
     assert got.work["block_tokens"] < got.work["naive_block_tokens"]
     said = cli("explain", lab.write(SWEEP), "--engine", "nnterp").out
     assert "left out, as this family is not declared: starting at a later token" in said
@@ -191,7 +191,7 @@ def test_scaled_logits_run_only_unoptimized(lab):
         (lambda block, output, seen: output + seen.setdefault(block.self_attn.layer_idx - 1, 0), "resumed"),
     ],
 )
-def test_a_model_that_breaks_the_cone_is_refused(lab, fault, said):
+def test_a_model_that_looks_ahead_or_passes_state_between_blocks_is_refused(lab, fault, said):
     lab, seen = lab.on("gemma"), {}
     kind = type(lab.models.loaded(lab.model_folder, "fp32").model.layers[0])
     plain = kind.forward

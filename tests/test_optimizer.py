@@ -203,23 +203,26 @@ _LAYERS = ["0", "1", "2", "layer"]
 
 
 @st.composite
-def places(draw):
-    component = draw(st.sampled_from([*_STREAM, *_INSIDE, "embeddings"]))
+def places(draw, name):
+    dense = tiny.DENSE_LAYERS.get(name, _LAYERS)
+    inside = [each for each in _INSIDE if dense or not each.startswith("mlp_")]
+    component = draw(st.sampled_from([*_STREAM, *inside, "embeddings"]))
+    layers = dense if component in ("mlp_activation", "mlp_neuron_output") else _LAYERS
     by_head = component in ("attention_query", "attention_scores", "attention_probs", "attention_z", "attention_result")
     head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]", ", head=layer"])) if by_head else ""
-    site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(_LAYERS))}{head}]"
+    site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(layers))}{head}]"
     return f"{site} {draw(st.sampled_from(_POSITIONS))}"
 
 
 @st.composite
-def documents(draw):
+def documents(draw, name):
     runs, lines = (
         ["clean", "corrupt"],
         ["sweep layer in layers", "clean = run(rows.clean)", "corrupt = run(rows.corrupt)"],
     )
     for index in range(draw(st.integers(1, 3))):
         writes = []
-        for place in draw(st.lists(places(), min_size=1, max_size=3)):
+        for place in draw(st.lists(places(name), min_size=1, max_size=3)):
             other = f"{draw(st.sampled_from(runs))}.{place}"
             values = [other, other, "0", "it * 0.5", f"lerp(it, {other}, 0.3)", "it + norm(this.embeddings @ -1) / 8"]
             values += ['it + mean(it, over=["token"]) / 2', "layer / 4", "it * (layer - 1)"]
@@ -228,17 +231,17 @@ def documents(draw):
         runs.append(f"r{index}")
     reads = [
         f"x{at}={draw(st.sampled_from(runs[-2:]))}.{place}"
-        for at, place in enumerate(draw(st.lists(places(), max_size=2)))
+        for at, place in enumerate(draw(st.lists(places(name), max_size=2)))
     ]
     reads.append(f"y=token_logit({runs[-1]}.logits {draw(st.sampled_from(_POSITIONS))}, rows.answer)")
     return "\n".join([*lines, f'save {", ".join(reads)} to "x.safetensors"'])
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, "neox_sequential", "opt_post_norm", "longrope"])
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, "neox_sequential", "opt_post_norm", "longrope", "mixtral"])
 @settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(document=documents(), batch_size=st.sampled_from([None, 3]))
-def test_random_documents_agree_with_the_plain_path(lab, name, document, batch_size):
-    lab.on(name).both(document, batch_size=batch_size)
+@given(data=st.data(), batch_size=st.sampled_from([None, 3]))
+def test_random_documents_agree_with_the_plain_path(lab, name, data, batch_size):
+    lab.on(name).both(data.draw(documents(name)), batch_size=batch_size)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])

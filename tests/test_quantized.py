@@ -6,10 +6,10 @@ import transformers
 from conftest import close
 from test_checkpoints import PROMPT, copied, own_logits, run, store, stored
 
-from tracelang.compiler.inputs.checkpoints.quantization import quantization_of
 from tracelang.driver.executors import RunOptions
 from tracelang.driver.running import run_document
 from tracelang.errors import TracelangError
+from tracelang.models.quantization import quantization_of
 
 RUN = f'r = run("{PROMPT}")\n'
 RESULT, DIRECTION = "r.attention_result[1]", 'unembedding("cat") * r.ln_final'

@@ -10,8 +10,8 @@ import torch
 import transformers
 from conftest import close
 
-from tracelang.compiler.inputs.checkpoints import model_facts
 from tracelang.driver import executors
+from tracelang.models import facts as model_facts
 from tracelang.runtime.engines.hooks import HooksEngine
 from tracelang.runtime.engines.modules import Modules
 

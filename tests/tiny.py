@@ -15,6 +15,7 @@ _SHAPE |= {"max_position_embeddings": CONTEXT}
 _LLAMA = _SHAPE | {"intermediate_size": D_MLP, "num_key_value_heads": 2}
 _MIXED = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 _GEMMA = _LLAMA | _MIXED | {"head_dim": 12, "query_pre_attn_scalar": 10}
+_QWEN_MOE = _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 
 CONFIGS = {
@@ -30,7 +31,11 @@ CONFIGS = {
     "olmo2": ("olmo2", _LLAMA),
     "opt": ("opt", _SHAPE | {"ffn_dim": D_MLP}),
     "gptj": ("gptj", _SHAPE | {"n_inner": D_MLP, "rotary_dim": 4}),
-    # Configs that change what a family's sites mean, or whether the cone holds.
+    # Layer 1, which most tests use, is dense. The others have experts.
+    "qwen3_moe": ("qwen3_moe", _QWEN_MOE | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 4}),
+    # Configs with experts at layer 1, or that change what a site means or whether a token can depend on later ones.
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 3, "sliding_window": 3, "output_router_logits": True}),
+    "qwen3_moe_step": ("qwen3_moe", _QWEN_MOE | {"decoder_sparse_step": 2, "norm_topk_prob": True}),
     "ministral": ("mistral", _LLAMA | _MIXED | {"head_dim": 8}),
     "neox_sequential": ("gpt_neox", _SHAPE | {"intermediate_size": D_MLP, "use_parallel_residual": False}),
     "opt_post_norm": ("opt", _SHAPE | {"ffn_dim": D_MLP, "do_layer_norm_before": False, "word_embed_proj_dim": 16}),
@@ -42,11 +47,12 @@ CONFIGS = {
         _LLAMA | {"max_position_embeddings": 6, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
     ),
 }
-FAMILIES = list(CONFIGS)[:12]
-VARIANTS = list(CONFIGS)[12:]
+FAMILIES = list(CONFIGS)[:13]
+VARIANTS = list(CONFIGS)[13:]
+DENSE_LAYERS = {"qwen3_moe": [1], "mixtral": [], "qwen3_moe_step": [0, 2]}  # of the models that have experts
 # Families that only nnterp knows.
 UNDECLARED = {
-    "mixtral": _LLAMA | {"num_local_experts": 3, "sliding_window": 3},
+    "olmoe": _LLAMA | {"num_experts": 3, "num_experts_per_tok": 2},
     "gemma": _LLAMA | {"head_dim": 12},
     "gpt_bigcode": _SHAPE | {"n_inner": D_MLP},
     "bloom": {"hidden_size": D_MODEL, "n_layer": LAYERS, "n_head": HEADS},  # its sublayers add the residual themselves

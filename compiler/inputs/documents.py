@@ -1,5 +1,7 @@
-"""Reads documents and the libraries that they import."""
+"""Finds and reads documents, and the libraries that they import."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +33,7 @@ def read_source(path: Path) -> Source:
 
 
 def encoding_warnings(source: Source, shown: str) -> list[TracelangWarning]:
-    """It points at the first character that another encoding would read differently."""
+    """Warns if the encoding was assumed, at the first character that another encoding would read differently."""
     if encoding_of(source.content) != ASSUMED:
         return []
     lines = enumerate(source.text.split("\n"), 1)
@@ -46,3 +48,13 @@ def is_json_document(path: Path, text: str) -> bool:
 def stdlib_modules() -> dict[str, Path]:
     folder = Path(__file__).parents[2] / "stdlib"
     return {path.stem: path for path in sorted(folder.glob("*.tl"))}
+
+
+def documents_under(folder: Path) -> Iterator[Path]:
+    """Yields a project's `.tl` files, leaving out hidden folders, installed packages and the output of runs."""
+    for parent, folders, files in os.walk(folder):
+        if Path(parent) != folder and not {"run.json", "pyvenv.cfg"}.isdisjoint(files):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "node_modules")
+        yield from (Path(parent, name) for name in sorted(files) if name.endswith(".tl") and not name.startswith("."))

@@ -1,4 +1,4 @@
-"""Sparse autoencoders as SAELens, sparsify and Gemma Scope store them. What is not understood is refused."""
+"""Reads sparse autoencoders as SAELens, sparsify and Gemma Scope store them. An unknown setting is refused."""
 
 import hashlib
 import io
@@ -21,6 +21,8 @@ _NEEDS = {"jumprelu": {"b_enc", "threshold"}, "gated": {"b_gate", "b_mag", "r_ma
 
 
 class Rule(NamedTuple):
+    """How an SAE computes its latents from its input."""
+
     activation: str
     k: int = 0
     subtracts_b_dec: bool = True
@@ -45,7 +47,7 @@ class _NotUnderstood(ValueError):
 
 
 def find_sae(name: str, beside: Path) -> Path:
-    """A folder or file beside the document, or else `owner/repository/folder` on the hub."""
+    """Finds an SAE beside the document, or else as `owner/repository/folder` on the hub."""
     if os.path.exists(beside / name):
         return beside / name
     parts = name.strip("/").removesuffix("/params.npz").split("/")
@@ -119,8 +121,8 @@ def checked_sae(file: SaeFile) -> SaeFile:
     return file
 
 
-def _one_of(name: str, value: Any, known: tuple[Any, ...]) -> Any:
-    if value not in known:
+def _one_of(name: str, value: object, known: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in known:
         raise _NotUnderstood(f"`{name}` is {json.dumps(value)}, and Tracelang knows {listing(map(json.dumps, known))}")
     return value
 

@@ -21,7 +21,7 @@ _CORRECTIONS: dict[str, Config] = {
     "gpt2-small-mlp-out-saes": _CENTRED,
     "mistral-7b-residual-stream-saes": {"normalize_activations": "constant_norm_rescale"},
 }
-# Those that it lists for models with layer norms, and runs on weights that are not processed.
+# The repositories, for models with layer norms, that SAELens runs on unprocessed weights.
 _UNPROCESSED = re.compile(r"gpt2-small-oai-v5-.+-saes|gpt2-small__res_\w+-ajt|pythia-70m-deduped__\w+-sm_processed")
 
 _IN_BLOCK = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.\d+(?:\.(?P<child>\w+)(?:\.\w+)*)?$")
@@ -34,21 +34,21 @@ _GEMMA_SCOPE_HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "a
 
 
 class Training(NamedTuple):
-    """A field is empty or None where the files are silent."""
+    """How an SAE was trained. A field is empty or None where the files do not say."""
 
-    hooks: tuple[str, ...] = ()  # it was one of these: TransformerLens's names, or the paths of modules
+    hooks: tuple[str, ...] = ()  # where it may have been trained, as TransformerLens's names or module paths
     head: int | None = None
     model: str | None = None
     revision: str | None = None
     bos: bool | None = None
     context: int | None = None
     processing: frozenset[str] = frozenset()  # the options with which TransformerLens changed the weights
-    may_be_processed: bool = False  # it may have, by default
+    may_be_processed: bool = False  # TransformerLens's defaults may have changed them
     unclear_folder: str | None = None  # a name that mentions a layer, and is not that of a module
 
 
 def _field(config: Config, kind: type[T], *names: str) -> T | None:
-    """Under the first of its names that the config sets."""
+    """Returns a field, under the first of its names that the config sets."""
     value = next((config[name] for name in names if config.get(name) is not None), None)
     if value is None or isinstance(value, kind):
         return value
@@ -56,12 +56,12 @@ def _field(config: Config, kind: type[T], *names: str) -> T | None:
 
 
 def _spellings(folder: Path) -> list[Path]:
-    """A link's own name counts first, and then the name of what it points to."""
+    """Returns the folder's own path, and then that path with its links resolved."""
     return [Path(os.path.abspath(folder)), folder.resolve()]
 
 
 def _repositories(folder: Path) -> list[str]:
-    """The names that it may have, in the hub's cache (models--owner--name) or as a clone."""
+    """Lists the repository names that the path suggests, in the hub's cache (models--owner--name) or a clone."""
     return [part.rpartition("--")[2].lower() for path in _spellings(folder) for part in reversed(path.parts)]
 
 
@@ -94,12 +94,12 @@ def of_saelens(config: Config, folder: Path) -> Training:
 
 
 def without_seed(folder: Path) -> Path:
-    """A run of sparsify with several seeds keeps each in a folder of its own, under the module's."""
+    """Returns the module's folder. A run of sparsify with several seeds keeps each in a folder under that one."""
     return folder.parent if re.fullmatch(r"seed-?\d+", folder.name) else folder
 
 
 def of_sparsify(folder: Path) -> Training:
-    """Only the folder's name says which module's output it encodes."""
+    """Reads a sparsify SAE's training. Only the folder's name says which module's output it encodes."""
     paths = [without_seed(path) for path in _spellings(folder)]
     module = next((path for path in paths if _names_a_module(path.name)), None)
     if module is None:
@@ -122,7 +122,7 @@ def _names_a_module(name: str) -> bool:
 
 
 def _sparsify_run(path: Path) -> Config:
-    """A file of this name may as well belong to something else, such as a model."""
+    """Reads the config of a sparsify run, or nothing if the file belongs to something else, such as a model."""
     try:
         config = json.loads(path.read_bytes()) if path.is_file() else None
     except (OSError, ValueError):
@@ -131,7 +131,7 @@ def _sparsify_run(path: Path) -> Config:
 
 
 def of_gemma_scope(folder: Path) -> Training:
-    """The repository's name gives the model and the component, and a folder in it the layer."""
+    """Reads a Gemma Scope SAE's training from its path, which names the model, the component and the layer."""
     where = "".join(f"{path.as_posix()}/" for path in reversed(_spellings(folder)))
     kinds = re.findall(r"gemma-scope[\w-]*-(res|mlp|att)\b", where)
     layers = re.findall(r"/layer_(\d+)(?=/)" if kinds else r"/layer_(\d+)/width_", where)

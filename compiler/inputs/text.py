@@ -1,4 +1,4 @@
-"""Bytes to text, as editors and spreadsheets save it."""
+"""Decodes text files, in the encodings that editors and spreadsheets use."""
 
 import codecs
 import json
@@ -10,11 +10,11 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_
 
 
 class EncodingError(ValueError):
-    """Its message is the cause, in a user's words."""
+    """Bytes that cannot be decoded. The message gives the cause, in words for the user."""
 
 
 def encoding_of(content: bytes) -> str:
-    """The form of Unicode that the first bytes show, or `ASSUMED` if the bytes hold no Unicode."""
+    """Returns the Unicode encoding that the first bytes show, or `ASSUMED` if the bytes are not Unicode."""
     encoding = json.detect_encoding(content)
     # Multi-byte UTF-8 beside a bad byte means damage or a mix, which `decode` refuses.
     is_legacy = encoding == "utf-8" and not content.isascii() and content.decode(encoding, "ignore").isascii()

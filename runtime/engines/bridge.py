@@ -8,17 +8,23 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
+from torch.nn import Module
+
+if TYPE_CHECKING:
+    from nnsight import Envoy
+
+T = TypeVar("T")
 
 
-def import_nnsight() -> Any:
-    """A caller that imported it first keeps it as it is."""
+def import_nnsight() -> types.ModuleType:
+    """Imports nnsight, and undoes its changes to the process. If the caller imported it first, they are kept."""
     if "nnsight" in sys.modules:
         return sys.modules["nnsight"]
     backward = torch.Tensor.backward
@@ -28,14 +34,14 @@ def import_nnsight() -> Any:
     if nnsight.CONFIG.APP.PYMOUNT and hasattr(object, "save"):  # `.save` on every object breaks anyio
         nnsight._c.unmount("save")
     nnsight.CONFIG.APP.DEBUG = bool(os.environ.get("NNSIGHT_DEBUG"))  # a `-v` in sys.argv was not meant for it
-    return nnsight
+    return sys.modules["nnsight"]
 
 
 @cache
-def _standardized_class() -> Any:
+def _standardized_class() -> Callable[..., "Envoy"]:
     nnsight = import_nnsight()
     needs_bridge = metadata.version("nnterp").startswith("1.3.") and not hasattr(nnsight.intervention, "tracing")
-    if needs_bridge:  # it imports one type hint from where that used to be
+    if needs_bridge:  # nnterp imports one type hint from a module that nnsight no longer has
         for name in ("nnsight.intervention.tracing", "nnsight.intervention.tracing.globals"):
             vars(sys.modules.setdefault(name, types.ModuleType(name)))["Object"] = nnsight.Object
     import nnterp
@@ -44,16 +50,16 @@ def _standardized_class() -> Any:
         if needs_bridge:
             _model = property(lambda self: self._module)
 
-        def _wrap(self, module: Any, *args: Any, **options: Any) -> Any:
-            """nnsight would build a pipeline, which loads a tokenizer and may move the model."""
+        def _wrap(self, module: Module, *args: object, **options: object) -> Module:
+            """Keeps the model bare. nnsight would build a pipeline, which loads a tokenizer and may move the model."""
             return module
 
     return Standardized
 
 
 @contextmanager
-def standardized(model: Any) -> Iterator[Any]:
-    """nnterp's view of a loaded model. What nnsight puts into the modules is taken out again."""
+def standardized(model: Module) -> Iterator["Envoy"]:
+    """Wraps a loaded model in nnterp's standard names, and afterwards removes what nnsight put into its modules."""
     wrap, logger = _standardized_class(), logging.getLogger("nnterp")
     with ExitStack() as restore:
         restore.callback(_put_back, model._modules, "generator", model._modules.get("generator"))
@@ -67,7 +73,7 @@ def standardized(model: Any) -> Iterator[Any]:
         yield root
 
 
-def _put_back(holder: dict[str, Any], name: str, value: Any) -> None:
+def _put_back(holder: MutableMapping[str, T], name: str, value: T | None) -> None:
     if value is None:
         holder.pop(name, None)
     else:

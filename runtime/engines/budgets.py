@@ -8,7 +8,7 @@ from tracelang.ir.program import ModelSpec
 from tracelang.runtime.core.schedule import Budget
 
 _MOST_TOKENS = 32768  # a larger call is no faster
-_BYTES_FOR_EACH_SCALE = 256 << 20  # eight times the values that a CPU holds, which leaves room for their temporaries
+_BYTES_FOR_EACH_SCALE = 256 << 20  # eight times a CPU's budget for values, which leaves room for temporaries
 
 
 def total_memory(device: torch.device) -> int:
@@ -19,13 +19,13 @@ def total_memory(device: torch.device) -> int:
 
 
 def device_names(model: torch.nn.Module) -> list[str]:
-    """The kinds of device that hold the weights, such as "cpu" or "NVIDIA H100 80GB HBM3"."""
+    """Names the kinds of device that hold the weights, such as "cpu" or "NVIDIA H100 80GB HBM3"."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_meta}
     return sorted({torch.cuda.get_device_name(each) if each.type == "cuda" else each.type for each in devices})
 
 
 def budget_for(model: torch.nn.Module, spec: ModelSpec, batch_size: int | None) -> Budget:
-    """It counts from a device's total memory, never from what is free, so that rounding is the same each time."""
+    """Sizes the budget by total memory, not free memory, so that batches and their rounding are the same each run."""
     weights = Counter[torch.device]()
     for parameter in model.parameters():
         weights[parameter.device] += parameter.nbytes
@@ -34,7 +34,7 @@ def budget_for(model: torch.nn.Module, spec: ModelSpec, batch_size: int | None) 
 
 
 def budget_within(spare: int, spec: ModelSpec, batch_size: int | None) -> Budget:
-    """`spare` is the bytes that the weights leave. The costs are estimates: a batch that does not fit is halved."""
+    """Sizes the budget for the `spare` bytes that the weights leave. A batch that still does not fit is halved."""
     size = 4 if spec.dtype == "fp32" else 2
     in_a_block = size * (4 * spec.d_mlp + 16 * spec.d_model)
     for_backward = size * spec.layers * (3 * spec.d_mlp + 8 * spec.d_model)

@@ -1,12 +1,14 @@
 """The hooks engine: a plain transformers model, with PyTorch hooks that live for one call."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
 
 import transformers
 from torch import Tensor
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
 
 from tracelang.ir.program import ModelSpec
 from tracelang.models.families import FAMILIES
@@ -14,40 +16,42 @@ from tracelang.ops.engine import Layout, SiteHandler
 from tracelang.runtime.core.decoding import Decoding
 from tracelang.runtime.engines.kernels import faster_kernels
 from tracelang.runtime.engines.replay import Arguments, Replay, can_replay
-from tracelang.runtime.engines.sites import Decode, Hook, SiteEngine, borrowed, edited_output
+from tracelang.runtime.engines.sites import Decode, Hook, Output, SiteEngine, borrowed, edited_output
 
 _IMPLEMENTATION = "tracelang"
 
 
-def _attention(module: Any, *args: Any, tracelang: dict[Any, Any], **options: Any) -> Any:
-    """`tracelang` comes as a keyword argument, which the blocks pass along."""
-    return tracelang[module](*args, **options)
+def _attention(
+    module: Module, *args: object, tracelang: dict[Module, Callable[..., Tensor]], **options: object
+) -> tuple[Tensor, None]:
+    """Calls this module's attention hook. The blocks pass the keyword argument `tracelang` down to here."""
+    return tracelang[module](*args, **options), None
 
 
 def our_attention() -> str:
-    """The name under which transformers knows it."""
+    """Registers our attention function with transformers, and returns its name there."""
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
     # Without a mask function of the same name, transformers would drop the mask.
     transformers.AttentionMaskInterface.register(_IMPLEMENTATION, transformers.masking_utils.eager_mask)
     return _IMPLEMENTATION
 
 
-def kernels_for(model: Any) -> AbstractContextManager[None]:
+def kernels_for(model: PreTrainedModel) -> AbstractContextManager[None]:
     return faster_kernels(model) if getattr(model, "loaded_by_tracelang", False) else nullcontext()
 
 
 @contextmanager
-def hooks_engine(model: Any, spec: ModelSpec, decode: Decode) -> Iterator["HooksEngine"]:
-    """Borrows a model, and hands it back as it was, whatever happens."""
+def hooks_engine(model: PreTrainedModel, spec: ModelSpec, decode: Decode) -> Iterator["HooksEngine"]:
+    """Borrows a model for an engine, and restores it afterwards, even after an error."""
     with borrowed(model, our_attention()):
         yield HooksEngine(model, FAMILIES[spec.family], spec.eager, decode)
 
 
 class HooksEngine(SiteEngine):
-    aside = False
+    aside = False  # true while the final norm or the head is called from outside the forward pass
 
-    def _through(self, module: Any, hidden: Tensor) -> Tensor:
-        """A write's value may need the head in the middle of a pass, whose hooks must let that call by."""
+    def _through(self, module: Module | None, hidden: Tensor) -> Tensor:
+        """Calls a module with its hooks muted, since a write's value may need the head in the middle of a pass."""
         self.aside = True
         try:
             return super()._through(module, hidden)
@@ -62,12 +66,19 @@ class HooksEngine(SiteEngine):
         return can_replay(self.model)
 
     def block(
-        self, layer: int, stream: Tensor, embedded: Any, lanes: Layout, handler: SiteHandler, needed: Tensor | None
+        self,
+        layer: int,
+        stream: Tensor,
+        embedded: Arguments,
+        lanes: Layout,
+        handler: SiteHandler,
+        needed: Tensor | None,
     ) -> Tensor:
         def run(stream: Tensor, arguments: Arguments) -> Tensor:
             return SiteEngine.block(self, layer, stream, arguments, lanes, handler, needed)
 
-        if not isinstance(lanes, Decoding) or not self.replays:
+        # Routing to experts can wait for the device, which a CUDA graph cannot record.
+        if not isinstance(lanes, Decoding) or not self.replays or self.layouts[layer].has_experts:
             return run(stream, embedded)
         if not isinstance(lanes.recording, Replay):
             lanes.recording = Replay(stream, embedded)
@@ -75,21 +86,22 @@ class HooksEngine(SiteEngine):
             run(stream, embedded) if handler.wants_inside(layer) else lanes.recording.run(layer, stream, embedded, run)
         )
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
-        """Hooks on one module fire in the order that they are added."""
-        attentions = {stop.module: stop.edit for stop in stops if stop.side == "attention"}
-        with ExitStack() as hooks:
-            for stop in stops:
-                if stop.side != "attention":
-                    hooks.enter_context(self._hook(stop))
-            return module(*args, **options, **({"tracelang": attentions} if attentions else {}))
+    def call(self, module: Module, args: Sequence[Tensor], options: dict[str, object], hooks: list[Hook]) -> Output:
+        """Calls the module. PyTorch fires one module's hooks in the order that they were added."""
+        attentions = {hook.module: hook.edit for hook in hooks if hook.side == "attention"}
+        with ExitStack() as installed:
+            for hook in hooks:
+                if hook.side != "attention":
+                    installed.enter_context(self._install(hook))
+            output: Output = module(*args, **options, **({"tracelang": attentions} if attentions else {}))
+            return output
 
-    def _hook(self, stop: Hook) -> Any:
-        def before(_: Any, args: tuple[Any, ...]) -> Any:
-            return (stop.edit(args[0]), *args[1:])
+    def _install(self, hook: Hook) -> RemovableHandle:
+        def before(_: Module, args: tuple[object, ...]) -> tuple[object, ...]:
+            return (hook.edit(args[0]), *args[1:])
 
-        def after(_: Any, args: Any, output: Any) -> Any:
-            return output if self.aside else edited_output(stop, output)
+        def after(_: Module, args: object, output: Output) -> Output:
+            return output if self.aside else edited_output(hook, output)
 
-        module = stop.module
-        return module.register_forward_pre_hook(before) if stop.side == "input" else module.register_forward_hook(after)
+        module = hook.module
+        return module.register_forward_pre_hook(before) if hook.side == "input" else module.register_forward_hook(after)

@@ -1,21 +1,27 @@
-"""Faster kernels for the same functions, lent to a model that we loaded ourselves."""
+"""Faster kernels for the same functions. They are used only on a model that Tracelang loaded itself."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each spells out, in several passes, what torch does in one
-_RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Phi3RMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")  # as do these
-_FEW_ROWS = 2  # their product only reads the weights once, which the BLAS does best
-_MANY_CELLS = 1 << 19  # enough to pay for the code that oneDNN generates for each shape
+from tracelang.models.families import FAMILIES
+
+_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # torch does in one pass what these do in several
+_RMS_NORMS = {family.norm_class for family in FAMILIES.values()}
+_FEW_ROWS = 2  # with so few rows, a product is bound by reading the weights, which the BLAS does fastest
+_MANY_ELEMENTS = 1 << 19  # enough to pay for the code that oneDNN generates for each shape
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The BLAS that torch calls is Intel's. On other CPUs oneDNN is twice as fast; on theirs, only on rows in order."""
+    """Applies a linear layer on the CPU, with oneDNN wherever that is faster than torch's BLAS.
+
+    The BLAS is Intel's. On other CPUs oneDNN is twice as fast; on Intel's, it wins only with contiguous weights.
+    """
     if _is_intel() and (not weight.is_contiguous() or x.numel() <= _FEW_ROWS * x.shape[-1]):
         return torch.nn.functional.linear(x, weight, bias)
     return _onednn_product(x, weight, bias)
@@ -26,7 +32,7 @@ def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn_gelu(x: Tensor) -> Tensor:
-    """torch offers oneDNN's only after a convolution, so this is one that multiplies each number by 1."""
+    """Applies oneDNN's tanh GELU. torch offers it only after a convolution, so this convolves with ones first."""
     width = x.shape[-1]
     image, ones = x.reshape(1, -1, 1, width).permute(0, 3, 1, 2), x.new_ones(width, 1, 1, 1)
     convolve = torch.ops.mkldnn._convolution_pointwise
@@ -35,20 +41,20 @@ def _onednn_gelu(x: Tensor) -> Tensor:
 
 
 def _tanh_gelu(x: Tensor) -> Tensor:
-    if x.is_cpu and x.numel() >= _MANY_CELLS and not x.requires_grad and _onednn_agrees():
+    if x.is_cpu and x.numel() >= _MANY_ELEMENTS and not x.requires_grad and _onednn_agrees():
         return _onednn_gelu(x)
     return torch.nn.functional.gelu(x, approximate="tanh")
 
 
 @cache
 def _is_intel() -> bool:
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return "Intel" in str(capabilities.get("cpu_name"))
 
 
 @cache
 def _onednn_agrees() -> bool:
-    """The calls are private to torch, so they are tried once against the plain ones."""
+    """Checks the oneDNN calls against the plain ones, since they are private to torch and may change."""
     numbers = 3 * torch.arange(24.0, device="cpu").sin()
     x, weight, bias = numbers[:8].reshape(1, 2, 4), numbers[8:20].reshape(3, 4), numbers[20:23]
     plain = torch.nn.functional.linear(x, weight, bias)
@@ -61,7 +67,7 @@ def _onednn_agrees() -> bool:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """The weights are constants, so only the input gets a gradient."""
+    """A linear layer whose weights are constants, so that only its input gets a gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,16 +82,16 @@ class _FrozenLinear(torch.autograd.Function):
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(*x.shape[:-1], len(weight))
-    multiply: Any = _FrozenLinear.apply if x.requires_grad else product
-    return multiply(x.contiguous(), weight, bias)  # type: ignore[no-any-return]
+    multiply: Callable[..., Tensor] = _FrozenLinear.apply if x.requires_grad else product
+    return multiply(x.contiguous(), weight, bias)
 
 
 def _half_precision_rms_norm(weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    """Like the model's own, it normalizes in fp32, and rounds before it applies the gain."""
+    """Normalizes in fp32 and rounds before applying the gain, as the model's own norm does."""
     return weight * torch.rms_norm(x, weight.shape, None, epsilon)
 
 
-def _kernel_for(module: Any, dtype: torch.dtype) -> Any:
+def _kernel_for(module: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
     name = type(module).__name__
     if dtype != torch.float32:  # a kernel that rounds less would no longer give the model's own numbers
         return partial(_half_precision_rms_norm, module.weight, module.variance_epsilon) if name in _RMS_NORMS else None
@@ -103,7 +109,7 @@ def _kernel_for(module: Any, dtype: torch.dtype) -> Any:
 
 
 @contextmanager
-def faster_kernels(model: Any) -> Iterator[None]:
+def faster_kernels(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as restore:
         dtype = model.dtype
         for module in model.modules():

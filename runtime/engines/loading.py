@@ -1,32 +1,45 @@
-"""Loads a checkpoint's weights onto the device that `--device-map` names."""
+"""Loads a checkpoint's weights onto the device that `--device-map` names, and checks them against its config."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+import safetensors
 import torch
 import transformers
 
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.runtime.core.halving import is_out_of_memory
-from tracelang.runtime.engines.unused_weights import needed_but_unused
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+# Tensors that older code stored and newer code computes, and scales that only a serving engine reads.
+_LEFTOVER = re.compile(
+    r"(^|\.)((attn|attention)\.(bias|causal_mask|embed_positions)|masked_bias|position_ids|_extra_state"
+    r"|(original_)?inv_freq|(cos|sin)_cached|(q|k|v|kv|prob|input|output|activation)_scale)$"
+)
+# Parts that lie within the language model's own modules, and that no text passes through on its way to the logits.
+_BESIDE = re.compile(
+    r"(^|[._])(vision|visual|image|audio|speech|mm|multi_modal|resampler|mtp|crossattention|cross_attn)[._]"
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+DeviceMap = str | int | dict[str, str | int]
 
 
-def resolve_device_map(name: str | None) -> Any:
-    """A device, one of accelerate's strategies, or its JSON map from modules to devices."""
+def resolve_device_map(name: str | None) -> DeviceMap:
+    """Checks `--device-map`: a device, one of accelerate's strategies, or a JSON map from modules to devices."""
     if name is None:
         return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     if name in _STRATEGIES:
         return name
     try:
-        chosen = json.loads(name) if name.startswith("{") or name.isdigit() else name
+        chosen: DeviceMap = json.loads(name) if name.startswith("{") or name.isdigit() else name
         for device in chosen.values() if isinstance(chosen, dict) else [chosen]:
             if device != "disk" or not isinstance(chosen, dict):
                 torch.zeros(1, device=device).item()
-    except Exception as error:  # each backend says "not here" in its own way
+    except Exception as error:  # each backend raises its own kind of error
         remedy = (
             f"Name a device that this machine has, such as cpu, cuda:0 or mps, or one of: {', '.join(_STRATEGIES)}."
         )
@@ -34,14 +47,14 @@ def resolve_device_map(name: str | None) -> Any:
     return chosen
 
 
-def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
+def load_model(folder: Path, key: str, dtype: str, device_map: DeviceMap) -> transformers.PreTrainedModel:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=DTYPES[dtype],
-            device_map=None if device_map == "cpu" else device_map,  # which spares importing accelerate
+            device_map=None if device_map == "cpu" else device_map,  # None avoids importing accelerate
             use_safetensors=True,
             local_files_only=True,
             trust_remote_code=False,
@@ -63,17 +76,57 @@ def load_model(folder: Path, key: str, dtype: str, device_map: Any) -> Any:
         name, stored, described = min(report["mismatched_keys"])
         message = f"In `{key}`, `{name}` has the shape {tuple(stored)}, and the config describes {tuple(described)}."
         raise refusal("bad_checkpoint", message, "Use the config.json that was saved with these weights.")
-    if unused := needed_but_unused(model, report["unexpected_keys"], folder):
+    if unused := _needed_but_unused(model, report["unexpected_keys"], folder):
         message = f"The model that the config of `{key}` describes would ignore its {listing(unused, 3)}."
         remedy = (
             "Use the config.json that was saved with these weights, with its `quantization_config` if they are "
             "quantized. If you do mean to run without these tensors, remove them from the files."
         )
         raise refusal("bad_checkpoint", message, remedy, unused=unused)
-    model.loaded_by_tracelang = True  # nobody else holds it, so its kernels are ours to choose
+    model.loaded_by_tracelang = True  # nobody else holds it, so we may replace its kernels
     return model
 
 
 def _damaged(key: str, cause: str) -> TracelangError:
     remedy = "Download it again, or save the whole language model with `save_pretrained`."
     return refusal("bad_checkpoint", f"Cannot load the weights of `{key}`: {cause}", remedy)
+
+
+def _needed_but_unused(model: transformers.PreTrainedModel, unexpected: Iterable[str], folder: Path) -> list[str]:
+    """Returns the tensors that transformers did not load, and that the language model's numbers depend on.
+
+    Examples are a layer past the config's last, a quantized weight's scale, and a bias that the config leaves out.
+    A value head or a vision tower does not count. A stored name may start at the whole model or at its trunk.
+    """
+    parts = {name for root in (model, model.base_model) for name, _ in root.named_children()}
+    inside = [name for name in unexpected if name.partition(".")[0] in parts or ".lora_" in name]
+    suspects = [
+        name for name in inside if not (_LEFTOVER.search(name) or _BESIDE.search(name) or _is_draft_layer(model, name))
+    ]
+    return sorted(set(suspects) - _redundant(model, folder, suspects))
+
+
+def _is_draft_layer(model: transformers.PreTrainedModel, name: str) -> bool:
+    """Tells whether a tensor is in a layer for multi-token prediction. Those are stored after the model's own."""
+    config, layer = model.config, _LAYER.search(name)
+    extra = getattr(config, "num_nextn_predict_layers", None) or 0
+    return layer is not None and 0 <= int(layer[1]) - getattr(config, "num_hidden_layers", 0) < extra
+
+
+def _redundant(model: transformers.PreTrainedModel, folder: Path, names: list[str]) -> set[str]:
+    """Finds harmless extras: a bias of zeros for a layer that has none, or a tied head under another name."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+
+    def is_redundant(file: safetensors.safe_open, name: str) -> bool:
+        if name.endswith(".bias"):
+            return not file.get_tensor(name).any()
+        if head is None or head.is_meta or list(head.shape) != file.get_slice(name).get_shape():
+            return False
+        return torch.equal(file.get_tensor(name).to(head), head)
+
+    found: dict[str, bool] = {}
+    for path in folder.glob("model*.safetensors") if names else ():
+        with safetensors.safe_open(path, "pt") as file:
+            for name in set(names).intersection(file.keys()):
+                found[name] = found.get(name, True) and is_redundant(file, name)
+    return {name for name in found if found[name]}

@@ -1,20 +1,22 @@
-"""A transformers model's modules by their roles, and the parts of it that operations use directly."""
+"""Finds a transformers model's modules by their roles, and applies its final norm and head outside a forward pass."""
 
 import contextlib
 import operator
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
 
-from tracelang.models.families import Family
+from tracelang.models.families import Block, Family, config_fields
 from tracelang.ops.values import refuse, uploaded
 
-_COLUMNS_AT_ONCE = 1 << 14  # of the head, where it is copied to fp32
+_COLUMNS_AT_ONCE = 1 << 14  # how many of the head's columns are copied to fp32 at a time
 
 
 class Modules:
-    def __init__(self, model: Any, family: Family):
+    def __init__(self, model: PreTrainedModel, family: Family):
         self.model, self.family = model, family
         self.trunk = operator.attrgetter(family.trunk)(model)
         self.blocks = list(getattr(self.trunk, family.blocks))
@@ -27,10 +29,20 @@ class Modules:
         self.dtype: torch.dtype = self.embedding.weight.dtype
         self.device = _device_of(self.embedding)
 
-    def in_block(self, layer: int, path: str) -> Any:
-        return operator.attrgetter(path)(self.blocks[layer])
+    @cached_property
+    def layouts(self) -> list[Block]:
+        """The family's table for each layer."""
+        kinds = self.family.layer_kinds(config_fields(self.model.config.get_text_config()))
+        return [self.family.kinds[kind] for kind in kinds]
 
-    def _through(self, module: Any, hidden: Tensor) -> Tensor:
+    def in_block(self, layer: int, path: str) -> Module:
+        module: Module = operator.attrgetter(path)(self.blocks[layer])
+        return module
+
+    def module_of(self, layer: int, component: str) -> Module:
+        return self.in_block(layer, self.layouts[layer].path(component))
+
+    def _through(self, module: Module | None, hidden: Tensor) -> Tensor:
         if module is None:
             return hidden
         return module(hidden.to(_device_of(module), self.dtype))  # type: ignore[no-any-return]
@@ -44,13 +56,13 @@ class Modules:
     def frozen_norm(self, hidden: Tensor, stream: Tensor) -> Tensor:
         return hidden if self.norm is None else self.linear_part(self.norm, hidden, stream)
 
-    def linear_part(self, norm: Any, hidden: Tensor, whole: Tensor) -> Tensor:
-        """What a norm makes of `hidden`, one of the terms that sum to `whole`."""
+    def linear_part(self, norm: Module, hidden: Tensor, whole: Tensor) -> Tensor:
+        """Applies a norm to `hidden`, one term of the sum `whole`, at the scale of `whole` and without the bias."""
         if self.family.norm == "layer":
             hidden, whole = hidden - hidden.mean(-1, keepdim=True), whole - whole.mean(-1, keepdim=True)
-        epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+        epsilon = getattr(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon")
         scaled = hidden * torch.rsqrt(whole.square().mean(-1, keepdim=True) + epsilon)
-        gain = self.parameter(norm, "weight")
+        gain: Tensor | None = self.parameter(norm, "weight")  # a norm may have none
         return scaled if gain is None else scaled * (gain.to(hidden) + (self.family.norm == "rms_plus_one"))
 
     def capped(self, logits: Tensor) -> Tensor:
@@ -60,7 +72,7 @@ class Modules:
         return self._through(self.lm_head, self._through(self.project_out, normed))
 
     def head(self, normed: Tensor, part: str, columns: Tensor | None = None) -> Tensor:
-        if part == "linear":  # in fp32, so that small contributions still sum
+        if part == "linear":  # in fp32, so that small contributions are not rounded away
             every = torch.arange(self.vocabulary, device=self.device) if columns is None else columns
             return torch.cat([normed @ self.unembedding(some).T for some in every.split(_COLUMNS_AT_ONCE)], -1)
         if columns is not None:
@@ -87,22 +99,19 @@ class Modules:
         return self._result(table[uploaded(tokens, table.device)])
 
     def head_results(self, layer: int, premix: Tensor, projected: Tensor, heads: Tensor | slice) -> Tensor:
-        """For these heads, each one's share of what attention adds to the stream, through any norm that follows it."""
-        projection = self.in_block(layer, self.family.attention_projection)
+        """Returns what each of these heads adds to the stream, after any norm that follows attention."""
+        projection = self.module_of(layer, "attention_result")
         weight = self.parameter(projection, "weight").to(premix.device)
         weight = weight.T if isinstance(projection, torch.nn.Linear) else weight  # GPT-2's is stored transposed
         results = torch.einsum(
             "thf,hfd->thd", premix[:, heads].float(), weight.unflatten(0, premix.shape[1:])[heads].float()
         )
-        if self.family.attention_post_norm is None:
-            return results
-        return self.linear_part(
-            self.in_block(layer, self.family.attention_post_norm), results, projected.float()[:, None]
-        )
+        norm = self.layouts[layer].norm_after("attention")
+        return self.linear_part(self.in_block(layer, norm), results, projected.float()[:, None]) if norm else results
 
-    def parameter(self, module: Any, name: str) -> Any:
-        """Every direct read of a weight is made here."""
-        if name == "weight" and _is_quantized(module):  # by a server, or in a way that the config does not show
+    def parameter(self, module: Module, name: str) -> Tensor:
+        """Reads a weight or a bias, even an offloaded one. Every direct read of a parameter goes through here."""
+        if name == "weight" and _is_quantized(module):  # a server may quantize it, or the config may not say
             message = f"This needs the weights of a `{type(module).__name__}`, which are quantized."
             remedy = "Do without `attention_result`, `unembedding` and `frozen=`, and pass `--no-optimize`."
             raise refuse("unsupported", message, remedy)
@@ -111,11 +120,12 @@ class Modules:
                 from accelerate.utils import align_module_device
 
                 stack.enter_context(align_module_device(module))
-            return getattr(module, name)
+            tensor: Tensor = getattr(module, name)
+            return tensor
 
 
-def _is_quantized(module: torch.nn.Module) -> bool:
-    """Its weight is packed, or of few bits, or has a scale beside it."""
+def _is_quantized(module: Module) -> bool:
+    """Tells whether the module's weight is packed, has few bits, or has a scale beside it."""
     if any(hasattr(module, name) for name in ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")):
         return True
     weight = module.weight
@@ -124,8 +134,8 @@ def _is_quantized(module: torch.nn.Module) -> bool:
     )
 
 
-def _device_of(module: Any) -> torch.device:
-    """Where a module computes: an offloaded one holds its weights elsewhere."""
+def _device_of(module: Module) -> torch.device:
+    """Returns the device on which a module computes. An offloaded module keeps its weights elsewhere."""
     placed = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
     parameter = next(module.parameters(), None)
     return torch.device(placed if placed is not None else "cpu" if parameter is None else parameter.device)

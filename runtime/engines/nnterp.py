@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from tracelang.ir.program import Program
 from tracelang.models.families import FAMILIES, UNDECLARED
@@ -14,13 +15,13 @@ from tracelang.runtime.engines.undeclared import UndeclaredEngine, unsupported
 
 
 @contextmanager
-def nnterp_engine(model: Any, program: Program, decode: Decode) -> Iterator[TracedEngine]:
-    """Borrows a model, and hands it back as it was, whatever happens."""
+def nnterp_engine(model: PreTrainedModel, program: Program, decode: Decode) -> Iterator[TracedEngine]:
+    """Borrows a model for an engine, and restores it afterwards, even after an error."""
     spec, family = program.model, FAMILIES[program.model.family]
     with ExitStack() as stack:
         # A trace skips the attention function, but needs the whole mask that goes with ours.
         stack.enter_context(borrowed(model, None if family is UNDECLARED else our_attention()))
-        if program.fuse:  # now, since nnsight keeps each module's `forward` as it finds it
+        if program.fuse:  # before nnsight wraps the model, since it keeps each module's `forward` as it finds it
             stack.enter_context(kernels_for(model))
         try:
             root = stack.enter_context(standardized(model))

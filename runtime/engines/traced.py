@@ -1,41 +1,46 @@
-"""An engine that stops a forward pass through nnsight's tracing. Import nnsight through `bridge` first."""
+"""An engine that pauses a forward pass with nnsight's traces. Import nnsight through `bridge` before using it."""
 
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
+from torch.nn import Module
 
 from tracelang.models.families import Family
 from tracelang.ops.values import Refused, refuse
-from tracelang.runtime.engines.sites import Decode, Hook, SiteEngine, edited_output
+from tracelang.runtime.engines.sites import Decode, Hook, Output, SiteEngine, edited_output
+
+if TYPE_CHECKING:
+    from nnsight import Envoy
+    from nnsight.intervention.source import SourceEnvoy
 
 
 class TracedEngine(SiteEngine):
-    """`root` is nnsight's envoy of the whole model."""
+    """Runs a model through `root`, which is nnsight's envoy of the whole model."""
 
-    def __init__(self, root: Any, family: Family, eager: bool, decode: Decode):
+    def __init__(self, root: "Envoy", family: Family, eager: bool, decode: Decode):
         self.root = root
         self.envoys = {envoy._module: envoy for envoy in root.modules()}
-        self.operations: dict[Any, Any] = {}
+        self.operations: dict[Module, SourceEnvoy] = {}  # the call of the attention function in each module
         super().__init__(root._module, family, eager, decode)
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
-        counts, output = self.root.interleaver.counts, []
-        places = {f"{self.envoys[stop.module].path}.input" for stop in stops}
+    def call(self, module: Module, args: Sequence[Tensor], options: dict[str, object], hooks: list[Hook]) -> Output:
+        counts, output = self.root.interleaver.counts, list[Output]()
+        places = {f"{self.envoys[hook.module].path}.input" for hook in hooks}
         before = {place: counts.get(place, 0) for place in places}
         # The call itself is the trace's input, so that nnsight neither pads its arguments nor moves them.
         with self.envoys[self.embedding].trace(partial(module, *args, **options), fn=operator.call) as tracer:
-            self.follow(stops)
+            self.follow(hooks)
             output.append(tracer.result)
         for place in places:  # a trace sees only a module's first call
             if counts[place] != before[place] + 1:
                 raise _misfired(place.removesuffix(".input"), f"{counts[place] - before[place]} times")
         return output.pop()
 
-    def _through(self, module: Any, hidden: Tensor) -> Tensor:
-        """A write's value may need the head in the middle of a trace, which must not take that call for the model's."""
+    def _through(self, module: Module | None, hidden: Tensor) -> Tensor:
+        """Calls a module unseen by the trace, since a write's value may need the head in the middle of a pass."""
         interleaver = self.root.interleaver
         tracing, interleaver.interleaving = interleaver.interleaving, False
         try:
@@ -43,33 +48,33 @@ class TracedEngine(SiteEngine):
         finally:
             interleaver.interleaving = tracing
 
-    def open_attention(self, stops: list[Hook]) -> None:
-        """nnsight can open a module's source only before the module is entered."""
-        for stop in stops:
-            if stop.side == "attention" and stop.module not in self.operations:
-                self.operations[stop.module] = _attention_call(self.envoys[stop.module])
+    def open_attention(self, hooks: list[Hook]) -> None:
+        """Finds the attention calls to replace. nnsight can open a module's source only before the module runs."""
+        for hook in hooks:
+            if hook.side == "attention" and hook.module not in self.operations:
+                self.operations[hook.module] = _attention_call(self.envoys[hook.module])
 
-    def follow(self, stops: list[Hook]) -> None:
-        """Inside a trace: waits at each stop in turn."""
-        self.open_attention(stops)
-        for stop in stops:
-            envoy = self.envoys[stop.module]
+    def follow(self, hooks: list[Hook]) -> None:
+        """Waits at each hook in turn, and applies it. It must be called inside a trace."""
+        self.open_attention(hooks)
+        for hook in hooks:
+            envoy = self.envoys[hook.module]
             try:
-                if stop.side == "input":
-                    envoy.input = stop.edit(envoy.input)
-                elif stop.side == "output":
-                    envoy.output = edited_output(stop, envoy.output)
+                if hook.side == "input":
+                    envoy.input = hook.edit(envoy.input)
+                elif hook.side == "output":
+                    envoy.output = edited_output(hook, envoy.output)
                 else:
-                    args, options = self.operations[stop.module].inputs
-                    self.operations[stop.module].skip(stop.edit(*args[1:], **options))
+                    args, options = self.operations[hook.module].inputs
+                    self.operations[hook.module].skip((hook.edit(*args[1:], **options), None))
             except Exception as error:
                 if type(error).__name__ != "OutOfOrderError":
                     raise
                 raise _misfired(envoy.path, "out of order, or not at all,") from None
 
 
-def _attention_call(envoy: Any) -> Any:
-    """The first operation of this name binds the function, and the last calls it."""
+def _attention_call(envoy: "Envoy") -> "SourceEnvoy":
+    """Finds the call of the attention function. An earlier operation of that name only looks it up."""
     source = envoy.source
     names = [name for name in source.names if name.startswith("attention_interface_")]
     if not names:

@@ -6,11 +6,11 @@ refusal, not in a wrong number.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tracelang.ir.program import CacheSpec, Capture, Extent, Forward, ModelSpec, Ragged, Region
 from tracelang.models.components import FROM_TOKENS, NO_LAYER, Site
@@ -26,9 +26,10 @@ from tracelang.runtime.engines.modules import Modules
 from tracelang.runtime.engines.sites import SiteEngine, borrowed
 
 _MASKS = "tracelang_masks"
-_LENGTH, _RESUMED_AT = 5, (2, 3)  # two rows, and the token at which each is resumed
-# How far rounding can move the logits, as a share of their spread. Batching alone moves Pythia-70m's by 5e-4 in fp32,
-# and by 0.04 in bf16.
+_LENGTH, _RESUMED_AT = 5, (2, 3)  # the length of the two test rows, and the token at which each is resumed
+_TRIES_WITH_EXPERTS = 3
+# How far rounding can move the logits, as a fraction of their spread. Batching alone moves Pythia-70m's by 5e-4 in
+# fp32, and by 0.04 in bf16.
 _ROUNDING = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.2}
 _PLAIN_PATH = "Pass `--no-optimize`, which runs the model's own forward pass under its own masks."
 
@@ -38,8 +39,8 @@ def _differs(spec: ModelSpec, how: str, remedy: str) -> Refused:
 
 
 @contextmanager
-def _own_pass(model: Any, spec: ModelSpec, attention: str | None) -> Iterator[None]:
-    """transformers checks some fields of a config only when the model is called."""
+def _own_pass(model: PreTrainedModel, spec: ModelSpec, attention: str | None) -> Iterator[None]:
+    """Runs the model's own code, and refuses a bad config. transformers checks some fields only at this point."""
     try:
         with borrowed(model, attention), torch.no_grad():
             yield
@@ -48,7 +49,7 @@ def _own_pass(model: Any, spec: ModelSpec, attention: str | None) -> Iterator[No
         raise refuse("bad_checkpoint", message, "Mend its config.json, or use another checkpoint.") from error
 
 
-def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
+def check_masks(model: PreTrainedModel, spec: ModelSpec, length: int) -> None:
     """Refuses unless, in a row of this length, each layer's own mask is the one that an optimized run builds.
 
     No block is run. The trunk is given one token, and the masks that it asks for are made for a few places in the
@@ -56,7 +57,7 @@ def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
     """
     queries = sorted({0, length // 2, length - 1})
 
-    def masks_of_long_row(**options: Any) -> Tensor:
+    def masks_of_long_row(**options: object) -> Tensor:
         options |= {"q_length": 1, "kv_length": length, "attention_mask": None}
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         return torch.cat([transformers.masking_utils.sdpa_mask(**options | {"q_offset": at}) for at in queries], 2)
@@ -77,24 +78,35 @@ def check_masks(model: Any, spec: ModelSpec, length: int) -> None:
             raise _differs(spec, f"in a row of {length:,} tokens, layer {layer} attends to other tokens", _PLAIN_PATH)
 
 
-def check_logits(model: Any, spec: ModelSpec, optimized: bool) -> None:
-    """Refuses unless two short rows, run as a program would run them, give the logits of the model's own pass."""
+def check_logits(model: PreTrainedModel, spec: ModelSpec, optimized: bool) -> None:
+    """Refuses unless two short rows, run as a program would run them, give the logits of the model's own pass.
+
+    Rounding can send a token to another expert, so a model with experts gets several tries, on different rows. A step
+    that is missing or wrong fails them all.
+    """
     parts = Modules(model, FAMILIES[spec.family])
-    ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % parts.vocabulary for at in range(_LENGTH)) for row in range(2))
-    with _own_pass(model, spec, "eager" if spec.eager else None):
-        theirs = model(input_ids=integers(ids, parts.device), use_cache=False).logits[:, -1]
-    ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
-    # Where both overflow, they agree: a run warns of that by itself.
+    for attempt in range(_TRIES_WITH_EXPERTS if any(layout.has_experts for layout in parts.layouts) else 1):
+        rows = (2 * attempt, 2 * attempt + 1)
+        ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % parts.vocabulary for at in range(_LENGTH)) for row in rows)
+        with _own_pass(model, spec, "eager" if spec.eager else None):
+            theirs = model(input_ids=integers(ids, parts.device), use_cache=False).logits[:, -1]
+        ours = _resumed_logits(model, spec, ids) if optimized else _whole_logits(model, spec, ids)
+        if _agree(ours, theirs, spec.dtype):
+            return
+    remedy = _PLAIN_PATH if optimized else "Use another checkpoint, and report this one's config.json."
+    raise _differs(spec, "on a short input, our logits are not those of its own forward pass", remedy)
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: str) -> bool:
+    """Compares logits up to rounding. Those that overflow in both count as equal, since a run warns of that itself."""
     last_bits = 4 * torch.finfo(theirs.dtype).eps  # GPT-2's logits lie far from 0, where these outweigh their spread
     ours, theirs = (each.to(CPU, torch.float32).nan_to_num(0, 0, 0) for each in (ours, theirs))
     spread = (theirs - theirs.mean(-1, keepdim=True)).norm()
-    if (ours - theirs).norm() > _ROUNDING[spec.dtype] * spread + last_bits * theirs.norm():
-        remedy = _PLAIN_PATH if optimized else "Use another checkpoint, and report this one's config.json."
-        raise _differs(spec, "on a short input, our logits are not those of its own forward pass", remedy)
+    return bool((ours - theirs).norm() <= _ROUNDING[dtype] * spread + last_bits * theirs.norm())
 
 
 def _forward(ids: tuple[tuple[int, ...], ...], component: str, width: int) -> Forward:
-    """A whole forward pass in slot 0, which reads the last token into slot 1."""
+    """Builds a whole forward pass in slot 0, which reads the last token into slot 1."""
     last = ((_LENGTH - 1,),) * len(ids)
     region = Region(Site(component, NO_LAYER), Ragged(last), (), None, None, None, ("row", "feature"), (1, width))
     return Forward(0, ids, (), (Capture(1, region),), None, None, None, None, (), 0)
@@ -108,17 +120,17 @@ def _read(engine: SiteEngine, spec: ModelSpec, forwards: list[Forward]) -> Tenso
     return data
 
 
-def _whole_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
+def _whole_logits(model: PreTrainedModel, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
     with hooks_engine(model, spec, str) as engine, torch.no_grad():
         return _read(engine, spec, [_forward(ids, "logits", engine.vocabulary)])
 
 
-def _resumed_logits(model: Any, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
-    """A base run keeps its stream, keys and values, and a second run goes on from them halfway through the model."""
-    middle, stops = spec.layers // 2, (_LENGTH,) * len(ids)
+def _resumed_logits(model: PreTrainedModel, spec: ModelSpec, ids: tuple[tuple[int, ...], ...]) -> Tensor:
+    """Returns the logits of a run that resumes halfway through the model, from the cache of a base run."""
+    middle, ends = spec.layers // 2, (_LENGTH,) * len(ids)
     with hooks_engine(model, spec, str) as engine, torch.no_grad(), engine.faster_kernels():
         whole = _forward(ids, "ln_final", spec.d_model)
         keep = CacheSpec((middle,), tuple(range(middle, spec.layers)))
-        base = whole._replace(out=2, captures=(), extent=Extent(FROM_TOKENS, spec.layers, (0, 0), stops), keep=keep)
-        resumed = whole._replace(extent=Extent(middle, spec.layers, _RESUMED_AT, stops), base=base.out)
+        base = whole._replace(out=2, captures=(), extent=Extent(FROM_TOKENS, spec.layers, (0, 0), ends), keep=keep)
+        resumed = whole._replace(extent=Extent(middle, spec.layers, _RESUMED_AT, ends), base=base.out)
         return engine.head(_read(engine, spec, [base, resumed]), "logits")

@@ -1,42 +1,45 @@
-"""Runs an architecture that only nnterp knows, through the modules that it names.
+"""Runs an architecture that only nnterp knows, through the modules that nnterp names.
 
-Nothing about such a model is taken on trust: each thing that a program relies on is first tried on a short input.
-Its attention stays its own, so rows go through a block side by side, from their first token.
+Each property of the model that a program relies on is first checked on a short input. The model keeps its own
+attention, so rows go through a block side by side, from their first token.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tracelang.models.components import NO_LAYER, Site
-from tracelang.models.families import UNDECLARED
+from tracelang.models.families import UNDECLARED, AtModule
 from tracelang.ops.engine import Layout, SiteHandler
 from tracelang.ops.values import Refused, integers, refuse
 from tracelang.runtime.core.attention import EqualRows
 from tracelang.runtime.core.halving import is_out_of_memory
+from tracelang.runtime.engines.replay import Arguments
 from tracelang.runtime.engines.sites import Decode, Finished, Hook, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 
-_SUBLAYERS = (
-    ("attention_output", "self_attn", "output"),
-    ("mlp_input", "mlp", "input"),
-    ("mlp_output", "mlp", "output"),
-)
-# The rows begin alike, so that a token which sees later ones will show.
+if TYPE_CHECKING:
+    from nnsight import Envoy
+
+_SUBLAYERS = {
+    name: at for name, at in UNDECLARED.kinds["dense"].locations.items() if isinstance(at, AtModule) and at.path
+}
+# The test rows share their first three tokens. If their activations differ there, a token can see later ones.
 _SHORT, _ALIKE = ((3, 5, 7, 11, 13), (3, 5, 7, 17, 19)), 3
 _WHOLE_PASSES = "Pass `--no-optimize`, which runs only the model's own forward pass."
 
 
-def unsupported(model: Any, cause: str, remedy: str) -> Refused:
+def unsupported(model: PreTrainedModel, cause: str, remedy: str) -> Refused:
     return refuse("unsupported_model", f"In this `{model.config.model_type}` model, {cause}.", remedy)
 
 
 class _Recorder:
-    """Taps that keep the sites of some components, and write nothing."""
+    """A site handler that records some components, and writes nothing."""
 
     def __init__(self, *components: str):
         self.components = components
@@ -60,7 +63,7 @@ class _Recorder:
 
 
 class UndeclaredEngine(TracedEngine):
-    def __init__(self, root: Any, decode: Decode):
+    def __init__(self, root: "Envoy", decode: Decode):
         model, names = root._module, ("embed_tokens", "layers", "ln_final")
         found = [getattr(root, name, None) or getattr(getattr(root, "model", None), name, None) for name in names]
         places = [getattr(envoy, "path", "").partition(".")[2].rpartition(".") for envoy in found]
@@ -71,11 +74,11 @@ class UndeclaredEngine(TracedEngine):
         family = UNDECLARED._replace(trunk=places[0][0], embedding=embedding, blocks=blocks, final_norm=norm)
         super().__init__(root, family, False, decode)
         self.verdicts: dict[str, bool] = {}
-        self.tuples = False  # whether a block returns one
+        self.tuples = False  # whether a block returns a tuple
         self.short = integers(_SHORT, self.device) % self.vocabulary
 
     def verify(self, layers: int, resumes: bool) -> None:
-        """What every program relies on. The rest is tried when it is first used."""
+        """Checks what every program relies on. Other properties are checked when they are first used."""
         cause = "the blocks do not pass on a stream in which each token depends only on earlier ones"
         self._require(lambda: len(self.blocks) == layers and self._is_causal(), cause, "Use a declared family.")
         if resumes:
@@ -83,7 +86,7 @@ class UndeclaredEngine(TracedEngine):
 
     def _require(self, holds: Callable[[], bool], cause: str, remedy: str) -> None:
         if cause not in self.verdicts:
-            self.verdicts[cause] = True  # while it is being tried
+            self.verdicts[cause] = True  # the check may call the code that it guards
             try:
                 with torch.no_grad():
                     self.verdicts[cause] = holds()
@@ -120,21 +123,21 @@ class UndeclaredEngine(TracedEngine):
         with self.envoys[self.embedding].trace(self.short, fn=self._forward):
             self._note_output(self.envoys[self.blocks[0]].output)
         distinct = integers([*range(length), *range(length + _ALIKE, count * length)], self.device)
-        stream, shown = self.embed(self.short.flatten()[distinct], positions[distinct], nothing)
+        stream, arguments = self.embed(self.short.flatten()[distinct], positions[distinct], nothing)
         same = self._agree(stream, self._plain.at("block_input", 0)[distinct])
-        for layer in reversed(range(len(self.blocks))):  # backwards, so that no block can lean on an earlier one
+        for layer in reversed(range(len(self.blocks))):  # backwards, to catch state passed between blocks
             output = self._resumed(
-                layer, self._plain.at("block_input", layer), shown, EqualRows(count, length), nothing
+                layer, self._plain.at("block_input", layer), arguments, EqualRows(count, length), nothing
             )
             same = same and self._agree(output, self._plain.at("block_output", layer))
         last = self._plain.at("block_output", len(self.blocks) - 1)
         return same and self._agree(self._through(self.norm, last), self._plain.at("ln_final"))
 
-    def _note_output(self, output: Any) -> None:
+    def _note_output(self, output: object) -> None:
         self.tuples = isinstance(output, tuple)
 
     def _adds_up(self) -> bool:
-        parts, plain = self._recorded(*(component for component, _, _ in _SUBLAYERS)), self._plain
+        parts, plain = self._recorded(*_SUBLAYERS), self._plain
         return all(
             self._agree(
                 plain.at("block_input", at) + parts.at("attention_output", at) + parts.at("mlp_output", at),
@@ -164,7 +167,7 @@ class UndeclaredEngine(TracedEngine):
 
     def _finds_the_norm(self) -> bool:
         stream = self._plain.at("block_output", len(self.blocks) - 1).float()
-        stream = stream + stream.std()  # so that centring shows
+        stream = stream + stream.std()  # a nonzero mean tells a layer norm from an RMS norm
         wanted = self.final_norm(stream) - self.final_norm(torch.zeros_like(stream))
         for kind in ("rms", "layer", "rms_plus_one"):
             self.family = self.family._replace(norm=kind)
@@ -172,22 +175,22 @@ class UndeclaredEngine(TracedEngine):
                 return True
         return False
 
-    def block_stops(
+    def block_hooks(
         self, layer: int, lanes: Layout, handler: SiteHandler, needed: Tensor | None, count: int
     ) -> list[Hook]:
-        wanted = [each for each in _SUBLAYERS if handler.wants(Site(each[0], layer))]
+        wanted = {name: at for name, at in _SUBLAYERS.items() if handler.wants(Site(name, layer))}
         if wanted:
             cause = "the outputs of attention and the MLP are not what a block adds to the stream"
             self._require(self._adds_up, cause, "Use `block_input` and `block_output`.")
         block = self.envoys[self.blocks[layer]]
         return [
-            _on_rows(stop, lanes)
-            for component, name, side in wanted
-            for stop in visiting(getattr(block, name)._module, side, handler, Site(component, layer))
+            _on_rows(hook, lanes)
+            for component, (name, side) in wanted.items()
+            for hook in visiting(getattr(block, name)._module, side, handler, Site(component, layer))
         ]
 
     def embed(self, ids: Tensor, positions: Tensor, handler: SiteHandler) -> tuple[Tensor, Any]:
-        """Each stretch of consecutive positions is embedded in a row of its own."""
+        """Embeds the tokens, with each run of consecutive positions in a row of its own."""
         rows = (positions.diff(prepend=positions[:1]) != 1).cumsum(0) - 1
         grid = ids.new_zeros(int(rows[-1]) + 1, int(positions.max()) + 1).index_put((rows, positions), ids)
 
@@ -195,32 +198,32 @@ class UndeclaredEngine(TracedEngine):
             visited = handler.visit(Site("embeddings", NO_LAYER), embeddings[rows, positions])
             return embeddings.index_put((rows, positions), visited)
 
-        shown = self._shown(grid, [Hook(self.embedding, "output", visit)])
-        return shown[0][0][0][rows, positions], {tuple(grid.shape): shown}
+        arguments = self._skipped_pass(grid, [Hook(self.embedding, "output", visit)])
+        return arguments[0][0][0][rows, positions], {tuple(grid.shape): arguments}
 
-    def _shown(self, ids: Tensor, stops: list[Hook]) -> list[Any]:
-        """Each block's arguments, from a pass that skips them all."""
-        shown: list[Any] = []
+    def _skipped_pass(self, ids: Tensor, hooks: list[Hook]) -> Arguments:
+        """Returns each block's arguments, from a forward pass that skips all the blocks."""
+        arguments: Arguments = []
         self.reset_rotary()
         with suppress(Finished), self.envoys[self.embedding].trace(ids, fn=self._forward):
-            self.follow(stops)
-            self._skip_blocks(shown)
-        return shown
+            self.follow(hooks)
+            self._skip_blocks(arguments)
+        return arguments
 
-    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Hook]) -> list[Any]:
-        """Only `reset_rotary` asks, and one token's pass does what it needs."""
+    def arguments_for(self, ids: Tensor, positions: Tensor, hooks: list[Hook]) -> Arguments:
+        """Runs a whole forward pass. The only caller is `reset_rotary`, which needs no arguments back."""
         self._forward(ids[None])
         return []
 
-    def _forward(self, ids: Tensor) -> Any:
+    def _forward(self, ids: Tensor) -> object:
         return self.model(input_ids=ids.to(self.device), use_cache=False)
 
-    def _skip_blocks(self, shown: list[Any]) -> None:
+    def _skip_blocks(self, arguments: Arguments) -> None:
         for block in self.blocks:
-            shown.append(self.envoys[block].inputs)
-            if len(shown) == len(self.blocks):
+            arguments.append(self.envoys[block].inputs)
+            if len(arguments) == len(self.blocks):
                 raise Finished
-            stream = shown[-1][0][0]
+            stream = arguments[-1][0][0]
             self.envoys[block].skip((stream, None, None) if self.tuples else stream)
 
     def block(
@@ -231,23 +234,28 @@ class UndeclaredEngine(TracedEngine):
         return self._resumed(layer, stream, embedded, lanes, handler)
 
     def _resumed(
-        self, layer: int, stream: Tensor, shown: dict[Any, Any], lanes: Layout, handler: SiteHandler
+        self,
+        layer: int,
+        stream: Tensor,
+        arguments: dict[tuple[int, ...], Arguments],
+        lanes: Layout,
+        handler: SiteHandler,
     ) -> Tensor:
-        """Rows are padded on the right, where no real token looks."""
+        """Runs one block on rows that are padded on the right, where no real token attends."""
         rows = lanes.padded(stream)
         shape = tuple(rows.shape[:2])
-        if shape not in shown:
-            shown[shape] = self._shown(torch.zeros(shape, dtype=torch.long), [])
-        args, options = shown[shape][layer]
-        stops = self.block_stops(layer, lanes, handler, None, 0)
+        if shape not in arguments:
+            arguments[shape] = self._skipped_pass(torch.zeros(shape, dtype=torch.long), [])
+        args, options = arguments[shape][layer]
+        hooks = self.block_hooks(layer, lanes, handler, None, 0)
         # Cloned, since a block may add to its input in place.
-        return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, stops)))
+        return lanes.flat(first(self.call(self.blocks[layer], (rows.clone(), *args[1:]), options, hooks)))
 
 
-def _on_rows(stop: Hook, lanes: Layout) -> Hook:
+def _on_rows(hook: Hook, lanes: Layout) -> Hook:
     def edit(tensor: Tensor) -> Tensor:
         flat = lanes.flat(tensor.reshape(*lanes.shape, -1))
-        visited = stop.edit(flat)
+        visited = hook.edit(flat)
         return tensor if visited is flat else lanes.padded(visited).reshape(tensor.shape)
 
-    return stop._replace(edit=edit)
+    return hook._replace(edit=edit)

@@ -6,10 +6,10 @@ output by head. An adapter is not in those weights, so such a layer is given a s
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from tracelang.api.given_model import GivenModel, unsupported
@@ -17,7 +17,7 @@ from tracelang.driver.compiled import CompiledDocument
 from tracelang.ir.nodes import Gradient, OwnRead, Read, Write
 from tracelang.runtime.engines.modules import Modules
 
-_PROBE_SCALE = 256.0  # a power of two, which rounds nothing, and large, so that a bias does not swamp the weights
+_PROBE_SCALE = 256.0  # a power of two, so scaling is exact; large, so a bias does not swamp the weights
 _PROBE_ROWS = 512
 _ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}  # in bf16, batching alone moves Pythia-70m's logits by 0.04
 
@@ -36,8 +36,8 @@ def borrowed(given: GivenModel, compiled: CompiledDocument) -> Iterator[None]:
         given.whole.eval()
         parts, names = Modules(core, family), {module: name for name, module in core.named_modules()}
         widths = {parts.lm_head: facts.d_embed, parts.project_out: facts.d_model}
-        widths |= {parts.in_block(at, family.attention_projection): facts.heads * facts.d_head for at in split}
-        norms = [parts.in_block(at, family.attention_post_norm) for at in split if family.attention_post_norm]
+        widths |= {parts.module_of(at, "attention_result"): facts.heads * facts.d_head for at in split}
+        norms = [parts.in_block(at, path) for at in split if (path := facts.block(at).norm_after("attention"))]
         with torch.no_grad():
             for norm in (parts.norm, *norms):
                 if norm is not None:
@@ -50,22 +50,22 @@ def borrowed(given: GivenModel, compiled: CompiledDocument) -> Iterator[None]:
         yield
 
 
-def _replace(restore: ExitStack, owner: Any, name: str, value: Any) -> None:
+def _replace(restore: ExitStack, owner: object, name: str, value: object) -> None:
     restore.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: Module) -> bool:
     return type(layer) in (torch.nn.Linear, Conv1D) and type(layer.weight) is torch.nn.Parameter
 
 
-def _noise(width: int, module: Any, parts: Modules) -> Tensor:
+def _noise(width: int, module: Module, parts: Modules) -> Tensor:
     device = next((each.device for each in module.parameters() if not each.is_meta), parts.device)
     return torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0), device="cpu").to(device, parts.dtype)
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Apart from rounding. Where both overflow, they agree: a run warns of that by itself."""
+    """Compares up to rounding. Values that overflow in both count as equal, since a run warns of that itself."""
     if found.shape != expected.shape:
         return False
     in_fp32 = 1e-4 if expected.device.type == "cpu" else 2e-3  # an accelerator may multiply in TF32
@@ -74,9 +74,9 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 
 
 class _Linear(torch.nn.Linear):
-    """Computes with the layer itself, and has as its `weight` and `bias` what that layer does to a basis."""
+    """A stand-in that calls the layer itself. Its `weight` and `bias` come from applying the layer to a basis."""
 
-    def __init__(self, layer: Any, name: str, noise: Tensor):
+    def __init__(self, layer: Module, name: str, noise: Tensor):
         torch.nn.Module.__init__(self)
         self.layer = layer
         basis = torch.eye(noise.shape[-1], dtype=noise.dtype, device=noise.device) * _PROBE_SCALE
@@ -91,8 +91,8 @@ class _Linear(torch.nn.Linear):
         return self.layer(input)  # type: ignore[no-any-return]
 
 
-def _check_norm(parts: Modules, norm: Any, name: str, noise: Tensor) -> None:
-    """Its gain and epsilon are read directly, to share its output among the terms of a sum."""
+def _check_norm(parts: Modules, norm: Module, name: str, noise: Tensor) -> None:
+    """Refuses a norm that its gain and epsilon do not describe, since the engine reads those directly."""
     if type(norm).__module__.startswith(("torch.nn.modules.normalization", "transformers.")):
         return
     try:
@@ -104,7 +104,7 @@ def _check_norm(parts: Modules, norm: Any, name: str, noise: Tensor) -> None:
 
 
 def own_logits(given: GivenModel, ids: list[int]) -> Tensor:
-    """From the caller's model, called as they would call it. But SDPA would leave out a cap on the scores."""
+    """Calls the caller's model as they would, but with eager attention if it caps scores, which SDPA ignores."""
     with ExitStack() as restore, torch.no_grad():
         if given.facts.caps_scores:
             _replace(restore, given.core.config.get_text_config(), "_attn_implementation", "eager")

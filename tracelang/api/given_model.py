@@ -1,4 +1,4 @@
-"""A model that the caller has loaded: what it is, and whether its components mean what they should."""
+"""Describes a model that the caller has loaded, and checks that its components mean what they should."""
 
 import hashlib
 import json
@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 import transformers
+from torch.nn import Module
 
-from tracelang.compiler.inputs.checkpoints.ask_transformers import config_fields
-from tracelang.compiler.inputs.checkpoints.model_facts import facts_of
-from tracelang.errors import TracelangError, listing, refusal
-from tracelang.models.families import FAMILIES, UNDECLARED, Family
+from tracelang.errors import TracelangError, refusal
+from tracelang.models.components import INSIDE_BLOCK
+from tracelang.models.facts import facts_of
+from tracelang.models.families import FAMILIES, TITLES, Family, config_fields
 from tracelang.runtime.engines.loading import DTYPES
 
 MERGE = "Merge the change into the weights, as `merge_and_unload()` does, or write it in the document."
 _LIBRARIES = ("torch.", "transformers.")
-# These mix tokens, or decide what to do in the wrapper's own forward pass, which a patched run never enters.
+# These adapters mix tokens, or decide what to do in the wrapper's own forward pass, which a patched run never enters.
 _CONTEXTUAL_ADAPTERS = ("ADAPTION_PROMPT", "POLY", "XLORA")
-_PASSING_STATE = ("training", "_is_hf_initialized", "max_seq_len_cached", "name_or_path", "warnings_issued")
+_TRANSIENT_STATE = ("training", "_is_hf_initialized", "max_seq_len_cached", "name_or_path", "warnings_issued")
 _BOOKKEEPING = ("_name_or_path", "transformers_version", "use_cache", "architectures", "dtype")
 
 
@@ -31,9 +31,9 @@ def unsupported(cause: str, remedy: str = MERGE) -> TracelangError:
 
 
 class GivenModel:
-    """`whole` is what the caller would call, with any PEFT wrapper. `core` is the transformers model inside it."""
+    """A caller's model. `whole` includes any PEFT wrapper, and `core` is the transformers model inside it."""
 
-    def __init__(self, model: Any):
+    def __init__(self, model: Module):
         self.whole = _unwrapped(model)
         self.core = self.whole.get_base_model() if hasattr(self.whole, "get_base_model") else self.whole
         if not isinstance(self.core, transformers.PreTrainedModel) or self.core.get_output_embeddings() is None:
@@ -41,19 +41,15 @@ class GivenModel:
             raise refusal("wrong_type", f"`model` is a `{type(model).__name__}`, not a language model.", remedy)
         config = self.core.config
         if config.model_type not in FAMILIES:
-            titles = listing(
-                dict.fromkeys(family.title for family in FAMILIES.values() if family is not UNDECLARED), 25
-            )
-            raise unsupported(
-                f"the components of a `{config.model_type}` model are not known", f"Use one of: {titles}."
-            )
+            cause = f"the components of a `{config.model_type}` model are not known"
+            raise unsupported(cause, f"Use one of: {', '.join(TITLES)}.")
         generation = getattr(self.core, "generation_config", None)
-        self.description: dict[str, Any] = {
+        self.description: dict[str, dict[str, object]] = {
             "config": config_fields(config.get_text_config()),
             "generation": {"eos_token_id": getattr(generation, "eos_token_id", None)},
         }
         self.facts = facts_of(config.model_type, self.description["config"], config.to_dict())
-        if quantization := self.facts.quantization:  # `borrowing` finds the matrices that its layers apply
+        if quantization := self.facts.quantization:  # `borrowing` recovers the matrices of quantized layers
             self.facts = replace(self.facts, quantization=quantization._replace(projections=False, head=False))
         self.family: Family = FAMILIES[self.facts.family]
         self.key = f"{type(self.whole).__name__} in memory"
@@ -71,17 +67,26 @@ class GivenModel:
         return name
 
     def _check_structure(self) -> None:
-        """A module in which a site lies must be transformers' own. What it calls, such as a linear layer, need not."""
+        """Checks that the modules that contain sites are transformers' own. A linear layer may be another's."""
         family, facts = self.family, self.facts
-        blocks = self._module(f"{family.trunk}.{family.blocks}")
-        numbers = [getattr(part, "layer_idx", at) == at for at, block in enumerate(blocks) for part in block.modules()]
+        blocks = list(self._module(f"{family.trunk}.{family.blocks}")._modules.values())
+        numbers = [
+            getattr(part, "layer_idx", at) == at for at, block in enumerate(blocks) if block for part in block.modules()
+        ]
         if len(blocks) != facts.layers or not all(numbers):
             remedy = "Set `config.num_hidden_layers`, and number each attention's `layer_idx` from 0."
             raise unsupported(f"its {len(blocks)} blocks are not the {facts.layers} that its config describes", remedy)
-        inner = (family.attention_projection, family.activation, family.down_projection)
-        leaves = [f"{family.trunk}.{family.blocks}.{at}.{path}" for at in range(facts.layers) for path in inner]
-        holders = [f"{family.trunk}.{family.blocks}.{at}" for at in range(facts.layers)]
-        for path in dict.fromkeys([family.trunk, *holders, *(leaf.rpartition(".")[0] for leaf in leaves)]):
+        holders = [family.trunk]
+        for layer in range(facts.layers):
+            block = f"{family.trunk}.{family.blocks}.{layer}"
+            layout = facts.block(layer)
+            modules = [f"{block}.{layout.path(name)}" for name in INSIDE_BLOCK if layout.has(name)]
+            holders += [path.rpartition(".")[0] for path in modules] + [
+                f"{block}.{layout.path('mlp_input')}"
+            ] * layout.has_experts
+            for path in modules:
+                self._module(path)
+        for path in dict.fromkeys(holders):
             kind = type(self._module(path))
             if not kind.forward.__module__.startswith("transformers."):
                 raise unsupported(f"`{path}` is a `{kind.__name__}`, whose forward pass is not transformers' own")
@@ -92,14 +97,15 @@ class GivenModel:
         if any(each.is_meta for each in self.core.parameters()) and not hasattr(self.core, "_hf_hook"):
             raise unsupported("it is on the meta device, and has no weights", "Load them.")
 
-    def _module(self, path: str) -> Any:
+    def _module(self, path: str) -> Module:
         try:
-            return operator.attrgetter(path)(self.core)
+            module: Module = operator.attrgetter(path)(self.core)
         except AttributeError:
             raise unsupported(f"it has no `{path}`, as a {self.family.title} model does") from None
+        return module
 
     def digest(self) -> str:
-        """Of all that decides its numbers. It is never remembered: a weight can change in place, and leave no mark."""
+        """Hashes all that decides the model's numbers. It is never cached, since a weight can change in place."""
         config = {key: value for key, value in self.description["config"].items() if key not in _BOOKKEEPING}
         digest = hashlib.sha256(
             json.dumps([config, self.description["generation"]], sort_keys=True, default=str).encode()
@@ -112,17 +118,17 @@ class GivenModel:
         return digest.hexdigest()
 
 
-def _unwrapped(model: Any) -> Any:
+def _unwrapped(model: Module) -> transformers.PreTrainedModel:
     while True:
         if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             model = model.module
         elif isinstance(model, torch.nn.Module) and "_orig_mod" in model._modules:  # from torch.compile
-            model = model._orig_mod
+            model = model.get_submodule("_orig_mod")
         else:
             return model
 
 
-def _check_adapters(model: Any) -> None:
+def _check_adapters(model: Module) -> None:
     for name, config in getattr(model, "peft_config", {}).items():
         kind = str(getattr(config.peft_type, "value", config.peft_type))
         if config.is_prompt_learning or kind in _CONTEXTUAL_ADAPTERS or getattr(config, "alora_invocation_tokens", 0):
@@ -130,8 +136,8 @@ def _check_adapters(model: Any) -> None:
             raise unsupported(cause, "Use an adapter that changes only weights, such as plain LoRA.")
 
 
-def _check_hooks(model: Any) -> None:
-    """A batch here is one flat row of many prompts, and blocks are skipped, so other people's hooks would misfire."""
+def _check_hooks(model: Module) -> None:
+    """Refuses others' hooks, which would misfire: a batch is one flat row of many prompts and blocks are skipped."""
     for name, module in model.named_modules():
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             if not str(getattr(hook, "__module__", "")).startswith(("transformers.", "peft.")):
@@ -141,13 +147,13 @@ def _check_hooks(model: Any) -> None:
             raise unsupported(f"the `forward` of `{name}` has been replaced")
 
 
-def has_own_forward(module: Any) -> bool:
-    """Accelerate wraps `forward` to move tensors between devices, which changes no number."""
+def has_own_forward(module: Module) -> bool:
+    """Tells whether a module's `forward` was replaced. Accelerate's wrapper only moves tensors, so it is allowed."""
     forward = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
-def _module_digest(module: Any) -> bytes:
+def _module_digest(module: Module) -> bytes:
     from accelerate.utils import align_module_device
 
     digest = hashlib.sha256(ascii((type(module).__name__, list(_settings(module)))).encode())
@@ -157,19 +163,19 @@ def _module_digest(module: Any) -> bytes:
             if not name.endswith("inv_freq") or name.replace("inv_freq", "original_inv_freq") not in module._buffers:
                 digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
                 plain = tensor.detach() if type(tensor.data) is torch.Tensor else tensor.dequantize()
-                digest.update(plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+                digest.update(plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 
-def _settings(module: Any) -> Iterator[tuple[str, Any]]:
-    """Such as an activation's bounds, an adapter's scale, and whether it is on."""
+def _settings(module: Module) -> Iterator[tuple[str, object]]:
+    """Yields a module's plain settings, such as an activation's bounds or an adapter's scale."""
     theirs = type(module).__module__.startswith(_LIBRARIES) or isinstance(module, transformers.PreTrainedModel)
     for name, value in sorted(vars(module).items()):
-        if name not in _PASSING_STATE and not (theirs and name.startswith("_")) and _is_plain(value):
+        if name not in _TRANSIENT_STATE and not (theirs and name.startswith("_")) and _is_plain(value):
             yield name, value
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float | None)

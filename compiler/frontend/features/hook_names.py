@@ -1,13 +1,13 @@
-"""The components that other libraries' hooks are: TransformerLens's names, and the paths of transformers' modules."""
+"""Maps other libraries' hook names to sites: TransformerLens's names, and the paths of transformers' modules."""
 
 import re
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.sae_training import EVERY_LAYER
 from tracelang.models.components import NO_LAYER, Site
-from tracelang.models.families import FAMILIES, Family
+from tracelang.models.facts import ModelFacts
+from tracelang.models.families import FAMILIES, AtModule, Block
 
-# A sublayer's output before a norm that follows it. The stream gets the norm's, so this is no component.
+# A sublayer's output before the norm that follows it. The stream gets the norm's output, so this is not a component.
 BEFORE_NORM = "before its norm"
 
 _LENS = {
@@ -29,23 +29,21 @@ _LENS = {
     "attn.o.hook_in": "attention_z",
     "mlp.out.hook_in": "mlp_neuron_output",
 }
-# Folding a norm's gain into the next weights changes these.
+# These hooks match a component only if TransformerLens has not folded the norms' gains into the next weights.
 _LENS_NORMED = {"ln1.hook_out": "attention_input_norm", "ln2.hook_out": "mlp_input_norm", "mlp.hook_in": "mlp_input"}
 _TRUNK = re.compile(r"((model|transformer|gpt_neox|decoder|language_model)\.)*")
-_UNGATED = ("gpt2", "gpt_neox", "opt", "gptj")
-_ADDS_POSITIONS = ("gpt2", "opt")
 
 
 def sites_of(hook: str, model: ModelFacts, folded_norms: bool) -> list[Site]:
-    """Every site that holds the hook's values, the one that it names first. There may be none."""
+    """Returns every site that holds the hook's values, starting with the one that it names. There may be none."""
     lens = re.fullmatch(rf"blocks\.(\d+|{re.escape(EVERY_LAYER)})\.(.*hook_.*)", hook)
     module = re.fullmatch(r"(?!.*vision)(?:.*\.)?(?:layers|h|blocks)\.(\d+)(?:\.(.+))?", hook)
     if lens:
-        component = _lens_hooks(model, folded_norms).get(lens[2])
         layers = range(model.layers) if lens[1] == EVERY_LAYER else [int(lens[1])]
-        named = [Site(component, layer) for layer in layers] if component else []
+        components = {layer: _lens_hooks(model, layer, folded_norms).get(lens[2]) for layer in layers}
+        named = [Site(component, layer) for layer, component in components.items() if component]
     elif module:
-        component = _block_modules(model).get(module[2] or "")
+        component = _block_modules(model, int(module[1])).get(module[2] or "")
         named = [Site(component, int(module[1]))] if component else []
     else:
         site = _outside_blocks(model, folded_norms).get(_TRUNK.sub("", hook, count=1))
@@ -53,47 +51,48 @@ def sites_of(hook: str, model: ModelFacts, folded_norms: bool) -> list[Site]:
     return [each for site in named for each in (site, *_same_values(site, model))]
 
 
-def _own_outputs(family: Family) -> tuple[str, str]:
-    """What the attention module gives, and what the MLP does."""
+def _block(model: ModelFacts, layer: int) -> Block:
+    """Returns the table of a layer. An SAE from a deeper model may name a layer past the last."""
+    return model.block(min(layer, model.layers - 1))
+
+
+def _is_parallel(model: ModelFacts, layer: int) -> bool:
+    return model.declared and not _block(model, layer).has("block_mid")
+
+
+def _sublayer_outputs(block: Block) -> tuple[str, str]:
+    """Returns the components that the attention module and the MLP module output."""
     return (
-        BEFORE_NORM if family.attention_post_norm else "attention_output",
-        BEFORE_NORM if family.mlp_post_norm else "mlp_output",
+        BEFORE_NORM if block.norm_after("attention") else "attention_output",
+        BEFORE_NORM if block.norm_after("mlp") else "mlp_output",
     )
 
 
-def _lens_hooks(model: ModelFacts, folded_norms: bool) -> dict[str, str]:
-    family = FAMILIES[model.family]
-    attention, mlp = _own_outputs(family)
+def _lens_hooks(model: ModelFacts, layer: int, folded_norms: bool) -> dict[str, str]:
+    attention, mlp = _sublayer_outputs(_block(model, layer))
     hooks = _LENS | ({} if folded_norms else _LENS_NORMED)
     hooks |= {"attn.hook_out": attention, "attn.o.hook_out": attention, "mlp.hook_out": mlp, "mlp.out.hook_out": mlp}
-    hooks["ln2.hook_in"] = hooks["hook_mlp_in"] = "block_input" if family.parallel else "block_mid"
+    hooks["ln2.hook_in"] = hooks["hook_mlp_in"] = "block_input" if _is_parallel(model, layer) else "block_mid"
     if model.family == "olmo2":  # some versions of TransformerLens have these before the norms
         hooks |= {"hook_attn_out": attention, "hook_mlp_out": mlp}
     return hooks
 
 
-def _block_modules(model: ModelFacts) -> dict[str, str]:
-    """By its path in a block, the component that a module's output is."""
-    family = FAMILIES[model.family]
-    attention, mlp = _own_outputs(family)
-    if not model.declared:
-        names = ("self_attn", "self_attention", "attention", "attn")
-        return {"": "block_output", "mlp": mlp, "block_sparse_moe": mlp} | dict.fromkeys(names, attention)
-    module = family.attention_projection.partition(".")[0]
-    outputs = {
-        "": "block_output",
-        family.attention_norm: "attention_input_norm",
-        f"{module}.v_proj": "attention_value",
-        module: attention,
-        family.attention_projection: attention,
-        family.attention_post_norm: "attention_output",
-        family.mlp_norm: "mlp_input_norm",
-        family.activation: "mlp_activation",
-        "mlp": mlp,
-        family.down_projection: mlp,
-        family.mlp_post_norm: "mlp_output",
+def _block_modules(model: ModelFacts, layer: int) -> dict[str, str]:
+    """Maps the path of each module in a block to the component that it outputs."""
+    block = _block(model, layer)
+    attention, mlp = _sublayer_outputs(block)
+    outputs = {"mlp": mlp, "block_sparse_moe": mlp}  # the second is the name of Mixtral's MLP in older transformers
+    if model.declared:
+        module = block.path("attention_scores")
+        outputs |= {module: attention, block.path("attention_premix"): attention, f"{module}.v_proj": "attention_value"}
+    else:
+        outputs |= dict.fromkeys(("self_attention", "attention", "attn"), attention)
+    if block.has("mlp_neuron_output"):
+        outputs[block.path("mlp_neuron_output")] = mlp
+    return outputs | {
+        at.path: name for name, at in block.locations.items() if isinstance(at, AtModule) and at.side == "output"
     }
-    return {path: component for path, component in outputs.items() if path is not None}
 
 
 def _outside_blocks(model: ModelFacts, folded_norms: bool) -> dict[str, Site]:
@@ -102,22 +101,23 @@ def _outside_blocks(model: ModelFacts, folded_norms: bool) -> dict[str, Site]:
     sites |= {} if folded_norms else {"ln_final.hook_out": final}
     for family in [FAMILIES[model.family]] if model.declared else FAMILIES.values():
         sites |= {family.embedding: embeddings, family.final_norm: final}
-    return sites if model.declared else sites | {"word_embeddings": embeddings}
+    return sites if model.declared else sites | {"word_embeddings": embeddings, "ln_final": final}
 
 
 def _same_values(site: Site, model: ModelFacts) -> list[Site]:
-    family, kind, layer = FAMILIES[model.family], model.family.partition(":")[0], site.layer
+    """Returns the other sites that hold the same values as this one."""
+    family, layer = FAMILIES[model.family], site.layer
     groups = [
         [Site("block_output", layer), Site("block_input", layer + 1)],
         [Site("block_input", layer), Site("block_output", layer - 1)] if layer else [],
         [Site("attention_z", layer), Site("attention_premix", layer)],
     ]
-    if family.mlp_norm or family.parallel:
-        groups += [
-            [Site("mlp_input_norm" if family.mlp_norm else "attention_input_norm", layer), Site("mlp_input", layer)]
-        ]
-    if kind in _UNGATED:
+    if _block(model, layer).has("mlp_input_norm"):
+        groups += [[Site("mlp_input_norm", layer), Site("mlp_input", layer)]]
+    elif _is_parallel(model, layer):
+        groups += [[Site("attention_input_norm", layer), Site("mlp_input", layer)]]
+    if not family.gated_mlp:
         groups += [[Site("mlp_activation", layer), Site("mlp_neuron_output", layer)]]
-    if model.declared and kind not in _ADDS_POSITIONS:
+    if model.declared and not family.adds_positions:
         groups += [[Site("embeddings", NO_LAYER), Site("block_input", 0)]]
     return [other for group in groups if site in group for other in group if other != site]

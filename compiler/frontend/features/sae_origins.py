@@ -1,4 +1,4 @@
-"""Holds an SAE to what its files say of its training. Another place is refused, and the rest is warned of."""
+"""Checks an SAE against what its files say of its training. A wrong place is refused, and other doubts warn."""
 
 import re
 from collections.abc import Iterator
@@ -10,16 +10,16 @@ from tracelang.compiler.frontend.features.dictionaries import Dictionary
 from tracelang.compiler.frontend.features.hook_names import BEFORE_NORM, sites_of
 from tracelang.compiler.inputs.sae_training import Training
 from tracelang.errors import refusal, warning
-from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.components import COMPONENTS, NO_LAYER, Site
 from tracelang.models.families import FAMILIES
 
 Doubt = tuple[str, str]  # the end of a sentence about the SAE, and a remedy
 
-# Centring the weights that write to the stream reaches only the stream and what is added to it.
-_CENTRED = ("embeddings", "block_input", "attention_output", "block_mid", "mlp_output", "block_output")
+# Centring the weights that write to the stream changes only the stream and what is added to it.
+_CENTRED = [name for name, component in COMPONENTS.items() if component.role in ("stream", "addition")]
 _VALUES = ("attention_value", "attention_z")
 _CHANGES_VALUES = frozenset({"fold_value_biases", "refactor_factored_attn_matrices"})
-# What the hub's name of a model has and TransformerLens's lacks, or the other way round.
+# The parts of a model's name in which the hub and TransformerLens differ.
 _OPTIONAL_WORDS = re.compile(r"^meta-|-hf$|-pt$|(?<=^gpt2)-small$|-v0\.1$|(?<=^olmo-2)-\d{4}")
 
 
@@ -28,7 +28,7 @@ def _sites(ctx: Context, training: Training) -> list[Site]:
 
 
 def _can_be_centred(ctx: Context, sites: list[Site]) -> bool:
-    """TransformerLens leaves a model with RMS norms as it is, whatever it is asked."""
+    """Tells whether centring applies. TransformerLens never centres a model with RMS norms, even if asked to."""
     layer_norms = FAMILIES[ctx.model.family].norm == "layer" or not ctx.model.declared
     return layer_norms and (not sites or sites[0].component in _CENTRED)
 
@@ -52,7 +52,7 @@ def as_trained(ctx: Context, path: str, made: Dictionary, training: Training) ->
 
 
 def warn_of_doubts(ctx: Context, path: str, training: Training, center_is_open: bool) -> None:
-    """All in one warning, since an expression gets one of each code."""
+    """Gives all the doubts in one warning, since an expression gets only one warning of each code."""
     doubts = ctx.memo(("sae doubts", training, center_is_open), lambda: list(_doubts(ctx, training, center_is_open)))
     if doubts:
         message = " ".join(f"{'It' if at else path} {fault}." for at, (fault, _) in enumerate(doubts))
@@ -84,7 +84,7 @@ def _plain_name(name: str) -> str:
 
 
 def _of_the_model(ctx: Context, training: Training) -> Iterator[Doubt]:
-    """Only a warning: a name proves little, and a base model's SAE is often used on a fine-tune on purpose."""
+    """Doubts an SAE of another model. Names prove little, and a base model's SAE is often meant for a fine-tune."""
     if training.model is None:
         return
     own, theirs = (_model_name(each) for each in (ctx.options.key, training.model))
@@ -97,13 +97,13 @@ def _of_the_model(ctx: Context, training: Training) -> Iterator[Doubt]:
 
 
 def _model_name(key: str) -> str:
-    """Without its owner, or the folders above it. A path into the hub's cache ends in a commit."""
+    """Returns a model's name without its owner, its folders, or the commit that ends a path into the hub's cache."""
     parts = re.split(r"[/\\]", re.sub(r"[/\\]snapshots[/\\]\w+$", "", key.rstrip("/\\")))
     return parts[-1].rpartition("--")[2]
 
 
 def _of_bos(ctx: Context, training: Training) -> Iterator[Doubt]:
-    """A document that sets `bos=` has made its choice."""
+    """Doubts an SAE that was trained with another use of BOS, unless the document sets `bos=` itself."""
     bos = ctx.tokenizer.special_id("bos_token")
     if training.bos is None or ctx.options.bos is not None or bos is None:
         return

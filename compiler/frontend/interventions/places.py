@@ -21,16 +21,24 @@ SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves wit
 
 
 def component_place(ctx: Context, name: str) -> Place:
-    absent, quantization = ctx.model.why_missing(name), ctx.model.quantization
-    if name == "attention_result" and ctx.model.declared and quantization and quantization.projections:
+    if quantization := ctx.model.quantization_hiding(name):
         instead = "`attention_z` and `attention_output` need no weights."
-        raise quantization.refuse("`attention_result` needs the out-projection's weights", instead)
-    if absent:
-        raise refusal("missing_component", f"This model has no `{name}`: {absent[0]}.", f"Use `{absent[1]}`.")
+        raise quantization.refuse(f"`{name}` needs the out-projection's weights", instead)
+    if absent := ctx.model.why_missing(name):
+        raise refusal("missing_component", f"This model has no `{name}`: {absent.reason}.", f"Use `{absent.instead}`.")
     if SITES[name].width == "key" and ctx.options.attn == "sdpa":
         remedy = 'Remove `attn="sdpa"` from the `model` line.'
         raise refusal("needs_eager", f"`{name}` exists only under eager attention.", remedy)
     return Place(name)
+
+
+def _check_layers_have(ctx: Context, component: str, layers: tuple[int, ...]) -> None:
+    for layer in layers:
+        if absent := ctx.model.why_missing(component, layer):
+            others = ctx.model.layers_with(component)
+            message = f"Layer {layer} of this model has no `{component}`: {absent.reason}."
+            remedy = f"Use `{absent.instead}`, or one of the layers that have it: {listing(others, 25)}."
+            raise refusal("missing_component", message, remedy, layers=others)
 
 
 def describe(place: Place) -> str:
@@ -88,6 +96,8 @@ def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
         return place._replace(key=key)
     count = {"layers": ctx.model.layers, "heads": _head_count(ctx, place), "units": width(ctx, place)}[field]
     chosen: Any = {field: _pick(index, count, name, getattr(place, field))}
+    if field == "layers":
+        _check_layers_have(ctx, place.component, chosen[field].indices)
     return place._replace(**chosen)
 
 

@@ -2,7 +2,7 @@
 
 The files alone do not say: config classes fill in defaults, and tokenizer classes rebuild parts of
 tokenizer.json. The answer is kept in the model download cache. Run as a script, this prints it.
-What only the first question needs is imported then, since every start passes through here.
+Every start imports this file, so what only a first question needs is imported late.
 """
 
 import contextlib
@@ -12,12 +12,16 @@ import re
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from tracelang.compiler.inputs.checkpoints.files import DESCRIPTION_FILES, Checkpoint, assets_folder
 from tracelang.errors import TracelangError, refusal
+from tracelang.models.families import config_fields
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _ANSWER_FORMAT = "3"
 # A tokenizer.model is in the format of SentencePiece or of tiktoken. Each package, and the module that it installs.
@@ -25,12 +29,12 @@ _CONVERTERS = {"sentencepiece": "sentencepiece", "protobuf": "google.protobuf", 
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = assets_folder() / f"{_question(checkpoint.folder)}.jsonl"
+    path = assets_folder() / f"{_cache_key(checkpoint.folder)}.jsonl"
     with contextlib.suppress(OSError, ValueError):
         tokenizer, _, rest = path.read_bytes().rpartition(b"\n")
         if tokenizer:
             return dict(json.loads(rest), tokenizer=tokenizer.decode())
-    text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_elsewhere(checkpoint.folder)
+    text = _answer(checkpoint.folder) if "transformers" in sys.modules else _ask_in_subprocess(checkpoint.folder)
     answer: dict[str, Any] = json.loads(text)
     if "fault" in answer:
         raise _unreadable(checkpoint, answer["fault"])
@@ -64,8 +68,8 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _keep(answer: dict[str, Any], path: Path) -> None:
-    """The tokenizer has a line of its own, which needs no decoding. It is first, so a file that is cut short shows."""
+def _keep(answer: dict[str, object], path: Path) -> None:
+    """Stores an answer. The tokenizer comes first, on its own line, so it needs no parsing and a cut file is seen."""
     import tempfile
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,12 +79,7 @@ def _keep(answer: dict[str, Any], path: Path) -> None:
         staged.replace(path)
 
 
-def config_fields(config: Any) -> dict[str, Any]:
-    """Also under the names that all families share, such as `hidden_size` for GPT-2's `n_embd`."""
-    return {**config.to_dict(), **{alias: getattr(config, alias, None) for alias in config.attribute_map}}
-
-
-def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
+def tokenizer_fields(tokenizer: "PreTrainedTokenizerFast") -> dict[str, Any]:
     template = tokenizer.chat_template
     return {
         "tokenizer": tokenizer.backend_tokenizer.to_str(),
@@ -90,7 +89,7 @@ def tokenizer_fields(tokenizer: Any) -> dict[str, Any]:
     }
 
 
-def _question(folder: Path) -> str:
+def _cache_key(folder: Path) -> str:
     digest = hashlib.sha256(f"{_ANSWER_FORMAT} {_version('transformers')} {tokenizers.__version__}".encode())
     for name in DESCRIPTION_FILES:
         if (folder / name).is_file():
@@ -99,7 +98,7 @@ def _question(folder: Path) -> str:
 
 
 def _version(library: str) -> str:
-    """The name of its metadata folder holds it, which spares the import of `importlib.metadata`."""
+    """Reads a library's version from its metadata folder's name, which is faster than `importlib.metadata`."""
     spec = PathFinder.find_spec(library)
     beside = list(Path(spec.origin).parents[1].glob(f"{library}-*.dist-info")) if spec and spec.origin else []
     if len(beside) == 1:
@@ -110,7 +109,7 @@ def _version(library: str) -> str:
 
 
 def _quick_to_load(tokenizer: str) -> str:
-    """`tokenizers` reads merges in half the time as "a b", which is ambiguous for some. So it has the last word."""
+    """Rewrites merges as "a b", which loads in half the time, if `tokenizers` then builds the same tokenizer."""
     own = json.loads(tokenizer)
     with contextlib.suppress(Exception):  # it has no merges, or the library refuses them with a bare `Exception`
         own["model"]["merges"] = [" ".join(pair) for pair in own["model"]["merges"]]
@@ -120,8 +119,8 @@ def _quick_to_load(tokenizer: str) -> str:
     return tokenizer
 
 
-def _ask_elsewhere(folder: Path) -> str:
-    """In another process, so that this one stays free of transformers and torch."""
+def _ask_in_subprocess(folder: Path) -> str:
+    """Asks in another process, so that this one imports neither transformers nor torch."""
     import subprocess
 
     command = [sys.executable, "-P", "-m", __name__, str(folder)]

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from tracelang import limits
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ class Turn(NamedTuple):
 
 
 class Conversation(list[Message]):
-    """A cell that `chat` made. It carries how it is rendered, so that this goes wherever the cell does."""
+    """A table cell that `chat` made. It carries its own settings for rendering, so that they follow it around."""
 
     def __init__(self, messages: Iterable[Message], is_open: bool = False, keywords: dict[str, object] | None = None):
         super().__init__(messages)
@@ -46,7 +46,7 @@ class Rendered(NamedTuple):
     text: str
     turns: tuple[Turn, ...]  # where each turn's content is
     header: str  # the text after the last turn's content, if a reply is due
-    gap: str  # what more the template would write before that reply
+    gap: str  # any further text that the template would write before that reply
 
 
 def render_chats(conversations: list[Conversation], tokenizer: Tokenizer) -> Iterator[Rendered]:
@@ -91,18 +91,19 @@ def _ask(tokenizer: Tokenizer, question: str, *arguments: object) -> object:
 
 
 class _Worker:
-    """Started when it is first needed, and kept, since a sweep may ask at every point."""
+    """The process that renders templates. It starts on first use and stays, since a sweep may ask at every point."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by parent, so that a fork starts its own
         atexit.register(self._stop)
 
-    def ask(self, *request: Any) -> dict[str, Any]:
+    def ask(self, *request: object) -> dict[str, object]:
         with self._lock:
             line = b""
             try:
-                process: Any = self._running()
+                process = self._running()
+                assert process.stdin and process.stdout  # both are pipes
                 process.stdin.write(pickle.dumps(request))
                 process.stdin.flush()
                 line = process.stdout.readline()

@@ -40,7 +40,7 @@ def _render(source: str, variables: Variables, messages: Messages) -> str:
 
 
 def _with_reasoning(message: dict[str, object]) -> dict[str, object]:
-    """A turn's reasoning goes by three names, and transformers gives it to a template under the first two."""
+    """Copies a turn's reasoning, which has three possible names, to the two that transformers gives a template."""
     for name in ("reasoning_content", "thinking", "reasoning"):
         if message.get(name) is not None:
             return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
@@ -48,7 +48,7 @@ def _with_reasoning(message: dict[str, object]) -> dict[str, object]:
 
 
 def _render_open(source: str, variables: Variables, messages: Messages) -> str:
-    """Up to the end of the last message's content, as with `continue_final_message` in transformers."""
+    """Renders up to the end of the last message's content, as `continue_final_message` does in transformers."""
     content = str(messages[-1]["content"])
     whole = _render(source, variables, [*messages[:-1], messages[-1] | {"content": f"{content}{_CUT} "}])
     before, found, after = whole.rpartition(_CUT)
@@ -59,8 +59,9 @@ def _render_open(source: str, variables: Variables, messages: Messages) -> str:
 
 
 def _prompt(source: str, variables: Variables, messages: Messages, is_open: bool) -> tuple[object, ...]:
-    """The text; where each turn's content is in it, or nothing if the template changes it; the text after the
-    last content; and what more the template would write before a reply.
+    """Renders one conversation, and returns the fields of `chat.Rendered`.
+
+    A turn's span is empty if the template changes its content.
     """
     render = _render_open if is_open else _render
     text = render(source, variables, messages)
@@ -82,7 +83,7 @@ def _prompt(source: str, variables: Variables, messages: Messages, is_open: bool
 
 
 def _before_reply(source: str, variables: Variables, messages: Messages) -> str:
-    """What the template writes from the end of the last message to the start of a reply, if it takes one."""
+    """Returns what the template writes between the last message and a reply, or nothing if it takes no reply."""
     answered: Messages = [*messages[:-1], messages[-1] | {"content": _MARK}, {"role": "assistant", "content": _REPLY}]
     try:
         text = _render(source, variables | {"add_generation_prompt": False}, answered)
@@ -100,7 +101,7 @@ def _prompts(source: str, conversations: list[tuple[Variables, Messages, bool]])
 
 
 def _variables(source: str) -> object:
-    """The names that the template reads from outside."""
+    """Lists the variables that the template reads and does not set."""
     return sorted(jinja2.meta.find_undeclared_variables(_template(source).environment.parse(source)))
 
 
@@ -122,7 +123,7 @@ def _fail(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -5,18 +5,17 @@ import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelang.compiler.inputs.checkpoints import snapshots
-from tracelang.compiler.inputs.checkpoints.file_digests import file_digest
-from tracelang.compiler.inputs.checkpoints.hub_refusals import hub_refusal, not_cached
+from tracelang.compiler.inputs.checkpoints import hub
 from tracelang.errors import Span, TracelangError, TracelangWarning, listing, refusal, warning
 
 GENERATION_CONFIG = "generation_config.json"
-# What describes a model without its weights.
+# The files that describe a model, apart from its weights.
 DESCRIPTION_FILES = (
     "config.json",
     GENERATION_CONFIG,
@@ -33,6 +32,8 @@ _WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 # transformers reads these only if there is no tokenizer.json.
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _LISTING_TIMEOUT_SECONDS = 5
+_DIGEST_BYTES = 32
+_SECOND_NS = 10**9
 _HUB_KEY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _may_download = ContextVar("may_download", default=True)
 
@@ -44,25 +45,25 @@ class Checkpoint:
     commit: str | None  # None for a local folder
 
     def __post_init__(self) -> None:
-        # transformers would apply it or not, according to whether peft is installed, and no digest would show it.
+        # transformers applies an adapter only if peft is installed, and no digest would show whether it had.
         if os.path.isfile(self.folder / "adapter_config.json"):
             remedy = "Save the merged model in a folder of its own, or pass the PEFT model to `tracelang.run`."
             raise refusal("bad_checkpoint", f"`{self.key}` holds a PEFT adapter beside its model.", remedy)
 
     def identity(self) -> str:
-        """The hub's commit, or for a local folder, a digest of its files."""
+        """Returns the hub's commit, or for a local folder, a digest of its files."""
         if self.commit is not None:
             return self.commit
         from concurrent.futures import ThreadPoolExecutor
 
         digest, paths, store = hashlib.sha256(), self.files(), assets_folder() / "digests"
         with ThreadPoolExecutor(4) as pool:
-            for path, own in zip(paths, pool.map(lambda path: file_digest(path, store), paths)):
+            for path, own in zip(paths, pool.map(lambda path: _file_digest(path, store), paths)):
                 digest.update(path.relative_to(self.folder).as_posix().encode() + own)
         return digest.hexdigest()
 
     def files(self) -> list[Path]:
-        """Those that describe the model, then its weights."""
+        """Lists the files that describe the model, and then its weights."""
         paths = (self.folder / name for name in (*DESCRIPTION_FILES, *self._weight_files()))
         return [path for path in paths if path.is_file()]
 
@@ -74,18 +75,18 @@ class Checkpoint:
         return warning("unused_binding", message, remedy, span, revision=revision)
 
     def not_fetched(self) -> list[str]:
-        """The files that describe the model which the hub may have, and the download cache does not."""
+        """Lists the description files that the hub may have and the download cache lacks."""
         if self.commit is None:
             return []
         needless = _VOCABULARY_FILES if os.path.isfile(self.folder / "tokenizer.json") else ()
-        return snapshots.not_fetched(self.folder, (name for name in DESCRIPTION_FILES if name not in needless))
+        return hub.not_fetched(self.folder, (name for name in DESCRIPTION_FILES if name not in needless))
 
     def fetch_weights(self) -> None:
         if self.commit is not None and not self._has_weights():
             download(self.key, self.commit, [_WEIGHTS, WEIGHTS_INDEX], "the weights")
             download(self.key, self.commit, self._weight_files(), "the weights")
             # When the hub fails, its client gives whatever the cache has, so this asks again for the reason.
-            _complete(self.key, self.folder, snapshots.not_fetched(self.folder, self._weight_files()))
+            _complete(self.key, self.folder, hub.not_fetched(self.folder, self._weight_files()))
         if not self._has_weights() and self._weight_files() != [_WEIGHTS]:
             lacking = [name for name in self._weight_files() if not (self.folder / name).is_file()]
             message = f"`{self.key}` lacks {listing(lacking, 3)}, which its {WEIGHTS_INDEX} lists."
@@ -115,7 +116,7 @@ def cache_home() -> Path:
 
 
 def assets_folder() -> Path:
-    """Where Tracelang keeps what it has learnt about checkpoints."""
+    """Returns the folder in which Tracelang keeps what it has learnt about checkpoints."""
     return cache_home() / "assets" / "tracelang"
 
 
@@ -132,25 +133,25 @@ def find_checkpoint(key: str, revision: str, beside: Path) -> Checkpoint:
         remedy = 'Name a hub model, such as "openai-community/gpt2", or a folder written by `save_pretrained`.'
         raise refusal("model_not_found", f"`{key}` is not a hub key, or a folder with a config.json.", remedy)
     folder = cached_snapshot(key, revision)
-    if not _describes_a_model(folder) or snapshots.not_fetched(folder, ["tokenizer_config.json"]):
+    if not _describes_a_model(folder) or hub.not_fetched(folder, ["tokenizer_config.json"]):
         folder = download(key, revision, list(DESCRIPTION_FILES))
     checkpoint = Checkpoint(key, folder, folder.name)
     if not _describes_a_model(folder):
         _complete(key, folder, checkpoint.not_fetched())
     elif not _is_offline():
-        with contextlib.suppress(TracelangError):  # it can run, and the compiler warns of what the rest may change
+        with contextlib.suppress(TracelangError):  # it can still run, and the compiler warns of the missing files
             _complete(key, folder, checkpoint.not_fetched())
     return checkpoint
 
 
 def _is_offline() -> bool:
-    """As the hub's client has it, which takes half a second to import."""
+    """Reads the offline setting as the hub's client does. Importing the client would take half a second."""
     setting = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
     return setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 def cached_snapshot(key: str, revision: str) -> Path:
-    """Where the cache would hold it. Reading the documented layout spares the hub client's import time."""
+    """Returns where the cache would hold this revision. The layout is documented, so the client is not imported."""
     setting = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE"))
     cache = cache_home() / "hub" if setting is None else _expanded(setting)
     repository = cache / f"models--{key.replace('/', '--')}"
@@ -164,25 +165,25 @@ def _describes_a_model(folder: Path) -> bool:
 
 
 def _complete(key: str, snapshot: Path, names: list[str]) -> None:
-    """Fetches those of the files that this very commit has, and marks the others, so that nobody asks again."""
+    """Fetches those of the files that this commit has, and marks the others as absent so that nobody asks again."""
     if not names:
         return
     commit, lacking = snapshot.name, listing(names, 3)
-    listed = snapshots.listed_files(snapshot)
+    listed = hub.listed_files(snapshot)
     if listed is None:
         with _asking_the_hub(key, commit, lacking):
             import huggingface_hub
 
             found = huggingface_hub.HfApi().model_info(key, revision=commit, timeout=_LISTING_TIMEOUT_SECONDS)
             listed = frozenset(each.rfilename for each in found.siblings)
-        snapshots.mark_as_absent(snapshot, (name for name in names if name not in listed))
+        hub.mark_as_absent(snapshot, (name for name in names if name not in listed))
     if wanted := [name for name in names if name in listed]:
         download(key, commit, wanted, lacking)
 
 
 @contextlib.contextmanager
 def without_downloads() -> Iterator[None]:
-    """For a caller that cannot wait: whatever is not in the cache, a model or an SAE, is refused at once."""
+    """Refuses at once any model or SAE that is not in the cache, for a caller that cannot wait."""
     before = _may_download.set(False)
     try:
         yield
@@ -191,7 +192,7 @@ def without_downloads() -> Iterator[None]:
 
 
 def download(key: str, revision: str, names: list[str], lacking: str | None = None) -> Path:
-    """`lacking` is what a refusal calls the files, if the cache has others of the same commit."""
+    """Downloads files from the hub. `lacking` is a refusal's name for them, if the cache has others of the commit."""
     with _asking_the_hub(key, revision, lacking):
         import huggingface_hub
         from huggingface_hub.utils import tqdm
@@ -209,7 +210,7 @@ def download(key: str, revision: str, names: list[str], lacking: str | None = No
 def _asking_the_hub(key: str, revision: str, lacking: str | None) -> Iterator[None]:
     if not _may_download.get():
         remedy = "Run `tracelang validate` on the document once, to download it."
-        message = f"{not_cached(key, revision, lacking)}, so what needs it is not checked."
+        message = f"{hub.not_cached(key, revision, lacking)}, so what needs it is not checked."
         raise refusal("model_unavailable", message, remedy, key=key)
 
     from huggingface_hub.utils import logging
@@ -218,4 +219,32 @@ def _asking_the_hub(key: str, revision: str, lacking: str | None) -> Iterator[No
     try:
         yield
     except Exception as error:  # the client raises its own errors, httpx's and the system's
-        raise hub_refusal(error, key, revision, lacking) from error
+        raise hub.hub_refusal(error, key, revision, lacking) from error
+
+
+def _file_digest(path: Path, store: Path) -> bytes:
+    """Returns a file's SHA-256. `store` remembers it while the file keeps its size, inode, mtime and ctime."""
+    record = store / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    with path.open("rb") as file:
+        now, status = time.time_ns(), os.fstat(file.fileno())
+        stamp = _stamp(status)
+        with contextlib.suppress(OSError):
+            kept = record.read_bytes()
+            if kept[:-_DIGEST_BYTES] == stamp:
+                return kept[-_DIGEST_BYTES:]
+        digest = hashlib.file_digest(file, "sha256").digest()
+        if _is_at_rest(status, now) and _stamp(os.fstat(file.fileno())) == stamp:
+            with contextlib.suppress(OSError):  # a read-only cache only costs time
+                store.mkdir(parents=True, exist_ok=True)
+                record.write_bytes(stamp + digest)  # one that is cut short matches no stamp
+    return digest
+
+
+def _stamp(status: os.stat_result) -> bytes:
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}\n".encode()
+
+
+def _is_at_rest(status: os.stat_result, now: int) -> bool:
+    """Tells whether a new write would change the ctime. Some file systems' clocks tick only every two seconds."""
+    tick = _SECOND_NS // 20 if status.st_ctime_ns % _SECOND_NS else 2 * _SECOND_NS
+    return now - status.st_ctime_ns > tick

@@ -12,25 +12,25 @@ from tracelang.ir.locating import text_and_offsets
 
 class Encoded(NamedTuple):
     ids: tuple[int, ...]
-    offsets: tuple[tuple[int, int], ...]  # each token's characters; empty for one that the text lacks
+    offsets: tuple[tuple[int, int], ...]  # each token's span of characters; empty for a token that was added
 
 
 class Tokenizer:
     def __init__(self, description: dict[str, Any]):
-        # A trimmed offset leaves out a token's spaces, and a search for them would pass it by. No id depends on it.
+        # Trimmed offsets leave out a token's spaces, so a search for a space would miss the token. Ids are unaffected.
         untrimmed = description["tokenizer"].replace('"trim_offsets":true', '"trim_offsets":false')
         self._backend = tokenizers.Tokenizer.from_str(untrimmed)
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = description["split_special_tokens"]
-        self.special_tokens: dict[str, Any] = description["special_tokens"]
+        self.special_tokens: dict[str, str] = description["special_tokens"]
         self.chat_template: str | None = description["chat_template"]
         self._pieces: dict[int, str] = {}
-        stops = [description[source].get("eos_token_id") for source in ("generation", "config")]
+        eos_ids = [description[source].get("eos_token_id") for source in ("generation", "config")]
         listed = [
             each
-            for stop in (*stops, self.special_id("eos_token"))
-            for each in (stop if isinstance(stop, list) else [stop])
+            for ids in (*eos_ids, self.special_id("eos_token"))
+            for each in (ids if isinstance(ids, list) else [ids])
         ]
         self.stop_ids: tuple[int, ...] = tuple(sorted({each for each in listed if each is not None}))
 
@@ -43,7 +43,7 @@ class Tokenizer:
         return [self.with_bos(self._located(text, each), bos) for text, each in zip(texts, encodings)]
 
     def _located(self, text: str, encoding: tokenizers.Encoding) -> Encoded:
-        """A space that the tokenizer adds holds no character, though the library gives it the next one."""
+        """Corrects the offsets of a space that the tokenizer adds, to which the library gives the next character."""
         ids, offsets = encoding.ids, encoding.offsets
         if self._space in ids:
             for at, (start, end) in enumerate(offsets[:-1]):
@@ -68,15 +68,15 @@ class Tokenizer:
         return Encoded((bos_id, *ids), ((0, 0), *offsets))
 
     def encode_continuation(self, text: str) -> tuple[int, ...]:
-        """The tokens of text that follows other text. Alone, SentencePiece would give it a leading space."""
-        for anchor in ("\n", "a"):
-            before, whole = self._plain(anchor), self._plain(anchor + text)
+        """Encodes text that follows other text. Encoded alone, it would get a leading space from SentencePiece."""
+        for prefix in ("\n", "a"):
+            before, whole = self._plain(prefix), self._plain(prefix + text)
             if whole[: len(before)] == before:
                 return whole[len(before) :]
         return self._plain(text)
 
     def space_between(self, before: str, between: str) -> str:
-        """What the tokens have of `between` when a word follows. Some special tokens take or add a space."""
+        """Returns what `between` becomes when encoded before a word. Some special tokens take or add a space."""
         known, whole = self._plain(f"a{before}"), self._plain(f"a{before}{between}a")
         return self.decode(whole[len(known) :])[:-1] if whole[: len(known)] == known else between
 
@@ -84,10 +84,10 @@ class Tokenizer:
         return token == self.special_id("unk_token") and text.strip() != self.special_tokens["unk_token"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of tokens in the middle of a prompt, with their leading space."""
-        anchor, anchor_text = self._anchor
-        text: str = self._backend.decode([*anchor, *ids], skip_special_tokens=False)
-        return text.removeprefix(anchor_text)
+        """Decodes tokens as if in the middle of a prompt, so that a leading space is kept."""
+        prefix, prefix_text = self._prefix
+        text: str = self._backend.decode([*prefix, *ids], skip_special_tokens=False)
+        return text.removeprefix(prefix_text)
 
     def piece(self, token: int) -> str:
         if token not in self._pieces:
@@ -109,7 +109,7 @@ class Tokenizer:
         return next((token for token in self.encode_continuation(" ") if self.piece(token) == " "), None)
 
     @cached_property
-    def _anchor(self) -> tuple[tuple[int, ...], str]:
+    def _prefix(self) -> tuple[tuple[int, ...], str]:
         ids = self._plain("a")
         return ids, self._backend.decode(list(ids), skip_special_tokens=False)
 

@@ -5,21 +5,22 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import SupportsFloat, TypeVar
 
 TITLE_LINES = 10
-Line = tuple[int, list[Any]]  # its number in the file, and its cells; an empty one is ""
+Cell = TypeVar("Cell")
+Line = tuple[int, list[Cell]]  # a line's number in the file, and its cells; an empty cell is ""
 
 _COLUMN_NAME = re.compile(r"[\w.\[\]-]*")
 _TOTAL = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average|mean):?\s*", re.IGNORECASE)
 
 
-def is_filled(cell: Any) -> bool:
+def is_filled(cell: object) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
 
 
-def below_title(lines: list[Line]) -> list[Line]:
-    """From the header on. The lines are those that have something in them."""
+def below_title(lines: list[Line[Cell]]) -> list[Line[Cell]]:
+    """Drops any title above the header. `lines` holds only the lines that are not empty."""
     top = [(number, [str(cell) for cell in cells]) for number, cells in lines[:TITLE_LINES]]
     # Some programs on Windows put an empty line after every row, and then a gap sets nothing apart.
     has_gaps = len(top) > 2 and all(below[0] > above[0] + 1 for above, below in pairwise(top))
@@ -35,11 +36,11 @@ def below_title(lines: list[Line]) -> list[Line]:
 
 
 def _is_lone_header(cells: list[str]) -> bool:
-    """Of a table with one column, perhaps after the unnamed index that pandas writes."""
+    """Tells whether this is the header of a table with one column, perhaps after pandas' unnamed index."""
     return cells[:-1] in ([], [""]) and cells[-1].isidentifier() and cells[-1].islower()
 
 
-def _is_set_apart(above: list[Line], line: Line) -> bool:
+def _is_set_apart(above: list[Line[str]], line: Line[str]) -> bool:
     """Whether the lines above are plainly a title, so that this one is the header whatever its names look like."""
     number, cells = line
     first, last = above[0][1], above[-1][1]
@@ -47,7 +48,7 @@ def _is_set_apart(above: list[Line], line: Line) -> bool:
     after_gap = number > above[-1][0] + 1 + sum(cell.count("\n") for cell in cells)
     if len(above) == 1 and len(first) == 1 and _is_lone_header(cells):
         return after_gap and " " in first[0].strip()
-    if _is_lone_header(first) or any(reach(own) >= reach(cells) for _, own in above):
+    if _is_lone_header(first) or any(filled_width(own) >= filled_width(cells) for _, own in above):
         return False
     is_padded = len(last) == len(cells) and all(sum(map(is_filled, own)) == 1 for _, own in above)
     is_phrase = " " in "".join(first).strip()
@@ -55,22 +56,22 @@ def _is_set_apart(above: list[Line], line: Line) -> bool:
     return is_title and len(names) > 1 and all(re.fullmatch(r"[^\W\d][\w .()\[\]-]*", name) for name in names)
 
 
-def reach(cells: Sequence[Any]) -> int:
-    """How many cells there are, up to the last that is filled."""
+def filled_width(cells: Sequence[object]) -> int:
+    """Counts the cells, up to the last that is filled."""
     return next((at for at in range(len(cells), 0, -1) if is_filled(cells[at - 1])), 0)
 
 
-def records_of(lines: list[Line], advice: str) -> list[dict[str, Any]]:
-    """Raises ValueError, naming the line, where a row does not have the header's columns, or may not be data."""
+def records_of(lines: list[Line[Cell]], advice: str) -> list[dict[str, object]]:
+    """Turns lines into records. Raises ValueError at a line that does not fit the header, or may not be data."""
     if not lines:
         return []
     (header_line, written), body = lines[0], lines[1:]
-    header, named = [str(name).strip() for name in written], reach(written)
+    header, named = [str(name).strip() for name in written], filled_width(written)
     for name, count in Counter(filter(None, header)).items():
         if count > 1:
             raise ValueError(f"the header has `{name}` twice")
     for number, cells in body:
-        if len(cells) < named or reach(cells) > named:
+        if len(cells) < named or filled_width(cells) > named:
             if len(cells) == len(header):
                 advice = _group_advice(header_line)
             raise ValueError(f"line {number} has {len(cells)} cells and the header has {named}; {advice}")
@@ -90,24 +91,26 @@ def _group_advice(header_line: int) -> str:
     return f"name every column on line {header_line}, or remove that line if it only groups the columns"
 
 
-def _number(cell: Any) -> float | None:
+def _number(cell: object) -> float | None:
+    if not isinstance(cell, str | SupportsFloat):
+        return None
     try:
         return float(cell.replace(",", ".") if isinstance(cell, str) else cell)
-    except (TypeError, ValueError, OverflowError):
+    except (ValueError, OverflowError):
         return None
 
 
-def _is_labelled_total(cells: list[Any]) -> bool:
+def _is_labelled_total(cells: Sequence[object]) -> bool:
     label = next(filter(is_filled, cells))
     if not isinstance(label, str) or not _TOTAL.fullmatch(label):
         return False
     return sum(is_filled(cell) and _number(cell) is None for cell in cells) == 1
 
 
-def _without_totals(body: list[Line], width: int) -> list[Line]:
-    """`total` is also a word. A row is dropped if it adds up and also lacks text that all the others have.
+def _without_totals(body: list[Line[Cell]], width: int) -> list[Line[Cell]]:
+    """Drops a last row of totals: one with such a label, whose numbers add up, and that lacks the other rows' text.
 
-    With only one of those two signs it could be either, and is refused.
+    "Total" could also be data, so a row with only one of the last two signs is refused.
     """
     suspects = {number: cells for number, cells in body if _is_labelled_total(cells)}
     rows = [cells for number, cells in body if number not in suspects]
@@ -130,8 +133,8 @@ def _without_totals(body: list[Line], width: int) -> list[Line]:
     return body
 
 
-def _check_no_units(body: list[Line], width: int) -> None:
-    """Units are words above columns of numbers, with nothing above the other columns."""
+def _check_no_units(body: list[Line[Cell]], width: int) -> None:
+    """Refuses a row of units: words above the columns of numbers, with nothing above the other columns."""
     if len(body) < 2:
         return
     (number, cells), rows = body[0], body[1:]

@@ -1,4 +1,4 @@
-"""The rows of a JSON or JSON Lines table."""
+"""Reads the rows of a JSON or JSON Lines table."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from tracelang import limits
 _SPACE = re.compile(r"\s*")
 
 
-def read_json_rows(text: str) -> list[dict[str, Any]]:
-    """Raises ValueError, with the cause, where the text is not objects, in an array or one after another."""
+def read_json_rows(text: str) -> list[dict[str, object]]:
+    """Reads an array of objects, or one object after another. Raises ValueError for anything else."""
     limits.check_memory(300 * text.count("{") + 60 * text.count("[") + 20 * text.count(",") + 60 * text.count('":'))
     values = _values(text)
     records = values[0] if len(values) == 1 and isinstance(values[0], list) else values
@@ -28,9 +28,9 @@ def read_json_rows(text: str) -> list[dict[str, Any]]:
 
 
 def _values(text: str) -> list[Any]:
-    """Every JSON value in the text, so that an array and JSON Lines both open under either extension."""
+    """Reads every JSON value in the text, so that an array and JSON Lines both open under either extension."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, parse_constant=_constant)
-    values: list[Any] = []
+    values: list[object] = []
     at = 0
     while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
@@ -66,7 +66,7 @@ def _constant(name: str) -> float | None:
     return None if name == "NaN" else float(name)  # NaN is how pandas writes an empty cell
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
     record = dict(pairs)
     if len(record) < len(pairs):
         raise ValueError(f"a row has the key `{Counter(key for key, _ in pairs).most_common(1)[0][0]}` twice")

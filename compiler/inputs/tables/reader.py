@@ -7,7 +7,6 @@ import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.inputs.tables.delimited import read_delimited
@@ -23,7 +22,7 @@ _NOT_TEXT = (".parquet", ".xlsx")
 NAME_THE_ENCODING = (
     'Save it as UTF-8, or name its encoding: `data(…, encoding="cp1251")`, or `tracelang data --encoding`.'
 )
-Record = dict[str, Any]
+Record = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def search_folders(document_folder: Path, data_root: Path | None) -> list[Path]:
 
 
 def find_table(name: str, folders: list[Path]) -> Path:
-    """A workbook is the last resort, since one often lies beside the CSV file that was exported from it."""
+    """Finds a table's file. A workbook is the last choice, since one often lies beside its own CSV export."""
     has_extension = Path(name).suffix.lower() in _FIRST_CHOICE
     names = [name] if has_extension else [name + extension for extension in _FIRST_CHOICE]
     for folder in folders:
@@ -67,7 +66,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _is_called(path: Path, name: str) -> bool:
-    """Windows may give the extension in capitals, and macOS an accent as a character of its own."""
+    """Compares names loosely: Windows may capitalize the extension, and macOS may split off an accent."""
     spellings = (path.stem, path.name, path.stem + path.suffix.lower())
     return unicodedata.normalize("NFC", Path(name).name) in (unicodedata.normalize("NFC", each) for each in spellings)
 
@@ -126,7 +125,7 @@ def _records(content: bytes, extension: str, encoding: str | None) -> list[Recor
 
 
 def _parquet(content: bytes) -> list[Record]:
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own reserves 1 GiB, which `ulimit -v` counts
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own pool reserves 1 GiB of address space
     import pyarrow
     import pyarrow.parquet
 

@@ -1,15 +1,19 @@
-"""The table in an Excel workbook."""
+"""Reads the table in an Excel workbook."""
 
 import io
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tracelang import limits
 from tracelang.compiler.inputs.tables.grid import TITLE_LINES, Line, below_title, is_filled, records_of
 from tracelang.errors import TracelangError, listing
+
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet.worksheet import Worksheet
 
 _PLAIN_FORMATS = ("general", "@", "0")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
@@ -27,7 +31,7 @@ class NotText:
 
 
 class FormattedNumber(NotText):
-    """Such as 50% or 007: sound as a number, but its digits are not what the sheet shows."""
+    """A number such as 50% or 007. Its value is sound, but its digits are not what the sheet shows."""
 
     def __init__(self, value: float, number_format: str):
         super().__init__(f"the number {value} in the format {number_format}")
@@ -37,8 +41,8 @@ class FormattedNumber(NotText):
         return float(self.value)
 
 
-def read_sheet(content: bytes) -> list[dict[str, Any]]:
-    """Raises ValueError where the workbook does not hold exactly one table."""
+def read_sheet(content: bytes) -> list[dict[str, object]]:
+    """Reads the rows. Raises ValueError unless the workbook holds exactly one table."""
     try:
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
             sheets = _sheets(content)
@@ -54,11 +58,11 @@ def read_sheet(content: bytes) -> list[dict[str, Any]]:
     return records_of(below_title(next(iter(wide.values()), [])), "give each column a name")
 
 
-def _has_columns(lines: list[Line]) -> bool:
+def _has_columns(lines: list[Line[object]]) -> bool:
     return any(sum(map(is_filled, cells)) > 1 for _, cells in lines[:TITLE_LINES])
 
 
-def _sheets(content: bytes) -> dict[str, list[Line]]:
+def _sheets(content: bytes) -> dict[str, list[Line[object]]]:
     import openpyxl
 
     limits.check_memory(4 * sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()))
@@ -69,10 +73,10 @@ def _sheets(content: bytes) -> dict[str, list[Line]]:
         results = openpyxl.load_workbook(io.BytesIO(content), read_only=True, keep_links=False, data_only=True)
         for name in computed:
             _fill_in_results(sheets[name], results[name])
-    return {name: _rectangle(rows) for name, rows in sheets.items()}
+    return {name: _without_empty_lines(rows) for name, rows in sheets.items()}
 
 
-def _cells(sheet: Any) -> Iterator[tuple[int, Any]]:
+def _cells(sheet: "Worksheet") -> Iterator[tuple[int, tuple["ReadOnlyCell", ...]]]:
     sheet.reset_dimensions()  # some programs state too small a size, and rows would be lost
     for number, row in enumerate(sheet.iter_rows(), 1):
         limits.TABLE_ROWS.check(number)
@@ -81,11 +85,11 @@ def _cells(sheet: Any) -> Iterator[tuple[int, Any]]:
             yield number, row
 
 
-def _rows(sheet: Any) -> Iterator[Line]:
+def _rows(sheet: "Worksheet") -> Iterator[Line[object]]:
     return ((number, [_value(cell) for cell in row]) for number, row in _cells(sheet))
 
 
-def _fill_in_results(rows: dict[int, list[Any]], sheet: Any) -> None:
+def _fill_in_results(rows: dict[int, list[object]], sheet: "Worksheet") -> None:
     for number, row in _cells(sheet):
         for at, cell in enumerate(row):
             if rows[number][at] is _FORMULA:
@@ -93,7 +97,7 @@ def _fill_in_results(rows: dict[int, list[Any]], sheet: Any) -> None:
                 rows[number][at] = NotText("a formula with no saved result") if is_lost else _value(cell)
 
 
-def _value(cell: Any) -> Any:
+def _value(cell: "ReadOnlyCell") -> object:
     value = cell.value
     if value is None:
         return ""
@@ -109,8 +113,8 @@ def _value(cell: Any) -> Any:
     return _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value) if isinstance(value, str) else value
 
 
-def _rectangle(rows: dict[int, list[Any]]) -> list[Line]:
-    """The rows and columns that have something in them."""
+def _without_empty_lines(rows: dict[int, list[object]]) -> list[Line[object]]:
+    """Keeps only the rows and columns that have something in them."""
     lines = [(number, cells) for number, cells in rows.items() if any(map(is_filled, cells))]
     used = sorted({at for _, cells in lines for at, cell in enumerate(cells) if cell != ""})
     limits.check_memory(8 * len(lines) * len(used))

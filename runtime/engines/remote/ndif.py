@@ -25,10 +25,10 @@ DEFAULT_TIMEOUT = 3600
 _PAUSES = (0.5, 1, 2, 4, 8, 15)  # seconds before each new try at a connection
 _LONGEST_SILENCE = 60
 _LONGEST_POLL = 2
-# Eager attention shows its whole mask to a job in the sandbox.
+# A job in the sandbox needs the whole attention mask, which transformers builds only for eager attention.
 _ENVELOPE = {"compress": True, "env": {"attn_implementation": "eager"}}
 _TURNED_AWAY = (429, 503)
-_BUSY = (*_TURNED_AWAY, 502, 504)  # those two come from a gateway, which may have passed the request on
+_BUSY = (*_TURNED_AWAY, 502, 504)  # 502 and 504 come from a gateway, which may have passed the request on
 _NOT_DELIVERED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError, httpx.WriteTimeout)
 _UNHOSTED = re.compile(r"Could not deploy this model")
 _OWN_FAULT = re.compile(r"Error (provisioning|starting) model")
@@ -36,7 +36,7 @@ _MISMATCHED = re.compile(r"Your request payload could not be read|The model arch
 
 
 class Job:
-    """`show` is given each status, and the server's words for it."""
+    """One request to the server. `show` is called with each status and the server's description of it."""
 
     def __init__(self, key: str, revision: str, timeout: float | None, show: Callable[[str], object]):
         self.nnsight = import_nnsight()
@@ -48,7 +48,7 @@ class Job:
         self.status = "not yet sent"
 
     def run(self, body: bytes) -> dict[str, Any]:
-        """What the job saved."""
+        """Sends the job, waits for it, and returns what it saved."""
         if not (self.secret.isascii() and self.secret.isprintable()):
             raise _bad_key("The NDIF API key holds characters that no key has.")
         with httpx.Client() as client:
@@ -59,7 +59,7 @@ class Job:
                 pause = min(pause * 1.3, _LONGEST_POLL)
                 response = self._send(client, "GET", address, headers=self._headers())
                 state = state if response.status_code == 404 else self._state(response)  # 404: none recorded yet
-            # The store may be another host, so it is not shown the key.
+            # The store may be another host, so it is not sent the key.
             stored = self._send(client, "GET", str(state.get("data")))
         try:
             content = zstandard.ZstdDecompressor().decompress(stored.raise_for_status().content)
@@ -71,7 +71,7 @@ class Job:
         versions = {"nnsight-version": self.nnsight.__version__, "python-version": sys.version.split()[0]}
         return versions | ({"ndif-api-key": self.secret} if self.secret else {})
 
-    def _submit(self, client: httpx.Client, body: bytes) -> dict[str, Any]:
+    def _submit(self, client: httpx.Client, body: bytes) -> dict[str, object]:
         data = {"data": json.dumps(_ENVELOPE | {"model_key": model_key(self.key, self.revision)})}
         files = {"blob": ("request", body, "application/octet-stream")}
         address = f"{self.host}/request"
@@ -102,7 +102,7 @@ class Job:
         raise refusal("connection_failed", message, "Check NDIF_HOST and the connection, then run again.")
 
     def _unconfirmed(self, cause: str) -> TracelangError:
-        """A server gives each request an id of its own, so it would run a second one too."""
+        """Refuses a job that may have arrived. The server cannot spot a duplicate, so a second try could run twice."""
         self.status = "not confirmed, though the server may have it"
         self._time_left()
         message = self._hidden(f"The NDIF server at {self.host} did not confirm the job: {cause}.")
@@ -119,8 +119,8 @@ class Job:
     def _wait(self, seconds: float) -> None:
         time.sleep(min(seconds, self._time_left()))
 
-    def _state(self, response: httpx.Response) -> dict[str, Any]:
-        said: dict[str, Any] = {}
+    def _state(self, response: httpx.Response) -> dict[str, object]:
+        said: dict[str, object] = {}
         with contextlib.suppress(ValueError, TypeError):
             said = dict(response.json())
         if response.is_success and {"id", "status"} <= said.keys():
@@ -134,7 +134,7 @@ class Job:
             raise _mismatch(detail)
         raise self._failed(f"HTTP {response.status_code}, {detail}")
 
-    def _has_ended(self, state: dict[str, Any]) -> bool:
+    def _has_ended(self, state: dict[str, object]) -> bool:
         self.status, said = str(state["status"]).lower(), self._hidden(str(state.get("description", ""))).strip()
         if self.status != "error":
             self.show(f"{self.status}: {said}")
@@ -158,13 +158,13 @@ class Job:
         return refusal("remote_failed", f"The job failed on the server: {cause}", remedy, None, **facts)
 
     def _hidden(self, text: str) -> str:
-        """A server may quote the key, or send a terminal's control codes."""
+        """Removes the API key and any terminal control codes from the server's text."""
         text = text.replace(self.secret, "<key>") if self.secret else text
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 
 def model_key(key: str, revision: str) -> str:
-    """As nnsight spells it, which would ask the hub first."""
+    """Spells a model's key as nnsight does. nnsight's own function would ask the hub first."""
     named = {"repo_id": key, "revision": None if revision == "main" else revision, "task": "text-generation"}
     return f"nnsight.modeling.transformers.TransformersModel:{json.dumps(named)}"
 

@@ -5,17 +5,24 @@ So a block is run by skipping the others, and neither gradients nor weights can 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from tracelang.models.components import Site
 from tracelang.models.families import Family
 from tracelang.ops.engine import SiteHandler
 from tracelang.ops.values import Refused, refuse
-from tracelang.runtime.engines.sites import Decode, Hook, first, visiting
+from tracelang.runtime.engines.replay import Arguments
+from tracelang.runtime.engines.sites import Decode, Hook, Output, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
+
+if TYPE_CHECKING:
+    from nnsight import Envoy
+
+T = TypeVar("T")
 
 
 def outside_the_sandbox(what: str) -> Refused:
@@ -24,16 +31,17 @@ def outside_the_sandbox(what: str) -> Refused:
 
 
 class SandboxedEngine(TracedEngine):
-    def __init__(self, root: Any, family: Family, eager: bool, decode: Decode):
+    def __init__(self, root: "Envoy", family: Family, eager: bool, decode: Decode):
         super().__init__(root, family, eager, decode)
         self.tracing = False
-        self.one_token: dict[str, Any] = {"input_ids": torch.zeros(1, 1, dtype=torch.long), "use_cache": False}
-        embedded = self._called(self.embedding, self.one_token["input_ids"])
+        ids = torch.zeros(1, 1, dtype=torch.long)
+        self.one_token = {"input_ids": ids, "use_cache": False}
+        embedded = self._called(self.embedding, ids)
         self.dtype, self.device = embedded.dtype, embedded.device
 
-    def _trace(self, inputs: dict[str, Any], body: Callable[[], Any]) -> Any:
-        """Every pass runs to its end: after a trace that was stopped, the sandbox is out of step with the next."""
-        results: list[Any] = []
+    def _trace(self, inputs: dict[str, object], body: Callable[[], T]) -> T:
+        """Runs `body` in a trace of a whole pass. Ending a trace early would leave the sandbox out of step."""
+        results: list[T | Refused] = []
 
         def attempt() -> None:
             self.tracing = True
@@ -44,70 +52,73 @@ class SandboxedEngine(TracedEngine):
             finally:
                 self.tracing = False
 
+        if getattr(self.model.config, "output_router_logits", False):  # as in `borrowed`, which cannot reach this model
+            inputs = inputs | {"output_router_logits": False}
         with self.root.trace(fn="_call", **inputs):
             attempt()
-        if isinstance(results[0], Refused):
-            raise results.pop()
-        return results.pop()
+        result = results.pop()
+        if isinstance(result, Refused):
+            raise result
+        return result
 
-    def call(self, module: Any, args: Sequence[Any], options: dict[str, Any], stops: list[Hook]) -> Any:
-        def body() -> Any:
-            self.follow(stops)
-            return self.root.output
+    def call(self, module: Module, args: Sequence[Tensor], options: dict[str, object], hooks: list[Hook]) -> Output:
+        def body() -> Output:
+            self.follow(hooks)
+            output: Output = self.root.output
+            return output
 
         if module is self.model:
             return self._trace(options, body)
-        return self._trace(options, lambda: self._resume(module, args[0], stops))
+        return self._trace(options, lambda: self._resume(module, args[0], hooks))
 
-    def _resume(self, block: Any, stream: Tensor, stops: list[Hook]) -> Any:
-        self.open_attention(stops)
+    def _resume(self, block: Module, stream: Tensor, hooks: list[Hook]) -> Output:
+        self.open_attention(hooks)
         layer = self.blocks.index(block)
         self._skip(self.blocks[:layer], stream)
         self.envoys[block].input = stream
-        self.follow(stops)
-        output = self.envoys[block].output
+        self.follow(hooks)
+        output: Output = self.envoys[block].output
         self._skip(self.blocks[layer + 1 :], stream)
         return output
 
-    def _skip(self, blocks: list[Any], stream: Tensor) -> None:
-        """Nothing looks at a skipped block's output, except that the trunk goes on with the last one's."""
+    def _skip(self, blocks: list[Module], stream: Tensor) -> None:
+        """Skips these blocks. Only the last block's output is used, so the others return a placeholder."""
         for block in blocks:
             self.envoys[block].skip(stream if block is self.blocks[-1] else stream.new_zeros(1, 1, 1))
 
-    def shown_to_blocks(self, ids: Tensor, positions: Tensor, stops: list[Hook]) -> list[Any]:
-        """The trunk works out a block's other arguments again each time, so only its inputs are kept."""
+    def arguments_for(self, ids: Tensor, positions: Tensor, hooks: list[Hook]) -> Arguments:
+        """Returns the stream and the trunk's inputs. The trunk works out a block's other arguments at each call."""
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "logits_to_keep": 1}
 
-        def body() -> Any:
-            self.follow(stops)
-            stream = self.envoys[self.blocks[0]].input
+        def body() -> Tensor:
+            self.follow(hooks)
+            stream: Tensor = self.envoys[self.blocks[0]].input
             self._skip(self.blocks, stream)
             return stream
 
         return [((self._trace(inputs, body),), inputs)] * len(self.blocks)
 
-    def stream_stops(self, layer: int, handler: SiteHandler) -> tuple[list[Hook], list[Hook]]:
-        """A copy cannot be changed in place, so the skip connection gets the difference after the MLP."""
-        module, changes = self.in_block(layer, self.family.mlp_norm or self.family.mlp), []
-        stops = visiting(module, "input", handler, Site("block_mid", layer))
+    def residual_hooks(self, module: Module, site: Site, handler: SiteHandler) -> tuple[list[Hook], list[Hook]]:
+        """Adds a write's difference after the MLP, since changing a copy in place would miss the skip connection."""
+        (hook,), changes = visiting(module, "input", handler, site), list[Tensor]()
 
-        def note(stream: Tensor) -> Any:
-            visited = stops[0].edit(stream)
+        def note(stream: Tensor) -> Tensor:
+            visited = hook.edit(stream)
             changes.append(visited - stream)
             return visited
 
-        last = self.in_block(layer, self.family.mlp_post_norm or self.family.down_projection)
+        last = self.module_of(site.layer, "mlp_output")
         add = Hook(last, "output", lambda output: output + changes[0].reshape(output.shape))
-        return ([Hook(module, "input", note)], [add]) if stops else ([], [])
+        return [Hook(module, "input", note)], [add]
 
-    def _through(self, module: Any, hidden: Tensor) -> Tensor:
+    def _through(self, module: Module | None, hidden: Tensor) -> Tensor:
         return hidden if module is None else self._called(module, hidden.to(self.dtype))
 
-    def _called(self, module: Any, given: Tensor) -> Tensor:
-        """A module can be called only from inside a trace."""
+    def _called(self, module: Module, given: Tensor) -> Tensor:
+        """Calls one module, which the sandbox allows only from inside a trace."""
 
-        def body() -> Any:
-            output = self.envoys[module](given)
+        def body() -> Output:
+            output: Output = self.envoys[module](given)
             self.root.skip(torch.zeros(()))
             return output
 
@@ -118,5 +129,5 @@ class SandboxedEngine(TracedEngine):
         logits, tokens = logits[(None,) * (tokens.dim() + 1 - logits.dim())], tokens.to(logits.device)
         return logits.take_along_dim(tokens[(None,) * (logits.dim() - 1 - tokens.dim())][..., None], -1)[..., 0]
 
-    def parameter(self, module: Any, name: str) -> Any:
+    def parameter(self, module: Module, name: str) -> Tensor:
         raise outside_the_sandbox("the weights that `attention_result`, `frozen=` and `unembedding` need")

@@ -4,14 +4,15 @@ import contextlib
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import nnsight
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from tracelang.ir.program import Differentiate, ModelSpec, Program, Train
-from tracelang.models.families import FAMILIES
+from tracelang.models.families import FAMILIES, config_fields
 from tracelang.ops.values import Refused, refuse
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import CPU_TOKENS, Budget
@@ -19,11 +20,14 @@ from tracelang.runtime.engines.hooks import hooks_engine
 from tracelang.runtime.engines.remote.sandboxed import SandboxedEngine, outside_the_sandbox
 from tracelang.runtime.engines.sites import Decode, SiteEngine
 
+if TYPE_CHECKING:
+    from nnsight.intervention.interleaver import Interleaver
+
 # A server shares its devices between models, so their total memory says little.
 _ACCELERATOR_TOKENS = 8192
 
 
-class _Unwatched:
+class _NoProgressBar:
     def update(self, block_tokens: int, /) -> None:
         pass
 
@@ -31,10 +35,16 @@ class _Unwatched:
         pass
 
 
-def serve(program: Program, batch_size: int | None, model: Any, tokenizer: Any, interleaver: Any) -> dict[str, Any]:
-    """Gives only built-in types and tensors, which the client can load without running any code."""
+def serve(
+    program: Program,
+    batch_size: int | None,
+    model: PreTrainedModel,
+    tokenizer: "transformers.PreTrainedTokenizerFast",
+    interleaver: "Interleaver",
+) -> dict[str, object]:
+    """Runs the program. The reply holds only built-in types and tensors, so loading it runs no code."""
     try:
-        outcome, dtype = _run(program, batch_size, model, _decoder(tokenizer.backend_tokenizer), interleaver)
+        outcome, dtype = _run(program, batch_size, model, _decoder(tokenizer), interleaver)
     except Refused as refused:
         outcome, dtype = Outcome([], [], {}, refused.args[0]), model.dtype
     return {
@@ -46,7 +56,7 @@ def serve(program: Program, batch_size: int | None, model: Any, tokenizer: Any, 
 
 
 def _commit(config: transformers.PreTrainedConfig, revision: str) -> str | None:
-    """Newer transformers does not keep it, so it is the one that the server's download cache has for the revision."""
+    """Returns the served model's commit. Newer transformers does not record it, so the download cache is asked."""
     commit: str | None = getattr(config, "_commit_hash", None)
     with contextlib.suppress(Exception):  # a folder is no hub key, and a sandbox may hide the cache
         hub = transformers.utils.hub
@@ -56,7 +66,7 @@ def _commit(config: transformers.PreTrainedConfig, revision: str) -> str | None:
 
 
 def _run(
-    program: Program, batch_size: int | None, model: Any, decode: Decode, interleaver: Any
+    program: Program, batch_size: int | None, model: PreTrainedModel, decode: Decode, interleaver: "Interleaver"
 ) -> tuple[Outcome, torch.dtype]:
     def on(engine: SiteEngine) -> tuple[Outcome, torch.dtype]:
         if len(engine.blocks) != program.model.layers:
@@ -64,8 +74,8 @@ def _run(
             raise refuse("version_mismatch", message, "Name the `revision=` that the server hosts.")
         tokens = CPU_TOKENS if engine.device.type == "cpu" else _ACCELERATOR_TOKENS
         budget = Budget(tokens, batch_size, cached_tokens=8 * tokens)
-        with torch.autocast("cuda", enabled=False):  # the server's own would round our fp32 metrics
-            return execute(program, engine, budget, _Unwatched()), engine.dtype
+        with torch.autocast("cuda", enabled=False):  # the server's autocast would round our fp32 metrics
+            return execute(program, engine, budget, _NoProgressBar()), engine.dtype
 
     _check_family(model, program.model)
     if getattr(interleaver.fragments, "enabled", False):
@@ -80,12 +90,13 @@ def _run(
     return on(SandboxedEngine(root, FAMILIES[program.model.family], program.model.eager, decode))
 
 
-def _check_family(model: Any, spec: ModelSpec) -> None:
-    """The server's transformers may be older than Tracelang's, and define the family in another way."""
+def _check_family(model: PreTrainedModel, spec: ModelSpec) -> None:
+    """Refuses if the server's transformers, which may be older than ours, defines the family in another way."""
     family = FAMILIES[spec.family]
+    layout = family.kinds[family.layer_kinds(config_fields(model.config.get_text_config()))[0]]
     try:
         block = operator.attrgetter(f"{family.trunk}.{family.blocks}")(model)[0]
-        attention = getattr(block, family.attention_projection.partition(".")[0])
+        attention = getattr(block, layout.path("attention_scores"))
     except AttributeError as error:
         cause = f"its modules are not where Tracelang expects them ({error})"
     else:
@@ -98,12 +109,13 @@ def _check_family(model: Any, spec: ModelSpec) -> None:
     raise refuse("version_mismatch", message, "Ask its operator for a newer transformers, or use `--engine hooks`.")
 
 
-def _decoder(backend: Any) -> Decode:
-    """As the compiler's tokenizer decodes: after other text, so that a leading space is kept."""
-    anchor = backend.encode("a", add_special_tokens=False).ids
-    anchor_text = backend.decode(anchor, skip_special_tokens=False)
+def _decoder(tokenizer: "transformers.PreTrainedTokenizerFast") -> Decode:
+    """Returns a function that decodes as the compiler's tokenizer does: after other text, to keep a leading space."""
+    backend = tokenizer.backend_tokenizer
+    prefix = backend.encode("a", add_special_tokens=False).ids
+    prefix_text = backend.decode(prefix, skip_special_tokens=False)
 
     def decode(ids: Sequence[int]) -> str:
-        return str(backend.decode([*anchor, *ids], skip_special_tokens=False)).removeprefix(anchor_text)
+        return str(backend.decode([*prefix, *ids], skip_special_tokens=False)).removeprefix(prefix_text)
 
     return decode

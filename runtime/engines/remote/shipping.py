@@ -30,8 +30,8 @@ def sources() -> dict[str, str]:
     return {name: Path(spec.origin).read_text(encoding="utf-8") for name, spec in specs.items()}
 
 
-def _start(texts: dict[str, str], job: bytes, *served: Any) -> Any:
-    """Runs on the server, alone. The modules stay out of `sys.modules`, which other people's jobs share."""
+def _start(texts: dict[str, str], job: bytes, *served: object) -> object:
+    """Loads the sent modules on the server, and runs the job. They stay out of `sys.modules`, which jobs share."""
     import builtins
     import io
     import linecache
@@ -53,21 +53,21 @@ def _start(texts: dict[str, str], job: bytes, *served: Any) -> Any:
         return loaded[name]
 
     class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
+        def find_class(self, module: str, name: str) -> object:
             return getattr(load(module, wanted=[name]), name)
 
     return load("tracelang.runtime.engines.remote.served").serve(*Unpickler(io.BytesIO(job)).load(), *served)
 
 
 class _OnServer:
-    """nnsight sends only this name, and the server puts its own object in its place."""
+    """A placeholder. nnsight sends only its name, and the server puts its own object in its place."""
 
     def __init__(self, name: str):
         self._persistent_id = name
 
 
 def request_body(program: Program, batch_size: int | None) -> bytes:
-    """Compressed. The server's reply holds what `served.serve` gives, under "reply"."""
+    """Builds the compressed request. The server's reply holds the result of `served.serve`, under "reply"."""
     nnsight, bodies = import_nnsight(), []
     from nnsight.schema.request import RequestModel
     from nnsight.tracing.tracer import Tracer

@@ -1,8 +1,15 @@
-"""Says why a download failed. The hub's client wraps most causes in one error, so they are looked for inside it."""
+"""Says which of a commit's files the download cache lacks, and why a download failed.
 
+A snapshot is the folder `snapshots/COMMIT` of a repository in the cache. Beside it, the hub's client lists the
+commit's files in `trees/COMMIT.json`, and marks each file that the hub did not have in `.no_exist/COMMIT`.
+"""
+
+import contextlib
 import errno
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from tracelang.errors import TracelangError, refusal
 
@@ -11,13 +18,41 @@ _STORAGE = (*_FULL, errno.EROFS, errno.EFBIG)
 _LONGEST_QUOTE = 200
 
 
+def not_fetched(snapshot: Path, names: Iterable[str]) -> list[str]:
+    """Returns the names that the snapshot lacks, leaving out those that the commit is known to lack too."""
+    lacking = [name for name in names if not any(map(os.path.isfile, (snapshot / name, _mark(snapshot, name))))]
+    listed = listed_files(snapshot) if lacking else None
+    return [name for name in lacking if listed is None or name in listed]
+
+
+def listed_files(snapshot: Path) -> frozenset[str] | None:
+    """Returns all the commit's files, if the cache has their list."""
+    try:
+        tree = json.loads((snapshot.parent.parent / "trees" / f"{snapshot.name}.json").read_bytes())
+        return frozenset(tree["files"]) if tree["format_version"] == 1 else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def mark_as_absent(snapshot: Path, names: Iterable[str]) -> None:
+    with contextlib.suppress(OSError):  # a read-only cache only costs time
+        for name in names:
+            _mark(snapshot, name).parent.mkdir(parents=True, exist_ok=True)
+            _mark(snapshot, name).touch()
+
+
+def _mark(snapshot: Path, name: str) -> Path:
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / name
+
+
 def not_cached(key: str, revision: str, lacking: str | None = None) -> str:
-    """The start of a sentence. `lacking` names the files, if the cache has others of the same commit."""
+    """Begins a refusal's message. `lacking` names the missing files, if the cache has others of the same commit."""
     named = f"`{key}`" if revision == "main" else f"`{key}` at revision `{revision}`"
     return f"The download cache lacks {lacking} of {named}" if lacking else f"{named} is not in the download cache"
 
 
 def hub_refusal(error: Exception, key: str, revision: str, lacking: str | None = None) -> TracelangError:
+    """Turns a failed download into a refusal. The client wraps most causes in one error, so this looks inside."""
     from huggingface_hub import errors
 
     causes = list(_causes(error))
@@ -56,7 +91,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _storage_fault(error: BaseException) -> str | None:
-    """A write to an open file names no file, and the Xet downloader gives only the system's text."""
+    """Returns the system's text for a storage error. A failed write names no file, and Xet gives only text."""
     if isinstance(error, OSError) and error.errno is not None and (error.filename or error.errno in _STORAGE):
         return error.strerror
     return next((os.strerror(code) for code in _FULL if os.strerror(code) in str(error)), None)

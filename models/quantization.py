@@ -1,18 +1,18 @@
 """What a config's `quantization_config` means for the weights that an engine reads directly, and for gradients."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from tracelang.errors import TracelangError, refusal
+from tracelang.models.families import Config
 
 # transformers loads these as ordinary weights if the config says `dequantize`.
 _CAN_DEQUANTIZE = ("fp8", "compressed-tensors", "mxfp4", "metal")
-# transformers can train through these. Another's kernels may drop their part of a gradient, with no error.
+# transformers can train through these. Other methods' kernels may silently drop part of a gradient.
 _DIFFERENTIABLE = ("aqlm", "awq", "bitsandbytes", "eetq", "fp8", "gptq", "hqq", "quanto", "sinq")
-# These leave the head alone, whichever other modules the config lists to be left alone.
+# These never quantize the head by default, whatever modules the config lists as exempt.
 _SPARE_THE_HEAD = ("awq", "gptq")
-# These leave it alone if the config has no such list.
+# These leave the head unquantized only if the config has no such list.
 _SPARE_THE_HEAD_BY_DEFAULT = (
     *("bitnet", "bitsandbytes", "eetq", "fbgemm_fp8", "fp8", "higgs", "metal", "mxfp4", "mxfp8", "nvfp4"),
     *("quanto", "spqr", "torchao", "vptq"),
@@ -36,11 +36,11 @@ class Quantization(NamedTuple):
 
     @property
     def on_every_device(self) -> bool:
-        """transformers loads FP8 as ordinary weights on a device that lacks it. Only the engine can then refuse."""
+        """False for FP8, which transformers loads as ordinary weights on some devices. Only the engine can tell."""
         return self.method != "fp8"
 
     def refuse(self, need: str, instead: str = "") -> TracelangError:
-        """`need` says what was asked for, and what that needs of the model."""
+        """Builds a refusal. `need` says what was asked for, and what that needs of the model."""
         way_out = "Use a checkpoint that is not quantized"
         if self.method in _CAN_DEQUANTIZE:
             way_out += ', or add `"dequantize": true` to the `quantization_config` in a copy of its config.json'
@@ -48,8 +48,8 @@ class Quantization(NamedTuple):
         return refusal("unsupported", message, f"{way_out}. {instead}".strip(), quantization=self.method)
 
 
-def quantization_of(*configs: Mapping[str, object], projects_out: bool = False) -> Quantization | None:
-    """From the first config that has one. With `projects_out`, an ordinary linear layer is part of the head."""
+def quantization_of(*configs: Config, projects_out: bool = False) -> Quantization | None:
+    """Reads the first `quantization_config` found. With `projects_out`, the head includes an ordinary linear layer."""
     settings = next((own for config in configs if isinstance(own := config.get("quantization_config"), dict)), None)
     if not settings:
         return None
@@ -62,8 +62,8 @@ def quantization_of(*configs: Mapping[str, object], projects_out: bool = False) 
     return found._replace(projections=found.on_every_device)
 
 
-def _spares_the_head(method: str, settings: Mapping[str, object]) -> bool:
-    """Only where the config shows that it does."""
+def _spares_the_head(method: str, settings: Config) -> bool:
+    """Tells whether the config shows that the head is not quantized."""
     if settings.get("lm_head") or settings.get("include_input_output_embeddings"):
         return False
     lists = [own for name in _LISTS_OF_SPARED if isinstance(own := settings.get(name), list)]
