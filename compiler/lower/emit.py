@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.lower.plan_runs import RunPlan, kept_size, writes_within
 from tracelang.compiler.lower.window_rows import Stage, staged
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
 from tracelang.ir.program import Ragged
+from tracelang.models.facts import ModelFacts
 
 _CALL_THE_MODEL = frozenset({Run, Fit, Backward})
 _LARGE = 1 << 26  # numbers

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
 from tracelang.ir.nodes import Fit, Gradient, Graph, Node, Read, Run, Write, dependants, live_reads, of_kind, walk
 from tracelang.ir.program import CacheSpec, Extent, Region
 from tracelang.models.components import FROM_TOKENS, boundaries
+from tracelang.models.facts import ModelFacts
 
 # A fit holds its base for all the rows at once, and does without one that would keep more numbers than this.
 _MOST_KEPT = 1 << 30

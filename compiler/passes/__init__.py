@@ -6,12 +6,12 @@ only those that a result reaches are ever visited.
 
 from collections.abc import Callable
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.drop_noop_writes import drop_noop_writes
 from tracelang.compiler.passes.drop_unseen_writes import drop_unseen_writes
 from tracelang.compiler.passes.narrow_head import narrow_head
 from tracelang.ir.nodes import Graph, Node, Roots
 from tracelang.ir.verify import verify
+from tracelang.models.facts import ModelFacts
 
 Pass = Callable[[Graph, Roots, ModelFacts], Roots]
 

@@ -7,11 +7,11 @@ reached them. The proof is from token ids: activations themselves move with a ba
 
 from functools import cache, lru_cache
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
 from tracelang.ir.nodes import Graph, Node, OwnRead, Read, Roots, Run, Write
 from tracelang.ir.program import Ragged, Region
 from tracelang.models.components import order
+from tracelang.models.facts import ModelFacts
 
 Floor = tuple[int, ...]  # a token for each row
 

@@ -6,9 +6,9 @@ come between, at a later one. What a kept write reads through `it` or `this` cou
 
 from collections import Counter
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.passes.reach import reaches, seen_writes
 from tracelang.ir.nodes import Graph, Node, Read, Roots, Run, reads_by_run
+from tracelang.models.facts import ModelFacts
 
 
 def drop_unseen_writes(graph: Graph, roots: Roots, model: ModelFacts) -> Roots:

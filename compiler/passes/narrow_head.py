@@ -7,11 +7,11 @@ output keeps its head. Single columns are taken from the head's weights, so a qu
 from dataclasses import replace
 from functools import lru_cache
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Tensor
 from tracelang.ir.program import Region
 from tracelang.ir.types import Dim, TensorType
 from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.facts import ModelFacts
 
 _HEAD = ("lm_head", "logits")
 # Logits of more cells than this are made inside the metric, a few tokens at a time, and never held whole.

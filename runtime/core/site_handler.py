@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import Capture
-from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.components import INSIDE_BLOCK, INSIDE_MLP, NO_LAYER, SITES, Site, order
 from tracelang.ops.values import CPU, integers, refuse, uploaded
 from tracelang.runtime.core.activation_cache import sharing
 from tracelang.runtime.core.regions import Buffers, Geometry, Segment, Shown, Target, masked_fill_of, pieces_of
@@ -14,7 +14,6 @@ from tracelang.runtime.core.schedule import Lane
 from tracelang.runtime.core.writes import Write, Writer
 
 _TOKEN_IDS = {"input_ids": 0, "next_token": 1}  # no engine has these sites; each is the id this many tokens on
-_BETWEEN_BLOCKS = ("block_input", "block_output")
 
 
 class _Visit:
@@ -51,7 +50,7 @@ class BatchSiteHandler:
         self.last_tokens: Tensor | None = None
         if lanes[0].forward.generation:
             needs_head = lanes[0].forward.extent is None or any(
-                site.component in ("lm_head", "logits") for site in self.visits
+                SITES[site.component].role == "head" for site in self.visits
             )
             self.choosing = Site("logits" if needs_head else "ln_final", NO_LAYER)
             self._at(self.choosing)
@@ -78,7 +77,7 @@ class BatchSiteHandler:
         return site in self.visits
 
     def wants_inside(self, layer: int) -> bool:
-        return any(site.layer == layer and site.component not in _BETWEEN_BLOCKS for site in self.visits)
+        return any(site.layer == layer and site.component in INSIDE_BLOCK for site in self.visits)
 
     def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
         visit = self.visits[site]
@@ -127,15 +126,13 @@ class BatchSiteHandler:
 
     def needed_after_mlp(self, layer: int, count: int) -> Tensor | None:
         """Which of the first `count` tokens anything looks at after the batch's last MLP. None for all of them."""
-        inside = (Site(name, layer) for name in ("mlp_activation", "mlp_neuron_output"))
+        inside = (Site(name, layer) for name in INSIDE_MLP)
         if any(map(self.wants, inside)) or self.lanes[0].forward.probes:
             return None
         targets = [
             target
             for site, visit in self.visits.items()
-            if (site.layer == NO_LAYER and site.component != "embeddings")
-            or site.layer > layer
-            or site in (Site("mlp_output", layer), Site("block_output", layer))
+            if order(site) >= order(Site("mlp_output", layer))
             for target in visit.looked_at()
         ]
         flat = torch.cat([self.geometry.flat_tokens(targets), self._lane_ends() if self.choosing else integers([])])

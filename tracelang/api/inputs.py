@@ -15,12 +15,12 @@ from tracelang.api.documents import UNNAMED_MODEL
 from tracelang.api.tables import table_file
 from tracelang.compiler.inputs.checkpoints.ask_transformers import describe, tokenizer_fields
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.inputs.tables.reader import TableFile, read_table
 from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError, refusal, suggest
+from tracelang.models.facts import ModelFacts
 
 if TYPE_CHECKING:
     from tracelang.api.given_model import GivenModel

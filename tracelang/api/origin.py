@@ -37,8 +37,9 @@ def _has_weights(snapshot: Path) -> bool:
 
 def _holds_weights_of(snapshot: Path, given: GivenModel) -> bool:
     """By a few rows of the last matrix, which any training of the blocks changes."""
-    family = given.family
-    name = f"{family.blocks}.{given.facts.layers - 1}.{family.down_projection}"
+    family, last = given.family, given.facts.block(-1)
+    matrix = last.path("attention_premix" if last.has_experts else "mlp_neuron_output")
+    name = f"{family.blocks}.{given.facts.layers - 1}.{matrix}"
     own = getattr(given.core.get_submodule(f"{family.trunk}.{name}"), "weight", None)
     if not isinstance(own, torch.Tensor) or type(own.data) is not torch.Tensor or own.is_meta:
         return False

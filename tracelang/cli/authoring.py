@@ -50,7 +50,7 @@ def fmt(args: Namespace) -> Reply:
 
 
 def _files(paths: list[Path]) -> Iterator[Path]:
-    from tracelang.compiler.inputs.folders import documents_under
+    from tracelang.compiler.inputs.documents import documents_under
 
     for path in paths:
         yield from documents_under(path) if os.path.isdir(path) else [path]

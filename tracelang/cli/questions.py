@@ -62,6 +62,9 @@ def model(args: Namespace) -> Reply:
         components[name] = {"resolves": True, "width": each and each * (heads or 1), "heads": heads}
         size = f"width={components[name]['width']}" if each else "one value for each key" if heads else "no width"
         parts = f"  ({counted(heads, 'head')}{f' of {each}' if each else ''})" if heads else ""
+        if own.stage == "block" and len(layers := facts.layers_with(name)) < facts.layers:
+            components[name]["layers"] = layers
+            parts += f"  (only at layers {', '.join(map(str, layers))})"
         lines.append(f"  {name:<22}ok   {size}{parts}")
     shape = {name: getattr(facts, name) for name in ("layers", "heads", "kv_heads", "context")}
     about = {"key": args.key, "commit": checkpoint.commit, "family": family, "engine": args.engine, "dtype": args.dtype}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tracelang.compiler.inputs.checkpoints.files import GENERATION_CONFIG
-from tracelang.compiler.inputs.checkpoints.snapshots import listed_files
+from tracelang.compiler.inputs.checkpoints.hub import listed_files
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Span, TracelangError, TracelangWarning, listing, warning
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Run, dependants, of_kind, walk

@@ -59,7 +59,7 @@ class CompiledDocument:
     def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options
         eager = options.attn == "eager" or model.caps_scores
-        widths = model.d_model, model.d_mlp, model.kv_heads * model.d_head
+        widths = model.d_model, model.d_mlp_per_token, model.kv_heads * model.d_head
         return ModelSpec(
             options.key, options.revision, options.dtype, model.family, model.layers, eager, model.windows, *widths
         )

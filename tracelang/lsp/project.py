@@ -11,13 +11,13 @@ from pygls.workspace import PositionCodec
 
 from tracelang import limits
 from tracelang.compiler.inputs.checkpoints.files import DESCRIPTION_FILES, Checkpoint, without_downloads
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source, stdlib_modules
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
 from tracelang.compiler.sources import Inputs
 from tracelang.errors import TracelangError
 from tracelang.lsp.text import Text
+from tracelang.models.facts import ModelFacts
 
 
 def real(path: Path) -> Path:

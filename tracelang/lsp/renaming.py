@@ -5,8 +5,7 @@ from dataclasses import replace
 from lsprotocol import types
 from pygls.exceptions import JsonRpcException
 
-from tracelang.compiler.inputs.documents import stdlib_modules
-from tracelang.compiler.inputs.folders import documents_under
+from tracelang.compiler.inputs.documents import documents_under, stdlib_modules
 from tracelang.grammar.tokens import scan
 from tracelang.lsp.analysis import Analysis, Sightings, analyse
 from tracelang.lsp.project import Project, real

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 from tracelang import limits
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.sources import Inputs
 from tracelang.compiler.sweeps.swept import (
@@ -26,6 +25,7 @@ from tracelang.compiler.sweeps.swept import (
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning
 from tracelang.ir.nodes import Graph, Node, Op, Tensor
 from tracelang.ir.types import TensorType
+from tracelang.models.facts import ModelFacts
 
 T = TypeVar("T")
 
