@@ -1,6 +1,7 @@
 """Writes the reference pages and the JSON Schemas from the declarations in the source. `make docs` runs it."""
 
 import inspect
+import re
 from pathlib import Path
 
 from tracelang import limits
@@ -79,9 +80,16 @@ def pages() -> dict[str, str]:
     return {name: "\n\n".join([NOTICE, *parts]) + "\n" for name, parts in made.items()}
 
 
+def colour_components(grammar: Path) -> None:
+    """Writes the components' names into the VS Code grammar."""
+    text = re.sub(r"\(input_ids\|.*\|logits\)", f"({'|'.join(COMPONENTS)})", grammar.read_text(encoding="utf-8"))
+    grammar.write_text(text, encoding="utf-8")
+
+
 if __name__ == "__main__":
     for name, text in pages().items():
         Path(__file__).with_name(name).write_text(text, encoding="utf-8")
+    colour_components(Path(__file__).parents[1] / "editors/vscode/syntaxes/tracelang.tmLanguage.json")
     for name, path in SCHEMA_FILES.items():
         path.write_text(schema_text(name), encoding="utf-8")
     VOCAB_FILE.write_text(vocab_text(), encoding="utf-8")
