@@ -20,6 +20,7 @@ from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.stencil import Stencil
+from tracelang.models.components import SITES
 
 
 class Experiment:
@@ -171,7 +172,7 @@ class Experiment:
     def _logits(self, name: str) -> Tensor:
         value, read = self.read(name), self.intervention.reads[name]
         place = self.reading(name).place
-        if read.view == "raw" and (place.component not in ("lm_head", "logits") or place.units or place.featurizer):
+        if read.view == "raw" and (SITES[place.component].role != "head" or place.units or place.featurizer):
             remedy = 'Read all of `lm_head` or `logits`, or the residual stream with `"view": "logits"`.'
             raise refusal("shape_mismatch", f"A metric scores logits, and `{name}` reads something else.", remedy)
         if "token" not in value.type.names:

@@ -4,8 +4,9 @@ from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.errors import listing, refusal
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL
+from tracelang.models.components import SITES
 
-_STREAM = ("block_input", "block_mid", "block_output")
+_STREAM = [name for name, component in SITES.items() if component.role == "stream"]
 
 
 def check_rules(plan: j.Plan, problems: Problems, sound: dict[tuple[int, ...], j.Plan]) -> None:

@@ -10,10 +10,10 @@ from functools import lru_cache
 from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Tensor
 from tracelang.ir.program import Region
 from tracelang.ir.types import Dim, TensorType
-from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.components import NO_LAYER, SITES, Site
 from tracelang.models.facts import ModelFacts
 
-_HEAD = ("lm_head", "logits")
+_HEAD = [name for name, component in SITES.items() if component.role == "head"]
 # Logits of more cells than this are made inside the metric, a few tokens at a time, and never held whole.
 _MOST_HELD = 1 << 24
 

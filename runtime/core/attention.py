@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tracelang.models.components import Site
+from tracelang.models.components import SITES, Site
 from tracelang.ops.engine import Layout, SiteHandler
 
-_PATTERNS = ("attention_scores", "attention_probs")
+_PATTERNS = [name for name, component in SITES.items() if component.width == "key"]
 _MASK_ALIGNMENT = 16  # torch's fused kernels copy a mask, at every call, unless each row of it starts on a multiple
 
 

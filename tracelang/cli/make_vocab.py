@@ -17,16 +17,15 @@ _CONFIG_NAMES = {
     "d_mlp": "intermediate_size",
     "vocab": "vocab_size",
 }
-_INSIDE_ATTENTION = tuple(f"attention_{name}" for name in ("query", "key", "value", "scores", "probs", "z"))
 
 
 def vocab_text() -> str:
     components = {
         name: {
-            "interior": name in _INSIDE_ATTENTION,
+            "interior": own.role == "attention",
             "layered": own.stage == "block",
             "width": _CONFIG_NAMES.get(own.width or ""),
-            "read_only": name == "input_ids",
+            "read_only": own.role == "ids",
             "heads": own.heads is not None,
             "needs": "eager" if own.width == "key" else None,
             "meaning": own.meaning,

@@ -15,19 +15,24 @@ from tracelang.compiler.frontend.interventions.tensors import as_numbers
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Read, Run, Tensor, walk
 from tracelang.ir.types import Dim
+from tracelang.models.components import SITES
 
 
 @builtin("Gradients")
 def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
     """The derivative of each row's metric at a place of a run, such as `r.attention_z[3]`, after any write there."""
     value = as_numbers(ctx, metric, "The metric of `grad`")
-    if not isinstance(place, Reading) or not isinstance(place.source, RunValue) or place.place.component == "input_ids":
+    if (
+        not isinstance(place, Reading)
+        or not isinstance(place.source, RunValue)
+        or SITES[place.place.component].role == "ids"
+    ):
         raise wrong_type("Where `grad` is taken", "an activation of a run, such as `r.block_output[3]`", place)
     read, layers, rows = place.source, place.place.layers, value.type.rows
     run = read
     if read.prompts.rows.broadcasts and rows is not None and not rows.broadcasts:  # each row has a gradient of its own
         run = finish_run(ctx, for_each_row(ctx, read, rows), ())
-    at_head = place.place.component in ("lm_head", "logits")
+    at_head = SITES[place.place.component].role == "head"
     backward = ctx.memo(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
     parts = [_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))

@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.interventions.places import locate, single_laye
 from tracelang.errors import refusal
 from tracelang.ir.nodes import OwnRead, Read, Tensor
 from tracelang.ir.types import Dim, Pending, TensorType
-from tracelang.models.components import NEXT_TOKEN
+from tracelang.models.components import NEXT_TOKEN, SITES
 
 _GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
 
@@ -81,7 +81,7 @@ def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
     prompts, position = source.prompts, place.position or positions.EVERY_TOKEN
     open_ended = prompts.generation is not None and positions.passes_prompt(position)
     if isinstance(source, This):
-        if place.component != "input_ids":
+        if SITES[place.component].role != "ids":
             return live(ctx, source, place, is_it=False)
         if open_ended:
             raise positions.only_known_later(position)
@@ -89,7 +89,7 @@ def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
     if open_ended:
         return masked(ctx, _while_generating(ctx, source, place), source.included)
     region, result = locate(ctx, place, prompts, source.missing)
-    if place.component == "input_ids":
+    if SITES[place.component].role == "ids":
         return masked(ctx, token_values(ctx, result, prompts.ids), source.included)
     return masked(ctx, ctx.graph.add(Read((source.node,), ctx.span, result, region)), source.included)
 
@@ -99,7 +99,7 @@ def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
 
     def reading(at: Place, pending: Pending | None) -> Tensor:
         region, result = locate(ctx, at, run.prompts, run.missing)
-        kind = "integer" if at.component in ("input_ids", NEXT_TOKEN) else "number"
+        kind = "integer" if SITES[at.component].role == "ids" else "number"
         anchor = replace(result.anchor("token"), pending=pending)
         result = replace(result, kind=kind, tokens=anchor, filters=result.filters | {"cells"})
         return ctx.graph.add(Read((run.node,), ctx.span, result, region))

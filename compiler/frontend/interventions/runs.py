@@ -16,6 +16,7 @@ from tracelang.ir.nodes import Node, OwnRead, Run, Tensor, Write, live_part, mad
 from tracelang.ir.program import REASONS, HashedTuple, Missing, Ragged, Region
 from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Rows, Selection, TensorType, merge_missing, row_dim
 from tracelang.models import components
+from tracelang.models.components import SITES
 
 
 class Assignment(NamedTuple):
@@ -38,8 +39,10 @@ def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
     if not isinstance(place, Place):
         remedy = "Write to the place itself, with no run before it." if isinstance(place, Reading) else None
         raise wrong_type("The left side of `<-`", "a place", place, remedy)
-    if place.component == "input_ids":
-        raise refusal("bad_address", "`input_ids` is read-only.", "Run other prompts, or write to `embeddings`.")
+    if SITES[place.component].role == "ids":
+        raise refusal(
+            "bad_address", f"`{place.component}` is read-only.", "Run other prompts, or write to `embeddings`."
+        )
     return tuple([(layer, place) for layer in places.single_layers(place)])
 
 
