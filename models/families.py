@@ -19,7 +19,7 @@ class AtModule(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """A component that the engine computes, with the method of this name, around the module at this path."""
+    """A component that the engine computes in its own code, around the module at this path."""
 
     name: Literal["attention", "head_results", "residual"]
     path: str

@@ -124,10 +124,10 @@ def test_block_mid_is_the_stream_itself(lab, name):
 def test_a_write_to_one_heads_result_changes_only_what_that_head_adds(family):
     got = family.both("""
         r = run(rows.clean) { attention_result[1, head=2] <- 0 }
-        save share=run(rows.clean).attention_result[1, head=2], out=r.logits to "x.safetensors"
+        save result=run(rows.clean).attention_result[1, head=2], out=r.logits to "x.safetensors"
     """)
 
-    def share(model, ids):
+    def result(model, ids):
         z = oracle.read(model, ids, "attention_z", 1)
         projection, _ = oracle._module_site(model, "attention_z", 1)
         alone = torch.zeros_like(z)
@@ -139,10 +139,10 @@ def test_a_write_to_one_heads_result_changes_only_what_that_head_adds(family):
         return (own * oracle.blocks_of(model)[1].post_attention_layernorm(total.float()) / total).float()
 
     def without(model, ids):
-        own = share(model, ids)
+        own = result(model, ids)
         return oracle.logits(model, ids, ("attention_output", 1, lambda x: x - own))
 
-    close(got["share"], padded(each_row(family, share)))
+    close(got["result"], padded(each_row(family, result)))
     close(got["out"], padded(each_row(family, without)))
 
 

@@ -136,7 +136,7 @@ SWEEP = 'sweep layer in layers\nsave x=entropy(run(rows.clean) { block_output[la
 def test_an_undeclared_family_is_cut_by_layer_and_never_by_token(lab, cli):
     lab = lab.on("olmoe")
     got = run_on(lab, "nnterp", SWEEP)
-    extents = [cone.extent for cone in got.compiled.cones.values()]
+    extents = [plan.extent for plan in got.compiled.cones.values()]
     assert max(each.first for each in extents) == tiny.LAYERS - 1
     assert not any(any(each.starts) for each in extents)
     assert got.work["block_tokens"] < got.work["naive_block_tokens"]

@@ -86,8 +86,8 @@ def test_attention_that_does_more_than_we_know_is_refused_on_both_paths(lab, cli
     real = HooksEngine._attention
 
     def forgetting_the_cap(*arguments):
-        stop = real(*arguments)
-        return stop._replace(edit=lambda *given, **options: stop.edit(*given, **options | {"softcap": None}))
+        hook = real(*arguments)
+        return hook._replace(edit=lambda *given, **options: hook.edit(*given, **options | {"softcap": None}))
 
     monkeypatch.setattr(HooksEngine, "_attention", forgetting_the_cap)
     folder = copied(lab.on("gemma2"), attn_logit_softcapping=0.1)

@@ -78,7 +78,7 @@ class HooksEngine(SiteEngine):
             return SiteEngine.block(self, layer, stream, arguments, lanes, handler, needed)
 
         # Routing to experts can wait for the device, which a CUDA graph cannot record.
-        if not isinstance(lanes, Decoding) or not self.replays or self.layouts[layer].has_experts:
+        if not isinstance(lanes, Decoding) or not self.replays or self.tables[layer].has_experts:
             return run(stream, embedded)
         if not isinstance(lanes.recording, Replay):
             lanes.recording = Replay(stream, embedded)

@@ -30,7 +30,7 @@ class Modules:
         self.device = _device_of(self.embedding)
 
     @cached_property
-    def layouts(self) -> list[Block]:
+    def tables(self) -> list[Block]:
         """The family's table for each layer."""
         kinds = self.family.layer_kinds(config_fields(self.model.config.get_text_config()))
         return [self.family.kinds[kind] for kind in kinds]
@@ -40,7 +40,7 @@ class Modules:
         return module
 
     def module_of(self, layer: int, component: str) -> Module:
-        return self.in_block(layer, self.layouts[layer].path(component))
+        return self.in_block(layer, self.tables[layer].path(component))
 
     def _through(self, module: Module | None, hidden: Tensor) -> Tensor:
         if module is None:
@@ -106,7 +106,7 @@ class Modules:
         results = torch.einsum(
             "thf,hfd->thd", premix[:, heads].float(), weight.unflatten(0, premix.shape[1:])[heads].float()
         )
-        norm = self.layouts[layer].norm_after("attention")
+        norm = self.tables[layer].norm_after("attention")
         return self.linear_part(self.in_block(layer, norm), results, projected.float()[:, None]) if norm else results
 
     def parameter(self, module: Module, name: str) -> Tensor:

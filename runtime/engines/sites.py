@@ -164,13 +164,13 @@ class SiteEngine(Modules):
         after_mlp: list[Hook] = []
         narrow, widen = ([], []) if needed is None else self._narrowing(layer, needed, count)
         for name in INSIDE_BLOCK:
-            site, location = Site(name, layer), self.layouts[layer].locations.get(name)
+            site = Site(name, layer)
             if name == "mlp_output":
                 hooks += widen
             if COMPONENTS[name].mixes_tokens:  # always, since only our attention keeps a batch's rows apart
                 hooks.append(self._attention(layer, lanes, handler))
             if handler.wants(site):
-                match location:
+                match self.tables[layer].location(name):
                     case AtModule(path, side):
                         heads = self.head_counts.get(COMPONENTS[name].heads)
                         hooks += visiting(self.in_block(layer, path), side, handler, site, heads)

@@ -85,7 +85,7 @@ def check_logits(model: PreTrainedModel, spec: ModelSpec, optimized: bool) -> No
     that is missing or wrong fails them all.
     """
     parts = Modules(model, FAMILIES[spec.family])
-    for attempt in range(_TRIES_WITH_EXPERTS if any(layout.has_experts for layout in parts.layouts) else 1):
+    for attempt in range(_TRIES_WITH_EXPERTS if any(table.has_experts for table in parts.tables) else 1):
         rows = (2 * attempt, 2 * attempt + 1)
         ids = tuple(tuple((7 + 31 * (row * _LENGTH + at)) % parts.vocabulary for at in range(_LENGTH)) for row in rows)
         with _own_pass(model, spec, "eager" if spec.eager else None):

@@ -76,20 +76,19 @@ class GivenModel:
         if len(blocks) != facts.layers or not all(numbers):
             remedy = "Set `config.num_hidden_layers`, and number each attention's `layer_idx` from 0."
             raise unsupported(f"its {len(blocks)} blocks are not the {facts.layers} that its config describes", remedy)
-        holders = [family.trunk]
+        holders, leaves = [family.trunk], []
         for layer in range(facts.layers):
-            block = f"{family.trunk}.{family.blocks}.{layer}"
-            layout = facts.block(layer)
-            modules = [f"{block}.{layout.path(name)}" for name in INSIDE_BLOCK if layout.has(name)]
-            holders += [path.rpartition(".")[0] for path in modules] + [
-                f"{block}.{layout.path('mlp_input')}"
-            ] * layout.has_experts
-            for path in modules:
-                self._module(path)
+            block, table = f"{family.trunk}.{family.blocks}.{layer}", facts.block(layer)
+            own = [f"{block}.{table.path(name)}" for name in INSIDE_BLOCK if table.has(name)]
+            holders += [path.rpartition(".")[0] for path in own]
+            holders += [f"{block}.{table.path('mlp_input')}"] if table.has_experts else []
+            leaves += own
         for path in dict.fromkeys(holders):
             kind = type(self._module(path))
             if not kind.forward.__module__.startswith("transformers."):
                 raise unsupported(f"`{path}` is a `{kind.__name__}`, whose forward pass is not transformers' own")
+        for path in leaves:
+            self._module(path)
         rows = self.core.get_input_embeddings().weight.shape[0]
         if rows != facts.vocab:
             remedy = "Resize it with `resize_token_embeddings`, which keeps the two in step."

@@ -93,10 +93,10 @@ def _run(
 def _check_family(model: PreTrainedModel, spec: ModelSpec) -> None:
     """Refuses if the server's transformers, which may be older than ours, defines the family in another way."""
     family = FAMILIES[spec.family]
-    layout = family.kinds[family.layer_kinds(config_fields(model.config.get_text_config()))[0]]
+    table = family.kinds[family.layer_kinds(config_fields(model.config.get_text_config()))[0]]
     try:
         block = operator.attrgetter(f"{family.trunk}.{family.blocks}")(model)[0]
-        attention = getattr(block, layout.path("attention_scores"))
+        attention = getattr(block, table.path("attention_scores"))
     except AttributeError as error:
         cause = f"its modules are not where Tracelang expects them ({error})"
     else:
