@@ -27,7 +27,7 @@ from tracelang.ops.values import (
 
 if TYPE_CHECKING:
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class Mask(Operation):
@@ -44,7 +44,7 @@ class Mask(Operation):
     def type(self, x: TensorType, status: TensorType) -> TensorType:
         return shapes.masked(x, status)
 
-    def run(self, engine: Engine, x: Value, status: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value, status: Value) -> Value:
         x, status = both = align([x, status])
         return Value(x.dims, torch.broadcast_tensors(x.data, status.data)[0], merged_state(both), x.extras)
 
@@ -63,7 +63,7 @@ class FilterState(Operation):
     def type(self, condition: TensorType) -> TensorType:
         return shapes.retyped(condition)
 
-    def run(self, engine: Engine, condition: Value) -> Value:
+    def run(self, engine: OpEngine, condition: Value) -> Value:
         dims, data, state, _ = condition
         own = torch.where(data.isnan(), NON_FINITE, torch.where(data == 0, FILTERED, ELIGIBLE)).to(torch.int8)
         return Value(dims, data.detach(), torch.where(state == ELIGIBLE, own, state), {})
@@ -89,7 +89,7 @@ class RowStatus(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.only_rows(x)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         x = arrange(x, ("row", *self.over))
         excused = (x.state == ABSENT) | (x.state == MASKED) | ((x.state == OUT_OF_RANGE) & self.has_holes)
         worst = x.state.masked_fill(excused, ELIGIBLE).reshape(len(x.state), -1).amax(1)
@@ -114,7 +114,7 @@ class RequireRows(Operation):
     def type(self, status: TensorType, included: TensorType | None = None) -> TensorType:
         return included or shapes.only_rows(status)
 
-    def run(self, engine: Engine, status: Value, included: Value | None = None) -> Value:
+    def run(self, engine: OpEngine, status: Value, included: Value | None = None) -> Value:
         included = included or eligible(("row",), status.data.detach())
         lacking = torch.where(included.state == ELIGIBLE, status.state, ELIGIBLE).expand(len(included.data)).tolist()
         rows = sorted({row for row, state in enumerate(lacking) if state}.difference(self.excused))
@@ -143,7 +143,7 @@ class SameLengths(Operation):
     def type(self, first: TensorType, *others: TensorType) -> TensorType:
         return first
 
-    def run(self, engine: Engine, *operands: Value) -> Value:
+    def run(self, engine: OpEngine, *operands: Value) -> Value:
         counts = []
         for value in align(operands, ("row", "token")):
             state = value.state.expand(*value.state.shape[:-1], value.data.shape[-1])

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 Take: TypeAlias = "Callable[[Tensor], Value]"  # gives some rows of a value whose first dimension is "row"
@@ -61,7 +61,7 @@ class ReduceGroups(Operation):
         within_rows = shapes.reduced(x, self.kind, tuple(name for name in self.over if name != "row"))
         return shapes.by_group(within_rows, self.groups, self.ungrouped)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         x, reduction = rows_first(x), Reduce(self.kind, self.over)
         results = [reduction.run(engine, select(x, "row", integers(group))) for group in _at_least_one(self.groups)]
         return _spread(results, self.groups, self.ungrouped, len(x.data)).whole()
@@ -89,7 +89,7 @@ class Shuffle(Operation):
     def type(self, x: TensorType) -> TensorType:
         return x
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         x = rows_first(x)
         return _shuffled(lambda rows: select(x, "row", rows), _usable_rows(x), *self.values).whole()
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class FinalNorm(Operation):
@@ -36,7 +36,7 @@ class FinalNorm(Operation):
     def type(self, hidden: TensorType) -> TensorType:
         return shapes.retyped(hidden)
 
-    def run(self, engine: Engine, hidden: Value) -> Value:
+    def run(self, engine: OpEngine, hidden: Value) -> Value:
         (hidden,) = vectors(hidden)
         return vector_of([hidden], engine.final_norm(hidden.data))
 
@@ -55,13 +55,13 @@ class FrozenNorm(Operation):
     def type(self, hidden: TensorType, stream: TensorType) -> TensorType:
         return shapes.broadcast(hidden, stream)
 
-    def run(self, engine: Engine, hidden: Value, stream: Value) -> Value:
+    def run(self, engine: OpEngine, hidden: Value, stream: Value) -> Value:
         hidden, stream = both = vectors(hidden, stream)
         return vector_of(both, engine.frozen_norm(hidden.data, stream.data))
 
 
 class Head(Operation):
-    """The head's output, for the whole vocabulary or for these columns. `part` is as in `Engine.head`."""
+    """The head's output, for the whole vocabulary or for these columns. `part` is as in `OpEngine.head`."""
 
     part: str
     vocabulary: int
@@ -78,7 +78,7 @@ class Head(Operation):
     def type(self, normed: TensorType) -> TensorType:
         return shapes.with_width(normed, self.vocabulary if self.columns is None else len(self.columns))
 
-    def run(self, engine: Engine, normed: Value) -> Value:
+    def run(self, engine: OpEngine, normed: Value) -> Value:
         (normed,), columns = vectors(normed), None if self.columns is None else integers(self.columns)
         return vector_of([normed], engine.head(normed.data, self.part, columns))
 
@@ -99,7 +99,7 @@ class HeadColumn(Operation):
     def type(self, normed: TensorType, ids: TensorType) -> TensorType:
         return shapes.broadcast(shapes.featureless(normed), ids)
 
-    def run(self, engine: Engine, normed: Value, ids: Value) -> Value:
+    def run(self, engine: OpEngine, normed: Value, ids: Value) -> Value:
         normed, ids = both = vectors(normed, ids)
         tokens, invalid = token_indices(ids.data[..., 0], engine.vocabulary)
         return number_of(both, engine.head_column(normed.data, tokens, self.part).masked_fill(invalid, math.nan))
@@ -121,7 +121,7 @@ class Unembedding(Operation):
     def type(self, ids: TensorType) -> TensorType:
         return shapes.with_width(ids, self.width)
 
-    def run(self, engine: Engine, ids: Value) -> Value:
+    def run(self, engine: OpEngine, ids: Value) -> Value:
         (ids,) = vectors(ids)
         tokens, invalid = token_indices(ids.data[..., 0], engine.vocabulary)
         return vector_of([ids], engine.unembedding(tokens).masked_fill(invalid[..., None], math.nan))

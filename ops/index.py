@@ -25,7 +25,7 @@ from tracelang.ops.values import (
 
 if TYPE_CHECKING:
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class Stack(Operation):
@@ -46,7 +46,7 @@ class Stack(Operation):
     def type(self, *operands: TensorType) -> TensorType:
         return shapes.stacked(tuple(dict.fromkeys(operands)), self.dim, self.labels)
 
-    def run(self, engine: Engine, *operands: Value) -> Value:
+    def run(self, engine: OpEngine, *operands: Value) -> Value:
         return stacked(operands, self.dim)
 
 
@@ -69,7 +69,7 @@ class Pick(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.picked(x, self.dim, self.indices, self.single)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         value = select(x, self.dim, integers(self.indices))
         return squeezed(value, self.dim) if self.single else value
 
@@ -91,7 +91,7 @@ class PickTokens(Operation):
         others = [dim for dim in x.dims if dim.name != self.dim]
         return shapes.with_dims(x, [*others, *(dim for dim in indices.dims if dim.name == self.dim)])
 
-    def run(self, engine: Engine, x: Value, indices: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value, indices: Value) -> Value:
         renamed = indices._replace(dims=tuple("picked" if each == self.dim else each for each in indices.dims))
         others = tuple(each for each in x.dims if each != self.dim)
         source, index = arrange(x, (*others, self.dim)), arrange(renamed, (*others, "picked"))
@@ -119,7 +119,7 @@ class Flatten(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.unlabelled(("feature",), (x.size,))
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         return eligible(("feature",), x.data.flatten())
 
 
@@ -140,7 +140,7 @@ class JoinHeads(Operation):
         headless = shapes.with_dims(x, [dim for dim in x.dims if dim.name != self.dim])
         return shapes.with_width(headless, len(x.dim(self.dim)) * len(x.dim("feature")))
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         others = tuple(each for each in x.dims if each not in (self.dim, "feature"))
         x = arrange(x, (*others, self.dim, "feature"))
         return Value((*others, "feature"), x.data.flatten(-2), x.state.flatten(-2).amax(-1, keepdim=True), {})
@@ -164,7 +164,7 @@ class SplitHeads(Operation):
         narrow = shapes.with_width(x, len(x.dim("feature")) // self.heads)
         return shapes.with_dims(narrow, [*narrow.dims, *shapes.unlabelled((self.dim,), (self.heads,)).dims])
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         (x,) = vectors(x)
         return Value(
             (*x.dims[:-1], self.dim, "feature"), x.data.unflatten(-1, (self.heads, -1)), x.state[..., None], {}
@@ -188,7 +188,7 @@ class Scatter(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.with_width(x, self.width)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         (x,) = vectors(x)
         zeros = x.data.new_zeros(*x.data.shape[:-1], self.width)
         return Value(x.dims, zeros.index_copy(-1, integers(self.indices, engine.device), x.data), x.state, {})

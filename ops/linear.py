@@ -17,7 +17,7 @@ from tracelang.ops.values import (
 
 if TYPE_CHECKING:
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 MATRIX = ("input feature", "feature")
@@ -37,7 +37,7 @@ class Norm(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.featureless(x)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         (x,) = vectors(x)
         return number_of([x], torch.linalg.vector_norm(x.data, dim=-1))
 
@@ -56,7 +56,7 @@ class Dot(Operation):
     def type(self, a: TensorType, b: TensorType) -> TensorType:
         return shapes.without(shapes.broadcast(a, b), ("feature",))
 
-    def run(self, engine: Engine, a: Value, b: Value) -> Value:
+    def run(self, engine: OpEngine, a: Value, b: Value) -> Value:
         a, b = both = vectors(a, b)
         return number_of(both, torch.einsum("...f,...f->...", a.data, b.data))
 
@@ -77,7 +77,7 @@ class Softmax(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.retyped(x)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         (x,) = vectors(x)
         return vector_of([x], x.data.log_softmax(-1) if self.logarithm else x.data.softmax(-1))
 
@@ -98,7 +98,7 @@ class Matmul(Operation):
     def type(self, x: TensorType, matrix: TensorType) -> TensorType:
         return shapes.with_width(x, len(matrix.dim(MATRIX[0 if self.transposed else 1])))
 
-    def run(self, engine: Engine, x: Value, matrix: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value, matrix: Value) -> Value:
         (x,), weights = vectors(x), arrange(matrix, MATRIX).data
         return Value(x.dims, x.data @ (weights.T if self.transposed else weights), x.state, {})
 
@@ -117,7 +117,7 @@ class RowNorms(Operation):
     def type(self, matrix: TensorType) -> TensorType:
         return shapes.unlabelled(("feature",), (len(matrix.dim(MATRIX[0])),))
 
-    def run(self, engine: Engine, matrix: Value) -> Value:
+    def run(self, engine: OpEngine, matrix: Value) -> Value:
         return eligible(("feature",), torch.linalg.vector_norm(arrange(matrix, MATRIX).data, dim=1))
 
 
@@ -135,7 +135,7 @@ class Cayley(Operation):
     def type(self, weight: TensorType) -> TensorType:
         return weight
 
-    def run(self, engine: Engine, weight: Value) -> Value:
+    def run(self, engine: OpEngine, weight: Value) -> Value:
         """A has rank 2k, so by Woodbury's identity the system to solve is only that large."""
         w = arrange(weight, MATRIX).data
         e = torch.eye(*w.shape, device=w.device)
@@ -163,7 +163,7 @@ class GateMask(Operation):
     def type(self, theta: TensorType) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine, theta: Value) -> Value:
+    def run(self, engine: OpEngine, theta: Value) -> Value:
         temperature = theta.extras.get("temperature")
         mask = (theta.data > 0).float() if temperature is None else torch.sigmoid(theta.data / temperature)
         return eligible(self.dims, mask.reshape(self.shape))

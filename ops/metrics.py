@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 _TOKENS_AT_ONCE = 256  # for logits that are too many to hold
 _SCORED_AT_ONCE = 16  # on a CPU, where a metric's own copies of them then stay in the cache
@@ -53,7 +53,7 @@ class Metric(Operation):
             result = shapes.with_dims(result, [*result.dims, *shapes.unlabelled(("rank",), (self.k,)).dims])
         return shapes.retyped(result, _KINDS.get(self.function, "number"), self.function)
 
-    def run(self, engine: Engine, *operands: Value) -> Value:
+    def run(self, engine: OpEngine, *operands: Value) -> Value:
         aligned = vectors(*operands)
         return self.result(aligned, self.scores(*(each.data for each in aligned)))
 
@@ -89,7 +89,7 @@ class HeadMetric(Operation):
     def type(self, *operands: TensorType) -> TensorType:
         return Metric(self.function, self.k).type(*operands)
 
-    def run(self, engine: Engine, *operands: Value) -> Value:
+    def run(self, engine: OpEngine, *operands: Value) -> Value:
         metric, aligned = Metric(self.function, self.k), vectors(*operands)
         shape = [max(sizes) for sizes in zip(*(each.data.shape[:-1] for each in aligned))] or [1]
         hidden = [each.data.expand(*shape, -1) for each in aligned]

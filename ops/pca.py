@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 _ROUNDING = 1e-6  # a spread below this share of the vectors' own size is what fp32 would add to equal ones
 
@@ -48,7 +48,7 @@ class PrincipalDirections(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.unlabelled(MATRIX, (len(x.dim("feature")), self.k))
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         samples = _eligible_vectors(x)
         mean = samples.mean(0)
         return _directions(samples - mean, mean, len(samples), self.k, engine.device)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 # Each operator, and torch's name for it. A function such as `exp` goes by the same name in both.
@@ -52,7 +52,7 @@ class Identity(Operation):
     def type(self, x: TensorType) -> TensorType:
         return x
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         return x
 
 
@@ -72,7 +72,7 @@ class Unary(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.retyped(x, "bool" if self.function == "not" else "number")
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         if self.function == "not":
             data = truth(x.data == 0, x.data.isnan())
         else:
@@ -96,7 +96,7 @@ class Binary(Operation):
     def type(self, left: TensorType, right: TensorType) -> TensorType:
         return shapes.retyped(shapes.broadcast(left, right), "bool" if self.operator in _TESTS else "number")
 
-    def run(self, engine: Engine, left: Value, right: Value) -> Value:
+    def run(self, engine: OpEngine, left: Value, right: Value) -> Value:
         left, right = both = align([left, right])
         if self.operator in _TESTS:
             holds = getattr(torch, _TESTS[self.operator])(left.data, right.data)

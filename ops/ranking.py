@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class Argmax(Operation):
@@ -46,7 +46,7 @@ class Argmax(Operation):
     def type(self, x: TensorType, labels: TensorType) -> TensorType:
         return shapes.retyped(shapes.without(x, (self.dim,)), "integer")
 
-    def run(self, engine: Engine, x: Value, labels: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value, labels: Value) -> Value:
         x, labels = align([x, labels], (self.dim,))
         dims, data, state = flattened(x, (self.dim,))
         scores, spoiled = _ranked(data, state == ELIGIBLE)
@@ -72,7 +72,7 @@ class Top(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.retyped(x, "bool")
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         dims, data, state = flattened(x, self.over)
         scores, spoiled = _ranked(data, state == ELIGIBLE)
         marks = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, _descending(scores)[..., : self.k], True)
@@ -100,7 +100,7 @@ class KeepTop(Operation):
     def type(self, x: TensorType) -> TensorType:
         return x
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         (x,), is_grouped, is_signed = vectors(x), self.rule == "groupmax", self.rule == "signed_topk"
         data = x.data.unflatten(-1, (self.k, -1)) if is_grouped else x.data
         best = (data.abs() if is_signed else data).topk(1 if is_grouped else self.k).indices

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class Reduce(Operation):
@@ -45,7 +45,7 @@ class Reduce(Operation):
     def type(self, x: TensorType) -> TensorType:
         return shapes.reduced(x, self.kind, self.over)
 
-    def run(self, engine: Engine, x: Value) -> Value:
+    def run(self, engine: OpEngine, x: Value) -> Value:
         dims, data, state = flattened(_filled_missing_rows(x, self.over), self.over)
         return counted(dims, _concluded(self.kind, _summarized(self.kind, data, state == ELIGIBLE)), state)
 

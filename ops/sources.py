@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 Shape = tuple[int, ...]
@@ -47,7 +47,7 @@ class Constant(Operation):
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine) -> Value:
+    def run(self, engine: OpEngine) -> Value:
         def on_device(numbers: Sequence[float], dtype: torch.dtype) -> Tensor:
             return uploaded(torch.tensor(numbers, dtype=dtype, device=CPU), engine.device).reshape(self.shape)
 
@@ -75,7 +75,7 @@ class Stored(Operation):
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine) -> Value:
+    def run(self, engine: OpEngine) -> Value:
         value = eligible(self.dims, _from_bytes(self.data, self.dtype, self.shape).float().to(engine.device))
         if not self.states:
             return value
@@ -99,7 +99,7 @@ class Cached(Operation):
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, next(shape for name, _, shape, _ in self.arrays if name == "data"))
 
-    def run(self, engine: Engine) -> Value:
+    def run(self, engine: OpEngine) -> Value:
         found = {name: _from_bytes(data, dtype, shape).to(engine.device) for name, dtype, shape, data in self.arrays}
         return Value(self.dims, found.pop("data"), found.pop("state"), found)
 
@@ -129,7 +129,7 @@ class Noise(Operation):
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine) -> Value:
+    def run(self, engine: OpEngine) -> Value:
         others = {name: size for name, size in zip(self.dims, self.shape) if name != "row"}
         data = torch.zeros([len(self.rows), *others.values()], device=CPU)
         for at, (row, own) in enumerate(zip(self.rows, self.row_shapes)):
@@ -162,7 +162,7 @@ class Parameter(Operation):
     def type(self, start: TensorType | None = None) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine, start: Value | None = None) -> Value:
+    def run(self, engine: OpEngine, start: Value | None = None) -> Value:
         drawn = torch.randn(self.shape, generator=torch.Generator(CPU).manual_seed(self.seed), device=CPU)
         value = eligible(self.dims, (drawn * self.spread + 0.0).to(engine.device))  # adding 0 turns -0 into 0
         if start is None:
@@ -189,5 +189,5 @@ class FitResult(Operation):
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
 
-    def run(self, engine: Engine, results: Sequence[Value]) -> Value:
+    def run(self, engine: OpEngine, results: Sequence[Value]) -> Value:
         return results[self.index]

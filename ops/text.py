@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tracelang.ir.types import TensorType
-    from tracelang.ops.engine import Engine
+    from tracelang.ops.engine import OpEngine
 
 
 class Text(Operation):
@@ -43,7 +43,7 @@ class Text(Operation):
     def type(self, tokens: TensorType) -> TensorType:
         return shapes.text(tokens)
 
-    def run(self, engine: Engine, tokens: Value) -> Value:
+    def run(self, engine: OpEngine, tokens: Value) -> Value:
         (rows, state), first = _rows(tokens), len(engine.texts)
         engine.texts.extend(text_of([token for token in row if token not in self.stops], engine.decode) for row in rows)
         indices = torch.arange(first, len(engine.texts), dtype=torch.float32, device=engine.device)
@@ -68,7 +68,7 @@ class TextTest(Operation):
     def type(self, text: TensorType, which: TensorType) -> TensorType:
         return shapes.retyped(shapes.broadcast(text, which), "bool", self.test)
 
-    def run(self, engine: Engine, text: Value, which: Value) -> Value:
+    def run(self, engine: OpEngine, text: Value, which: Value) -> Value:
         both = align([text, which])
         texts, strings = torch.broadcast_tensors(both[0].data, both[1].data)
         pairs = zip(texts.flatten().tolist(), strings.flatten().tolist())
@@ -106,7 +106,7 @@ class Locate(Operation):
         found = shapes.unlabelled(("token",), (self.width,)).dims if self.width else ()
         return shapes.retyped(shapes.with_dims(tokens, [tokens.dim("row"), *found]), "integer")
 
-    def run(self, engine: Engine, tokens: Value) -> Value:
+    def run(self, engine: OpEngine, tokens: Value) -> Value:
         rows, row_states = _rows(tokens)
         data, states, size = [], [], self.width or 1
         for at, (new, state) in enumerate(zip(rows, row_states.tolist())):
@@ -118,7 +118,7 @@ class Locate(Operation):
         value = Value(("row", "token"), indices, torch.tensor(states, dtype=torch.int8, device=engine.device), {})
         return value if self.width else squeezed(value, "token")
 
-    def _in_row(self, at: int, new: list[int], engine: Engine) -> tuple[int, ...] | int:
+    def _in_row(self, at: int, new: list[int], engine: OpEngine) -> tuple[int, ...] | int:
         """Gives the token indices, or the reason that there are none."""
         length = self.prompt_lengths[at]
         row = Row(length, length + len(new) - 1, new, engine.decode, bool(new) and new[-1] in self.stops)

@@ -8,10 +8,10 @@ from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.parser import FieldPath, Json, children
 from tracelang.grammar.json_format.sweeps import is_sweep
 from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, MECHANISMS, ORIGINAL, PLAN
-from tracelang.models.components import COMPONENTS
+from tracelang.models.components import COMPONENTS, SITES
 
 _WILDCARD = "*"
-_STREAM = ("block_input", "block_mid", "block_output")
+_STREAM = [name for name, component in SITES.items() if component.role == "stream"]
 
 
 def check_rules(plan: j.Plan, problems: Problems, checked: dict[tuple[int, ...], j.Plan]) -> None:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.lower.plan_runs import RunPlan, cache_size, writes_within
 from tracelang.compiler.lower.window_rows import Stage, window_rows
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
 from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
 from tracelang.ir.program import Ragged
+from tracelang.models.facts import ModelFacts
 from tracelang.ops.pointwise import Identity
 
 _CALL_THE_MODEL = frozenset({Run, Fit, Backward})

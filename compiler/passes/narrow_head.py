@@ -10,17 +10,17 @@ keeps its head. Single columns are taken from the head's weights, so a quantized
 from dataclasses import replace
 from functools import lru_cache
 
-from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.ir.nodes import Graph, Node, Op, Read, Roots, Tensor
 from tracelang.ir.program import Region
 from tracelang.ir.types import Dim, TensorType
-from tracelang.models.components import NO_LAYER, Site
+from tracelang.models.components import NO_LAYER, SITES, Site
+from tracelang.models.facts import ModelFacts
 from tracelang.ops.eligibility import Mask
 from tracelang.ops.head import Head, HeadColumn
 from tracelang.ops.index import PickTokens
 from tracelang.ops.metrics import HeadMetric, Metric
 
-_HEAD = ("lm_head", "logits")
+_HEAD = [name for name, component in SITES.items() if component.role == "head"]
 # More logits than this are made inside the metric, a few tokens at a time, and never held whole.
 _MOST_HELD = 1 << 24
 

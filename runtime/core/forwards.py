@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tracelang.ir.program import Forward, ModelSpec
 from tracelang.models.components import FROM_TOKENS, Site
-from tracelang.ops.engine import Engine
 from tracelang.ops.storage import InMemory, NewStorage
 from tracelang.ops.values import integers, uploaded
 from tracelang.runtime.core.activation_cache import ActivationCache, RowKey, Sink, StoredActivationCache
 from tracelang.runtime.core.decoding import Decoding, KeyValueCache
+from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.generation import choose, has_ended
 from tracelang.runtime.core.halving import Halving

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tracelang.ir.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
-from tracelang.ops.engine import Engine
 from tracelang.ops.storage import InMemory, Joined, NewStorage, few_at_a_time
 from tracelang.ops.values import (
     CPU,
@@ -19,6 +18,7 @@ from tracelang.ops.values import (
     refuse,
     transformed,
 )
+from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.forwards import Forwards
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.halving import Halving, is_out_of_memory

@@ -6,8 +6,8 @@ import torch
 
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import ELIGIBLE, Compute
-from tracelang.ops.engine import Engine
 from tracelang.ops.values import POINT, Value, arrange, refuse, stacked, stretched
+from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.halving import is_out_of_memory
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import ELIGIBLE, REASONS, Capture, Patch
-from tracelang.ops.engine import Engine
 from tracelang.ops.values import CPU, POINT, Value, refuse, stacked, stretched, uploaded
+from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.frames import Frame
 from tracelang.runtime.core.operations import compute
 from tracelang.runtime.core.regions import (

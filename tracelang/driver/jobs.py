@@ -16,10 +16,10 @@ from tracelang.errors import Span, refusal
 from tracelang.ir.digests import Digests
 from tracelang.ir.nodes import Node, Tensor
 from tracelang.ir.program import ELIGIBLE, Program
-from tracelang.ops.engine import Engine
 from tracelang.ops.sources import Cached
 from tracelang.ops.storage import NewStorage
 from tracelang.ops.values import Value
+from tracelang.runtime.core.engine import Engine
 from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import Budget
 from tracelang.runtime.saves.cache import Cache

@@ -17,8 +17,7 @@ from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
 from tracelang.compiler.frontend.calls import signature_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.names import Mention, NameChecker
-from tracelang.compiler.inputs.documents import stdlib_modules
-from tracelang.compiler.inputs.folders import documents_under
+from tracelang.compiler.inputs.documents import documents_under, stdlib_modules
 from tracelang.compiler.sweeps.swept import cells_of
 from tracelang.errors import Span
 from tracelang.grammar import syntax as s

@@ -17,6 +17,7 @@ from tracelang.ir.program import REASONS, HashedTuple, Missing, Ragged, Region
 from tracelang.ir.shapes import broadcast, check_order, missing_in
 from tracelang.ir.types import RAGGED_DIMS, Dim, Prompts, Rows, Selection, TensorType, merge_missing, row_dim
 from tracelang.models import components
+from tracelang.models.components import SITES
 from tracelang.ops.eligibility import RequireRows, RowStatus
 
 
@@ -40,8 +41,10 @@ def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
     if not isinstance(place, Place):
         remedy = "Write to the place itself, with no run before it." if isinstance(place, Reading) else None
         raise wrong_type("The left side of `<-`", "a place", place, remedy)
-    if place.component == "input_ids":
-        raise refusal("bad_address", "`input_ids` is read-only.", "Run other prompts, or write to `embeddings`.")
+    if SITES[place.component].role == "ids":
+        raise refusal(
+            "bad_address", f"`{place.component}` is read-only.", "Run other prompts, or write to `embeddings`."
+        )
     return tuple([(layer, place) for layer in places.single_layers(place)])
 
 
