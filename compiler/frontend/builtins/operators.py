@@ -114,7 +114,7 @@ def _is_safe_arithmetic(name: str, *sides: Any) -> bool:
     """On numbers too small to overflow, and with no division."""
     if name not in ("+", "-", "*", *COMPARISONS):
         return False
-    cells = [axes_and_cells(side)[1] for side in sides]
+    cells: list[Any] = [axes_and_cells(side)[1] for side in sides]
     return all(_NUMBERS.issuperset(map(type, own)) and max(map(abs, own)) < 1 << 31 for own in cells)
 
 
