@@ -124,7 +124,7 @@ def test_a_joined_prompt_keeps_its_fields_variables(lab):
     assert lab.run(table + 'save x=run(u.pre + u.p).input_ids @ var("who") to "x.json"').column("tokens") == ["' Bob'"]
 
 
-def test_a_key_that_is_not_found_makes_its_cell_ineligible(lab):
+def test_a_key_that_is_not_found_makes_its_element_ineligible(lab):
     got = lab.both(
         'save x=sum(run(rows.clean).attention_probs[0, head=0, key=text("cat", within=before(query))] @ -1, over="key") to "x.json"'
     )

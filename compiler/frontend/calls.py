@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracelang.compiler.frontend.base.values import Builtin, Closure
 from tracelang.errors import TracelangError, counted, refusal, suggest
@@ -51,8 +51,8 @@ def _shown(parameter: inspect.Parameter) -> str:
     return f"{parameter.name}={written}"
 
 
-def check_call(signature: Signature, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
-    """The arguments by name."""
+def check_call(signature: Signature, positional: Sequence[object], named: dict[str, object]) -> dict[str, object]:
+    """Refuses a call that does not fit the signature. Returns the arguments by name."""
     if len(positional) > len(signature.positional) and not signature.any_positional:
         most = counted(len(signature.positional), "argument")
         raise _bad_call(signature, f"takes at most {most} without a name, and is given {len(positional)}.")

@@ -2,14 +2,13 @@
 
 from collections import ChainMap, defaultdict
 from pathlib import Path
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.axes import sweep_variables
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.values import RunValue
+from tracelang.compiler.frontend.base.values import RunValue, Scope
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS
-from tracelang.compiler.frontend.evaluator import BROKEN, AlreadyReported, Evaluator, Scope
+from tracelang.compiler.frontend.evaluator import BROKEN, AlreadyReported, Evaluator
 from tracelang.compiler.frontend.names import NameChecker
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.inputs.documents import Source, encoding_warnings, stdlib_modules
@@ -23,11 +22,11 @@ PREDEFINED = frozenset({*BUILTINS, *CONSTANTS, *COMPONENTS})
 
 
 class EndsChecking(Exception):
-    """Holds a refusal of the whole document, whose later statements would only take long to meet it again."""
+    """Carries a refusal that stops the whole check, because later statements would only meet it again."""
 
 
 def name_errors(document: s.Document) -> list[Diagnostic]:
-    """What can be said of a document whose model is not to be had."""
+    """Checks only the names, which is all that can be done when the model cannot be opened."""
     checker = NameChecker(PREDEFINED)
     for statement in document:
         checker.check(statement)
@@ -60,17 +59,14 @@ class DocumentEvaluator:
             self.ctx.warnings.update({(each.code, each.span): each for each in checker.unused()})
             if not self.outputs.roots:
                 remedy = 'Add a line such as `save x to "x.csv"`.'
-                self.ctx.warn(
-                    warning(
-                        "nothing_saved", "The document saves nothing and expects nothing.", remedy, document[-1].span
-                    )
-                )
+                message = "The document saves nothing and expects nothing."
+                self.ctx.warn(warning("nothing_saved", message, remedy, document[-1].span))
 
     def _module(self, document: s.Document, path: Path, checker: NameChecker) -> Scope:
         scope: Scope = ChainMap()
         self._importing.append(path.resolve())
         for statement in document:
-            if self._is_past_most_errors(statement):
+            if self._has_too_many_errors(statement):
                 break
             self.ctx.span = statement.span
             reported = len(checker.errors)
@@ -90,8 +86,8 @@ class DocumentEvaluator:
         self._importing.pop()
         return scope
 
-    def _is_past_most_errors(self, statement: s.Statement) -> bool:
-        """Only the document itself stops: a library that did would seem to lack what is imported from it."""
+    def _has_too_many_errors(self, statement: s.Statement) -> bool:
+        """Tells whether to stop checking. A library never stops early, or its names would seem to be missing."""
         try:
             limits.ERRORS.check(len(self.errors) if len(self._importing) == 1 else 0, statement.span)
         except TracelangError as error:
@@ -111,7 +107,7 @@ class DocumentEvaluator:
                 self.errors.append(diagnostic)
 
     def _statement(self, statement: s.Statement, scope: Scope, path: Path) -> None:
-        def value(node: s.Expression) -> Any:
+        def value(node: s.Expression) -> object:
             return self._evaluator.value(node, scope)
 
         if len(self._importing) > 1 and not isinstance(statement, s.Binding | s.Function | s.Import):
@@ -123,9 +119,9 @@ class DocumentEvaluator:
             case s.Binding() | s.Function():
                 self._evaluator.define(statement, scope)
                 for name in _bound_by(statement):
-                    for cell in cells_of(scope[name]):
-                        if isinstance(cell, RunValue):
-                            self.ctx.notes.run_names.setdefault(cell.node, name)
+                    for run in cells_of(scope[name]):
+                        if isinstance(run, RunValue):
+                            self.ctx.notes.run_names.setdefault(run.node, name)
             case s.Sweep():
                 self._axes += 1
                 scope.update(sweep_variables(self.ctx, statement, value(statement.items), self._axes))

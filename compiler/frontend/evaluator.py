@@ -1,11 +1,13 @@
-"""Evaluates expressions, functions and the blocks of runs."""
+"""Evaluates expressions, functions and the blocks of runs.
+
+Each expression is evaluated once, for all sweep points together. `ctx.map_points` applies a step at each point.
+"""
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from operator import lt
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
@@ -16,6 +18,7 @@ from tracelang.compiler.frontend.base.values import (
     Place,
     Reading,
     RunValue,
+    Scope,
     This,
     is_list,
     require,
@@ -25,32 +28,49 @@ from tracelang.compiler.frontend.base.values import (
 from tracelang.compiler.frontend.builtins import BUILTINS, CONSTANTS, operators
 from tracelang.compiler.frontend.calls import Signature, check_builtin_call, check_call, signature_of
 from tracelang.compiler.frontend.features.featurizers import as_used
-from tracelang.compiler.frontend.interventions import indexing, places, reading, runs
+from tracelang.compiler.frontend.interventions import places, reading, runs
 from tracelang.compiler.frontend.interventions.tensors import is_measured
-from tracelang.compiler.sweeps.swept import NO_POINT, Failed, Swept, cells_of, each_point, gather, hoist_sweeps, select
+from tracelang.compiler.sweeps.axes import find_item, group_along
+from tracelang.compiler.sweeps.expand_sweeps import evaluate_branch, raise_held_refusal
+from tracelang.compiler.sweeps.swept import (
+    NO_POINT,
+    Axis,
+    Condition,
+    Failed,
+    Swept,
+    cells_of,
+    each_point,
+    gather,
+    hoist_sweeps,
+    map_values,
+    negated,
+    select,
+)
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import syntax as s
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import Label
 from tracelang.models.components import COMPONENTS
 
-Scope = ChainMap[str, Any]
-Parts = list[tuple[Any, Any]]  # (the condition under which it counts, a value)
+# The items of a comprehension or the writes of a block, each with the condition that says which points have it.
+Guarded = list[tuple[Condition, object]]
+Target = tuple[Place, Place]  # one layer of a place that is written, and the whole place
 
 BROKEN = object()  # what a name is bound to when its statement was refused
 
 
 class AlreadyReported(Exception):
-    """An expression needs a name whose own statement was refused."""
+    """Is raised when an expression needs a name whose own statement was refused."""
 
 
 class Evaluator:
     def __init__(self, ctx: Context):
         self.ctx = ctx
-        self._active: set[int] = set()  # the functions that have been entered, by the ids of their definitions
-        self._signatures: dict[int, Signature] = {}  # likewise
-        self._blocks = 0
+        self._active: set[int] = set()  # the functions being evaluated, by the ids of their definitions
+        self._signatures: dict[int, Signature] = {}  # by the id of a definition
+        self._blocks = 0  # how many blocks of runs enclose the current expression
         self._steps = 0
-        self._by_kind: dict[type, Callable[[Any, Scope], Any]] = {
+        self._by_kind: dict[type, Callable[..., object]] = {
             s.Literal: lambda node, _: node.value,
             s.Name: self._lookup,
             s.ListOf: self._list,
@@ -62,10 +82,10 @@ class Evaluator:
             s.Slice: self._slice,
             s.Index: self._index,
             s.Call: self._call,
-            s.Comprehension: lambda node, scope: self._checked(gather(self._comprehension(node, 0, scope))),
+            s.Comprehension: lambda node, scope: raise_held_refusal(ctx, gather(self._comprehension(node, 0, scope))),
         }
 
-    def value(self, node: s.Expression, scope: Scope) -> Any:
+    def value(self, node: s.Expression, scope: Scope) -> object:
         try:
             self._steps += 1
             if self._steps > limits.STEPS.most:
@@ -78,13 +98,13 @@ class Evaluator:
             self.ctx.locate(error)
             raise
 
-    def _list(self, node: s.ListOf, scope: Scope) -> Any:
+    def _list(self, node: s.ListOf, scope: Scope) -> object:
         return tuple([self.value(item, scope) for item in node.items])
 
-    def _slice(self, node: s.Slice, scope: Scope) -> Any:
+    def _slice(self, node: s.Slice, scope: Scope) -> object:
         return self.ctx.map_points(node.span, operators.make_cut, *(b and self.value(b, scope) for b in node.bounds))
 
-    def _lookup(self, node: s.Name, scope: Scope) -> Any:
+    def _lookup(self, node: s.Name, scope: Scope) -> object:
         name = node.name
         self.ctx.span = node.span
         for bound in scope.maps:  # several times as fast as asking the ChainMap
@@ -106,7 +126,7 @@ class Evaluator:
         else:
             self.bind(statement.pattern, self.value(statement.value, scope), scope)
 
-    def bind(self, pattern: s.Pattern, value: Any, scope: Scope) -> None:
+    def bind(self, pattern: s.Pattern, value: object, scope: Scope) -> None:
         if isinstance(pattern, s.Name):
             scope[pattern.name] = value
             self.ctx.observer.evaluated(pattern, value)
@@ -114,87 +134,57 @@ class Evaluator:
         for index, part in enumerate(pattern.parts):
             self.bind(part, self._on_list(pattern.span, _unpacked, value, index, len(pattern.parts)), scope)
 
-    # Branches that only some points take
+    # Branches and loops, which may differ from point to point
 
-    def _where(self, condition: Any, evaluate: Callable[[], Any]) -> Any:
-        """Evaluates if any point needs it, holding a refusal back until one of those points selects it."""
-        if condition is True:
-            return evaluate()
-        taken = set(cells_of(condition))
-        if True not in taken:
-            return NO_POINT
-        if False not in taken:
-            return evaluate()
-        self.ctx.branches += 1
-        try:
-            return evaluate()
-        except TracelangError as error:
-            if self.ctx.branches == 1 or error.fields["code"] == "limit_exceeded":
-                raise
-            return Failed(error)  # an enclosing branch may rule these points out
-        finally:
-            self.ctx.branches -= 1
-
-    def _checked(self, value: Any) -> Any:
-        if isinstance(value, Swept) and not self.ctx.branches:
-            for cell in value.cells:
-                if type(cell) is Failed and cell.error is not None:
-                    raise cell.error
-        return value
-
-    def _conditional(self, node: s.Conditional, scope: Scope) -> Any:
+    def _conditional(self, node: s.Conditional, scope: Scope) -> object:
         condition = self._condition(node.condition, scope)
         if type(condition) is bool:
-            return self._checked(self.value(node.then if condition else node.otherwise, scope))
-        then = self._where(condition, lambda: self.value(node.then, scope))
-        otherwise = self._where(_negated(condition), lambda: self.value(node.otherwise, scope))
-        return self._checked(select(condition, then, otherwise))
+            return raise_held_refusal(self.ctx, self.value(node.then if condition else node.otherwise, scope))
+        then = evaluate_branch(self.ctx, condition, lambda: self.value(node.then, scope))
+        otherwise = evaluate_branch(self.ctx, negated(condition), lambda: self.value(node.otherwise, scope))
+        return raise_held_refusal(self.ctx, select(condition, then, otherwise))
 
-    def _condition(self, node: s.Expression, scope: Scope) -> Any:
+    def _condition(self, node: s.Expression, scope: Scope) -> Condition:
         return self.ctx.map_points(node.span, _truth, self.value(node, scope))
 
-    def _unrolled(self, items: Any, span: Span) -> Iterator[tuple[Any, Any]]:
-        """Each item of a swept list, beside the points at which the list is that long."""
+    def _unrolled(self, items: object, span: Span) -> Iterator[tuple[Condition, object]]:
+        """Yields each item of a swept list, with the condition that holds where the list is that long."""
         lengths = self.ctx.map_points(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
         for at in range(max(1, max(cells_of(lengths), default=0))):
             yield (
-                each_point(lambda n, at=at: n if type(n) is Failed else at < n, lengths),
+                map_values(partial(lt, at), lengths),
                 each_point(lambda each, at=at: each[at] if is_list(each) and at < len(each) else NO_POINT, items),
             )
 
-    def _under(self, condition: Any, collect: Callable[[], Parts]) -> Parts:
+    def _under(self, condition: Condition, collect: Callable[[], Guarded]) -> Guarded:
+        """Collects items or writes that only the points where the condition holds will have."""
         if condition is True:
             return collect()
-        parts = self._where(condition, collect)
-        if isinstance(parts, Failed):
-            return [] if condition is False else [(condition, parts)]
-        return [(select(condition, own, False), value) for own, value in parts]
+        found = evaluate_branch(self.ctx, condition, collect)
+        if isinstance(found, Failed):
+            return [] if condition is False else [(condition, found)]
+        return [(select(condition, own, False), value) for own, value in found]
 
     def _loop(
-        self,
-        pattern: s.Pattern | None,
-        items: Any,
-        span: Span,
-        scope: Scope,
-        body: Callable[[Scope, Any], Parts],
-    ) -> Parts:
-        def step(item: Any) -> Parts:
+        self, pattern: s.Pattern | None, items: object, span: Span, scope: Scope, body: Callable[..., Guarded]
+    ) -> Guarded:
+        def step(item: object) -> Guarded:
             inner = scope.new_child()
             if pattern is not None:
                 self.bind(pattern, item, inner)
             return body(inner, item)
 
         if is_list(items):
-            rounds: Iterator[Parts] = map(step, items)
+            rounds: Iterator[Guarded] = map(step, items)
         else:
             rounds = (self._under(present, partial(step, item)) for present, item in self._unrolled(items, span))
-        parts: Parts = []
+        found: Guarded = []
         for own in rounds:
-            parts += own
-            limits.LIST_LENGTH.check(len(parts), span)
-        return parts
+            found += own
+            limits.LIST_LENGTH.check(len(found), span)
+        return found
 
-    def _comprehension(self, node: s.Comprehension, at: int, scope: Scope) -> Parts:
+    def _comprehension(self, node: s.Comprehension, at: int, scope: Scope) -> Guarded:
         if at == len(node.clauses):
             return [(True, self.value(node.item, scope))]
         clause = node.clauses[at]
@@ -205,22 +195,22 @@ class Evaluator:
 
     # Operators
 
-    def _on_list(self, span: Span, function: Callable[..., Any], *values: Any) -> Any:
-        """For what only rearranges a list, so that each item keeps just its own axes."""
+    def _on_list(self, span: Span, function: Callable[..., object], *values: object) -> object:
+        """Applies a function that only rearranges a list. Swept items stay as they are, and keep their own axes."""
         if Swept in map(type, values):
             return self.ctx.map_points(span, function, *values)
         self.ctx.span = span
         return function(self.ctx, *values)
 
-    def _unary(self, node: s.Unary, scope: Scope) -> Any:
+    def _unary(self, node: s.Unary, scope: Scope) -> object:
         return self.ctx.map_points(node.span, operators.apply_unary, node.operator, self.value(node.operand, scope))
 
-    def _chain(self, node: s.Chain, scope: Scope) -> Any:
+    def _chain(self, node: s.Chain, scope: Scope) -> object:
         result = self.value(node.first, scope)
         for operator, operand in node.rest:
             span = Span._make(node.first.span[:3] + operand.span[3:])  # from the start of one to the end of the other
             if operator in ("and", "or"):
-                result = self._logical(span, operator, result, lambda operand=operand: self.value(operand, scope))  # type: ignore[misc]
+                result = self._logical(span, operator, result, partial(self.value, operand, scope))
                 continue
             right = self.value(operand, scope)
             if isinstance(result, tuple) and operator in ("+", "*") and is_list(result):
@@ -231,41 +221,42 @@ class Evaluator:
                 self.ctx.observer.placed(operand, result)
         return result
 
-    def _logical(self, span: Span, operator: str, left: Any, right: Callable[[], Any]) -> Any:
-        def undecided(_: Context, value: Any) -> bool:
+    def _logical(self, span: Span, operator: str, left: object, right: Callable[[], object]) -> object:
+        def undecided(_: Context, value: object) -> bool:
             return is_measured(value) or isinstance(value, Column) or truth(value) == (operator == "and")
 
-        def combine(ctx: Context, first: Any, second: Any) -> Any:
-            per_cell = is_measured(first) or isinstance(first, Column)
-            return operators.apply_binary(ctx, operator, first, second) if per_cell else second
+        def combine(ctx: Context, first: object, second: object) -> object:
+            is_elementwise = is_measured(first) or isinstance(first, Column)
+            return operators.apply_binary(ctx, operator, first, second) if is_elementwise else second
 
         needed = self.ctx.map_points(span, undecided, left)
-        second = self._where(needed, right)
-        return self._checked(
-            select(needed, second is NO_POINT or self.ctx.map_points(span, combine, left, second), left)
-        )
+        second = evaluate_branch(self.ctx, needed, right)
+        combined = second if second is NO_POINT else self.ctx.map_points(span, combine, left, second)
+        return raise_held_refusal(self.ctx, select(needed, combined, left))
 
-    def _comparison(self, node: s.Comparison, scope: Scope) -> Any:
+    def _comparison(self, node: s.Comparison, scope: Scope) -> object:
         sides = [self.value(node.first, scope)]
 
-        def compare(operator: str, operand: s.Expression) -> Any:
+        def compare(operator: str, operand: s.Expression) -> object:
             sides.append(self.value(operand, scope))
             return operators.binary_at_points(self.ctx, node.span, operator, *sides[-2:])
 
         result = compare(*node.rest[0])
         for link in node.rest[1:]:
-            result = self._logical(node.span, "and", result, lambda link=link: compare(*link))  # type: ignore[misc]
+            result = self._logical(node.span, "and", result, partial(compare, *link))
         return result
 
-    def _attribute(self, node: s.Attribute, scope: Scope) -> Any:
+    def _attribute(self, node: s.Attribute, scope: Scope) -> object:
         target, name = self.value(node.target, scope), node.name.name
-        if not any(isinstance(cell, (RunValue, This)) for cell in cells_of(target)):
+        if not any(isinstance(own, (RunValue, This)) for own in cells_of(target)):
             return self._on_list(node.name.span, operators.attribute, as_used(self.ctx, target), name)
         return self.ctx.map_points(node.span, _reading, target, self._place_named(node.name, scope))
 
-    def _place_named(self, node: s.Name, scope: Scope) -> Any:
-        def is_place(value: Any) -> bool:
-            return all(isinstance(cell, Place) for cell in cells_of(value))
+    def _place_named(self, node: s.Name, scope: Scope) -> object:
+        """Looks up the `x` of `r.x`. It is the document's name for a place if there is one, or else a component."""
+
+        def is_place(value: object) -> bool:
+            return all(isinstance(own, Place) for own in cells_of(value))
 
         self.ctx.span = node.span
         for bound in scope.maps:
@@ -281,13 +272,13 @@ class Evaluator:
         remedy = suggest(node.name, known, "Name a component, such as `block_output`, or a name bound to a place.")
         raise refusal("unknown_name", f"`{node.name}` is not a component, or a name bound to a place.", remedy)
 
-    def _index(self, node: s.Index, scope: Scope) -> Any:
+    def _index(self, node: s.Index, scope: Scope) -> object:
         result = self.value(node.target, scope)
         pending = [(argument, self.value(argument.value, scope)) for argument in node.arguments]
         if len(pending) > 1 and pending[1][0].name is None:
             remedy = "Name the others, as in `attention_z[9, head=6]`. For several items, write a list: `[[1, 2]]`."
             raise refusal("bad_call", "Only the first index may go without a name.", remedy, pending[1][0].span)
-        by_axis: dict[Any, dict[str, Any]] = {}
+        by_axis: dict[Axis, dict[str, object]] = {}
         for argument, index in pending:
             self.ctx.span = argument.span
             axis = self._axis_named(result, argument.name)
@@ -298,10 +289,11 @@ class Evaluator:
             apply = self._on_list if is_list(result) else self.ctx.map_points
             result = apply(argument.span, operators.subscript, result, argument.name, index)
         for axis, wanted in by_axis.items():
-            result = self._at_item(node.span, result, axis, wanted)
+            result = self._pick_item(node.span, result, axis, wanted)
         return result
 
-    def _axis_named(self, value: Any, name: str | None) -> Any:
+    def _axis_named(self, value: object, name: str | None) -> Axis | None:
+        """Returns the sweep axis that `value[name=…]` picks along, or None if the name means something else."""
         if not isinstance(value, Swept):
             return None
         axis = next((axis for axis in value.axes if name in axis.shown.variables), None)
@@ -314,11 +306,11 @@ class Evaluator:
             raise refusal("unknown_dimension", message, "Rename the sweep variable.")
         return axis
 
-    def _at_item(self, span: Span, value: Swept, axis: Any, wanted: dict[str, Any]) -> Any:
-        others, groups = indexing.along(value, (axis,))
+    def _pick_item(self, span: Span, value: object, axis: Axis, wanted: dict[str, object]) -> object:
+        others, groups = group_along(value, (axis,))
 
-        def choose(_: Context, cells: dict[tuple[int, ...], Any], *labels: Any) -> Any:
-            return cells.get((indexing.item_of_axis(axis, dict(zip(wanted, labels))),), NO_POINT)
+        def choose(_: Context, group: dict[tuple[int, ...], object], *labels: object) -> object:
+            return group.get((find_item(axis, map(_as_label, wanted, labels)),), NO_POINT)
 
         result = self.ctx.map_points(span, choose, Swept(others, groups) if others else groups[0], *wanted.values())
         if isinstance(result, Failed):
@@ -327,7 +319,7 @@ class Evaluator:
 
     # Calls
 
-    def _call(self, node: s.Call, scope: Scope) -> Any:
+    def _call(self, node: s.Call, scope: Scope) -> object:
         function = self.value(node.function, scope)
         positional = [self.value(each.value, scope) for each in node.arguments if each.name is None]
         named = {}
@@ -336,33 +328,33 @@ class Evaluator:
         if not isinstance(function, Swept):
             result = self._apply(node, function, positional, named)
         else:
-            result = each_point(lambda cell: cell if type(cell) is Failed else NO_POINT, function)
+            result = map_values(lambda _: NO_POINT, function)
             for one in dict.fromkeys(cells_of(function)):
-                chosen = each_point(lambda cell, one=one: cell is one, function)
-                own = self._where(chosen, lambda one=one: self._apply(node, one, positional, named))  # type: ignore[misc]
-                result = self._checked(select(chosen, own, result))
+                chosen = each_point(lambda own, one=one: own is one, function)
+                called = evaluate_branch(self.ctx, chosen, partial(self._apply, node, one, positional, named))
+                result = raise_held_refusal(self.ctx, select(chosen, called, result))
         return result if node.block is None else self._run_block(node, node.block, result, scope)
 
-    def _apply(self, node: s.Call, function: Any, positional: list[Any], named: dict[str, Any]) -> Any:
+    def _apply(self, node: s.Call, function: object, positional: list[object], named: dict[str, object]) -> object:
         ctx = self.ctx
         ctx.span = node.span
         if isinstance(function, Closure):
-            return self._expand(node.span, function, positional, named)
+            return self._inline(node.span, function, positional, named)
         if not isinstance(function, Builtin):
             remedy = "Use square brackets to refine a place." if isinstance(function, Place) else None
             raise wrong_type("What is called", "a function", function, remedy)
         check_builtin_call(function, len(positional), *named)
 
-        def with_names(ctx: Context, *values: Any) -> Any:
+        def with_names(ctx: Context, *values: object) -> object:
             return function.function(ctx, *values[: len(positional)], **dict(zip(named, values[len(positional) :])))
 
         call = with_names if named else function.function
-        if function.lifting == "whole":
+        if function.sweeps == "whole":
             return call(ctx, *positional, *named.values())
-        apply = self._on_list if function.lifting == "list" else ctx.map_points
+        apply = self._on_list if function.sweeps == "list" else ctx.map_points
         return apply(node.span, call, *positional, *named.values())
 
-    def _expand(self, span: Span, function: Closure, positional: list[Any], named: dict[str, Any]) -> Any:
+    def _inline(self, span: Span, function: Closure, positional: list[object], named: dict[str, object]) -> object:
         ctx, definition = self.ctx, function.definition
         if id(definition) not in self._signatures:
             self._signatures[id(definition)] = signature_of(function)
@@ -389,55 +381,46 @@ class Evaluator:
 
     # The block after run(…)
 
-    def _run_block(self, node: s.Call, block: s.Block, started: Any, scope: Scope) -> Any:
+    def _run_block(self, node: s.Call, block: s.Block, started: object, scope: Scope) -> object:
         map_points = self.ctx.map_points
 
-        def assignments_of(run: Any) -> Any:
+        def assignments_of(run: object) -> object:
             self._blocks += 1
             try:
-                this = map_points(
-                    node.span,
-                    lambda _, r: This(require(r, RunValue, "What a block follows").prompts, self._blocks),
-                    run,
-                )
-                return hoist_sweeps(self._checked(gather(self._block(block, scope.new_child({"this": this}), this))))
+                this = map_points(node.span, _this, run, self._blocks)
+                writes = gather(self._block(block, scope.new_child({"this": this}), this))
+                return hoist_sweeps(raise_held_refusal(self.ctx, writes))
             finally:
                 self._blocks -= 1
 
         assignments = assignments_of(started)
-        if any(run.prompts.rows.broadcasts for run in cells_of(started)):
+        if any(isinstance(run, RunValue) and run.prompts.rows.broadcasts for run in cells_of(started)):
             started = map_points(node.span, runs.widen, started, assignments)
             assignments = assignments_of(started)
         return map_points(node.span, runs.finish_run, started, assignments)
 
-    def _block(self, block: s.Block, scope: Scope, this: Any) -> Parts:
-        parts: Parts = []
+    def _block(self, block: s.Block, scope: Scope, this: object) -> Guarded:
+        found: Guarded = []
         for statement in block:
             if isinstance(statement, s.Binding):
                 self.define(statement, scope)
             else:
-                parts += self._writes(statement, scope, this)
-        return parts
+                found += self._writes(statement, scope, this)
+        return found
 
-    def _writes(self, statement: s.Write | s.For | s.If, scope: Scope, this: Any) -> Parts:
+    def _writes(self, statement: s.Write | s.For | s.If, scope: Scope, this: object) -> Guarded:
         map_points = self.ctx.map_points
         if isinstance(statement, s.If):
             condition = self._condition(statement.condition, scope)
             then = self._under(condition, lambda: self._block(statement.then, scope.new_child(), this))
             return then + self._under(
-                _negated(condition), lambda: self._block(statement.otherwise, scope.new_child(), this)
+                negated(condition), lambda: self._block(statement.otherwise, scope.new_child(), this)
             )
         if isinstance(statement, s.For):
-            items = self.value(statement.items, scope)
-            return self._loop(
-                statement.pattern,
-                items,
-                statement.items.span,
-                scope,
-                lambda inner, _: self._block(statement.body, inner, this),
-            )
+            items, span, body = self.value(statement.items, scope), statement.items.span, statement.body
+            return self._loop(statement.pattern, items, span, scope, lambda inner, _: self._block(body, inner, this))
 
-        def write(inner: Scope, target: Any) -> Parts:
+        def write(inner: Scope, target: Swept[Target] | Target) -> Guarded:
             if any(layer is not band for layer, band in cells_of(target)):
                 inner["this"] = map_points(statement.place.span, runs.within_band, this, target)
             if self.ctx.memo(("uses it", id(statement)), lambda: s.mentions(statement.value, "it")):
@@ -450,15 +433,19 @@ class Evaluator:
         return self._loop(None, layers, statement.place.span, scope, write)
 
 
-def _truth(_: Context, value: Any) -> bool:
+def _this(_: Context, run: object, depth: int) -> This:
+    return This(require(run, RunValue, "What a block follows").prompts, depth)
+
+
+def _truth(_: Context, value: object) -> bool:
     return truth(value)
 
 
-def _negated(condition: Any) -> Any:
-    return each_point(lambda cell: cell if type(cell) is Failed else not cell, condition)
+def _as_label(name: str, value: object) -> tuple[str, Label]:
+    return name, value if isinstance(value, str | float) else require(value, int, f"The value of `{name}`")
 
 
-def _unpacked(_: Context, value: Any, index: int, count: int) -> Any:
+def _unpacked(_: Context, value: object, index: int, count: int) -> object:
     items = require(value, tuple, "What is unpacked")
     if len(items) != count:
         message = f"The pattern has {count} names, and the list has {len(items)} items."
@@ -466,7 +453,7 @@ def _unpacked(_: Context, value: Any, index: int, count: int) -> Any:
     return items[index]
 
 
-def _reading(ctx: Context, source: Any, place: Place | str) -> Any:
+def _reading(ctx: Context, source: object, place: Place | str) -> object:
     if not isinstance(source, RunValue | This):
         raise wrong_type("What a place is read from", "a run", source)
     return reading.generated(ctx, source, place) if isinstance(place, str) else Reading(source, place)

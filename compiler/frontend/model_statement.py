@@ -1,4 +1,4 @@
-"""The `model` statement."""
+"""Reads the options of the `model` statement."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from tracelang.compiler.frontend.base.context import ModelOptions
 from tracelang.errors import Span, refusal, suggest
 from tracelang.grammar import syntax as s
 
-CHOICES: dict[str, tuple[Any, ...] | None] = {
+CHOICES: dict[str, tuple[str | bool, ...] | None] = {
     "revision": None,
     "dtype": ("fp32", "bf16", "fp16"),
     "bos": (True, False),

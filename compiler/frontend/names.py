@@ -1,4 +1,4 @@
-"""Checks names before anything is evaluated, so that a slip in an untaken branch or an uncalled def is found."""
+"""Checks names before evaluation, so that a mistake in an untaken branch or an uncalled function is found."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NO_SORTING = (
     'Nothing sorts values here. `top(x, k, over="…")` marks the k largest, and `argmax` names the largest. '
     "For their order, save them as a table and sort that."
 )
-# Functions of other languages. The built-in whose name is nearest, as `sqrt` is to `sort`, does something else.
+# Remedies for other languages' functions. The nearest built-in name would mislead, as `sqrt` would for `sort`.
 _FOREIGN_FUNCTIONS = dict.fromkeys(("sort", "sorted", "argsort", "topk", "top_k"), _NO_SORTING) | {
     "argmin": "Write `argmax(-x)`.",
     "avg": "Write `mean(x)`.",
@@ -46,7 +46,7 @@ class _Scope:
 
 
 class Mention(NamedTuple):
-    """A name as it is written, and where the bindings are that it could mean, the nearest first."""
+    """One occurrence of a name, with the spans of the bindings that it could mean, nearest first."""
 
     name: s.Name
     bindings: tuple[Span, ...]
@@ -65,7 +65,7 @@ class NameChecker:
         self._compared = 0
 
     def check(self, statement: s.Statement) -> bool:
-        """Whether the statement's names are sound. What it binds is bound either way."""
+        """Checks a statement, and tells whether it has no errors. Its names are bound either way."""
         before = len(self.errors)
         self._visit(statement, self._top)
         return len(self.errors) == before

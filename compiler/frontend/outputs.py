@@ -1,8 +1,8 @@
-"""`save` and `expect`: checks what they declare, and builds the manifest."""
+"""Evaluates `save` and `expect`: checks what they declare, and builds the manifest."""
 
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import PurePosixPath
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_text, convert, per_row
@@ -29,6 +29,7 @@ from tracelang.compiler.sweeps.swept import (
     describe_point,
     hoist_sweeps,
     labelled,
+    map_values,
     points,
 )
 from tracelang.errors import Span, refusal, suggest, warning
@@ -46,12 +47,12 @@ class Outputs:
     def __init__(self, ctx: Context):
         self.ctx = ctx
         self.roots: dict[Tensor, int] = {}
-        self.files: dict[str, SavedFile] = {}  # by path, in one case: some file systems ignore it
+        self.files: dict[str, SavedFile] = {}  # by path in lower case, since some file systems ignore case
         self.claims: list[Claim] = []
         self._folders: set[str] = set()
-        self.by_index: list[Tensor] = []  # the roots
+        self.by_index: list[Tensor] = []  # the roots, in the order of their output indices
 
-    def save(self, statement: s.Save, values: list[Any], options: dict[str, Any]) -> None:
+    def save(self, statement: s.Save, values: list[object], options: dict[str, object]) -> None:
         series: list[Series] = []
         for written, value in zip(statement.values, values):
             name = written.name or (written.value.name if isinstance(written.value, s.Name) else None)
@@ -79,8 +80,8 @@ class Outputs:
             for filled, parts in expand_path(str(path.value), series):
                 self._add(SavedFile(filled, parts, title, only, context, path.span, positions=positions))
 
-    def _save_bundles(self, statement: s.Save, name: str, value: Any) -> None:
-        """Points that share a file are saved as a named list."""
+    def _save_bundles(self, statement: s.Save, name: str, value: object) -> None:
+        """Saves featurizers. Sweep points that go to the same file are saved as a named list."""
         self.ctx.span = statement.span
         if len(statement.values) > 1 or not all(
             str(path.value).lower().endswith(manifest.TENSOR_FORMAT) for path in statement.paths
@@ -88,11 +89,11 @@ class Outputs:
             raise bad_save(
                 "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
             )
-        axes, cells = axes_and_cells(value)
+        axes, values = axes_and_cells(value)
         found = [
             Point(at, index, _layout(TensorType()))
             for index, at in enumerate(points(axes))
-            if not isinstance(cells[index], Failed)
+            if not isinstance(values[index], Failed)
         ]
         whole = Series(name, tuple(axis.shown for axis in axes), tuple(found), statement.span)
         for path in statement.paths:
@@ -102,7 +103,7 @@ class Outputs:
                     ",".join(f"{key}={label}" for key, label in describe_point(axes, point.output).items())
                     for point in own.points
                 )
-                items = labelled((cells[point.output] for point in own.points), labels)
+                items = labelled((values[point.output] for point in own.points), labels)
                 header, tensors = to_bundle(self.ctx, items[0] if len(items) == 1 else items)
                 bundle = Bundle(header, {key: self._output(tensor) for key, tensor in tensors.items()}, name)
                 self._add(SavedFile(filled, (), None, False, 0, path.span, bundle))
@@ -120,16 +121,16 @@ class Outputs:
         return self.roots[tensor]
 
     def _point(self, at: tuple[int, ...], tensor: Tensor) -> Point:
-        layout, anchor = _layout(tensor.type), tensor.type.tokens
-        if anchor is not None and anchor.pending is not None and layout.tokens is not None:
+        layout, source = _layout(tensor.type), tensor.type.tokens
+        if source is not None and source.pending is not None and layout.tokens is not None:
             outputs = (
-                self._output(final_positions(self.ctx, anchor, anchor.pending)),
-                self._output(anchor.pending.tokens),
+                self._output(final_positions(self.ctx, source, source.pending)),
+                self._output(source.pending.tokens),
             )
             layout = layout._replace(tokens=layout.tokens._replace(pending=outputs))
         return Point(at, self._output(tensor), layout)
 
-    def expect(self, statement: s.Expect, condition: Any) -> None:
+    def expect(self, statement: s.Expect, condition: object) -> None:
         span = statement.condition.span
         tensor = self.ctx.map_points(span, _claim, condition)
         sides = [self.ctx.map_points(span, _side, tensor, at) for at in range(_side_count(tensor))]
@@ -137,10 +138,10 @@ class Outputs:
             Claim(self._series("expect", tensor, span), tuple(self._series("side", each, span) for each in sides))
         )
 
-    def _series(self, name: str, value: Any, span: Span) -> Series:
-        axes, cells = axes_and_cells(value)
-        made = [self._point(at, cell) for at, cell in zip(points(axes), cells) if not isinstance(cell, Failed)]
-        gaps = frozenset(at for at, cell in zip(points(axes), cells) if isinstance(cell, Failed))
+    def _series(self, name: str, value: Swept[Tensor] | Tensor, span: Span) -> Series:
+        axes, values = axes_and_cells(value)
+        made = [self._point(at, each) for at, each in zip(points(axes), values) if not isinstance(each, Failed)]
+        gaps = frozenset(at for at, each in zip(points(axes), values) if isinstance(each, Failed))
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span, gaps)
 
     def _add(self, file: SavedFile) -> None:
@@ -153,7 +154,7 @@ class Outputs:
             types = list(dict.fromkeys(self.by_index[point.output].type for point in series.points))
             if extension in manifest.TABLE_FORMATS:
                 limits.SAVED_LINES.check(sum(self.by_index[point.output].type.size for point in series.points))
-            elif extension != manifest.PAGE_FORMAT:  # which shows any value, in whatever ways suit it
+            elif extension != manifest.PAGE_FORMAT:  # a page can show any value
                 check_one_shape(series, types, extension)
             if extension in manifest.PLOT_FORMATS:
                 check_plot(series, types)
@@ -162,33 +163,29 @@ class Outputs:
         self._folders |= folders
 
 
-def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
-    """A named list, such as a `history`, is saved item by item."""
-    labels = {cell.labels if isinstance(cell, Labelled) and not cell.ticks else None for cell in cells_of(value)}
+def _parts(name: str, value: object) -> list[tuple[str, object]]:
+    """Splits a named list, such as a `history`, into its items, which are saved one by one."""
+    labels = {each.labels if isinstance(each, Labelled) and not each.ticks else None for each in cells_of(value)}
     own = labels.pop() if len(labels) == 1 else None
     if own is None:
         return [(name, value)]
-    if not isinstance(value, Swept):
-        return [(f"{name}.{label}", item) for label, item in zip(own, value)]
-    return [
-        (f"{name}.{label}", Swept(value.axes, [cell if isinstance(cell, Failed) else cell[at] for cell in value.cells]))
-        for at, label in enumerate(own)
-    ]
+    lists = map_values(lambda each: require(each, tuple, "What is saved"), value)
+    return [(f"{name}.{label}", map_values(itemgetter(at), lists)) for at, label in enumerate(own)]
 
 
-def _savable(ctx: Context, value: Any) -> Tensor:
+def _savable(ctx: Context, value: object) -> Tensor:
     if isinstance(value, str) or (type(value) is int and abs(value) >= 1 << 24):  # too large for fp32 to hold
         return ctx.constant(TensorType(kind="label", categories=(value,)), [0])
     if isinstance(value, Column) and value.kind in ("cells", "classes"):
         texts = convert(value, as_text, "text", "Pick one field of the cell.")
-        places = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        return per_row(ctx, value.table, tuple(text and places[text] for text in texts), "label", tuple(places))
+        indices = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+        return per_row(ctx, value.table, tuple(text and indices[text] for text in texts), "label", tuple(indices))
     if type(value) is int:
         return ctx.constant(TensorType(kind="integer"), [value])
     return as_tensor(ctx, value, "What is saved")
 
 
-def _claim(ctx: Context, value: Any) -> Tensor:
+def _claim(ctx: Context, value: object) -> Tensor:
     tensor = as_tensor(ctx, value, "What is expected")
     if tensor.type.kind != "bool":
         raise refusal("wrong_type", "`expect` takes a condition, and this is a number.", "Compare it, as in `x > 0`.")
@@ -196,7 +193,7 @@ def _claim(ctx: Context, value: Any) -> Tensor:
 
 
 def _compared(node: Tensor) -> list[Tensor]:
-    """Both sides of each comparison in a condition."""
+    """Returns both sides of each comparison in a condition."""
     found: list[Tensor] = []
     pending = [node]
     while pending:
@@ -209,9 +206,8 @@ def _compared(node: Tensor) -> list[Tensor]:
     return found
 
 
-def _side_count(condition: Any) -> int:
-    cells = cells_of(condition)
-    return min((len(_compared(cell)) for cell in cells if isinstance(cell, Tensor)), default=0)
+def _side_count(condition: Swept[Tensor] | Tensor) -> int:
+    return min((len(_compared(each)) for each in cells_of(condition)), default=0)
 
 
 def _side(_: Context, condition: Tensor, at: int) -> Tensor:
@@ -220,10 +216,10 @@ def _side(_: Context, condition: Tensor, at: int) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _layout(value: TensorType) -> Layout:
-    def positions(anchor: TokenPositions | None) -> Positions | None:
-        if anchor is None:
+    def positions(source: TokenPositions | None) -> Positions | None:
+        if source is None:
             return None
-        return Positions(anchor.positions, anchor.prompts.ids if anchor.prompts else None, anchor.first_ids())
+        return Positions(source.positions, source.prompts.ids if source.prompts else None, source.first_ids())
 
     return Layout(
         value.names,

@@ -1,4 +1,4 @@
-"""`--set name=expr`, applied to the syntax tree."""
+"""Applies `--set name=expr` to the syntax tree."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def apply_override(document: s.Document, name: str, text: str) -> s.Document:
 
 
 def _target(pattern: s.Pattern) -> str:
-    """A pattern of several names is set as `a,b=…`."""
+    """Returns the name that `--set` uses for a pattern, which is `a,b` if it binds several."""
     return ",".join(name.name for name in s.names_in(pattern))
 
 

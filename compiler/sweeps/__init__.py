@@ -1,1 +1,4 @@
-"""The required pass that expands sweeps to their points."""
+"""The required pass that expands sweeps to their points. Its entry point is `expand_sweeps.expand_sweeps`.
+
+`axes.py` makes the axis of a `sweep` statement, and `swept.py` holds the values that vary along axes.
+"""

@@ -1,31 +1,38 @@
-"""Tables and columns: finding a field, and turning cells into text and numbers."""
+"""Tables and columns: finds fields and variables, groups rows, and turns cells into text and numbers."""
 
+from __future__ import annotations
+
+import json
 import math
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracelang import limits
-from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Column, Table, is_list, wrong_type
 from tracelang.compiler.inputs.tables.reader import Record
 from tracelang.compiler.inputs.tables.sheets import NotText
+from tracelang.compiler.sweeps.swept import Labelled
 from tracelang.errors import TracelangError, name_rows, refusal, suggest
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import ELIGIBLE, MISSING_VALUE, Missing
+from tracelang.ir.program import ELIGIBLE, MISSING_VALUE, Label, Missing, Ragged
+from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Rows, TensorType, merge_missing, row_dim
 from tracelang.ops.eligibility import Mask
+
+if TYPE_CHECKING:
+    from tracelang.compiler.frontend.base.context import Context
 
 FieldPath = tuple[str | int, ...]
 
 
-def is_empty(cell: Any) -> bool:
+def is_empty(cell: object) -> bool:
     return cell is None or cell == "" or cell == [] or (isinstance(cell, float) and math.isnan(cell))
 
 
-def as_text(cell: Any) -> str:
-    """A number means its digits. Raises ValueError for a list, an object or a truth value."""
+def as_text(cell: object) -> str:
+    """Returns a cell as text, with a number as its digits. Raises ValueError for a list, an object or a boolean."""
     if isinstance(cell, str):
         return cell
     if isinstance(cell, bool | list | tuple | dict | bytes | NotText):
@@ -53,16 +60,16 @@ def make_table(name: str, records: Iterable[Record], whole: tuple[Record, ...] |
     return Table(name, records, rows, whole or records)
 
 
-def _identifier(cell: Any) -> str:
+def _identifier(cell: object) -> str:
     return as_text(cell) if isinstance(cell, float) else str(cell)
 
 
-def keys_of(cells: Iterable[Any]) -> list[str]:
+def keys_of(cells: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(key for cell in cells if isinstance(cell, dict) for key in cell))
 
 
-def find_key(cells: Iterable[Any], name: str) -> str | None:
-    """The key itself, or the only one that differs from it just in case and spaces, as `Example ID` does."""
+def find_key(cells: Iterable[object], name: str) -> str | None:
+    """Returns the key with this name, or else the only key that differs from it just in case and spacing."""
     keys = keys_of(cells)
     near = [name] if name in keys else [key for key in keys if key.strip().casefold() == name.casefold()]
     near = near or [key for key in keys if folded(key) == folded(name)]
@@ -70,18 +77,20 @@ def find_key(cells: Iterable[Any], name: str) -> str | None:
 
 
 def folded(text: str) -> str:
-    """Without the differences that come from typing a name again."""
+    """Normalizes case, spacing and Unicode forms, so that `Example ID` matches `example_id`."""
     return "_".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def follow(cells: tuple[Any, ...], path: FieldPath) -> tuple[Any, ...] | None:
-    """The cells at a path, or None if no row has it."""
+def follow(cells: tuple[object, ...], path: FieldPath) -> tuple[object, ...] | None:
+    """Returns the cells at a path inside these cells, or None if no row has that path."""
     for step in path:
         if isinstance(step, int):
-            has = [isinstance(cell, list | tuple) and -len(cell) <= step < len(cell) for cell in cells]
-            if not any(has):
+            lists = [
+                cell if isinstance(cell, list | tuple) and -len(cell) <= step < len(cell) else () for cell in cells
+            ]
+            if not any(lists):
                 return None
-            cells = tuple(cell[step] if found else None for cell, found in zip(cells, has))
+            cells = tuple(items[step] if items else None for items in lists)
         else:
             key = find_key(cells, step)
             if key is None:
@@ -111,16 +120,17 @@ def field_of(ctx: Context, parent: Table | Column, step: str | int) -> Column:
     return ctx.memo(("field", parent, step), find)
 
 
-def as_column(ctx: Context, value: Any, what: str) -> Column:
-    """A column, a list, or one string or number, which then serves every row."""
+def as_column(ctx: Context, value: object, what: str) -> Column:
+    """Turns a value into a column. A list gives a row for each item, and one string or number serves every row."""
     if isinstance(value, Column):
         return value
     single = isinstance(value, str | int | float)
-    if not single and not (is_list(value) and value):
+    items = (value,) if single else value
+    if not is_list(items) or not items:
         remedy = "Name one of its columns, as in `rows.prompt`." if isinstance(value, Table) else None
         raise wrong_type(what, "a column, a string or a list of strings", value, remedy)
-    cells = tuple(plain_cell(item, what) for item in ((value,) if single else value))
-    size = _size_in_print(cells)
+    cells = tuple(plain_cell(item, what) for item in items)
+    size = _printed_size(cells)
     limits.count_visits(len(cells) + size // 8)
 
     def make() -> Column:
@@ -130,26 +140,25 @@ def as_column(ctx: Context, value: Any, what: str) -> Column:
     return ctx.memo(("list", repr(cells), single), make)
 
 
-def _size_in_print(cell: Any) -> int:
-    """A list may hold one long string many times over."""
+def _printed_size(cell: object) -> int:
+    """Estimates the length of a cell's `repr`, which is large if a list holds one long string many times."""
     if isinstance(cell, list | tuple | dict):
-        return sum(map(_size_in_print, cell.values() if isinstance(cell, dict) else cell))
+        return sum(map(_printed_size, cell.values() if isinstance(cell, dict) else cell))
     return len(cell) if isinstance(cell, str) else 8
 
 
-def plain_cell(item: Any, what: str) -> Any:
+def plain_cell(item: object, what: str) -> object:
     if is_list(item):
         limits.check_memory()
-        labels = getattr(item, "labels", None)
         parts = [plain_cell(part, what) for part in item]
-        return dict(zip(labels, parts)) if labels and not item.ticks else parts
+        return dict(zip(item.labels, parts)) if isinstance(item, Labelled) and item.labels and not item.ticks else parts
     if not isinstance(item, str | int | float):
         raise wrong_type(f"An item of {what[0].lower()}{what[1:]}", "a string, a number or a list", item)
     return item
 
 
-def convert(column: Column, function: Callable[[Any], Any], wanted: str, remedy: str) -> tuple[Any, ...]:
-    """Each cell through a function. Empty and filtered ones become None, and those that it rejects are named."""
+def convert(column: Column, function: Callable[..., object], wanted: str, remedy: str) -> tuple[Any, ...]:
+    """Applies a function to each cell, and refuses the rows that it rejects. Empty and excluded rows give None."""
     converted, bad = [], []
     left_out = dict(column.table.missing)
     for row, cell in enumerate(column.cells):
@@ -174,14 +183,18 @@ def numbers_of(column: Column) -> tuple[float | None, ...]:
     return convert(column, as_number, "numbers", remedy)
 
 
-def missing_rows(table: Table, cells: Iterable[Any]) -> Missing:
+def missing_rows(table: Table, cells: Iterable[object]) -> Missing:
     return merge_missing(table.missing, tuple((row, MISSING_VALUE) for row, c in enumerate(cells) if c is None))
 
 
 def per_row(
-    ctx: Context, table: Table, values: tuple[float | None, ...], kind: str = "number", categories: tuple[Any, ...] = ()
+    ctx: Context,
+    table: Table,
+    values: tuple[float | None, ...],
+    kind: str = "number",
+    categories: tuple[Label, ...] = (),
 ) -> Tensor:
-    """A constant with a value for each row; None makes the row ineligible."""
+    """Makes a constant with a value for each row. A value of None makes its row ineligible."""
     missing = missing_rows(table, values)
     result = TensorType((row_dim(table.rows),), table.rows, missing=missing, kind=kind, categories=categories)
     states = dict(missing)
@@ -189,3 +202,57 @@ def per_row(
     if table.included is None:
         return constant
     return ctx.op(Mask(), constant, table.included, result=replace(result, filters=table.included.type.filters))
+
+
+def grouping(ctx: Context, by: object, rows: Rows) -> tuple[Ragged, Missing, Tensor | None]:
+    """Groups rows by equal cells of `by`. Returns each group's rows, the rows in no group, and the column's filter."""
+    if by is None:
+        return Ragged([tuple(range(len(rows)))]), (), None
+    column = as_column(ctx, by, "`by`")
+    if len(column.cells) != len(rows):
+        raise row_count_mismatch(len(rows), len(column.cells))
+    return *ctx.memo(("groups", column), lambda: _groups(column)), column.table.included
+
+
+def _groups(column: Column) -> tuple[Ragged, Missing]:
+    def key(cell: object) -> Hashable:
+        return json.dumps(cell, sort_keys=True, default=str) if isinstance(cell, list | dict) else cell
+
+    keys = convert(column, key, "group labels", "Give each row one word or number.")
+    groups: dict[Hashable, list[int]] = {}
+    for row, each in enumerate(keys):
+        if each is not None:
+            groups.setdefault(each, []).append(row)
+    return Ragged(map(tuple, groups.values())), missing_rows(column.table, keys)
+
+
+def variable_values(column: Column, name: str) -> tuple[str | None, ...]:
+    """Returns each row's value of `var(name)` for a column of prompts.
+
+    All rows take it from the same field. Falling back row by row could mix clean and corrupt values.
+    """
+    fields = column.parts or (column,)
+    own = [found for each in fields if (found := _first_of(each, _own_paths(each.path, name)))]
+    if len({found.cells for found in own}) > 1:
+        message = f"These prompts join several fields, and more than one has a `{name}` of its own."
+        raise refusal("bad_position", message, f'Name its column instead, as in `var("{own[0].name}")`.')
+    source = next(filter(None, (*own, *(_first_of(each, [(name,)]) for each in (column, *fields)))), None)
+    if source is not None:
+        return convert(source, lambda cell: as_text(cell).strip(), "text", "Give one word or phrase a row.")
+    records = column.table.records
+    nested = [key for path in _own_paths(column.path, name)[:-1] for key in keys_of(follow(records, path[:-1]) or ())]
+    known = keys_of(records) + nested
+    remedy = suggest(name, known, f'Add a column `{name}` to the table, or look for a literal with `text("…")`.')
+    raise refusal("bad_position", f"The rows of `{column.name}` have no variable `{name}`.", remedy, known=known)
+
+
+def _own_paths(path: FieldPath, name: str) -> list[FieldPath]:
+    """Lists where a variable that belongs to one field may be: `clean_variables.who`, then `clean_who`."""
+    fields = [at for at, step in enumerate(path) if isinstance(step, str)]
+    siblings = [(*path[:at], f"{path[at]}_variables", *path[at + 1 :], name) for at in reversed(fields)]
+    return [*siblings, *((f"{path[at]}_{name}",) for at in fields[-1:])]
+
+
+def _first_of(column: Column, paths: list[FieldPath]) -> Column | None:
+    found = ((path, follow(column.table.records, path)) for path in paths)
+    return next((Column(column.table, path, cells) for path, cells in found if cells is not None), None)

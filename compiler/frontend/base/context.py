@@ -1,41 +1,35 @@
-"""What the front end shares while it evaluates one document."""
+"""The state that the front end shares while it evaluates one document."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tracelang import limits
+from tracelang.compiler.frontend.base.columns import variable_values
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
+from tracelang.compiler.frontend.base.values import Place, Reading
 from tracelang.compiler.inputs.checkpoints.model_facts import ModelFacts
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
+from tracelang.compiler.positions.position import Position
+from tracelang.compiler.positions.resolve_positions import Resolution
 from tracelang.compiler.sources import Inputs
-from tracelang.compiler.sweeps.swept import (
-    Failed,
-    Labelled,
-    Swept,
-    axes_of,
-    describe_point,
-    first_failure,
-    hoist_sweeps,
-    spread,
-)
+from tracelang.compiler.sweeps.expand_sweeps import CurrentPoint, Expansion, expand_sweeps
+from tracelang.compiler.sweeps.swept import Axis, Swept
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning, refusal
 from tracelang.ir.nodes import Graph, Node, Op, Tensor
 from tracelang.ir.operation import Operation
 from tracelang.ir.shapes import retyped
-from tracelang.ir.types import TensorType
+from tracelang.ir.types import Prompts, Selection, TensorType
 from tracelang.ops.eligibility import SameLengths
 from tracelang.ops.sources import Constant
 
 T = TypeVar("T")
 
-_MAY_VARY = frozenset({Swept, tuple, Labelled})
 _NOT_YET = object()
-_LONG_LIST = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,19 +43,21 @@ class ModelOptions:
 
 @dataclass
 class Notes:
-    """What `explain` and `run.json` report, gathered on the way."""
+    """Facts gathered during evaluation, for `explain`, `run.json` and saved featurizers."""
 
     files: dict[str, tuple[Path, str]] = field(default_factory=dict)  # by ref: the path and its digest
     run_names: dict[Node, str] = field(default_factory=dict)
-    run_prompts: dict[Node, Any] = field(default_factory=dict)
-    answers: dict[str, str] = field(default_factory=dict)  # by column: the first row's piece
-    weights: dict[int, dict[tuple[Tensor, ...], list[Any]]] = field(default_factory=dict)  # the points that use each
-    places: dict[Any, dict[Any, set[Node]]] = field(default_factory=dict)  # by featurizer and place: what it made
-    positions: dict[Any, str] = field(default_factory=dict)  # by selection: how it was written
+    run_prompts: dict[Node, Prompts] = field(default_factory=dict)
+    answers: dict[str, str] = field(default_factory=dict)  # by column: the first row's answer, as tokens
+    # By trainable: each set of weights that it has had, and the points that use that set.
+    weights: dict[int, dict[tuple[Tensor, ...], list[CurrentPoint]]] = field(default_factory=dict)
+    # By featurizer: each place that it was used at, and the nodes that it made there.
+    places: dict[object, dict[Place, set[Node]]] = field(default_factory=dict)
+    positions: dict[Selection, str] = field(default_factory=dict)  # how each selection was written
 
 
 @dataclass
-class Context:
+class Context(Expansion):
     options: ModelOptions
     model: ModelFacts
     tokenizer: Tokenizer
@@ -73,28 +69,44 @@ class Context:
     notes: Notes = field(default_factory=Notes)
     warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)
     span: Span | None = None  # of the expression being evaluated
-    calls: tuple[Span, ...] = ()
-    point: tuple[tuple[Any, ...], int] = ((), 0)  # its axes, and its index among their points
-    branches: int = 0  # how many enclosing branches only some points take
-    last_read: tuple[object, Span | None, Tensor] | None = None
+    calls: tuple[Span, ...] = ()  # the enclosing calls, innermost first
+    last_read: tuple[Reading, Span | None, Tensor] | None = None
     has_saved_rows: bool = False  # whether a tensor with rows has been read from a file
     _identities: int = 0
-    _flat_lists: dict[int, tuple[Any, ...]] = field(default_factory=dict)  # by id
     _memo: dict[Hashable, Any] = field(default_factory=dict)
 
-    def memo(self, key: Hashable, compute: Callable[..., T], *arguments: Any) -> T:
-        """Work that is per row is done once, not at each sweep point."""
-        known = self._memo.get(key, _NOT_YET)
+    @cached_property
+    def positions(self) -> Resolution:
+        """The state to give to `resolve_positions`."""
+
+        def variable(prompts: Prompts, name: str) -> tuple[str | None, ...]:
+            return self.memo(("variable", prompts.column, name), variable_values, prompts.column, name)
+
+        return Resolution(self.tokenizer.decode, variable, self.notes.positions)
+
+    def map_points(self, span: Span | None, function: Callable[..., T], *values: object) -> Swept[T] | T:
+        """Calls `function(self, *values)` at each sweep point, on behalf of the expression at `span`."""
+        self.span = span
+        return expand_sweeps(self, function, values)
+
+    def spreading(self, axes: Sequence[Axis]) -> None:
+        self.observer.spreading(axes)
+
+    def memo(self, key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
+        """Computes a value once for each key, so that work on every row is not repeated at each sweep point."""
+        known: T = self._memo.get(key, _NOT_YET)
         if known is _NOT_YET:
             known = self._memo[key] = compute(*arguments)
-        return known  # type: ignore[no-any-return]
+        return known
 
-    def memo_keys(self, kind: str) -> list[tuple[Any, ...]]:
-        """The rest of each key of `once` that starts with `kind`."""
-        return [key[1:] for key in self._memo if isinstance(key, tuple) and key[0] == kind]
+    # Old names
+    def memo_keys(self, kind: str) -> list[tuple[Position, Prompts]]:
+        return list(self.positions.selections)
+
+    # End of old names
 
     def new_identity(self) -> int:
-        """Keeps trainables apart that look alike."""
+        """Returns a fresh number, which keeps apart trainables that are otherwise equal."""
         self._identities += 1
         return self._identities
 
@@ -120,7 +132,7 @@ class Context:
         return self.graph.add(Op(operands, self.span, result, op))
 
     def _with_lengths_checked(self, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Lengths that only generation decides are compared as the program runs."""
+        """Adds a check, made as the program runs, that operands whose lengths generation decides are equally long."""
         paired = [each for each in operands if "token" in each.type.names]
         if len({each.type.anchor("token").pending for each in paired}) < 2 or any(each.type.live for each in paired):
             return operands
@@ -138,44 +150,6 @@ class Context:
     def locate(self, problem: TracelangError | TracelangWarning) -> None:
         problem.span = problem.span or self.span
         problem.calls = problem.calls or self.calls
-
-    def _settle(self, value: Any) -> Any:
-        """A long list is searched for swept items once, though each use counts towards the limit on visits."""
-        if type(value) is not tuple or len(value) < _LONG_LIST:
-            return hoist_sweeps(value)
-        if id(value) not in self._flat_lists and not _MAY_VARY.isdisjoint(map(type, value)):
-            return hoist_sweeps(value)
-        self._flat_lists[id(value)] = value
-        limits.count_visits(len(value))
-        return value
-
-    def map_points(self, span: Span | None, function: Callable[..., Any], *values: Any) -> Any:
-        """`function(self, *values)`, at each point of the values' axes."""
-        self.span = span
-        if _MAY_VARY.isdisjoint(map(type, values)):
-            self.point = ((), 0)
-            return function(self, *values)
-        settled = list(map(self._settle, values))
-        axes = axes_of(*settled)
-        if not axes:
-            self.point = ((), 0)
-            return function(self, *settled)
-        self.observer.spreading(axes)
-        cells: list[Any] = []
-        has_failures = any(Failed in map(type, value.cells) for value in settled if type(value) is Swept)
-        for at, arguments in enumerate(zip(*(spread(value, axes) for value in settled))):
-            self.point = (axes, at)
-            try:
-                limits.check_memory()
-                cells.append((has_failures and first_failure(arguments)) or function(self, *arguments))
-            except TracelangError as error:
-                self.locate(error)
-                point = describe_point(axes, at)
-                error.fields.setdefault("point", point)
-                if not self.branches or error.fields["code"] == "limit_exceeded":
-                    raise
-                cells.append(Failed(error))
-        return Swept(axes, cells)
 
 
 def _check_batch_independent(op: Operation, operand: TensorType) -> None:

@@ -1,38 +1,43 @@
-"""How an editor looks on while a document is evaluated. The methods do nothing until it overrides them."""
+"""Lets an editor watch a document being evaluated."""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tracelang.compiler.sweeps.swept import Axis
 from tracelang.grammar import syntax as s
 
+if TYPE_CHECKING:
+    from tracelang.compiler.frontend.base.context import Context
+
 
 class Observer:
-    """To stop the evaluation, a method may raise anything but a refusal."""
+    """Does nothing until its methods are overridden. To stop the evaluation, one may raise anything but a refusal."""
 
-    def started(self, ctx: Any) -> None:
-        """The model is open, and this is the `Context`."""
+    def started(self, ctx: Context) -> None:
+        """Is called once the model has been opened."""
 
-    def evaluated(self, node: s.Expression, value: Any) -> None:
-        """An expression has this value, or a name is bound to it."""
+    def evaluated(self, node: s.Expression, value: object) -> None:
+        """Is called with each expression's value, and with each value that a name is bound to."""
 
-    def placed(self, position: s.Expression, value: Any) -> None:
-        """`… @ position` has this value."""
+    def placed(self, position: s.Expression, value: object) -> None:
+        """Is called with the value of each `… @ position`."""
 
-    def picking(self, argument: s.Argument, axis: Axis, label: Any) -> None:
-        """An index such as `[layer=6]` is about to choose an item of a sweep."""
+    def picking(self, argument: s.Argument, axis: Axis, label: object) -> None:
+        """Is called before an index such as `[layer=6]` chooses an item of a sweep."""
 
     def spreading(self, axes: Sequence[Axis]) -> None:
-        """Something is about to be computed at each point of these axes."""
+        """Is called before something is computed at each point of these axes."""
 
     def items_to_keep(self, axis: Axis, parents: Sequence[Axis]) -> Sequence[int] | None:
-        """The indices of a sample of a sweep's items, or None for all. Its list depends on `parents`."""
+        """Returns the indices of a sample of a sweep's items, or None for all. Its list depends on `parents`."""
         return None
 
     def json_points(self, sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """The points of a JSON document to compile, as an index into each sweep."""
+        """Yields the points of a JSON document that are to be compiled, each as an index into every sweep."""
         return itertools.product(*map(range, sizes))
 
-    def finished(self, scope: Mapping[str, Any]) -> None:
-        """The document's top-level names have these values."""
+    def finished(self, scope: Mapping[str, object]) -> None:
+        """Is called at the end, with the values of the document's top-level names."""

@@ -1,4 +1,4 @@
-"""The rows of a tensor from a file, and the warning for pairing them with rows that they were not measured on."""
+"""Warns when a tensor from a file is paired with rows that it was not measured on."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class SavedRows(Rows):
 
 
 def check_pairing(ctx: Context, paired: Iterable[Rows | None], span: Span | None) -> None:
-    """Rows pair by index, so any that are equally many fit. Each such pair is warned of once."""
+    """Warns once for each pair of saved rows and other rows that are equally many, but seem to be unrelated."""
     distinct = [rows for rows in dict.fromkeys(paired) if rows is not None and not rows.broadcasts]
     saved = next((rows for rows in distinct if isinstance(rows, SavedRows)), None)
     for rows in distinct:
@@ -43,7 +43,7 @@ def _difference(saved: SavedRows, rows: Rows) -> str | None:
     for row, (theirs, ours) in enumerate(zip(saved.example_ids, rows.example_ids)):
         if theirs != ours:
             return f"row {row} has the `example_id` `{theirs}` there, and `{ours}` here"
-    # Every table without names for its rows has the same numbers.
+    # Tables with no `example_id` all number their rows alike, so only their contents can tell them apart.
     numbered = all(map(str.isdigit, saved.example_ids))
     if numbered and saved.digest and rows.digest and saved.digest != rows.digest:
         return "their tables have different contents"

@@ -1,14 +1,11 @@
-"""Stacking and masking of measured values, and the refusal for a dimension that one lacks."""
+"""Stacks and masks measured values, and refuses a dimension that a value lacks."""
 
 from collections.abc import Sequence
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.errors import TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import (
-    Dim,
-    TensorType,
-)
+from tracelang.ir.types import Dim, TensorType
 from tracelang.ops.eligibility import Mask
 from tracelang.ops.index import Stack
 

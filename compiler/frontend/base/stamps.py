@@ -1,4 +1,4 @@
-"""Where a featurizer was made, and the check that one from a file is used there."""
+"""Stamps a featurizer with the places that it was made at, and checks that a loaded one is used there."""
 
 import json
 
@@ -23,7 +23,7 @@ def origin_at(used: list[Place]) -> Origin:
 
 
 def check_place(featurizer: Featurizer, place: Place) -> None:
-    """Only what came from a file is held to its place: within a document, moving one is deliberate."""
+    """Refuses a featurizer from a file at a place that it was not made for. One made in the document may be moved."""
     here = place_stamp(place)
     for part in featurizer.parts():
         origin = part.origin

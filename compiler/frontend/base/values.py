@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from types import UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard, TypeVar
 
-from tracelang import limits
-from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.inputs.tables.reader import Record
+from tracelang.compiler.positions.position import EVERY_TOKEN
+from tracelang.compiler.positions.position import Position as Position
+from tracelang.compiler.positions.position import SliceValue as SliceValue
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import syntax
 from tracelang.ir.nodes import Run, Tensor, Write
-from tracelang.ir.program import Missing
-from tracelang.ir.types import Prompts, Rows, immutable, record
+from tracelang.ir.program import Label, Missing
+from tracelang.ir.types import Prompts, Rows, immutable
+
+if TYPE_CHECKING:
+    from tracelang.compiler.frontend.base.context import Context
 
 T = TypeVar("T")
+
+Scope = ChainMap[str, object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +31,9 @@ class Table:
     name: str
     records: tuple[Record, ...]
     rows: Rows
-    whole: tuple[Record, ...]  # before any split, `take` or `where`
+    whole: tuple[Record, ...]  # the records before any split, `take` or `where`
     missing: Missing = ()  # the rows that a `where` is known to leave out
-    included: Tensor | None = None  # a `where` on a measured value: ineligible at the rows it leaves out
+    included: Tensor | None = None  # after a `where` on a measured value, this is ineligible at the rows left out
     given: dict[str, Column] = field(default_factory=dict)  # for `table(…)`: the columns that it was made of
 
 
@@ -34,11 +42,11 @@ class Column:
     table: Table
     path: tuple[str | int, ...]
     cells: tuple[Any, ...]
-    kind: str = "cells"  # "number", "bool", "ids" or "classes"
-    exact: bool = False
-    classes: tuple[Any, ...] = ()
+    kind: str = "cells"  # or "number", "bool", "ids" or "classes"
+    exact: bool = False  # its answers are scored as typed, with no space added
+    classes: tuple[Label, ...] = ()
     parts: tuple[Column, ...] = ()  # the fields that `+` joined to make it
-    spaced: bool = False  # answers that get a space after every chat template too, as in JSON documents
+    spaced: bool = False  # its answers get a space even after a chat template, as in JSON documents
 
     @property
     def name(self) -> str:
@@ -46,40 +54,15 @@ class Column:
         return "".join(parts).lstrip(".") or "[…]"
 
 
-class SliceValue(NamedTuple):
-    """`[start:stop:step]`. A slice that can be hashed."""
-
-    start: int | None
-    stop: int | None
-    step: int | None = None
-
-    def of(self, items: Any) -> Any:
-        return items[self.start : self.stop : self.step]
-
-
-@record
-class Position:
-    form: str
-    args: tuple[Any, ...] = ()
-    size: ClassVar[int]  # how many parts it has, which `p | p` doubles. Not a field, so that no digest holds it
-
-    def __post_init__(self) -> None:
-        size = 1
-        for part in self.args:
-            size += part.size if type(part) is Position else 0
-        limits.PARTS.check(size)
-        object.__setattr__(self, "size", size)
-
-
 class Picked(NamedTuple):
-    """Indices along a dimension. A single one removes it."""
+    """Some indices along a dimension. If `single` is true, one index was given and the dimension is dropped."""
 
     indices: tuple[int, ...]
     single: bool
 
 
 class Origin(NamedTuple):
-    """Where a featurizer was made: the file that it came from, if any, and the stamps of its places."""
+    """Records where a featurizer was made: the file that it came from, if any, and the stamps of its places."""
 
     path: str
     places: tuple[dict[str, str], ...]
@@ -103,11 +86,11 @@ class Featurizer:
         raise NotImplementedError
 
     def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
-        """`x` with these features, and all that the featurizer does not see left as it was."""
+        """Returns `x` with its features set to `new`. What the featurizer does not see stays as it was."""
         raise NotImplementedError
 
     def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
-        """From a gradient at `x` to the gradient at the features that are written."""
+        """Turns a gradient with respect to `x` into one with respect to the features that are written."""
         raise NotImplementedError
 
 
@@ -119,6 +102,11 @@ class Place(NamedTuple):
     key: Position | None = None
     position: Position | None = None
     featurizer: Featurizer | None = None
+
+    @property
+    def tokens(self) -> Position:
+        """The position, which is every token if no `@` was written."""
+        return self.position or EVERY_TOKEN
 
     def at(self, position: Position, featurizer: Featurizer | None) -> Place:
         return Place(self.component, self.layers, self.heads, self.units, self.key, position, featurizer)
@@ -136,11 +124,11 @@ class RunValue:
 
 @immutable
 class This:
-    """The run whose block is being evaluated. `depth` tells it from the runs that are nested in that block."""
+    """The value of `this`: the run whose block is being evaluated. `depth` tells nested runs apart."""
 
     prompts: Prompts
     depth: int
-    band: tuple[Picked | None, Picked | None] = (None, None)  # in a write to a band: all of it, and the current layer
+    band: tuple[Picked | None, Picked | None] = (None, None)  # all the layers being written, and the current one
 
 
 @dataclass(unsafe_hash=True, slots=True)  # a frozen one takes twice as long to make
@@ -154,8 +142,8 @@ class Reading:
 @dataclass(frozen=True, eq=False)
 class Closure:
     definition: syntax.Function
-    scope: Any
-    defaults: dict[str, Any]
+    scope: Scope
+    defaults: dict[str, object]
 
     @property
     def name(self) -> str:
@@ -164,15 +152,19 @@ class Closure:
 
 @dataclass(frozen=True, eq=False)
 class Builtin:
-    """`lifting` is how it meets sweeps: at each "point", on a "list" whose items may be swept, or "whole"."""
+    """A built-in function.
+
+    `sweeps` says how it is called on swept arguments: at each "point", once on a "list" whose items may be swept, or
+    once on the "whole" arguments.
+    """
 
     name: str
     function: Callable[..., Any]
     group: str
-    lifting: str
+    sweeps: str
 
 
-_KINDS: tuple[tuple[Any, str], ...] = (
+_KINDS: tuple[tuple[type | UnionType, str], ...] = (
     (bool, "true or false"),
     (int, "an integer"),
     (float, "a number"),
@@ -191,19 +183,20 @@ _KINDS: tuple[tuple[Any, str], ...] = (
 )
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: object) -> str:
     return next((words for cls, words in _KINDS if isinstance(value, cls)), "a value that varies over a sweep")
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> TypeGuard[tuple[Any, ...]]:
+    """Tells whether a value is a list of the language. Named tuples, such as a place, are not."""
     return type(value) is tuple or (isinstance(value, tuple) and not hasattr(value, "_fields"))
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, (int, float))
 
 
-def wrong_type(what: str, wanted: str, value: Any, remedy: str | None = None) -> TracelangError:
+def wrong_type(what: str, wanted: str, value: object, remedy: str | None = None) -> TracelangError:
     return refusal("wrong_type", f"{what} must be {wanted}, and is {kind_of(value)}.", remedy or f"Give {wanted}.")
 
 
@@ -216,35 +209,35 @@ def not_constant(what: str) -> TracelangError:
     )
 
 
-def require(value: Any, cls: type[T], what: str) -> T:
-    """The value, if it is of this kind."""
-    if is_list(value) if cls is tuple else type(value) is cls:
-        return value  # type: ignore[no-any-return]
+def require(value: object, cls: type[T], what: str) -> T:
+    """Returns the value if it is of this kind, and otherwise refuses it."""
+    if isinstance(value, cls) and (type(value) is cls or (cls is tuple and is_list(value))):
+        return value
     if isinstance(value, Reading | Tensor) and cls in (bool, int, str, tuple):
         raise not_constant(what)
     raise wrong_type(what, next(words for kind, words in _KINDS if kind is cls), value)
 
 
-def as_featurizer(value: Any) -> Featurizer:
+def as_featurizer(value: object) -> Featurizer:
     if not isinstance(value, Featurizer):
         raise wrong_type("This", "a featurizer", value, "Make one with `subspace`, `gate`, `pca`, `span` or `sae`.")
     return value
 
 
-def at_least(value: Any, least: int, what: str) -> int:
+def at_least(value: object, least: int, what: str) -> int:
     number = require(value, int, what)
     if number < least:
         raise refusal("bad_value", f"{what} is {number}.", f"Give {least} or more.")
     return number
 
 
-def as_seed(value: Any) -> int:
+def as_seed(value: object) -> int:
     if value is None:
         raise refusal("bad_call", "Anything random takes a seed.", "Add `seed=0`.")
     return at_least(value, 0, "`seed`")
 
 
-def truth(value: Any) -> bool:
+def truth(value: object) -> bool:
     if isinstance(value, (int, float, str)) or is_list(value):
         return bool(value)
     if isinstance(value, Reading | Tensor):

@@ -6,9 +6,14 @@ from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, convert, per_row
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.spelling import gets_space, spelled, texts_in
 from tracelang.compiler.frontend.base.values import Column, Picked, Table
-from tracelang.compiler.frontend.interventions.boundaries import warn_of_boundary, warn_of_mixed_rules
+from tracelang.compiler.frontend.interventions.boundaries import (
+    gets_space,
+    spelled,
+    texts_in,
+    warn_of_boundary,
+    warn_of_mixed_rules,
+)
 from tracelang.compiler.frontend.interventions.indexing import take
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, is_measured
 from tracelang.errors import name_rows, refusal
@@ -19,8 +24,8 @@ from tracelang.ir.types import Ending, Rows, TensorType, TokenPositions
 TokenSets = tuple[list[int] | None, ...]
 
 
-def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -> Tensor:
-    """The index along "feature" that each row's answer stands for."""
+def target_ids(ctx: Context, given: object, logits: TensorType | None, what: str) -> Tensor:
+    """Returns, for each row, the index of its answer along the "feature" dimension of the logits."""
     if is_measured(given):
         tensor = as_numbers(ctx, given, what)
         if tensor.type.kind != "integer":
@@ -32,9 +37,9 @@ def target_ids(ctx: Context, given: Any, logits: TensorType | None, what: str) -
 
 def _ids_for(ctx: Context, column: Column, logits: TensorType | None) -> Tensor:
     check_width(ctx, column, logits)
-    anchor, spacings = (logits.tokens, logits.spacings) if logits else (None, frozenset())
-    ids = ctx.memo(("targets", column, anchor, spacings), lambda: _target_ids(ctx, column, anchor, spacings))
-    rowless = logits is None or logits.rows is None  # then one answer for every row must not bring rows back
+    scored, spacings = (logits.tokens, logits.spacings) if logits else (None, frozenset())
+    ids = ctx.memo(("targets", column, scored, spacings), lambda: _target_ids(ctx, column, scored, spacings))
+    rowless = logits is None or logits.rows is None  # then a single answer must not add a row dimension
     return take(ctx, ids, "row", Picked((0,), True)) if rowless and ids.type.rows and ids.type.rows.broadcasts else ids
 
 
@@ -51,11 +56,11 @@ def check_width(ctx: Context, column: Column, logits: TensorType | None) -> None
         raise refusal("shape_mismatch", message, remedy)
 
 
-def _target_ids(ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
+def _target_ids(ctx: Context, column: Column, scored: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
     if column.kind == "classes":
         labels = convert(column, column.classes.index, "class labels", "Use `classes(column)`.")
         return per_row(ctx, column.table, labels, "integer")
-    table, rows = token_sets(ctx, column, anchor, spacings, several=False)
+    table, rows = token_sets(ctx, column, scored, spacings, several=False)
     ids = tuple(None if row is None else row[0] for row in rows)
     first = next((token for token in ids if token is not None), None)
     if first is not None:
@@ -64,20 +69,20 @@ def _target_ids(ctx: Context, column: Column, anchor: TokenPositions | None, spa
 
 
 def token_sets(
-    ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool], several: bool
+    ctx: Context, column: Column, scored: TokenPositions | None, spacings: frozenset[bool], several: bool
 ) -> tuple[Table, TokenSets]:
-    """Each row's answers as token ids, spelled as they would follow these positions; and the table of those rows."""
-    ending, prompts = Ending(spaced=False not in spacings), anchor.prompts if anchor else None
+    """Returns the table of the rows, and each row's answers as token ids, spelled to follow the `scored` tokens."""
+    ending, prompts = Ending(spaced=False not in spacings), scored.prompts if scored else None
     spaces = [gets_space(column, ending)] * len(column.cells)
     is_by_row = prompts is not None and len(prompts.spacings) > 1
-    if prompts is not None and is_by_row:  # plain text and conversations, or open and closed ones, in one table
+    if prompts is not None and is_by_row:  # the table mixes kinds of prompt, whose answers are spaced differently
         column = _for_each(column, prompts.rows)
         spaces = [gets_space(column, each) for each in prompts.endings]
     key = ("token ids", column, several, tuple(spaces))
     by_rule = {own: ctx.memo((*key, own), _token_sets, ctx, column, several, own, spaces) for own in set(spaces)}
     if len(spacings) > 1 and not is_by_row and _depends_on_rule(column):
         warn_of_mixed_rules(ctx)
-    warn_of_boundary(ctx, column, anchor, ending)
+    warn_of_boundary(ctx, column, scored, ending)
     return column.table, tuple(by_rule[own][row] for row, own in enumerate(spaces))
 
 
@@ -97,7 +102,7 @@ def _depends_on_rule(column: Column) -> bool:
 
 
 def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, spaces: list[bool]) -> TokenSets:
-    """For the rows that `spaces` gives this rule. Each answer must be one token."""
+    """Tokenizes the answers of the rows at which `spaces` equals `is_spaced`. Each must be one token."""
     encode = cache(ctx.tokenizer.encode_continuation)
 
     def answers(cell: Any) -> list[tuple[str, tuple[int, ...]]] | None:
@@ -112,7 +117,7 @@ def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, sp
 
     own = replace(column, cells=tuple(cell if rule == is_spaced else None for cell, rule in zip(column.cells, spaces)))
     rows = convert(own, answers, "answers", "Give one word in each cell. For a set of them, use `prob_mass`.")
-    if several:  # an empty set is no empty cell: its probability is 0
+    if several:  # an empty set has probability 0, where an empty cell would be ineligible
         left_out = dict(column.table.missing)
         rows = tuple([] if own.cells[row] == [] and row not in left_out else found for row, found in enumerate(rows))
     faults = {
@@ -138,8 +143,8 @@ def _token_sets(ctx: Context, column: Column, several: bool, is_spaced: bool, sp
     return tuple(found and list(dict.fromkeys(ids[0] for _, ids in found)) for found in rows)
 
 
-def every_row(ctx: Context, items: tuple[Any, ...], what: str) -> Column:
-    """A list of answers that serves every row, where a plain list would give each row one."""
+def every_row(ctx: Context, items: tuple[object, ...], what: str) -> Column:
+    """Makes a column in which every row has this whole list of answers. A plain list would give each row one."""
     source = as_column(ctx, items, what) if items else None
     one = as_column(ctx, "", what)
     return ctx.memo(("every row", source), lambda: replace(one, cells=(list(source.cells) if source else [],)))

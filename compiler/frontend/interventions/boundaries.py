@@ -1,12 +1,15 @@
-"""Warnings about the point where a prompt ends and an answer, or generated text, begins."""
+"""Decides whether an answer gets a space before it, and warns where that choice is doubtful.
+
+An answer is a word that follows a space, unless the chat template would put no space before its own reply.
+"""
 
 import re
 import unicodedata
 from collections.abc import Iterator
 from functools import cache
 
+from tracelang.compiler.frontend.base.columns import as_text, is_empty
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.spelling import gets_space, texts_in
 from tracelang.compiler.frontend.base.values import Column
 from tracelang.errors import name_rows, warning
 from tracelang.ir.types import Ending, Prompts, TokenPositions
@@ -16,13 +19,13 @@ _TYPE_IT = "Wrap the answers in `exact(…)`, with the space if you mean it."
 _WHITE_SPACE = "the prompt ends in white space"
 _WITHIN_TEXT = "it is read in the middle of a text, where a word usually follows a space"
 
-# Korean is not among them, since it has spaces between words.
+# The scripts that have no spaces between words. Korean has them.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN", "IDEOGRAPHIC", "FULLWIDTH")
 _OPENING = re.compile(
     r"""( [(\[{„¿¡] | <\w+> | ://
-        | (^|[\s(\[{=:,]) (["'`“‘@<\#] | \*\*)  # these close, or stand alone, elsewhere
+        | (^|[\s(\[{=:,]) (["'`“‘@<\#] | \*\*)  # these open only after a space or a bracket
         | [^\W_] [-_/\\@—]
-        | \b([cdjlmnt]|qu) ['’]  # French
+        | \b([cdjlmnt]|qu) ['’]  # French elision
         )$""",
     re.VERBOSE,
 )
@@ -32,12 +35,29 @@ _BEFORE_NUMBER = re.compile(r"(\d[-+*/×^=]|(^|\D)[$€£¥₹]|\b\d\d?:|\d,\d+,
 _CLINGING = re.compile(r"[.,;:!?%)\]}”…。、，！？]+(?!\w)|['’](s|t|d|m|re|ve|ll)\b|n['’]t\b|[^\S ]")
 
 
-def warn_of_closed_turn(ctx: Context, prompts: Prompts, anchor: TokenPositions | None = None) -> None:
-    """With an anchor, only of the rows where it has the prompt's last token."""
+def spelled(cell: object, exact: bool) -> str | None:
+    """Returns an answer's text with a space before it, or as typed if `exact`. One of only spaces gives None."""
+    text = as_text(cell)
+    if exact:
+        return text
+    return None if not text.strip(" ") else text if text.startswith(" ") else f" {text}"
+
+
+def gets_space(column: Column, ending: Ending) -> bool:
+    return not column.exact and (ending.spaced or column.spaced)
+
+
+def texts_in(cell: object) -> list[str]:
+    """Returns the answers in one cell. For `prob_mass`, a cell may hold a list of them."""
+    return [as_text(each) for each in (cell if isinstance(cell, list) else [cell]) if not is_empty(each)]
+
+
+def warn_of_closed_turn(ctx: Context, prompts: Prompts, scored: TokenPositions | None = None) -> None:
+    """Warns of rows whose last assistant turn is closed. If `scored` is given, it must include the last token."""
     rows = [
         row
         for row, ending in enumerate(prompts.endings)
-        if ending.closed and prompts.ids[row] and (anchor is None or _is_at_end(anchor, prompts, row))
+        if ending.closed and prompts.ids[row] and (scored is None or _is_at_end(scored, prompts, row))
     ]
     if rows:
         message = f"On {name_rows(rows)} the last assistant turn is closed, so the model does not go on with it."
@@ -45,11 +65,11 @@ def warn_of_closed_turn(ctx: Context, prompts: Prompts, anchor: TokenPositions |
         ctx.warn(warning("closed_turn", message, remedy, rows=rows))
 
 
-def warn_of_boundary(ctx: Context, column: Column, anchor: TokenPositions | None, ending: Ending) -> None:
-    """Of answers that are scored at these positions. `ending` stands in where their prompts are no longer known."""
-    prompts = anchor.prompts if anchor else None
+def warn_of_boundary(ctx: Context, column: Column, scored: TokenPositions | None, ending: Ending) -> None:
+    """Warns of answers whose spacing may be wrong at these positions. `ending` is used if the prompts are unknown."""
+    prompts = scored.prompts if scored else None
     if prompts is not None:
-        warn_of_closed_turn(ctx, prompts, anchor)
+        warn_of_closed_turn(ctx, prompts, scored)
     if column.exact or column.kind == "ids":
         return
     doubts: dict[bool, dict[int, str]] = {True: {}, False: {}}  # by whether there is a space, and by row
@@ -65,7 +85,7 @@ def warn_of_boundary(ctx: Context, column: Column, anchor: TokenPositions | None
             continue
         is_spaced = gets_space(column, prompts.endings[own] if prompts and len(prompts.spacings) > 1 else ending)
         for start in starts(at):
-            if cause := next(_doubts(ctx, start, is_spaced, anchor, own), None):
+            if cause := next(_doubts(ctx, start, is_spaced, scored, own), None):
                 doubts[is_spaced].setdefault(row, cause)
     for is_spaced, found in doubts.items():
         if found:
@@ -96,13 +116,13 @@ def _remedy(is_spaced: bool, causes: list[str]) -> str:
     )
 
 
-def _is_at_end(anchor: TokenPositions, prompts: Prompts, row: int) -> bool:
-    is_known = anchor.pending is None or anchor.pending.settled
-    return is_known and len(prompts.offsets[row]) - 1 in anchor.positions.of_row(row)
+def _is_at_end(scored: TokenPositions, prompts: Prompts, row: int) -> bool:
+    is_known = scored.pending is None or scored.pending.settled
+    return is_known and len(prompts.offsets[row]) - 1 in scored.positions.of_row(row)
 
 
 def _start_of(ctx: Context, answer: str) -> str:
-    """All that matters here of an answer."""
+    """Classifies an answer by how it starts."""
     if _CLINGING.match(answer):
         return "a line end, or punctuation that follows no space"
     if not answer[0].isalnum() and answer.startswith(ctx.tokenizer.markers):
@@ -110,36 +130,36 @@ def _start_of(ctx: Context, answer: str) -> str:
     return "space" if answer[0] == " " else "digit" if answer[0].isdigit() else "word"
 
 
-def _doubts(ctx: Context, start: str, is_spaced: bool, anchor: TokenPositions | None, row: int) -> Iterator[str]:
+def _doubts(ctx: Context, start: str, is_spaced: bool, scored: TokenPositions | None, row: int) -> Iterator[str]:
     if is_spaced and start not in ("space", "digit", "word"):
         yield f"the answer begins with {start}"
-    if anchor is None or anchor.prompts is None:
+    if scored is None or scored.prompts is None:
         return
-    prompts, scored = anchor.prompts, anchor.positions.of_row(row)
-    if _is_at_end(anchor, prompts, row):
+    prompts, tokens = scored.prompts, scored.positions.of_row(row)
+    if _is_at_end(scored, prompts, row):
         tail, ending = prompts.texts[row][-_TAIL:], prompts.endings[row]
         yield from _after_prompt(ctx, tail, ending, start) if is_spaced else _after_header(tail, ending)
-    elif is_spaced and anchor.pending is None and len(scored) == 1 and scored[0] < len(prompts.offsets[row]):
-        end, text = prompts.offsets[row][scored[0]][1], prompts.texts[row]
+    elif is_spaced and scored.pending is None and len(tokens) == 1 and tokens[0] < len(prompts.offsets[row]):
+        end, text = prompts.offsets[row][tokens[0]][1], prompts.texts[row]
         if start == "digit" and text[max(0, end - 1) : end + 1].isdigit():
             yield "that position ends in a digit that the answer may continue"
         if start != "space" and text[max(0, end - 1) : end].isspace():
             yield "that position ends in white space"
-    if not is_spaced and start == "word" and _is_within_text(anchor, prompts, row):
+    if not is_spaced and start == "word" and _is_within_text(scored, prompts, row):
         yield _WITHIN_TEXT
 
 
-def _is_within_text(anchor: TokenPositions, prompts: Prompts, row: int) -> bool:
-    """Whether some position is neither the prompt's last token nor, like a turn's header, the end of a line."""
+def _is_within_text(scored: TokenPositions, prompts: Prompts, row: int) -> bool:
+    """Tells whether some position is in the middle of a line, and is not the prompt's last token."""
     offsets, text = prompts.offsets[row], prompts.texts[row]
-    if anchor.pending is not None and not anchor.pending.settled:
+    if scored.pending is not None and not scored.pending.settled:
         return True
-    others = (at for at in anchor.positions.of_row(row) if at != len(offsets) - 1)
+    others = (at for at in scored.positions.of_row(row) if at != len(offsets) - 1)
     return any(at >= len(offsets) or not text[: offsets[at][1]].endswith("\n") for at in others)
 
 
 def _after_header(tail: str, ending: Ending) -> Iterator[str]:
-    """Why an answer as typed may not be how the template begins a reply."""
+    """Yields the reasons why the chat template may not begin a reply with the answer as typed."""
     if ending.skipped:
         yield f"the chat template writes {ending.skipped[:40]!r} before a reply"
     if tail.endswith(" ") and not ending.closed:
@@ -147,7 +167,7 @@ def _after_header(tail: str, ending: Ending) -> Iterator[str]:
 
 
 def _after_prompt(ctx: Context, tail: str, ending: Ending, start: str) -> Iterator[str]:
-    """Why a space may not belong between these two."""
+    """Yields the reasons why a space may not belong between the prompt and the answer."""
     if tail[-1:].isspace():
         yield _WHITE_SPACE
     if start == "space" or not tail:  # a space that was typed is meant
@@ -167,5 +187,5 @@ def _after_prompt(ctx: Context, tail: str, ending: Ending, start: str) -> Iterat
 
 
 def _is_spaced_earlier(tail: str) -> bool:
-    """Whether the prompt's own examples put a space after its last character."""
+    """Tells whether the prompt's last character is followed by a space earlier in the prompt."""
     return f"{tail[-1]} " in tail

@@ -1,4 +1,4 @@
-"""Questions about a graph that `grad` and `fit` share: what depends on a value, and what a gradient reaches."""
+"""The checks of a graph that `grad` and `fit` share."""
 
 from collections.abc import Iterable
 

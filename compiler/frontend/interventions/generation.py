@@ -1,16 +1,20 @@
-"""Runs that go on past the prompt, by generating or with a forced answer, and the positions that only they decide."""
+"""Builds runs that generate or have a forced answer, and picks the tokens that only generation decides."""
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.spelling import gets_space, spelled
-from tracelang.compiler.frontend.base.values import Column, Position, as_seed, at_least, is_number, wrong_type
-from tracelang.compiler.frontend.interventions import positions
-from tracelang.compiler.frontend.interventions.boundaries import warn_of_boundary, warn_of_closed_turn
+from tracelang.compiler.frontend.base.values import Column, as_seed, at_least, is_number, wrong_type
+from tracelang.compiler.frontend.interventions.boundaries import (
+    gets_space,
+    spelled,
+    warn_of_boundary,
+    warn_of_closed_turn,
+)
 from tracelang.compiler.frontend.interventions.prompts import check_fits, repeated
+from tracelang.compiler.positions.position import Position
+from tracelang.compiler.positions.resolve_positions import plan_rows
 from tracelang.errors import name_rows, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Generation, Ragged
@@ -20,7 +24,7 @@ from tracelang.ops.index import PickTokens
 from tracelang.ops.text import Locate
 
 
-def with_answer(ctx: Context, prompts: Prompts, given: Any) -> Prompts:
+def with_answer(ctx: Context, prompts: Prompts, given: object) -> Prompts:
     column = as_column(ctx, given, "`answer`")
     return ctx.memo(("answered", prompts, column), lambda: _answered(ctx, prompts, column))
 
@@ -46,10 +50,8 @@ def _answered(ctx: Context, prompts: Prompts, column: Column) -> Prompts:
     return replace(prompts, ids=ids, missing=missing, answers=answers)
 
 
-def generation_of(ctx: Context, count: Any, temperature: Any, top_p: Any, seed: Any) -> Generation:
-    for name, value in (("temperature", temperature), ("top_p", top_p)):
-        if value is not None and not is_number(value):
-            raise wrong_type(f"`{name}`", "a number", value)
+def generation_of(ctx: Context, count: object, temperature: object, top_p: object, seed: object) -> Generation:
+    temperature, top_p = _optional_number(temperature, "`temperature`"), _optional_number(top_p, "`top_p`")
     if (temperature or 0) < 0 or (top_p is not None and not 0 < top_p <= 1):
         raise refusal("bad_value", "`temperature` is 0 or more, and `top_p` above 0 and at most 1.", "Use such values.")
     heat = float(top_p is not None) if temperature is None else float(temperature)
@@ -57,6 +59,12 @@ def generation_of(ctx: Context, count: Any, temperature: Any, top_p: Any, seed: 
         raise refusal("bad_call", "`seed` is given, and greedy text has no use for it.", "Add `temperature=1`.")
     sampling = (heat, float(top_p or 1), as_seed(seed)) if heat else (0.0, 1.0, 0)
     return Generation(at_least(count, 1, "`generate`"), ctx.tokenizer.stop_ids, *sampling, rows=())
+
+
+def _optional_number(value: object, what: str) -> float | None:
+    if value is None or is_number(value):
+        return value
+    raise wrong_type(what, "a number", value)
 
 
 def generating(ctx: Context, prompts: Prompts, generation: Generation) -> Prompts:
@@ -77,58 +85,43 @@ def generating(ctx: Context, prompts: Prompts, generation: Generation) -> Prompt
     return ctx.memo(("generating", prompts, generation), make)
 
 
-def pick_later(ctx: Context, value: Tensor, anchor: TokenPositions, pending: Pending, position: Position) -> Tensor:
-    """The value at a position inside its own tokens, found once generation has ended."""
-    own, prompts, single = value.type, _prompts_of(anchor), positions.is_single(position)
-    width = 1 if single else _most_tokens(position, anchor.positions.width)
-    placeholder = Ragged(tuple(range(width)) if tokens else () for tokens in anchor.positions)
+def pick_later(ctx: Context, value: Tensor, source: TokenPositions, pending: Pending, position: Position) -> Tensor:
+    """Picks some of a value's tokens, at a position that is found once generation has ended."""
+    own, prompts, single = value.type, _prompts_of(source), position.is_single()
+    width = position.most_tokens(source.positions.width)
+    placeholder = Ragged(tuple(range(width)) if tokens else () for tokens in source.positions)
     narrowed = TokenPositions(placeholder, prompts, pending=Pending(position, pending.tokens, settled=False))
     kept = () if single else (Dim("token", range(width)),)
     dims = tuple(each for dim in own.dims for each in (kept if dim.name == "token" else (dim,)))
-    places = _locate(ctx, narrowed, pending, position, pending.position, kept)
-    return ctx.op(
-        PickTokens("token"),
-        value,
-        places,
-        result=replace(own, dims=dims, tokens=narrowed, filters=own.filters | {"cells"}),
-    )
+    indices = _locate(ctx, narrowed, pending, position, pending.position, kept)
+    result = replace(own, dims=dims, tokens=narrowed, filters=own.filters | {"cells"})
+    return ctx.op(PickTokens("token"), value, indices, result=result)
 
 
-def final_positions(ctx: Context, anchor: TokenPositions, pending: Pending) -> Tensor:
-    """For saves: where a value's tokens turned out to be."""
-    most = _prompts_of(anchor).longest
-    return _locate(ctx, anchor, pending, pending.position, None, (Dim("token", range(most)),))
+def final_positions(ctx: Context, source: TokenPositions, pending: Pending) -> Tensor:
+    """Returns the positions of a value's tokens as they are once generation has ended."""
+    most = _prompts_of(source).longest
+    return _locate(ctx, source, pending, pending.position, None, (Dim("token", range(most)),))
 
 
-def _prompts_of(anchor: TokenPositions) -> Prompts:
-    if anchor.prompts is None:
+def _prompts_of(source: TokenPositions) -> Prompts:
+    if source.prompts is None:
         raise LookupError("a pending position has no prompts")
-    return anchor.prompts
-
-
-def _most_tokens(position: Position, within: int) -> int:
-    if position.form == "items":
-        return len(position.args[1])
-    if position.form == "slice":
-        return max(1, *(len(position.args[1].of(range(count))) for count in range(within + 1)))
-    return within
+    return source.prompts
 
 
 def _locate(
     ctx: Context,
-    anchor: TokenPositions,
+    source: TokenPositions,
     pending: Pending,
     position: Position,
     within: Position | None,
     tokens: tuple[Dim, ...],
 ) -> Tensor:
-    prompts = _prompts_of(anchor)
-    plans = positions.plans(ctx, position, prompts)
-    among = None if within is None else positions.plans(ctx, within, prompts)
-    result = TensorType((row_dim(prompts.rows), *tokens), prompts.rows, anchor, kind="integer")
+    prompts = _prompts_of(source)
+    plans = plan_rows(ctx.positions, position, prompts)
+    among = None if within is None else plan_rows(ctx.positions, within, prompts)
+    result = TensorType((row_dim(prompts.rows), *tokens), prompts.rows, source, kind="integer")
     stops = prompts.generation.stops if prompts.generation else ()
-    return ctx.op(
-        Locate(plans, among, tuple(map(len, prompts.ids)), stops, len(tokens[0]) if tokens else None),
-        pending.tokens,
-        result=result,
-    )
+    locate = Locate(plans, among, tuple(map(len, prompts.ids)), stops, len(tokens[0]) if tokens else None)
+    return ctx.op(locate, pending.tokens, result=result)

@@ -1,4 +1,4 @@
-"""Places: refining them, and resolving them against prompts."""
+"""Narrows places, and resolves them against prompts to a region and a type."""
 
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -7,16 +7,17 @@ from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.values import Picked, Place, Position, SliceValue, is_list, require
+from tracelang.compiler.frontend.base.values import Picked, Place, is_list, require
 from tracelang.compiler.frontend.interventions import positions
+from tracelang.compiler.positions.position import EVERY_TOKEN, Position, SliceValue
+from tracelang.compiler.positions.resolve_positions import resolve_keys, resolve_positions, without_rows
 from tracelang.errors import listing, refusal
-from tracelang.ir.locating import find
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import ABSENT, ELIGIBLE, NO_KEY, HashedTuple, Missing, PerRow, Ragged, Region
+from tracelang.ir.program import ABSENT, ELIGIBLE, HashedTuple, Missing, PerRow, Ragged, Region
 from tracelang.ir.types import Dim, Prompts, Selection, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.models.components import NO_LAYER, SITES, Site
 
-SOME_CELLS = frozenset({"cells"})  # in a type's filters: cells may be ineligible in rows that are not
+SOME_CELLS = frozenset({"cells"})  # a type's filter: single elements of an eligible row may be ineligible
 SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves with the query falls outside the row
 
 
@@ -40,18 +41,18 @@ def describe(place: Place) -> str:
     named = ((SITES[place.component].heads, place.heads), ("unit", place.units))
     parts = [shown(place.layers)] if place.layers else []
     parts += [f"{name}={shown(picked)}" for name, picked in named if picked]
-    parts += [f"key={positions.describe(place.key)}"] if place.key else []
-    at = f" @ {positions.describe(place.position)}" if place.position else ""
+    parts += [f"key={place.key}"] if place.key else []
+    at = f" @ {place.position}" if place.position else ""
     return place.component + (f"[{', '.join(parts)}]" if parts else "") + at
 
 
-def at(place: Place, position: Any) -> Place:
+def at(place: Place, position: object) -> Place:
     own = positions.as_position(position) if place.position is None else positions.inside(place.position, position)
     return place.at(own, place.featurizer)
 
 
 def slice_names(ctx: Context, place: Place) -> dict[str, str]:
-    """The names that can still narrow this place, and the field that each sets."""
+    """Maps each name that can still narrow this place to the field of `Place` that it sets."""
     component = SITES[place.component]
     names = {"layer": "layers"} if component.stage == "block" and not _is_one(place.layers) else {}
     if component.heads and not _is_one(place.heads):
@@ -62,16 +63,16 @@ def slice_names(ctx: Context, place: Place) -> dict[str, str]:
         names["key"] = "key"
     elif component.width not in (None, "key") and not _is_one(place.units):
         names["unit"] = "units"
-        if place.featurizer is None:  # or else "feature" means the featurizer's
+        if place.featurizer is None:  # with a featurizer, "feature" means one of its features
             names["feature"] = "units"
     return names
 
 
 def _is_one(chosen: Picked | Position | None) -> bool:
-    return chosen is not None and (chosen.single if isinstance(chosen, Picked) else positions.is_single(chosen))
+    return chosen is not None and (chosen.single if isinstance(chosen, Picked) else chosen.is_single())
 
 
-def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
+def narrow(ctx: Context, place: Place, name: str, index: object) -> Place:
     names = slice_names(ctx, place)
     if name not in names:
         remedy = f"It can still take: {listing(f'`{each}`' for each in names)}." if names else "Remove it."
@@ -80,18 +81,14 @@ def narrow(ctx: Context, place: Place, name: str, index: Any) -> Place:
         raise refusal("bad_address", f"`{describe(place)}` has no `{name}` to choose.", remedy)
     field = names[name]
     if field == "key":
-        key = (
-            positions.as_position(index)
-            if place.key is None
-            else Position("inside", (positions.as_position(index), place.key))
-        )
-        return place._replace(key=key)
+        key = positions.as_position(index)
+        return place._replace(key=key if place.key is None else Position("inside", (key, place.key)))
     count = {"layers": ctx.model.layers, "heads": _head_count(ctx, place), "units": width(ctx, place)}[field]
     chosen: Any = {field: _pick(index, count, name, getattr(place, field))}
     return place._replace(**chosen)
 
 
-def _pick(index: Any, count: int, name: str, among: Picked | None) -> Picked:
+def _pick(index: object, count: int, name: str, among: Picked | None) -> Picked:
     if type(index) is int and among is None and 0 <= index < count:
         return Picked((index,), True)
     if isinstance(index, SliceValue):
@@ -122,13 +119,11 @@ def _head_count(ctx: Context, place: Place) -> int:
 
 def width(ctx: Context, place: Place) -> int:
     fact = SITES[place.component].width
-    if fact in (None, "key"):
-        return 0
-    return getattr(ctx.model, str(fact))  # type: ignore[no-any-return]
+    return 0 if fact is None or fact == "key" else int(getattr(ctx.model, fact))
 
 
 def single_layers(place: Place) -> tuple[Place, ...]:
-    """A band of layers, one at a time."""
+    """Splits a place into one place for each of its layers."""
     if SITES[place.component].stage != "block":
         return (place,)
     if place.layers is None:
@@ -140,9 +135,9 @@ def single_layers(place: Place) -> tuple[Place, ...]:
 
 
 def locate(ctx: Context, place: Place, prompts: Prompts, excluded: Missing = ()) -> tuple[Region, TensorType]:
-    """The cells of a place with one layer, and the type of their value."""
+    """Returns the region that a place with one layer covers in these prompts, and the type of its value."""
     component, layers, heads, units, key, position, _ = place
-    # Which layer it is changes nothing below, and nor does which head or unit, where that leaves no dimension.
+    # The type is the same at every layer, and at every single head or unit, so the key leaves those out.
     parts = heads and (heads.single or heads), units and (units.single or units)
     alike = ("locate", component, parts, key, position, prompts, excluded)
     selection, keys, widths, result = ctx.memo(alike, _shape, ctx, place, prompts, excluded)
@@ -158,24 +153,26 @@ def _shape(
     ctx: Context, place: Place, prompts: Prompts, excluded: Missing
 ) -> tuple[Selection, HashedTuple[PerRow] | None, tuple[int, int], TensorType]:
     component = SITES[place.component]
-    selection = positions.resolve(ctx, place.position or positions.EVERY_TOKEN, prompts)
+    selection = resolve_positions(ctx.positions, place.tokens, prompts)
     dims = [row_dim(prompts.rows)]
-    keys = key_anchor = None
+    keys = along_key = None
     if component.width == "key":
-        key, queries = place.key or positions.EVERY_TOKEN, selection
-        keys, key_anchor, lost = ctx.memo(("keys", key, queries, prompts), lambda: _keys(ctx, key, queries, prompts))
+        key = place.key or EVERY_TOKEN
+        keys, along_key, lost = ctx.memo(
+            ("keys", key, selection, prompts), resolve_keys, ctx.positions, key, selection, prompts
+        )
         excluded = merge_missing(selection.missing, excluded, lost)
     selection = without_rows(selection, excluded)
     if not selection.single:
         dims.append(Dim("token", range(selection.tokens.width)))
     if component.heads and not _is_one(place.heads):
         dims.append(Dim(component.heads, place.heads.indices if place.heads else range(_head_count(ctx, place))))
-    if key_anchor is not None:
-        dims.append(Dim("key", range(key_anchor.positions.width)))
+    if along_key is not None:
+        dims.append(Dim("key", range(along_key.positions.width)))
     elif component.width not in (None, "key") and not _is_one(place.units):
         dims.append(Dim("feature", place.units.indices if place.units else range(width(ctx, place))))
-    partly = place.key is not None and positions.mentions(place.key, "query")
-    result = _type_of(tuple(dims), prompts, selection, key_anchor, partly)
+    has_holes = place.key is not None and place.key.mentions("query")
+    result = _type_of(tuple(dims), prompts, selection, along_key, has_holes)
     sizes = {dim.name: len(dim) for dim in dims}
     widths = (sizes.get(str(component.heads), 1), sizes.get("key") or sizes.get("feature", 1))
     return selection, keys, widths, result
@@ -183,7 +180,7 @@ def _shape(
 
 @lru_cache(maxsize=4096)
 def _type_of(
-    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: TokenPositions | None, partly: bool
+    dims: tuple[Dim, ...], prompts: Prompts, selection: Selection, keys: TokenPositions | None, has_holes: bool
 ) -> TensorType:
     tokens = TokenPositions(selection.tokens, prompts)
     return TensorType(
@@ -192,56 +189,20 @@ def _type_of(
         tokens,
         keys,
         selection.missing,
-        SOME_KEYS if partly else frozenset(),
+        SOME_KEYS if has_holes else frozenset(),
         spacings=prompts.spacings,
     )
 
 
-def without_rows(selection: Selection, excluded: Missing) -> Selection:
-    return _without_rows(selection, excluded) if excluded and excluded != selection.missing else selection
-
-
-@lru_cache(maxsize=1024)
-def _without_rows(selection: Selection, excluded: Missing) -> Selection:
-    missing = dict(merge_missing(excluded, selection.missing))
-    return positions.selection_of((missing.get(r) or t for r, t in enumerate(selection.tokens)), selection.single)
-
-
-def _keys(
-    ctx: Context, key: Position, queries: Selection, prompts: Prompts
-) -> tuple[HashedTuple[PerRow], TokenPositions | None, Missing]:
-    single = positions.is_single(key)
-    if prompts.generation is not None and not positions.known_before_generation(key):
-        message = f"`key={positions.describe(key)}` is known only once generation has ended."
-        raise refusal("bad_position", message, "Count keys from the start, or from `query`.")
-    if not positions.mentions(key, "query"):
-        chosen = positions.resolve(ctx, key, prompts)
-        anchor = None if single else TokenPositions(chosen.tokens, prompts)
-        return HashedTuple((row,) for row in chosen.tokens), anchor, chosen.missing
-
-    # Keys that move with the query keep their places in the whole row, with holes for the others.
-    def cells(row: int, query: int) -> tuple[int, ...]:
-        found = find(positions.plans(ctx, key, prompts)[row], positions.row_of(ctx, prompts, row, query))
-        if isinstance(found, int):
-            return (NO_KEY - found,)
-        return found if single else tuple(token if token in found else NO_KEY for token in range(prompts.length(row)))
-
-    count = sum(len(tokens) * (1 if single else prompts.length(row)) for row, tokens in enumerate(queries.tokens))
-    limits.check_memory(8 * count + 60 * sum(map(len, queries.tokens)))
-    by_row = tuple(tuple(cells(row, query) for query in tokens) for row, tokens in enumerate(queries.tokens))
-    whole = positions.resolve(ctx, positions.EVERY_TOKEN, prompts).tokens
-    return HashedTuple(by_row), None if single else TokenPositions(whole, prompts), ()
-
-
 def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:
-    """A constant with dimensions row and perhaps token: what `by_position` holds at the type's positions."""
+    """Makes a constant of what `by_position` holds at the type's tokens. Its dimensions are row and perhaps token."""
     chosen = result.anchor("token").positions
     rows = Ragged(tuple(by_position.of_row(row)[at] for at in tokens) for row, tokens in enumerate(chosen))
     return ragged_constant(ctx, replace(result, kind="integer"), rows)
 
 
 def ragged_constant(ctx: Context, result: TensorType, rows: Ragged) -> Tensor:
-    """A missing row keeps one cell, to hold its reason."""
+    """Makes a constant from rows of unequal length. A missing row keeps one element, which holds its reason."""
     limits.check_memory(32 * result.size)
     size = result.size // len(rows)
     missing = dict(result.missing)

@@ -1,7 +1,5 @@
 """Tokenizes a column of text, conversations or token ids."""
 
-from typing import Any
-
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows
 from tracelang.compiler.frontend.base.context import Context
@@ -26,13 +24,13 @@ _LONGEST_TOKEN = 512
 _SHORTEN = "Shorten those prompts. They are never cut for you."
 
 
-def as_prompts(ctx: Context, value: Any, what: str) -> Prompts:
+def as_prompts(ctx: Context, value: object, what: str) -> Prompts:
     column = as_column(ctx, value, what)
     return ctx.memo(("prompts", column), lambda: _tokenize(ctx, column))
 
 
 def repeated(ctx: Context, prompts: Prompts, rows: Rows) -> Prompts:
-    """One prompt, for each of these rows."""
+    """Repeats a single prompt for each of these rows."""
     count, generation = len(rows), prompts.generation
     return ctx.memo(
         ("repeated", prompts, rows),
@@ -82,7 +80,7 @@ def _tokenize(ctx: Context, column: Column) -> Prompts:
 
 
 def _ending(ctx: Context, conversation: Conversation, rendered: Rendered) -> Ending:
-    """An answer gets a space where the template's own reply would have one."""
+    """Describes how a conversation ends. An answer gets a space if the template's own reply would have one."""
     if conversation.is_open:
         return Ending()
     if not rendered.header and not rendered.gap:
@@ -92,18 +90,18 @@ def _ending(ctx: Context, conversation: Conversation, rendered: Rendered) -> End
 
 
 def _with_bos(ctx: Context, encoded: Encoded, is_chat: bool) -> Encoded:
-    """`bos=false` leaves a BOS token that is there as the tag of a turn, also in a template that is typed out."""
+    """Adds or removes the BOS token. One that the chat template uses to open a turn is kept under `bos=false`."""
     tokenizer = ctx.tokenizer
     changed = tokenizer.with_bos(encoded, ctx.options.bos)
-    cut = len(encoded.ids) - len(changed.ids)
-    may_be_tag = not ctx.options.bos and cut and (is_chat or encoded.ids[0] in changed.ids)
+    removed = len(encoded.ids) - len(changed.ids)
+    may_be_tag = not ctx.options.bos and removed and (is_chat or encoded.ids[0] in changed.ids)
     if may_be_tag and ctx.memo(("BOS opens turns",), bos_opens_turns, tokenizer):
-        return Encoded(encoded.ids[cut - 1 :], encoded.offsets[cut - 1 :])
+        return Encoded(encoded.ids[removed - 1 :], encoded.offsets[removed - 1 :])
     return changed
 
 
 def _check_length(ctx: Context, texts: list[str], name: str) -> None:
-    """Before the tokenizer sees them: it ends the process if it runs out of memory."""
+    """Refuses huge texts before they reach the tokenizer, which ends the process if it runs out of memory."""
     most = _LONGEST_TOKEN * ctx.model.context
     if long := [row for row, text in enumerate(texts) if len(text) > most]:
         message = f"`{name}` has over {most:,} characters on {name_rows(long)}, far past the model's context."

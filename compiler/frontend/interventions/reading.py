@@ -1,4 +1,4 @@
-"""Reads a place: from a finished run, or inside a write from the run itself."""
+"""Reads a place from a finished run, or, inside a write, from the run itself."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -7,19 +7,20 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked, stack
 from tracelang.compiler.frontend.base.stamps import check_place
 from tracelang.compiler.frontend.base.values import Featurizer, Place, Reading, RunValue, This
-from tracelang.compiler.frontend.interventions import generation, positions
+from tracelang.compiler.frontend.interventions import generation
 from tracelang.compiler.frontend.interventions.places import locate, single_layers, token_values
+from tracelang.compiler.positions.position import EVERY_TOKEN, GENERATED, only_known_later
 from tracelang.errors import refusal
 from tracelang.ir.nodes import OwnRead, Read, Tensor
 from tracelang.ir.types import Dim, Pending, TensorType
 from tracelang.models.components import NEXT_TOKEN
 from tracelang.ops.text import Text
 
-_GENERATED_IDS = Place(NEXT_TOKEN, position=positions.GENERATED)
+_GENERATED_IDS = Place(NEXT_TOKEN, position=GENERATED)
 
 
 def read(ctx: Context, reading: Reading) -> Tensor:
-    """An operand that does not vary with a sweep is asked for at every point."""
+    """Returns a reading's value. The last is remembered, since a sweep asks for an unswept operand at every point."""
     last = ctx.last_read
     if last is not None and last[0] is reading and last[1] is ctx.span:
         return last[2]
@@ -32,7 +33,7 @@ def read(ctx: Context, reading: Reading) -> Tensor:
 def _read(ctx: Context, reading: Reading) -> Tensor:
     source, layers = reading.source, reading.place.layers
     if isinstance(source, This) and layers is not None and not layers.single and layers == source.band[0]:
-        return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # layers pair with layers
+        return read(ctx, Reading(source, reading.place._replace(layers=source.band[1])))  # the layer being written
     if layers is None or layers.single:
         (place,) = single_layers(reading.place)
         return _featurized(ctx, _activation(ctx, source, place), place)
@@ -41,8 +42,8 @@ def _read(ctx: Context, reading: Reading) -> Tensor:
 
 
 def current(ctx: Context, this: This, place: Place) -> Tensor:
-    """`it`."""
-    return _featurized(ctx, live(ctx, this, place, is_it=True), place)
+    """Returns the value of `it`."""
+    return _featurized(ctx, own_read(ctx, this, place, is_it=True), place)
 
 
 def _featurized(ctx: Context, activation: Tensor, place: Place) -> Tensor:
@@ -57,7 +58,7 @@ def through(ctx: Context, featurizer: Featurizer, activation: Tensor, place: Pla
 
 
 def noted(ctx: Context, featurizer: Featurizer, place: Place | None, result: Tensor) -> Tensor:
-    """A saved featurizer is stamped with the places that it was used at."""
+    """Records that a featurizer made `result` at this place, so that it can be stamped with the place when saved."""
     for part in featurizer.parts():
         for each in single_layers(place) if place else ():
             used = ctx.notes.places.setdefault(getattr(part, "identity", part), {})
@@ -65,27 +66,28 @@ def noted(ctx: Context, featurizer: Featurizer, place: Place | None, result: Ten
     return result
 
 
-def live(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
+def own_read(ctx: Context, this: This, place: Place, is_it: bool) -> Tensor:
+    """Reads a place of the run that is being written, for `it` or `this`."""
     stepwise = this.prompts.generation is not None
-    if stepwise and not positions.known_before_generation(place.position or positions.EVERY_TOKEN):
-        raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
+    if stepwise and not place.tokens.known_before_generation():
+        raise only_known_later(place.tokens)
     region, result = locate(ctx, place, this.prompts)
-    return ctx.graph.add(OwnRead((), ctx.span, _live_type(result, this.depth, stepwise), region, is_it))
+    return ctx.graph.add(OwnRead((), ctx.span, _own_read_type(result, this.depth, stepwise), region, is_it))
 
 
 @lru_cache(maxsize=1024)
-def _live_type(result: TensorType, depth: int, stepwise: bool) -> TensorType:
+def _own_read_type(result: TensorType, depth: int, stepwise: bool) -> TensorType:
     return replace(result, live=frozenset({depth}), stepwise=stepwise)
 
 
 def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
-    prompts, position = source.prompts, place.position or positions.EVERY_TOKEN
-    open_ended = prompts.generation is not None and positions.passes_prompt(position)
+    prompts, position = source.prompts, place.tokens
+    open_ended = prompts.generation is not None and position.passes_prompt()
     if isinstance(source, This):
         if place.component != "input_ids":
-            return live(ctx, source, place, is_it=False)
+            return own_read(ctx, source, place, is_it=False)
         if open_ended:
-            raise positions.only_known_later(position)
+            raise only_known_later(position)
         return token_values(ctx, locate(ctx, place, prompts)[1], prompts.ids)
     if open_ended:
         return masked(ctx, _while_generating(ctx, source, place), source.included)
@@ -96,27 +98,25 @@ def _activation(ctx: Context, source: RunValue | This, place: Place) -> Tensor:
 
 
 def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
-    """Reads as if every row used all its tokens. The interpreter marks those past a row's end as absent."""
+    """Reads as if every row generated all its tokens. The interpreter marks those past a row's end as absent."""
 
     def reading(at: Place, pending: Pending | None) -> Tensor:
         region, result = locate(ctx, at, run.prompts, run.missing)
         kind = "integer" if at.component in ("input_ids", NEXT_TOKEN) else "number"
-        anchor = replace(result.anchor("token"), pending=pending)
-        result = replace(result, kind=kind, tokens=anchor, filters=result.filters | {"cells"})
+        tokens = replace(result.anchor("token"), pending=pending)
+        result = replace(result, kind=kind, tokens=tokens, filters=result.filters | {"cells"})
         return ctx.graph.add(Read((run.node,), ctx.span, result, region))
 
-    position = place.position or positions.EVERY_TOKEN
-    settled = positions.known_before_generation(position)
-    frame = (
-        position if settled else positions.GENERATED if positions.within_generated(position) else positions.EVERY_TOKEN
-    )
+    position = place.tokens
+    is_known = position.known_before_generation()
+    frame = position if is_known else GENERATED if position.within_generated() else EVERY_TOKEN
     pending = Pending(frame, reading(_GENERATED_IDS, None), settled=True)
     value = reading(place._replace(position=frame), pending)
-    return value if settled else generation.pick_later(ctx, value, value.type.anchor("token"), pending, position)
+    return value if is_known else generation.pick_later(ctx, value, value.type.anchor("token"), pending, position)
 
 
 def generated(ctx: Context, run: RunValue | This, name: str) -> Tensor:
-    """`r.tokens` and `r.text`."""
+    """Returns `r.tokens` or `r.text`."""
     if isinstance(run, This) or run.prompts.generation is None:
         raise refusal(
             "bad_call", f"Only a finished run with `generate=` has `{name}`.", "Write `run(prompts, generate=20)`."

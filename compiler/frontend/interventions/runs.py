@@ -1,16 +1,18 @@
 """Builds a run from its prompts and its writes, and checks that each write can be made."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
 from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.stamps import check_place
 from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, This, wrong_type
-from tracelang.compiler.frontend.interventions import indexing, places, positions, reading
+from tracelang.compiler.frontend.interventions import indexing, places, reading
 from tracelang.compiler.frontend.interventions.prompts import repeated
 from tracelang.compiler.frontend.interventions.tensors import as_numbers
+from tracelang.compiler.positions.position import only_known_later
+from tracelang.compiler.positions.resolve_positions import without_rows
 from tracelang.errors import Span, TracelangError, name_rows, refusal
 from tracelang.ir.nodes import Node, OwnRead, Run, Tensor, Write, live_part, made_outside
 from tracelang.ir.program import REASONS, HashedTuple, Missing, Ragged, Region
@@ -21,7 +23,7 @@ from tracelang.ops.eligibility import RequireRows, RowStatus
 
 
 class Assignment(NamedTuple):
-    """`place <- value`, at one layer."""
+    """One `place <- value`, at a single layer."""
 
     place: Place
     value: Tensor
@@ -35,8 +37,8 @@ def plain_run(ctx: Context, prompts: Prompts) -> RunValue:
     return RunValue(prompts, node, (), False, prompts.missing, prompts.column.table.included)
 
 
-def targets(_: Context, place: Any) -> tuple[tuple[Place, Place], ...]:
-    """Each layer of what is written, beside the whole."""
+def targets(_: Context, place: object) -> tuple[tuple[Place, Place], ...]:
+    """Splits the left side of `<-` by layer. Each pair holds the place at one layer, and the whole place."""
     if not isinstance(place, Place):
         remedy = "Write to the place itself, with no run before it." if isinstance(place, Reading) else None
         raise wrong_type("The left side of `<-`", "a place", place, remedy)
@@ -53,7 +55,7 @@ def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tens
     return reading.current(ctx, this, target[0])
 
 
-def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, span: Span) -> Assignment:
+def assign(ctx: Context, this: This, target: tuple[Place, Place], given: object, span: Span) -> Assignment:
     place, band = target
     value = as_numbers(ctx, given, "The right side of `<-`")
     if value.type.live and value.type.live - {this.depth}:
@@ -66,13 +68,11 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
             raise refusal("shape_mismatch", message, "Read as many layers as are written.")
         check_order(Dim("layer", band.layers.indices), value.type.dim("layer"))
         value = indexing.take(ctx, value, "layer", Picked((band.layers.indices.index(place.layers.indices[0]),), True))
-    if this.prompts.generation is not None and not positions.known_before_generation(
-        place.position or positions.EVERY_TOKEN
-    ):
-        raise positions.only_known_later(place.position or positions.EVERY_TOKEN)
+    if this.prompts.generation is not None and not place.tokens.known_before_generation():
+        raise only_known_later(place.tokens)
     if place.featurizer is not None:
         check_place(place.featurizer, place)
-        activation = reading.live(ctx, this, place, is_it=True)
+        activation = reading.own_read(ctx, this, place, is_it=True)
         written = place.featurizer.at_layer(ctx, place.layers).write(
             ctx, activation, _one_token_squeezed(ctx, value, activation.type)
         )
@@ -81,7 +81,7 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: Any, sp
 
 
 def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tensor:
-    """One token on every row can only mean that token."""
+    """Drops a "token" or "key" dimension that the target lacks, if it has length 1 in every row."""
     for name in RAGGED_DIMS:
         if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
             value = indexing.pick_tokens(ctx, value, name, 0)
@@ -89,7 +89,7 @@ def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tens
 
 
 def widen(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...]) -> RunValue:
-    """One prompt serves every row of the values that are written into it."""
+    """Repeats a run on a single prompt for each row of the values that are written into it."""
     if not run.prompts.rows.broadcasts:
         return run
     rows = next((r for each in assignments if (r := each.value.type.rows) is not None and not r.broadcasts), None)
@@ -104,7 +104,7 @@ def for_each_row(ctx: Context, run: RunValue, rows: Rows) -> RunValue:
         if isinstance(copy, OwnRead | Write):
             copy = replace(copy, region=repeated_region(copy.region, len(rows)))
         copies[node] = ctx.graph.add(copy)
-    writes = tuple(cast(Write, copies[write]) for write in run.writes)
+    writes = tuple(copy for write in run.writes if isinstance(copy := copies[write], Write))
     missing = missing_in(TensorType(rows=run.prompts.rows, missing=run.missing), rows)
     return replace(wide, writes=writes, skips=run.skips, missing=missing, included=run.included)
 
@@ -140,7 +140,7 @@ def finish_run(ctx: Context, run: RunValue, assignments: tuple[Assignment, ...])
 def _with_status(
     ctx: Context, run: RunValue, value: Tensor, included: Tensor | None, excused: Missing, span: Span
 ) -> Tensor | None:
-    """A value may turn out ineligible as the program runs. Reads then skip those rows, or the run is refused."""
+    """Handles a written value that may be ineligible at run time: reads skip those rows, or the run is refused."""
     rows, filters = value.type.rows, value.type.filters - places.SOME_KEYS
     if rows is None or not filters or (not run.skips and filters == places.SOME_CELLS):
         return included
@@ -163,7 +163,7 @@ def _write(ctx: Context, run: RunValue, assignment: Assignment, excused: Missing
     if len(missing) > len(excused) and not run.skips:
         raise _unresolved(assignment.place, target, value.type, excused)
     if missing:
-        left = places.without_rows(Selection.of(region), missing)
+        left = without_rows(Selection.of(region), missing)
         region = region._replace(tokens=left.tokens, missing=left.missing)
     write = ctx.graph.add(Write((value,), assignment.span, region))
     for node in live_part(write):

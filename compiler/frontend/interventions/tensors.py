@@ -1,6 +1,4 @@
-"""Measured values: making one from any value, and arithmetic on them."""
-
-from typing import Any
+"""Turns values into measured values, and does arithmetic on them."""
 
 from tracelang.compiler.frontend.base.columns import numbers_of, per_row
 from tracelang.compiler.frontend.base.context import Context
@@ -16,12 +14,12 @@ from tracelang.ops.pointwise import Binary, Unary
 _SCALAR, _TRUTH = TensorType(), TensorType(kind="bool")
 
 
-def is_measured(value: Any) -> bool:
+def is_measured(value: object) -> bool:
     return isinstance(value, (Tensor, Reading))
 
 
-def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
-    """Like `as_numbers`, and labels will do too."""
+def as_tensor(ctx: Context, value: object, what: str) -> Tensor:
+    """Turns a value into a measured value of any kind. `as_numbers` also refuses labels and text."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Reading):
@@ -38,14 +36,14 @@ def as_tensor(ctx: Context, value: Any, what: str) -> Tensor:
     raise wrong_type(what, "a number or a measured value", value, _how_to_measure(value))
 
 
-def as_numbers(ctx: Context, value: Any, what: str) -> Tensor:
+def as_numbers(ctx: Context, value: object, what: str) -> Tensor:
     tensor = value if isinstance(value, Tensor) else as_tensor(ctx, value, what)
     if tensor.type.kind in ("label", "text"):
         raise refusal("wrong_type", f"{what} must be numbers, and holds text.", "Save it, or test it with `contains`.")
     return tensor
 
 
-def _how_to_measure(value: Any) -> str | None:
+def _how_to_measure(value: object) -> str | None:
     if isinstance(value, Column):
         return "Wrap the column in `number(…)`."
     if isinstance(value, Place):
@@ -55,12 +53,12 @@ def _how_to_measure(value: Any) -> str | None:
     return 'Make the list a dimension with `stack(list, "name")`.' if is_list(value) else None
 
 
-def unary(ctx: Context, name: str, operand: Any) -> Tensor:
+def unary(ctx: Context, name: str, operand: object) -> Tensor:
     value = as_numbers(ctx, operand, f"The operand of `{name}`")
     return ctx.op(Unary(name), value)
 
 
-def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = None) -> Tensor:
+def binary(ctx: Context, name: str, left: object, right: object, metric: str | None = None) -> Tensor:
     what = f"Each side of `{name}`"
     first, second = as_numbers(ctx, left, what), as_numbers(ctx, right, what)
     taken, other = first.type.reduced_over, second.type.reduced_over
@@ -71,11 +69,11 @@ def binary(ctx: Context, name: str, left: Any, right: Any, metric: str | None = 
 
 
 def _in_stdlib(ctx: Context) -> bool:
-    """There, as in a difference of means, it is done on purpose."""
+    """Tells whether this is the standard library, which combines different rows on purpose."""
     return ctx.span is not None and ctx.span.file.startswith("stdlib/")
 
 
-def with_features(ctx: Context, value: Any, what: str) -> Tensor:
+def with_features(ctx: Context, value: object, what: str) -> Tensor:
     tensor = as_numbers(ctx, value, what)
     if "feature" not in tensor.type.names:
         raise unknown_dimension("feature", tensor.type)
