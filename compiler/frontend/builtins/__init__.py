@@ -1,12 +1,10 @@
 """The built-ins of the language. Importing a module declares its own."""
 
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
-    conversations,
     data,
     featurizing,
     files,
     fitting,
-    gradients,
     head,
     lists,
     mechanisms,
@@ -14,7 +12,6 @@ from tracelang.compiler.frontend.builtins import (  # noqa: F401
     pointwise,
     reductions,
     running,
-    where,
 )
 from tracelang.compiler.frontend.builtins.registry import BUILTINS, CONSTANTS
 

@@ -1,22 +1,25 @@
-"""Metrics. The first argument is logits, or a run, which means its logits at the prompt's last token."""
+"""Metrics. Where one takes logits, a run may be given, and means its logits at the last token of the prompt."""
 
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import as_column, missing_rows
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows, per_row
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, at_least, is_list, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import answers, places, positions, reading
-from tracelang.compiler.frontend.interventions.tensors import binary, with_features
+from tracelang.compiler.frontend.interventions.places import ragged_constant
+from tracelang.compiler.frontend.interventions.tensors import as_tensor, binary, unary, with_features
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE, Ragged
-from tracelang.ir.shapes import broadcast, featureless
+from tracelang.ir.shapes import broadcast, featureless, retyped, without
 from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import NEXT_TOKEN
 from tracelang.ops.metrics import Metric
+from tracelang.ops.reduce import Reduce
+from tracelang.ops.text import TextTest
 
 UNITS = {
     "match": "fraction",
@@ -171,3 +174,52 @@ def _next_tokens(ctx: Context, like: TensorType, ids: Ragged) -> Tensor:
     values = [token for row in ids for token in (*row[1:], *[0] * size)[:size]]
     states = [s for row in ids for s in (*[ELIGIBLE] * (len(row) - 1), OUT_OF_RANGE, *[ABSENT] * size)[:size]]
     return ctx.constant(replace(like, kind="integer", filters=like.filters | places.SOME_CELLS), values, states)
+
+
+def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str) -> Tensor:
+    source = require(given, RunValue, f"What `{name}` takes")
+    if source.prompts.answers is None:
+        raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
+    logits = reading.read(ctx, Reading(source, Place("logits", position=positions.ANSWER)))
+    like, answers = retyped(featureless(logits.type), "integer"), source.prompts.answers
+    scores: Tensor = score(
+        logits,
+        ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
+    )
+    result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
+    return ctx.op(Reduce(reduction, ("token",)), scores, result=result)
+
+
+@builtin("Metrics")
+def answer_logprob(ctx: Context, r: Any) -> Tensor:
+    """The log-probability of a run's whole `answer=`, summed over its tokens."""
+    return _over_answer(ctx, "answer_logprob", r, lambda l, ids: unary(ctx, "-", cross_entropy(ctx, l, ids)), "sum")
+
+
+@builtin("Metrics")
+def answer_match(ctx: Context, r: Any) -> Tensor:
+    """1 where each token of a run's `answer=` is the likeliest, else 0."""
+    return _over_answer(ctx, "answer_match", r, lambda l, ids: match(ctx, l, ids), "min")
+
+
+def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
+    text, column = as_tensor(ctx, given, f"The text of `{name}`"), as_column(ctx, wanted, f"What `{name}` looks for")
+    if text.type.kind != "text":
+        raise refusal("wrong_type", f"`{name}` takes generated text.", "Pass `r.text`, of a run with `generate=`.")
+    needles = convert(
+        column, lambda cell: as_text(cell) if column.exact else as_text(cell).strip() or None, "text", "Give text."
+    )
+    which = per_row(ctx, column.table, tuple(None if needle is None else row for row, needle in enumerate(needles)))
+    return ctx.op(TextTest(name, needles, column.exact), text, which)
+
+
+@builtin("Metrics")
+def contains(ctx: Context, text: Any, column: Any) -> Tensor:
+    """1 where generated text holds the row's string. Spaces around that string are ignored, unless it is `exact`."""
+    return _text_test(ctx, "contains", text, column)
+
+
+@builtin("Metrics")
+def starts_with(ctx: Context, text: Any, column: Any) -> Tensor:
+    """1 where generated text begins with the row's string. Leading spaces are ignored, unless it is `exact`."""
+    return _text_test(ctx, "starts_with", text, column)

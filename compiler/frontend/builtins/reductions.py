@@ -1,4 +1,4 @@
-"""Reductions and `top`, over dimensions and sweep axes, and `stack`."""
+"""Reductions over dimensions and sweep axes, and the selections `where`, `top` and `stack`."""
 
 import statistics
 from collections.abc import Callable
@@ -7,20 +7,41 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from tracelang.compiler.frontend.base import shapes
+from tracelang.compiler.frontend.base.columns import follow, numbers_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.groups import grouping
-from tracelang.compiler.frontend.base.values import Picked, at_least, is_list, is_number, require, wrong_type
+from tracelang.compiler.frontend.base.shapes import masked
+from tracelang.compiler.frontend.base.values import (
+    Column,
+    Picked,
+    Table,
+    at_least,
+    is_list,
+    is_number,
+    require,
+    wrong_type,
+)
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
 from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary
-from tracelang.compiler.sweeps.swept import NO_POINT, Axis, Labelled, Swept, first_failure, hoist_sweeps, points
-from tracelang.errors import refusal
+from tracelang.compiler.sweeps.swept import (
+    NO_POINT,
+    Axis,
+    Labelled,
+    Swept,
+    describe_point,
+    first_failure,
+    hoist_sweeps,
+    points,
+)
+from tracelang.errors import counted, listing, name_point, refusal, warning
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Ragged
-from tracelang.ir.shapes import retyped, without
-from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType
+from tracelang.ir.program import FILTERED, MISSING_VALUE, Missing, Ragged
+from tracelang.ir.shapes import retyped, row_count_mismatch, without
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType, merge_missing, row_dim
+from tracelang.ops.eligibility import FilterState, RowStatus
 from tracelang.ops.groups import ReduceGroups
 from tracelang.ops.ranking import Argmax, Top
 from tracelang.ops.reduce import Reduce
@@ -177,6 +198,68 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
             lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),
         )
     return ctx.op(Argmax(name), value, labels, result=result)
+
+
+@builtin("Selection")
+def where(ctx: Context, x: Any, condition: Any) -> Any:
+    """`x`, ineligible where the condition is false. On a table or a column, runs and fits leave those rows out."""
+    if isinstance(x, Table):
+        kept = ctx.memo(("where", x, condition), lambda: _filter_table(ctx, x, condition))
+        _warn_if_none_kept(ctx, condition, len(kept.rows), x.missing, kept.missing)
+        return kept
+    if isinstance(x, Column) and x.kind not in ("number", "bool"):
+        table = where(ctx, x.table, condition)
+        return ctx.memo(("where", x, condition), lambda: replace(x, table=table))
+    value = as_tensor(ctx, x, "What `where` takes")
+    result = masked(ctx, value, _status(ctx, condition))
+    if result.type.rows is not None:
+        _warn_if_none_kept(ctx, condition, len(result.type.rows), value.type.missing, result.type.missing)
+    return result
+
+
+def _warn_if_none_kept(ctx: Context, condition: object, count: int, before: Missing, after: Missing) -> None:
+    """Not at a sweep point inside a branch that only some points take, since this one may not take it."""
+    axes, at = ctx.point
+    if not isinstance(condition, Column) or len(before) == count or len(after) < count or (ctx.branches and axes):
+        return
+    rows = f"the {counted(count - len(before), 'row')}{' still left' * bool(before)}"
+    point = f", at {name_point(describe_point(axes, at))}" if axes else ""
+    cells = ctx.memo(("cells shown", condition), _distinct_cells, condition)
+    remedy = "Check its spelling, case and spaces." + (f" `{condition.name}` holds: {cells}." if cells else "")
+    ctx.warn(warning("no_rows_match", f"This condition keeps none of {rows}{point}.", remedy))
+
+
+def _distinct_cells(condition: Column) -> str:
+    """Of the field that a comparison was made on."""
+    cells = follow(condition.table.records, condition.path) if condition.path else None
+    return listing(dict.fromkeys(repr(cell)[:40] for cell in cells or ()))
+
+
+def _known_false(condition: Column) -> Missing:
+    failed = ((row, MISSING_VALUE if n is None else FILTERED) for row, n in enumerate(numbers_of(condition)) if not n)
+    return merge_missing(condition.table.missing, tuple(failed))
+
+
+def _status(ctx: Context, condition: Any) -> Tensor:
+    test = as_numbers(ctx, condition, "The condition of `where`")
+    if isinstance(condition, Column):
+        return ctx.op(FilterState(), test, result=replace(test.type, missing=_known_false(condition)))
+    return ctx.op(FilterState(), test, result=replace(retyped(test.type), filters=test.type.filters | {test}))
+
+
+def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
+    status = _status(ctx, condition)
+    rows = status.type.rows
+    if status.type.names != ("row",) or rows is None or status.type.live:
+        message = "To filter a table, the condition must have one value for each row, from a finished run."
+        raise refusal("shape_mismatch", message, "Reduce its other dimensions, or compare a column.")
+    if len(rows) != len(table.rows):
+        raise row_count_mismatch(len(table.rows), len(rows))
+    table = replace(table, missing=merge_missing(table.missing, status.type.missing))
+    if not status.type.filters:
+        return table
+    bare = TensorType((row_dim(table.rows),), table.rows, missing=status.type.missing, filters=status.type.filters)
+    return replace(table, included=masked(ctx, ctx.op(RowStatus((), False), status, result=bare), table.included))
 
 
 @builtin("Selection", "whole")

@@ -1,24 +1,28 @@
-"""`run`, and the metrics of its answers and generated text."""
+"""`run`, and the built-ins that give positions, which choose tokens in each of a run's rows."""
 
 from dataclasses import replace
 from typing import Any
 
-from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, per_row
+from tracelang.compiler.frontend.base.columns import as_column
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
-from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, require
-from tracelang.compiler.frontend.builtins.metrics import cross_entropy, match
-from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.interventions import generation, positions, reading
-from tracelang.compiler.frontend.interventions.places import ragged_constant
+from tracelang.compiler.frontend.base.values import Position, RunValue, require
+from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
+from tracelang.compiler.frontend.interventions import generation
+from tracelang.compiler.frontend.interventions.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
 from tracelang.compiler.frontend.interventions.prompts import as_prompts
 from tracelang.compiler.frontend.interventions.runs import plain_run
-from tracelang.compiler.frontend.interventions.tensors import as_tensor, unary
-from tracelang.errors import refusal
-from tracelang.ir.nodes import Tensor
-from tracelang.ir.shapes import featureless, retyped, without
-from tracelang.ops.reduce import Reduce
-from tracelang.ops.text import TextTest
+from tracelang.compiler.sweeps.swept import labelled
+from tracelang.errors import name_rows, refusal, suggest
+
+CONSTANTS.update(
+    prompt=Constant("The position of the prompt's tokens.", lambda _: PROMPT),
+    generated=Constant("The positions whose logits give the generated tokens.", lambda _: GENERATED),
+    answer=Constant("The positions whose logits give the tokens of `answer=`.", lambda _: ANSWER),
+    query=Constant("Inside `key=`, the attending position.", lambda _: QUERY),
+)
+
+_SEGMENTS = ("system", "user", "assistant", "eos")
 
 
 @builtin("Runs")
@@ -63,50 +67,61 @@ def run(
     return started if unresolved is None else replace(started, skips=unresolved == "skip")
 
 
-def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str) -> Tensor:
-    source = require(given, RunValue, f"What `{name}` takes")
-    if source.prompts.answers is None:
-        raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
-    logits = reading.read(ctx, Reading(source, Place("logits", position=positions.ANSWER)))
-    like, answers = retyped(featureless(logits.type), "integer"), source.prompts.answers
-    scores: Tensor = score(
-        logits,
-        ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
-    )
-    result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
-    return ctx.op(Reduce(reduction, ("token",)), scores, result=result)
+def _nth(nth: Any) -> int | None:
+    return None if nth is None else require(nth, int, "`nth`")
 
 
-@builtin("Metrics")
-def answer_logprob(ctx: Context, r: Any) -> Tensor:
-    """The log-probability of a run's whole `answer=`, summed over its tokens."""
-    return _over_answer(ctx, "answer_logprob", r, lambda l, ids: unary(ctx, "-", cross_entropy(ctx, l, ids)), "sum")
+def _search(ctx: Context, form: str, needle: Any, nth: Any, within: Any, on: Any) -> Position:
+    if not require(needle, str, f"What `{form}` takes"):
+        raise refusal("bad_value", f"`{form}` is given an empty string.", "Give it something to look for.")
+    scope = None if within is None else as_position(within, "`within`")
+    return Position(form, (needle, _nth(nth), scope, None if on is None else as_prompts(ctx, on, "`on`")))
 
 
-@builtin("Metrics")
-def answer_match(ctx: Context, r: Any) -> Tensor:
-    """1 where each token of a run's `answer=` is the likeliest, else 0."""
-    return _over_answer(ctx, "answer_match", r, lambda l, ids: match(ctx, l, ids), "min")
+@builtin("Positions")
+def var(ctx: Context, name: Any, *, nth: Any = None, within: Any = None, on: Any = None) -> Position:
+    """The tokens that overlap this row's value of a variable. `on` finds it in another column of equal length."""
+    return _search(ctx, "var", name, nth, within, on)
 
 
-def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
-    text, column = as_tensor(ctx, given, f"The text of `{name}`"), as_column(ctx, wanted, f"What `{name}` looks for")
-    if text.type.kind != "text":
-        raise refusal("wrong_type", f"`{name}` takes generated text.", "Pass `r.text`, of a run with `generate=`.")
-    needles = convert(
-        column, lambda cell: as_text(cell) if column.exact else as_text(cell).strip() or None, "text", "Give text."
-    )
-    which = per_row(ctx, column.table, tuple(None if needle is None else row for row, needle in enumerate(needles)))
-    return ctx.op(TextTest(name, needles, column.exact), text, which)
+@builtin("Positions")
+def text(ctx: Context, literal: Any, *, nth: Any = None, within: Any = None, on: Any = None) -> Position:
+    """The tokens that overlap a literal."""
+    return _search(ctx, "text", literal, nth, within, on)
 
 
-@builtin("Metrics")
-def contains(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text holds the row's string. Spaces around that string are ignored, unless it is `exact`."""
-    return _text_test(ctx, "contains", text, column)
+@builtin("Positions")
+def segment(ctx: Context, role: Any, *, nth: Any = None) -> Position:
+    """The content of a chat turn: "system", "user" or "assistant". "eos" is where generation stopped."""
+    if require(role, str, "A segment's role") == "eos":
+        return EOS
+    if role not in _SEGMENTS:
+        raise refusal("bad_value", f'There is no segment "{role}".', suggest(role, _SEGMENTS))
+    return Position("segment", (role, _nth(nth)))
 
 
-@builtin("Metrics")
-def starts_with(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text begins with the row's string. Leading spaces are ignored, unless it is `exact`."""
-    return _text_test(ctx, "starts_with", text, column)
+@builtin("Positions")
+def before(ctx: Context, p: Any) -> Position:
+    """The prompt's tokens before a position."""
+    return Position("before", (as_position(p),))
+
+
+@builtin("Positions")
+def after(ctx: Context, p: Any) -> Position:
+    """The prompt's tokens after a position."""
+    return Position("after", (as_position(p),))
+
+
+@builtin("Positions")
+def indices(ctx: Context, column: Any) -> tuple[int, ...]:
+    """The list `0..n` for prompts that all have n tokens, labelled with the first row's tokens."""
+    rows = {row: ids for row, ids in enumerate(as_prompts(ctx, column, "What `indices` takes").ids) if ids}
+    first_row, first = next(iter(rows.items()), (0, ()))
+    bad = [row for row, ids in rows.items() if len(ids) != len(first)]
+    if bad:
+        message = (
+            f"`indices` needs prompts of one length. Row {first_row} has {len(first)} tokens, unlike {name_rows(bad)}."
+        )
+        remedy = "Sweep positions that every row has, such as `named(subject=var(…), last=-1)` or `-5..0`."
+        raise refusal("bad_position", message, remedy, rows=bad)
+    return labelled(range(len(first)), map(ctx.tokenizer.piece, first), ticks=True)
