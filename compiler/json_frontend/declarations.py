@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.base.stamps import mismatch
 from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Position, SliceValue, Table
 from tracelang.compiler.frontend.builtins import featurizing
 from tracelang.compiler.frontend.builtins.files import open_tensor_file
-from tracelang.compiler.frontend.builtins.where import segment, var
+from tracelang.compiler.frontend.builtins.running import segment, var
 from tracelang.compiler.frontend.features import bundles
 from tracelang.compiler.frontend.features.dictionaries import Dictionary
 from tracelang.compiler.frontend.features.featurizers import width_of
