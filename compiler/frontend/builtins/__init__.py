@@ -1,4 +1,4 @@
-"""The built-ins of the language. Importing a module declares its own."""
+"""The built-in functions and constants of the language. Each module registers its own when it is imported."""
 
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
     data,

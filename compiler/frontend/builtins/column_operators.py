@@ -1,4 +1,7 @@
-"""Operators on columns. The compiler computes comparisons itself, so that `where` can excuse rows from its checks."""
+"""Operators on columns.
+
+The compiler evaluates comparisons itself. It then knows which rows a `where` leaves out, and does not check them.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,21 +11,26 @@ from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, is_empty, numbers_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
-from tracelang.compiler.frontend.base.values import Column, is_number
+from tracelang.compiler.frontend.base.values import Column, Table, is_number
 from tracelang.compiler.frontend.interventions import tensors
 from tracelang.errors import TracelangError, refusal
+from tracelang.ir.nodes import Tensor
 from tracelang.ir.shapes import common_rows
 from tracelang.ir.types import merge_missing
 from tracelang.ops.pointwise import COMPARISONS
 
+Operator = Callable[[Any, Any], Any]  # one of Python's own, whose operands the caller has checked
+_CellReader = Callable[[Column], tuple[object, ...]]
 
-def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[Any, Any], Any]) -> Any:
+
+def on_columns(ctx: Context, name: str, left: object, right: object, apply: Operator) -> Column | Tensor:
+    """Applies an operator that has a column on one side or both. Arithmetic is left to a tensor op."""
     first, second = (as_column(ctx, side, f"Each side of `{name}`") for side in (left, right))
     kinds = {first.kind, second.kind}
     if "ids" in kinds and (name, kinds) != ("+", {"ids"}):
         raise refusal("wrong_type", "Token ids can only be joined to token ids.", "Wrap both sides in `ids(…)`.")
     numeric = bool(kinds & {"number", "bool"}) or is_number(left) or is_number(right)
-    read: Callable[[Column], tuple[Any, ...]]
+    read: _CellReader
     if name in ("==", "!="):
         read = numbers_of if numeric or _hold_numbers(first, second) else _texts
     elif name in COMPARISONS or name in ("and", "or"):
@@ -33,14 +41,14 @@ def on_columns(ctx: Context, name: str, left: Any, right: Any, apply: Callable[[
         read = _texts
     else:
         return tensors.binary(ctx, name, left, right)
-    return ctx.memo(("columns", name, first, second), lambda: _join(ctx, name == "+", first, second, read, apply))
+    return ctx.memo(("columns", name, first, second), lambda: _row_by_row(ctx, name == "+", first, second, read, apply))
 
 
-def _ids(column: Column) -> tuple[Any, ...]:
+def _ids(column: Column) -> tuple[object, ...]:
     return convert(column, list, "token ids", "Give lists of integers.")
 
 
-def _texts(column: Column) -> tuple[Any, ...]:
+def _texts(column: Column) -> tuple[object, ...]:
     found = convert(column, as_text, "text", "Pick one field of the cell.")
     return ("",) if found == (None,) and column.table.rows.broadcasts else found
 
@@ -50,28 +58,37 @@ def _hold_numbers(*columns: Column) -> bool:
 
 
 def _look_like_numbers(*columns: Column) -> bool:
-    """Joining 9 and 10 to 910 is never what is meant, whether or not a CSV file made text of them."""
+    """Says whether the cells are all numbers, even as text from a CSV file. `+` must not join 9 and 10 into 910."""
     try:
         return all(column.path and any(each is not None for each in numbers_of(column)) for column in columns)
     except TracelangError:
         return False
 
 
-def _join(
-    ctx: Context, joins: bool, first: Column, second: Column, read: Any, apply: Callable[[Any, Any], Any]
+def _row_by_row(
+    ctx: Context, concatenates: bool, first: Column, second: Column, read: _CellReader, apply: Operator
 ) -> Column:
     rows = common_rows(first.table.rows, second.table.rows)
     leader, other = (first, second) if rows is first.table.rows else (second, first)
     sides = [read(column) * (len(leader.cells) // len(column.cells)) for column in (first, second)]
-    if joins:
-        length = sum(len(cell) for side in sides for cell in side if cell)
+    if concatenates:
+        length = sum(len(cell) for side in sides for cell in side if isinstance(cell, str | list))
         limits.check_memory(60 * len(leader.cells) + length * (16 if first.kind == "ids" else 2))
     cells = tuple(None if a is None or b is None else apply(a, b) for a, b in zip(*sides))
-    included = leader.table.included
-    if other.table.included not in (None, included):
-        included = masked(ctx, other.table.included, included)
-    table = replace(leader.table, missing=merge_missing(leader.table.missing, other.table.missing), included=included)
-    if not joins:
+    table = paired_table(ctx, leader.table, other.table)
+    if not concatenates:
         return Column(table, leader.path, cells, "bool")
-    parts = tuple({part: None for column in (first, second) for part in column.parts or (column,) if part.path})
-    return Column(table, leader.path, cells, leader.kind, first.exact or second.exact, parts=parts)
+    return Column(table, leader.path, cells, leader.kind, first.exact or second.exact, parts=fields_in(first, second))
+
+
+def paired_table(ctx: Context, leader: Table, other: Table) -> Table:
+    """Returns `leader`, with the rows that either table leaves out marked ineligible."""
+    included = leader.included
+    if other.included not in (None, included):
+        included = masked(ctx, other.included, included)
+    return replace(leader, missing=merge_missing(leader.missing, other.missing), included=included)
+
+
+def fields_in(*columns: Column) -> tuple[Column, ...]:
+    """Lists the table fields that these columns were made from. `var` looks for its variable beside them."""
+    return tuple({part: None for column in columns for part in column.parts or (column,) if part.path})

@@ -2,17 +2,17 @@
 
 import json
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base import columns
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, plain_cell
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Picked, Table, as_seed, at_least, is_list, require
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.column_operators import fields_in, paired_table
+from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.prompts import as_conversation, remedy_for_prompts
 from tracelang.compiler.inputs.checkpoints.chat import Conversation, Message, template_variables
@@ -25,10 +25,14 @@ from tracelang.ir.types import merge_missing, missing_among
 
 
 @builtin("Data")
-def data(ctx: Context, ref: Any, *, encoding: object = None) -> Table:
-    """The table in a file. `"name#train"` keeps the rows whose `split` is `train`. `encoding` is a text file's."""
+def data(ctx: Context, ref: object, *, encoding: object = None) -> Table:
+    """The table in a file. `"name#train"` keeps only the rows whose `split` column is `train`.
+
+    `encoding` names the encoding of a text file.
+    """
     named = None if encoding is None else require(encoding, str, "`encoding`")
-    name, has_split, split = require(ref, str, "A table's ref").partition("#")
+    ref = require(ref, str, "A table's ref")
+    name, has_split, split = ref.partition("#")
 
     def read() -> Table:
         file = ctx.inputs.table(name, ctx.folder, named)
@@ -38,7 +42,7 @@ def data(ctx: Context, ref: Any, *, encoding: object = None) -> Table:
         return columns.make_table(name, file.records)
 
     whole = ctx.memo(("data", name, named), read)
-    return ctx.memo(("split", ref, named), lambda: _split(ctx, whole, ref, split)) if has_split else whole
+    return ctx.memo(("split", ref, named), _split, ctx, whole, ref, split) if has_split else whole
 
 
 def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
@@ -56,8 +60,8 @@ def _split(ctx: Context, whole: Table, ref: str, split: str) -> Table:
 
 
 @builtin("Data")
-def table(ctx: Context, **fields: Any) -> Table:
-    """A table written in place. Each field is a list, a column, or one value for every row."""
+def table(ctx: Context, **fields: object) -> Table:
+    """A table written in the document. Each field is a list, a column, or one value that every row gets."""
     given = {name: as_column(ctx, value, f"The column `{name}`") for name, value in fields.items()}
     if not given:
         raise refusal("bad_call", "This table has no columns.", 'Write `table(prompt=["…"], answer=["…"])`.')
@@ -81,30 +85,30 @@ def table(ctx: Context, **fields: Any) -> Table:
 
 
 @builtin("Data")
-def take(ctx: Context, rows: Any, n: Any, *, seed: Any = None) -> Table | Column:
-    """The first `n` rows of a table, a column or a list, or with `seed`, a sample in the same order.
+def take(ctx: Context, rows: object, n: object, *, seed: object = None) -> Table | Column:
+    """The first `n` rows of a table, a column or a list. With `seed`, a random `n` rows, in their original order.
 
-    Rows that a `where` left out are counted too, and stay ineligible.
+    Rows that a `where` left out count towards `n`, and stay ineligible.
     """
-    rows = as_column(ctx, rows, "What `take` takes") if is_list(rows) else rows
-    source = rows.table if isinstance(rows, Column) else require(rows, Table, "What `take` takes")
-    count = len(source.rows)
-    if at_least(n, 1, "`n`") > count:
+    column = as_column(ctx, rows, "What `take` takes") if isinstance(rows, Column) or is_list(rows) else None
+    source = column.table if column else require(rows, Table, "What `take` takes")
+    count, n = len(source.rows), at_least(n, 1, "`n`")
+    if n > count:
         raise refusal("bad_value", f"`{source.name}` has {count} rows, not {n}.", f"Take at most {count}.")
     limits.count_visits(n if seed is None else 4 * count)
     chosen = tuple(range(n) if seed is None else sorted(_sample(count, as_seed(seed))[:n]))
-    taken = ctx.memo(("take", source, chosen), lambda: _subset(ctx, source, chosen))
+    taken = ctx.memo(("take", source, chosen), _subset, ctx, source, chosen)
     if left_out := sum(state == FILTERED for _, state in taken.missing):
         message = (
             f"`take` also counts the rows that a `where` left out, so only {n - left_out} of these {n} are eligible."
         )
         remedy = "To get a given number of matching rows, filter the file, or give it a `split` column."
         ctx.warn(warning("filtered_rows_taken", message, remedy, eligible=n - left_out))
-    if isinstance(rows, Column):
-        return ctx.memo(
-            ("take", rows, chosen), lambda: replace(rows, table=taken, cells=tuple(rows.cells[r] for r in chosen))
-        )
-    return taken
+    if column is None:
+        return taken
+    return ctx.memo(
+        ("take", column, chosen), lambda: replace(column, table=taken, cells=tuple(column.cells[r] for r in chosen))
+    )
 
 
 def _sample(count: int, seed: int) -> list[int]:
@@ -123,28 +127,28 @@ def _subset(ctx: Context, source: Table, chosen: tuple[int, ...]) -> Table:
     )
 
 
-def _derived(ctx: Context, name: str, given: Any, make: Any, *options: Any) -> Column:
+def _derived(ctx: Context, name: str, given: object, make: Callable[[Column], Column]) -> Column:
     column = as_column(ctx, given, f"What `{name}` takes")
-    return ctx.memo((name, column, *options), lambda: make(column))  # type: ignore[no-any-return]
+    return ctx.memo((name, column), make, column)
 
 
 @builtin("Data")
-def number(ctx: Context, column: Any) -> Column:
-    """A number for each row."""
+def number(ctx: Context, column: object) -> Column:
+    """A column read as numbers, one for each row."""
     return _derived(ctx, "number", column, lambda c: replace(c, cells=columns.numbers_of(c), kind="number"))
 
 
 @builtin("Data")
-def exact(ctx: Context, x: Any) -> Column:
-    """Answers that are scored as typed, with no space put before them."""
+def exact(ctx: Context, x: object) -> Column:
+    """Answers that are scored exactly as typed, with no space put before them."""
     return _derived(ctx, "exact", x, lambda column: replace(column, exact=True))
 
 
 @builtin("Data")
-def classes(ctx: Context, column: Any) -> Column:
-    """Targets that are class labels, numbered in sorted order over the whole table."""
+def classes(ctx: Context, column: object) -> Column:
+    """A column as class labels, to use as targets. They are numbered in sorted order over the whole table."""
 
-    def label(cell: Any) -> str:
+    def label(cell: object) -> str:
         return str(cell).lower() if isinstance(cell, bool) else as_text(cell)
 
     def make(source: Column) -> Column:
@@ -154,7 +158,7 @@ def classes(ctx: Context, column: Any) -> Column:
         everywhere = columns.follow(source.table.whole, source.path) if source.path and source.kind == "cells" else None
         found = set(cells) - {None}
         for cell in everywhere or ():
-            with suppress(ValueError):  # it is in a row that is not used, and could not be a label
+            with suppress(ValueError):  # a cell that cannot be a label is harmless in a row that is not used
                 found |= set() if columns.is_empty(cell) else {label(cell)}
         try:
             ordered = sorted(found, key=lambda each: (float(each), each))
@@ -166,18 +170,18 @@ def classes(ctx: Context, column: Any) -> Column:
 
 
 @builtin("Data")
-def ids(ctx: Context, column: Any) -> Column:
-    """Prompts as token ids: lists of integers, or text tokenized with no special tokens. `+` joins them."""
+def ids(ctx: Context, column: object) -> Column:
+    """Prompts as token ids, from lists of integers or from text, which gets no special tokens. `+` joins them."""
 
-    def tokens(cell: Any) -> list[int]:
-        if isinstance(cell, str):
-            listed = cell.strip().startswith("[") and not cell.strip("[], 0123456789")  # a list in a CSV cell
-            cell = (
-                json.loads(cell)
-                if listed
-                else list(ctx.tokenizer.encode([cell], special_tokens=False, bos=None)[0].ids)
-            )
-        found = cell if isinstance(cell, list) else [cell]
+    def tokens(cell: object) -> list[int]:
+        if isinstance(cell, list):
+            found = cell
+        elif not isinstance(cell, str):
+            found = [cell]
+        elif cell.strip().startswith("[") and not cell.strip("[], 0123456789"):  # a list in a CSV cell
+            found = json.loads(cell)
+        else:
+            found = list(ctx.tokenizer.encode([cell], special_tokens=False, bos=None)[0].ids)
         if not all(type(token) is int and 0 <= token < ctx.model.vocab for token in found):
             raise ValueError(cell)
         return found
@@ -186,40 +190,36 @@ def ids(ctx: Context, column: Any) -> Column:
         remedy = f"Give text, or lists of integers from 0 to {ctx.model.vocab - 1}."
         return replace(source, cells=convert(source, tokens, "token ids", remedy), kind="ids")
 
-    if is_list(column) and column and all(type(item) is int for item in column):
-        one = as_column(ctx, json.dumps(column), "What `ids` takes")  # one prompt, which serves every row
-        return _derived(ctx, "ids", one, make)
-    return _derived(ctx, "ids", column, make)
+    is_one_prompt = set(map(type, items_of(column))) == {int}  # as a single string, it then serves every row
+    return _derived(ctx, "ids", json.dumps(column) if is_one_prompt else column, make)
 
 
 @builtin("Data")
-def random_tokens(ctx: Context, rows: Any, n: Any, seed: Any) -> Column:
-    """Prompts of `n` token ids each, drawn evenly from the tokens that are not special."""
-    limits.RANDOM_TOKENS.check(at_least(rows, 1, "`rows`") * at_least(n, 1, "`n`"))
-    limits.TABLE_ROWS.check(rows)
+def random_tokens(ctx: Context, rows: object, n: object, seed: object) -> Column:
+    """A column of `rows` prompts, each of `n` token ids drawn uniformly from the tokens that are not special."""
+    count, length = at_least(rows, 1, "`rows`"), at_least(n, 1, "`n`")
+    limits.RANDOM_TOKENS.check(count * length)
+    limits.TABLE_ROWS.check(count)
 
     def make() -> Column:
-        limits.check_memory(rows * (300 + 8 * n))
+        limits.check_memory(count * (300 + 8 * length))
         pool = [token for token in ctx.tokenizer.ordinary_ids if token < ctx.model.vocab]
-        generators = (random.Random(f"{as_seed(seed)} {row}") for row in range(rows))
-        cells = tuple([pool[int(each.random() * len(pool))] for _ in range(n)] for each in generators)
-        return Column(
-            columns.make_table("random_tokens", [{"random_tokens": cell} for cell in cells]),
-            ("random_tokens",),
-            cells,
-            "ids",
-        )
+        generators = (random.Random(f"{seed} {row}") for row in range(count))
+        cells = tuple([pool[int(each.random() * len(pool))] for _ in range(length)] for each in generators)
+        made = columns.make_table("random_tokens", [{"random_tokens": cell} for cell in cells])
+        return Column(made, ("random_tokens",), cells, "ids")
 
-    return ctx.memo(("random_tokens", rows, n, as_seed(seed)), make)
+    return ctx.memo(("random_tokens", count, length, as_seed(seed)), make)
 
 
 @builtin("Data")
-def class_count(ctx: Context, column: Any) -> int:
-    """How many labels `classes` finds."""
+def class_count(ctx: Context, column: object) -> int:
+    """The number of different labels that `classes` finds in a column."""
     return len(classes(ctx, column).classes)
 
 
-_REMEDIES = {
+# Variables of a chat template that `chat` sets itself, each with what to write instead.
+_RESERVED_KEYWORDS = {
     "messages": "Pass the conversations as the first argument.",
     "continue_final_message": "Write `prefill=true`.",
 }
@@ -229,10 +229,10 @@ _REMEDIES = {
 def chat(
     ctx: Context, /, column: object, *, system: object = None, prefill: object = None, **keywords: object
 ) -> Column:
-    """Texts as a user's turns, or lists of messages, to run through the model's chat template.
+    """Prompts in the model's chat template. Each cell is a user's message, or a list of messages.
 
-    `prefill` is the start of the assistant's reply, or `true` to leave a conversation's own last turn open. Any other
-    keyword, such as `enable_thinking=false`, goes to the template.
+    `system` is a system message to put first. `prefill` is the start of the assistant's reply, or `true` to continue a
+    conversation's own last turn. Any other keyword, such as `enable_thinking=false`, goes to the template.
     """
     source = as_column(ctx, column, "What `chat` takes")
     opening: list[Message] = [] if system is None else [{"role": "system", "content": require(system, str, "`system`")}]
@@ -247,11 +247,11 @@ def chat(
 
 
 def _keyword(ctx: Context, name: str, value: object) -> object:
-    if name in _REMEDIES:
-        raise refusal("bad_call", f"`chat` has no argument `{name}`.", _REMEDIES[name])
+    if name in _RESERVED_KEYWORDS:
+        raise refusal("bad_call", f"`chat` has no argument `{name}`.", _RESERVED_KEYWORDS[name])
     read = ctx.memo(("template variables",), template_variables, ctx.tokenizer)
     if name not in read:
-        known = ["system", "prefill", *(each for each in read if each not in _REMEDIES)]
+        known = ["system", "prefill", *(each for each in read if each not in _RESERVED_KEYWORDS)]
         message = f"`chat` has no argument `{name}`, and this model's chat template never reads it."
         raise refusal("bad_call", message, suggest(name, known, "Leave it out, or use a model whose template has it."))
     if isinstance(value, str) and value.lower() in ("true", "false"):
@@ -287,9 +287,9 @@ def _left_open(source: Column) -> Column:
 
 
 def _prefilled(ctx: Context, source: Column, starts: Column) -> Column:
-    """The two columns pair by row. A row that either of them lacks or leaves out has no prompt."""
+    """Adds the start of the assistant's reply to each row. A row that either column lacks gets no prompt."""
     texts = convert(starts, as_text, "text", "Give the start of the assistant's reply.")
-    if starts.table.rows.broadcasts and starts.cells == ("",):  # one that is typed in the document is meant
+    if starts.table.rows.broadcasts and starts.cells == ("",):  # `prefill=""` is deliberate, unlike an empty cell
         texts = ("",)
     rows = common_rows(source.table.rows, starts.table.rows)
     is_led_by_starts = rows is not source.table.rows and not starts.table.rows.broadcasts
@@ -299,9 +299,4 @@ def _prefilled(ctx: Context, source: Column, starts: Column) -> Column:
         None if cell is None or text is None else _opened(cell, {"role": "assistant", "content": text})
         for cell, text in zip(source.cells * (count // len(source.cells)), texts * (count // len(texts)))
     )
-    included = leader.table.included
-    if other.table.included is not None and other.table.included is not included:
-        included = masked(ctx, other.table.included, included)
-    table = replace(leader.table, missing=merge_missing(leader.table.missing, other.table.missing), included=included)
-    fields = {part: None for each in (source, starts) for part in each.parts or (each,) if part.path}
-    return Column(table, leader.path, cells, parts=tuple(fields))
+    return Column(paired_table(ctx, leader.table, other.table), leader.path, cells, parts=fields_in(source, starts))

@@ -1,8 +1,7 @@
-"""The built-ins that make and apply featurizers and free parameters."""
+"""Built-ins that make and apply featurizers, and `param`."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
@@ -10,7 +9,7 @@ from tracelang.compiler.frontend.base.stamps import origin_at
 from tracelang.compiler.frontend.base.values import Featurizer, Reading, as_featurizer, as_seed, at_least, require
 from tracelang.compiler.frontend.builtins.files import open_tensor_file, tensor
 from tracelang.compiler.frontend.builtins.pointwise import normalize
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, dimension_names
 from tracelang.compiler.frontend.features import bundles, sae_origins
 from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
 from tracelang.compiler.frontend.features.featurizers import (
@@ -30,66 +29,69 @@ from tracelang.compiler.inputs.sae_files import find_sae, read_sae
 from tracelang.compiler.inputs.sae_training import Training
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.shapes import broadcast
-from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, in_order
+from tracelang.ir.shapes import broadcast, unlabelled
+from tracelang.ir.types import RAGGED_DIMS
 from tracelang.ops.pca import PrincipalDirections
 from tracelang.ops.sources import Parameter
 
 
 @builtin("Featurizers")
-def subspace(ctx: Context, k: Any, seed: Any = 0) -> Featurizer:
-    """`k` orthonormal directions, random until they are fitted."""
+def subspace(ctx: Context, k: object, seed: object = 0) -> Featurizer:
+    """A featurizer of `k` orthonormal directions, which are random until they are fitted."""
     return Subspace(ctx.new_identity(), k=at_least(k, 1, "`k`"), seed=as_seed(seed))
 
 
 @builtin("Featurizers")
-def gate(ctx: Context, over: Any = "feature") -> Featurizer:
-    """A mask over features or heads: soft while it is fitted, and hard otherwise. `g.mask` is its value."""
+def gate(ctx: Context, over: object = "feature") -> Featurizer:
+    """A trainable mask over features or heads. It is soft during `fit`, and 0 or 1 otherwise. `g.mask` is its value."""
     if over not in ("feature", "head"):
         raise refusal("bad_value", 'A gate is over "feature" or "head".', "Use one of the two.")
-    return Gate(ctx.new_identity(), over=over)
+    return Gate(ctx.new_identity(), over=str(over))
 
 
 @builtin("Featurizers")
-def affine(ctx: Context, k: Any, seed: Any = 0) -> Featurizer:
-    """A trainable map to `k` features, with a bias."""
-    limits.LIST_LENGTH.check(at_least(k, 1, "`k`"))
+def affine(ctx: Context, k: object, seed: object = 0) -> Featurizer:
+    """A trainable linear map to `k` features, with a bias. It can be read through, but not written through."""
+    k = at_least(k, 1, "`k`")
+    limits.LIST_LENGTH.check(k)
     return Affine(ctx.new_identity(), k=k, seed=as_seed(seed))
 
 
 @builtin("Featurizers")
-def pca(ctx: Context, x: Any, k: Any) -> Featurizer:
-    """The `k` principal directions of all the eligible vectors in `x`. Encoding does not subtract their mean.
+def pca(ctx: Context, x: object, k: object) -> Featurizer:
+    """A featurizer of the first `k` principal directions of the eligible vectors in `x`.
 
-    If they vary in fewer than `k` directions, the rest are fixed random ones at right angles, which mean nothing.
+    Encoding does not subtract their mean. If they vary in fewer than `k` directions, the remaining directions are
+    orthogonal but arbitrary, and mean nothing.
     """
-    flat = flattened(ctx, x)
+    flat, k = flattened(ctx, x), at_least(k, 1, "`k`")
     most = min(width_of(flat), flat.type.size // width_of(flat) - 1)
-    if at_least(k, 1, "`k`") > most:
-        raise refusal(
-            "bad_value", f"These vectors vary in at most {most} directions, not {k}.", "Lower `k`, or add rows."
-        )
+    if k > most:
+        message = f"These vectors vary in at most {most} directions, not {k}."
+        raise refusal("bad_value", message, "Lower `k`, or add rows.")
     basis = ctx.op(PrincipalDirections(k, flat.type.names), flat)
     return Pca((basis,), origin=origin_at(list(single_layers(x.place))) if isinstance(x, Reading) else None)
 
 
 @builtin("Featurizers")
-def span(ctx: Context, v: Any) -> Featurizer:
-    """The line through a vector."""
+def span(ctx: Context, v: object) -> Featurizer:
+    """A featurizer with one feature: the coordinate along the direction of `v`."""
     return Span((normalize(ctx, flattened(ctx, v)),))
 
 
 @builtin("Featurizers")
-def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
-    """A sparse autoencoder, from a folder, a bundle, or "owner/repository/folder" on the hub.
+def sae(ctx: Context, path: object, *, center: object = None) -> Featurizer:
+    """A sparse autoencoder, from a folder, a safetensors file, or "owner/repository/folder" on the hub.
 
-    `center=true` removes each token's mean first. Left out, it follows the SAE's config.
+    `center=true` first subtracts from each token's vector the mean of its elements. By default, the SAE's config
+    decides.
     """
-    found = ctx.memo(("sae path", require(path, str, "A path")), lambda: find_sae(path, ctx.folder))
+    path = require(path, str, "A path")
+    found = ctx.memo(("sae path", path), find_sae, path, ctx.folder)
 
     def read() -> tuple[Dictionary, Training]:
         if found.suffix.lower() == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
-            return bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "sae"), Training()
+            return _dictionary_in(ctx, path, "sae"), Training()
         file = read_sae(found)
         ctx.notes.files[path] = (file.path, file.digest)
         return sae_origins.as_trained(ctx, path, dictionary_of(ctx, file), file.training), file.training
@@ -100,64 +102,59 @@ def sae(ctx: Context, path: Any, *, center: Any = None) -> Featurizer:
 
 
 @builtin("Featurizers")
-def linear(ctx: Context, path: Any) -> Any:
-    """An encoder and decoder pair from a safetensors file: `(x - b_dec) W_enc + b_enc`, and `h W_dec + b_dec`."""
-    return ctx.memo(("linear", path), lambda: bundles.from_bundle(ctx, path, open_tensor_file(ctx, path), "linear"))
+def linear(ctx: Context, path: object) -> Featurizer:
+    """A linear encoder and decoder from a safetensors file: `(x - b_dec) W_enc + b_enc`, and `h W_dec + b_dec`."""
+    return ctx.memo(("linear", path), _dictionary_in, ctx, require(path, str, "A path"), "linear")
+
+
+def _dictionary_in(ctx: Context, path: str, kind: str) -> Dictionary:
+    return bundles.dictionary_from_bundle(ctx, path, open_tensor_file(ctx, path), kind)
 
 
 @builtin("Featurizers")
-def load(ctx: Context, path: Any) -> Any:
+def load(ctx: Context, path: object) -> bundles.Bundled:
     """What `save` wrote to a safetensors file: a featurizer, a list of them, or a tensor."""
     file = open_tensor_file(ctx, path)
-    return (
-        ctx.memo(("load", path), lambda: bundles.from_bundle(ctx, path, file))
-        if "kind" in file.metadata
-        else tensor(ctx, path)
-    )
+    if "kind" not in file.metadata:
+        return tensor(ctx, path)
+    return ctx.memo(("load", path), bundles.from_bundle, ctx, path, file)
 
 
 @builtin("Featurizers")
-def encode(ctx: Context, f: Any, x: Any) -> Tensor:
-    """The features of `x`. Unlike `via`, this does not ask where `f` was made."""
-    return through(
-        ctx, as_featurizer(f), as_numbers(ctx, x, "What `encode` takes"), x.place if isinstance(x, Reading) else None
-    )
+def encode(ctx: Context, f: object, x: object) -> Tensor:
+    """The features of `x` under the featurizer `f`. Unlike `via`, it does not check where `f` was made."""
+    place = x.place if isinstance(x, Reading) else None
+    return through(ctx, as_featurizer(f), as_numbers(ctx, x, "What `encode` takes"), place)
 
 
 @builtin("Featurizers", "whole")
-def decode(ctx: Context, f: Any, h: Any) -> Any:
-    """The activation that some features stand for."""
-    features = ctx.map_points(ctx.span, as_numbers, h, "What `decode` takes")  # first, since a read gives `f` its width
+def decode(ctx: Context, f: object, h: object) -> object:
+    """The activation that the featurizer `f` reconstructs from the features `h`."""
+    # `h` is evaluated first, because reading it through `f` may be what gives `f` its width.
+    features = ctx.map_points(ctx.span, as_numbers, h, "What `decode` takes")
     return ctx.map_points(ctx.span, _decode, as_used(ctx, f), features)
 
 
-def _decode(ctx: Context, f: Any, h: Tensor) -> Tensor:
-    single = getattr(getattr(f, "kept", None), "single", False)
-    return as_featurizer(f).decode(ctx, (as_numbers if single else with_features)(ctx, h, "What `decode` takes"))
+def _decode(ctx: Context, f: object, h: Tensor) -> Tensor:
+    is_one_latent = isinstance(f, Dictionary) and f.is_one_latent
+    return as_featurizer(f).decode(ctx, h if is_one_latent else with_features(ctx, h, "What `decode` takes"))
 
 
 @builtin("Featurizers")
-def param(ctx: Context, *sizes: Any, init: Any = 0, seed: Any = None, dims: Any = None) -> Tensor:
-    """A free trainable tensor. `dims` names its dimensions, of which the last is "feature" by default.
+def param(ctx: Context, *sizes: object, init: object = 0, seed: object = None, dims: object = None) -> Tensor:
+    """A trainable tensor of these sizes. `dims` names its dimensions; by default the last is "feature".
 
-    It starts at `init`, plus normal noise of variance 1 / its last size if `seed` is given.
+    It starts at `init`. If `seed` is given, normal noise is added, with a variance of 1 over the last size.
     """
-    default = [*(f"dim{at}" for at in range(len(sizes) - 1)), "feature"][: len(sizes)]
-    names = (
-        default if dims is None else [require(each, str, "Each of `dims`") for each in require(dims, tuple, "`dims`")]
-    )
+    default = (*(f"dim{at}" for at in range(len(sizes) - 1)), "feature")[: len(sizes)]
+    names = default if dims is None else dimension_names(dims)
     if len(set(names)) != len(sizes) or len(names) != len(sizes) or {"row", *RAGGED_DIMS} & set(names):
-        raise refusal(
-            "bad_value",
-            "`dims` needs a different name for each size.",
-            'Use names other than "row", "token" and "key".',
-        )
-    result = TensorType(in_order([Dim(name, range(at_least(size, 1, "A size"))) for name, size in zip(names, sizes)]))
-    limits.PARAMETERS.check(math.prod(sizes))
-    start = as_numbers(ctx, init, "`init`")
-    if start.type.live or broadcast(result, start.type).dims != result.dims:
+        remedy = 'Use names other than "row", "token" and "key".'
+        raise refusal("bad_value", "`dims` needs a different name for each size.", remedy)
+    shape = tuple(at_least(size, 1, "A size") for size in sizes)
+    limits.PARAMETERS.check(math.prod(shape))
+    wanted, start = unlabelled(names, shape), as_numbers(ctx, init, "`init`")
+    if start.type.live or broadcast(wanted, start.type).dims != wanted.dims:
         raise refusal("shape_mismatch", "`init` has a dimension that the parameter lacks.", "Reduce it first.")
-    spread = 0.0 if seed is None else 1 / math.sqrt(sizes[-1] if sizes else 1)
-    return ctx.op(
-        Parameter(ctx.new_identity(), result.names, result.shape, spread, as_seed(seed or 0)), start, result=result
-    )
+    spread = 0.0 if seed is None else 1 / math.sqrt(shape[-1] if shape else 1)
+    return ctx.op(Parameter(ctx.new_identity(), wanted.names, wanted.shape, spread, as_seed(seed or 0)), start)

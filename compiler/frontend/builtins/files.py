@@ -1,4 +1,4 @@
-"""Tensors from files."""
+"""`tensor`, which reads a tensor and its dimensions from a safetensors file."""
 
 import json
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.saved_rows import SavedRows
 from tracelang.compiler.frontend.base.values import require
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, dimension_names
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_tensor_file
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
@@ -16,15 +16,19 @@ from tracelang.ir.types import RAGGED_DIMS, Dim, Rows, TensorType, TokenPosition
 from tracelang.ops.sources import Stored
 
 
-def open_tensor_file(ctx: Context, path: Any) -> TensorFile:
-    file = ctx.memo(("tensor file", require(path, str, "A path")), lambda: read_tensor_file(ctx.folder / path))
-    ctx.notes.files[path] = (file.path, file.digest)
+def open_tensor_file(ctx: Context, path: object) -> TensorFile:
+    name = require(path, str, "A path")
+    file = ctx.memo(("tensor file", name), lambda: read_tensor_file(ctx.folder / name))
+    ctx.notes.files[name] = (file.path, file.digest)
     return file
 
 
 @builtin("Files")
-def tensor(ctx: Context, path: Any, *, key: Any = None, dims: Any = None) -> Tensor:
-    """A tensor from a safetensors file beside the document. `dims` names those of one that `save` did not write."""
+def tensor(ctx: Context, path: object, *, key: object = None, dims: object = None) -> Tensor:
+    """A tensor from a safetensors file, whose path is relative to the document.
+
+    `key` chooses among several tensors. `dims` names the dimensions of a tensor that `save` did not write.
+    """
     file = open_tensor_file(ctx, path)
     keys = [name for name in file.tensors if not name.endswith(STATE_SUFFIX)]
     if key is None and len(keys) != 1:
@@ -32,10 +36,8 @@ def tensor(ctx: Context, path: Any, *, key: Any = None, dims: Any = None) -> Ten
     name = keys[0] if key is None else require(key, str, "`key`")
     if name not in keys:
         raise refusal("bad_artifact", f"{path} has no tensor `{name}`.", suggest(name, keys), known=keys)
-    names = (
-        None if dims is None else tuple(require(each, str, "Each of `dims`") for each in require(dims, tuple, "`dims`"))
-    )
-    return ctx.memo(("tensor", file, name, names), lambda: _load(ctx, file, name, names))
+    names = None if dims is None else dimension_names(dims)
+    return ctx.memo(("tensor", file, name, names), _load, ctx, file, name, names)
 
 
 def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | None) -> Tensor:
@@ -54,9 +56,10 @@ def _load(ctx: Context, file: TensorFile, name: str, given: tuple[str, ...] | No
 
 
 def _type_of(raw: RawTensor, names: tuple[str, ...], stamp: dict[str, Any], file: str) -> TensorType:
+    """Rebuilds a type from `stamp`, the JSON that `save` puts in the header. Raises ValueError if it does not fit."""
     has_own_rows = "example_ids" in stamp
     labels, sizes = dict(stamp.get("labels", {})), dict(zip(names, raw.shape))
-    # Labels that differ from point to point cannot be those of one dimension, so its items are only counted.
+    # Where the sweep points have different labels, the dimension cannot take them, so its items are numbered.
     for key in stamp.get("by_point", [{}])[0]:
         if key in sizes:
             labels[key] = [f"#{at}" for at in range(sizes[key])]

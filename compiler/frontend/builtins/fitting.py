@@ -12,13 +12,13 @@ from tracelang.compiler.frontend.base.values import (
     Place,
     Reading,
     RunValue,
+    as_featurizer,
     as_seed,
     at_least,
     is_list,
-    is_number,
     wrong_type,
 )
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.features.featurizers import Gate, Stack, Trainable
 from tracelang.compiler.frontend.interventions import places, reading
 from tracelang.compiler.frontend.interventions.derivatives import mixes_rows, reached_by_gradient
@@ -33,6 +33,9 @@ from tracelang.ir.types import Dim, TensorType
 from tracelang.ops.reduce import Reduce
 from tracelang.ops.sources import FitResult, Parameter, Stored
 
+_Member = Trainable | Tensor  # one of the things that a fit trains
+
+# The default `mode` for each metric that `watch` may be.
 _BEST_WHEN = dict.fromkeys(
     ["match", "logit_diff", "token_logit", "token_prob", "prob_mass", "answer_logprob", "answer_match"], "max"
 )
@@ -40,8 +43,11 @@ _BEST_WHEN |= dict.fromkeys(["cross_entropy", "kl", "js", "next_token_loss", "ra
 
 
 @builtin("Gradients")
-def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
-    """The derivative of each row's metric at a place of a run, such as `r.attention_z[3]`, after any write there."""
+def grad(ctx: Context, metric: object, place: object) -> Tensor:
+    """The gradient of each row's metric with respect to an activation of a run, such as `r.attention_z[3]`.
+
+    If the run writes to that place, the gradient is taken after the write.
+    """
     value = as_numbers(ctx, metric, "The metric of `grad`")
     if not isinstance(place, Reading) or not isinstance(place.source, RunValue) or place.place.component == "input_ids":
         raise wrong_type("Where `grad` is taken", "an activation of a run, such as `r.block_output[3]`", place)
@@ -51,12 +57,12 @@ def grad(ctx: Context, metric: Any, place: Any) -> Tensor:
         run = finish_run(ctx, for_each_row(ctx, read, rows), ())
     at_head = place.place.component in ("lm_head", "logits")
     backward = ctx.memo(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
-    parts = [_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
+    parts = [_gradient_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))
     return masked(ctx, result, value if value.type.missing or value.type.filters else None)
 
 
-def _at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor:
+def _gradient_at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor:
     raw = place._replace(featurizer=None)
     region, result = places.locate(ctx, raw, run.prompts, run.missing)
     gradient = ctx.graph.add(Gradient((backward,), ctx.span, result, region))
@@ -67,7 +73,7 @@ def _at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor
 
 
 def _backward(ctx: Context, metric: Tensor, original: Run, run: RunValue, at_head: bool) -> Backward:
-    """The metric again, on a copy of the run that is its own, so that no other use of the run can share or cut it."""
+    """Rebuilds the metric on a private copy of the run, so that no pass can share that run or shorten it."""
     if run.node.generation is not None:
         raise refusal("no_gradient", "No gradient passes through generation.", "Force the text with `answer=`.")
     traced = ctx.graph.add(replace(run.node, traced=(metric, at_head)))
@@ -77,21 +83,17 @@ def _backward(ctx: Context, metric: Tensor, original: Run, run: RunValue, at_hea
     for node in walk([metric], lambda each: () if isinstance(each, Run | Backward | Fit) else each.inputs):
         if not isinstance(node, Run | Backward | Fit) and any(each in copies for each in node.inputs):
             if mixes_rows(node):
+                message = "`grad` needs a metric of each row alone, and this one mixes rows."
                 remedy = "Differentiate each row's metric, and take the mean of the gradients afterwards."
-                raise refusal(
-                    "batch_dependent", "`grad` needs a metric of each row alone, and this one mixes rows.", remedy
-                )
+                raise refusal("batch_dependent", message, remedy)
             copy = replace(node, inputs=tuple(copies.get(each, each) for each in node.inputs))
             if isinstance(copy, Read) and len(original.ids) < len(traced.ids):
                 copy = replace(copy, region=repeated_region(copy.region, len(traced.ids)))
             copies[node] = ctx.graph.add(copy)
     if metric.type.names != ("row",) or metric.type.rows is None or metric.type.live:
         has = ", ".join(f'"{name}"' for name in metric.type.names) or "none"
-        raise refusal(
-            "shape_mismatch",
-            f"`grad` needs one number for each row. The metric's dimensions are: {has}.",
-            "Reduce the others.",
-        )
+        message = f"`grad` needs one number for each row. The metric's dimensions are: {has}."
+        raise refusal("shape_mismatch", message, "Reduce the others.")
     if len(metric.type.rows) != len(run.prompts.rows):
         raise row_count_mismatch(len(metric.type.rows), len(run.prompts.rows))
     if metric not in copies or traced not in reached_by_gradient(copies[metric], ctx.model.layers):
@@ -103,23 +105,23 @@ def _backward(ctx: Context, metric: Tensor, original: Run, run: RunValue, at_hea
 @builtin("Fitting")
 def fit(
     ctx: Context,
-    trainables: Any,
+    trainables: object,
     *,
-    minimize: Any,
-    epochs: Any = 10,
-    pairs: Any = 16,
-    lr: Any = 0.01,
-    weight_decay: Any = 0,
-    watch: Any = None,
-    mode: Any = None,
-    patience: Any = None,
-    anneal: Any = None,
-    seed: Any = 0,
+    minimize: object,
+    epochs: object = 10,
+    pairs: object = 16,
+    lr: object = 0.01,
+    weight_decay: object = 0,
+    watch: object = None,
+    mode: object = None,
+    patience: object = None,
+    anneal: object = None,
+    seed: object = 0,
 ) -> Any:
-    """Trained copies of a trainable, or of a list of them, by AdamW on `pairs` rows at a time.
+    """Trained copies of a featurizer, a `param`, or a list of them. AdamW minimizes the loss, `pairs` rows at a time.
 
-    `watch` is scored after each epoch, and the best epoch by `mode` ("min" or "max") is kept. `patience` is how many
-    epochs may pass without a better one. `anneal=(start, end)` is the gates' temperature.
+    `watch` is scored after each epoch, and the weights of the best epoch are kept; `mode` is "min" or "max". Training
+    stops after `patience` epochs without a better score. `anneal=(start, end)` sets the temperature of gates.
     """
     loss = _averaged(ctx, minimize, "`minimize`")
     watched = None if watch is None else _averaged(ctx, watch, "`watch`")
@@ -130,11 +132,12 @@ def fit(
     trained = tuple(weight for own in weights.values() for weight in own)
     varying = [dependants(walk([goal]), trained) for goal in goals]
     _check_graph(varying)
-    count, rows, keys = _rows(varying[0], "`minimize`")
-    watched_keys = _check_watch(varying[1], keys) if watched is not None else frozenset()
+    count, rows, contents = _rows(varying[0], "`minimize`")
+    watched_contents = _check_watch(varying[1], contents) if watched is not None else frozenset()
     if watched is None and (mode is not None or patience is not None):
         raise refusal("bad_call", "`mode` and `patience` are about `watch`, which is not given.", "Add `watch=`.")
-    limits.LIST_LENGTH.check(at_least(epochs, 1, "`epochs`"))
+    epochs = at_least(epochs, 1, "`epochs`")
+    limits.LIST_LENGTH.check(epochs)
     schedules = _schedules(anneal, members)
     training = Training(
         epochs=epochs,
@@ -147,18 +150,17 @@ def fit(
         seed=as_seed(seed),
         rows=rows if count > 1 else None,
     )
-    node = ctx.graph.add(Fit((*goals, *trained), ctx.span, training, len(goals), watched_keys))
+    node = ctx.graph.add(Fit((*goals, *trained), ctx.span, training, len(goals), watched_contents))
     results = {weight: _result(ctx, node, at, weight.type) for at, weight in enumerate(trained)}
-    return _trained(
-        ctx, trainables, {member: tuple(map(results.__getitem__, own)) for member, own in weights.items()}, varying[0]
-    )
+    fitted = {member: tuple(results[weight] for weight in own) for member, own in weights.items()}
+    return _with_weights(ctx, trainables, fitted, set(varying[0]))
 
 
 def _result(ctx: Context, fit: Fit, index: int, result: TensorType) -> Tensor:
     return ctx.graph.add(Op((fit,), ctx.span, result, FitResult(index, result.names, result.shape)))
 
 
-def _averaged(ctx: Context, given: Any, what: str) -> Tensor:
+def _averaged(ctx: Context, given: object, what: str) -> Tensor:
     value = as_numbers(ctx, given, what)
     if value.type.live:
         raise refusal("write_order", f"{what} needs `it` or `this`.", "Fit outside the run's block.")
@@ -166,70 +168,66 @@ def _averaged(ctx: Context, given: Any, what: str) -> Tensor:
     return ctx.op(Reduce("mean", names), value) if names else value
 
 
-def _positive(value: Any, what: str) -> float:
-    if not is_number(value):
+def _positive(value: object, what: str) -> float:
+    if not isinstance(value, int | float):
         raise wrong_type(what, "a number", value)
     if value <= 0:
         raise refusal("bad_value", f"{what} is {value}.", "Give a number above 0.")
     return float(value)
 
 
-def _mode(mode: Any, watched: Tensor) -> str:
+def _mode(mode: object, watched: Tensor) -> str:
     chosen = _BEST_WHEN.get(watched.type.metric or "") if mode is None else mode
     if chosen not in ("min", "max"):
         raise refusal("bad_value", "`mode` must say which epoch is the best.", 'Add `mode="max"` or `mode="min"`.')
     return str(chosen)
 
 
-def _members(given: Any) -> list[Any]:
-    if is_list(given) and given:
-        return [member for item in given for member in _members(item)]
-    found = [part for part in given.parts() if isinstance(part, Trainable)] if isinstance(given, Featurizer) else []
-    if isinstance(op_of(given), Parameter | FitResult | Stored):
+def _members(given: object) -> list[_Member]:
+    """Finds the trainables in a featurizer, or in a list of any depth."""
+    if items := items_of(given):
+        return [member for item in items for member in _members(item)]
+    if isinstance(given, Op) and isinstance(given.op, Parameter | FitResult | Stored):
         return [given]
-    if not found:
-        raise wrong_type("What is fitted", "a `subspace`, `gate`, `affine` or `param`, or a list of them", given)
-    return found
+    if isinstance(given, Featurizer) and any(isinstance(part, Trainable) for part in given.parts()):
+        return [part for part in given.parts() if isinstance(part, Trainable)]
+    raise wrong_type("What is fitted", "a `subspace`, `gate`, `affine` or `param`, or a list of them", given)
 
 
-def _weights(ctx: Context, member: Any, reached: set[Node]) -> tuple[Tensor, ...]:
+def _weights(ctx: Context, member: _Member, reached: set[Node]) -> tuple[Tensor, ...]:
+    """Finds the weights of a trainable that the loss uses. One that is not yet fitted has a set for each width."""
     if isinstance(member, Trainable):
-        options = [member.weights] if member.weights else list(ctx.notes.weights.get(member.identity, ()))
+        kind, candidates = member.kind, member.weights_by_width(ctx)
     else:
-        options = [(member,)]
-    used = [own for own in options if own[0] in reached]
+        kind, candidates = "parameter", [(member,)]
+    used = [weights for weights in candidates if weights[0] in reached]
     if not used:
         remedy = (
             "Use it in the loss, before what is read, with a smooth metric such as `cross_entropy` and not `match`."
         )
-        raise refusal(
-            "no_gradient", f"No gradient reaches this {getattr(member, 'kind', 'parameter')} from the loss.", remedy
-        )
+        raise refusal("no_gradient", f"No gradient reaches this {kind} from the loss.", remedy)
     if len(used) > 1:
-        raise refusal(
-            "shape_mismatch", f"The loss uses one {member.kind} at several widths.", "Make one for each place."
-        )
+        raise refusal("shape_mismatch", f"The loss uses one {kind} at several widths.", "Make one for each place.")
     return used[0]
 
 
-def _schedules(anneal: Any, members: list[Any]) -> dict[Any, tuple[float, float]]:
+def _schedules(anneal: object, members: list[_Member]) -> dict[_Member, tuple[float, float]]:
+    """Gives each gate its first and last temperature."""
     gates = [member for member in members if isinstance(member, Gate)]
     if anneal is not None and not gates:
         raise refusal("bad_call", "`anneal` is a gate's temperature, and no gate is fitted.", "Leave it out.")
-    each = (
-        anneal
-        if is_list(anneal) and anneal and is_list(anneal[0])
-        else [(1, 1) if anneal is None else anneal] * len(gates)
-    )
-    if len(each) != len(gates) or not all(is_list(pair) and len(pair) == 2 for pair in each):
+    items = (1, 1) if anneal is None else items_of(anneal)
+    pairs = list(map(items_of, items)) if items and is_list(items[0]) else [items] * len(gates)
+    if len(pairs) != len(gates) or any(len(pair) != 2 for pair in pairs):
         raise refusal("bad_value", "`anneal` is a pair, or a pair for each gate.", "Write `anneal=(1.0, 0.05)`.")
     return {
-        gate: (_positive(pair[0], "A temperature"), _positive(pair[1], "A temperature"))
-        for gate, pair in zip(gates, each)
+        gate: (_positive(start, "A temperature"), _positive(end, "A temperature"))
+        for gate, (start, end) in zip(gates, pairs)
     }
 
 
 def _check_graph(varying: list[list[Node]]) -> None:
+    """Refuses a fit that cannot be run. `varying` lists, for each goal, the nodes that depend on the weights."""
     for node in varying[0]:
         if isinstance(node, Run) and node.generation is not None:
             raise refusal("no_gradient", "No gradient passes through generation.", "Force the text with `answer=`.")
@@ -245,7 +243,7 @@ def _check_graph(varying: list[list[Node]]) -> None:
 
 
 def _rows(varying: list[Node], what: str) -> tuple[int, tuple[int, ...], frozenset[int]]:
-    """How many rows there are, those that count, and their contents."""
+    """Returns the number of rows that a goal averages over, the eligible ones, and the hashes of their contents."""
     sources = [
         node.operands[0].type
         for node in varying
@@ -263,9 +261,8 @@ def _rows(varying: list[Node], what: str) -> tuple[int, tuple[int, ...], frozens
 
 def _check_watch(varying: list[Node], trained_on: frozenset[int]) -> frozenset[int]:
     if not varying:
-        raise refusal(
-            "bad_value", "`watch` does not depend on what is fitted.", "Use the same trainable in it as in the loss."
-        )
+        remedy = "Use the same trainable in it as in the loss."
+        raise refusal("bad_value", "`watch` does not depend on what is fitted.", remedy)
     watched = _rows(varying, "`watch`")[2]
     if watched != trained_on and watched & trained_on:
         message = f"{len(watched & trained_on)} of the watched rows are also trained on."
@@ -273,31 +270,36 @@ def _check_watch(varying: list[Node], trained_on: frozenset[int]) -> frozenset[i
     return watched
 
 
-def _trained(ctx: Context, given: Any, weights: dict[Any, tuple[Tensor, ...]], varying: list[Node]) -> Any:
-    if is_list(given):
-        items = [_trained(ctx, item, weights, varying) for item in given]
+def _with_weights(
+    ctx: Context, given: object, weights: dict[_Member, tuple[Tensor, ...]], varying: set[Node]
+) -> object:
+    """Copies what was passed to `fit`, with the trained weights in place of the first ones."""
+    if isinstance(given, tuple):
+        items = [_with_weights(ctx, item, weights, varying) for item in given]
         return labelled(items, given.labels) if isinstance(given, Labelled) else tuple(items)
     if isinstance(given, Stack):
-        return Stack(*(_trained(ctx, part, weights, varying) for part in (given.outer, given.inner)))
+        return Stack(
+            *(as_featurizer(_with_weights(ctx, part, weights, varying)) for part in (given.outer, given.inner))
+        )
     if not isinstance(given, Trainable):
-        return weights[given][0] if given in weights else given
-    inside = set(varying)
-    used = [place for place, nodes in ctx.notes.places.get(given.identity, {}).items() if not inside.isdisjoint(nodes)]
+        return weights[given][0] if isinstance(given, Tensor) else given
+    used = [place for place, nodes in ctx.notes.places.get(given.identity, {}).items() if not varying.isdisjoint(nodes)]
     return replace(given, identity=ctx.new_identity(), weights=weights[given], origin=origin_at(used))
 
 
 @builtin("Fitting")
-def history(ctx: Context, trained: Any) -> tuple[Any, ...]:
-    """The named list of `loss` and `watch`, each along "epoch". Saved, it gives a value for each."""
+def history(ctx: Context, trained: object) -> tuple[object, ...]:
+    """The training curves of something that `fit` returned, as a named list: `loss`, and `watch` if it was given.
+
+    Each has the dimension "epoch". Saving the list saves each curve.
+    """
     member = _members(trained)[0]
     weight = member.weights[0] if isinstance(member, Trainable) and member.weights else member
     if not isinstance(weight, Op) or not isinstance(node := next(iter(weight.inputs), None), Fit):
         raise refusal("wrong_type", "This has not been fitted here.", "Pass what `fit` returned.")
     epochs = (Dim("epoch", range(node.training.epochs)),)
     curves = [
-        _result(
-            ctx, node, len(node.weights) + at, TensorType(epochs, filters=frozenset({"cells"}), metric=goal.type.metric)
-        )
-        for at, goal in enumerate(node.goals)
+        _result(ctx, node, at, TensorType(epochs, filters=places.SOME_CELLS, metric=goal.type.metric))
+        for at, goal in enumerate(node.goals, len(node.weights))
     ]
     return labelled(curves, ("loss", "watch")[: len(curves)])

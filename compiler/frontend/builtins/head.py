@@ -1,10 +1,8 @@
-"""The model's final norm and head, applied to any hidden state."""
-
-from typing import Any
+"""Built-ins that apply the model's final norm and head to any hidden state."""
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
-from tracelang.compiler.frontend.base.values import Picked, Place, Reading, RunValue, require
+from tracelang.compiler.frontend.base.values import Column, Picked, Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import answers
 from tracelang.compiler.frontend.interventions.positions import selection_of
@@ -20,11 +18,12 @@ from tracelang.ops.head import FinalNorm, FrozenNorm, Head, Unembedding
 
 
 @builtin("The head")
-def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
-    """Logits from a hidden state: the final norm, the head and any soft cap.
+def unembed(ctx: Context, x: object, *, frozen: object = None) -> Tensor:
+    """The logits for a hidden state, after the final norm, the head and any soft cap.
 
-    With `frozen=r`, only the linear part, at the scale that the norm had in run `r` at the same position.
-    Contributions to the stream then sum to the logits before any soft cap, less the biases' constant.
+    With `frozen=r`, only the linear part is applied, at the scale that the norm had in run `r` at the same position.
+    The results for the terms of the residual stream then sum to the logits before any soft cap, apart from a constant
+    that comes from the biases.
     """
     hidden = with_features(ctx, x, "What `unembed` takes")
     if hidden.type.dim("feature").labels != range(ctx.model.d_model):
@@ -32,13 +31,10 @@ def unembed(ctx: Context, x: Any, *, frozen: Any = None) -> Tensor:
         message = f"`unembed` takes all {ctx.model.d_model} features of the stream, and this has {have}."
         raise refusal("shape_mismatch", message, "Read `block_output`, or for one head, `attention_result`.")
     if frozen is None:
-        normed = ctx.op(FinalNorm(), hidden)
-    else:
-        _need_weights(ctx, "`unembed` with `frozen`")
-        stream = _final_stream(ctx, hidden.type, require(frozen, RunValue, "`frozen`"))
-        normed = ctx.op(FrozenNorm(), hidden, stream)
-    part = "logits" if frozen is None else "linear"
-    return ctx.op(Head(part, ctx.model.vocab, None), normed)
+        return ctx.op(Head("logits", ctx.model.vocab, None), ctx.op(FinalNorm(), hidden))
+    _need_weights(ctx, "`unembed` with `frozen`")
+    stream = _final_stream(ctx, hidden.type, require(frozen, RunValue, "`frozen`"))
+    return ctx.op(Head("linear", ctx.model.vocab, None), ctx.op(FrozenNorm(), hidden, stream))
 
 
 def _need_weights(ctx: Context, what: str) -> None:
@@ -49,24 +45,19 @@ def _need_weights(ctx: Context, what: str) -> None:
 
 
 def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
-    """The last block's output in this run, at the positions that the hidden state came from."""
-    anchor, prompts = hidden.tokens, run.prompts
-    if anchor is not None and anchor.pending is not None:
-        return read(
-            ctx,
-            Reading(
-                run, Place("block_output", Picked((ctx.model.layers - 1,), True), position=anchor.pending.position)
-            ),
-        )
-    if anchor is None or anchor.prompts is None:
+    """Reads the last block's output in this run, at the positions that the hidden state came from."""
+    source, prompts, last = hidden.tokens, run.prompts, ctx.model.layers - 1
+    if source is not None and source.pending is not None:
+        return read(ctx, Reading(run, Place("block_output", Picked((last,), True), position=source.pending.position)))
+    if source is None or source.prompts is None:
         remedy = "Unembed a read that still has its rows and positions, and reduce afterwards."
         raise refusal("bad_position", "`frozen` needs the position of `x`, and it has none.", remedy)
-    if len(anchor.positions) not in (1, len(prompts.rows)):
-        raise row_count_mismatch(len(anchor.positions), len(prompts.rows))
+    if len(source.positions) not in (1, len(prompts.rows)):
+        raise row_count_mismatch(len(source.positions), len(prompts.rows))
     single, states = "token" not in hidden.names, dict(run.missing)
 
-    def place() -> tuple[Region, TensorType]:
-        rows = [anchor.positions.of_row(row) for row in range(len(prompts.rows))]
+    def locate() -> tuple[Region, TensorType]:
+        rows = [source.positions.of_row(row) for row in range(len(prompts.rows))]
         bad = [
             r
             for r, tokens in enumerate(rows)
@@ -74,43 +65,27 @@ def _final_stream(ctx: Context, hidden: TensorType, run: RunValue) -> Tensor:
         ]
         if bad:
             message = f"On {name_rows(bad)}, `x` is not at positions that the frozen run has."
-            raise refusal(
-                "bad_position",
-                message,
-                "Freeze the run that `x` was read from, and reduce tokens afterwards.",
-                rows=bad,
-            )
-        selection = selection_of((states.get(row) or tokens or OUT_OF_RANGE for row, tokens in enumerate(rows)), single)
-        tokens = () if single else (Dim("token", range(selection.tokens.width)),)
+            remedy = "Freeze the run that `x` was read from, and reduce tokens afterwards."
+            raise refusal("bad_position", message, remedy, rows=bad)
+        found = selection_of((states.get(row) or tokens or OUT_OF_RANGE for row, tokens in enumerate(rows)), single)
+        tokens = () if single else (Dim("token", range(found.tokens.width)),)
         dims = (row_dim(prompts.rows), *tokens, Dim("feature", range(ctx.model.d_model)))
-        result = TensorType(dims, prompts.rows, TokenPositions(selection.tokens, prompts), missing=selection.missing)
-        return Region(
-            Site("block_output", ctx.model.layers - 1),
-            selection.tokens,
-            selection.missing,
-            None,
-            None,
-            None,
-            result.names,
-            (1, ctx.model.d_model),
-        ), result
+        result = TensorType(dims, prompts.rows, TokenPositions(found.tokens, prompts), missing=found.missing)
+        site, widths = Site("block_output", last), (1, ctx.model.d_model)
+        return Region(site, found.tokens, found.missing, None, None, None, result.names, widths), result
 
-    region, result = ctx.memo(("frozen", anchor, single, prompts, run.missing), place)
+    region, result = ctx.memo(("frozen", source, single, prompts, run.missing), locate)
     return masked(ctx, ctx.graph.add(Read((run.node,), ctx.span, result, region)), run.included)
 
 
 @builtin("The head")
-def unembedding(ctx: Context, token: Any) -> Tensor:
-    """A token's row of the head's matrix: its direction after the final norm."""
+def unembedding(ctx: Context, token: object) -> Tensor:
+    """A token's row of the unembedding matrix. It is the token's direction after the final norm."""
     _need_weights(ctx, "`unembedding`")
     ids = answers.target_ids(ctx, token, None, "The token of `unembedding`")
-    typed = not isinstance(token, str) or not token.startswith(" ")
-    if (
-        typed
-        and not getattr(token, "exact", False)
-        and not is_measured(token)
-        and any(False in p.spacings for p in ctx.notes.run_prompts.values())
-    ):
+    has_space = isinstance(token, str) and token.startswith(" ")
+    gets_space = not (has_space or is_measured(token) or (isinstance(token, Column) and token.exact))
+    if gets_space and any(False in prompts.spacings for prompts in ctx.notes.run_prompts.values()):
         message = "`unembedding` puts a space before its token, and a metric on this document's chat prompts does not."
         ctx.warn(warning("answer_boundary", message, "Wrap the token in `exact(…)`, with the space if you mean it."))
     return ctx.op(Unembedding(ctx.model.d_model), ids)

@@ -1,6 +1,4 @@
-"""Lists, and the constants of the model's shape."""
-
-from typing import Any
+"""Built-ins for lists, and the constants that give the model's sizes."""
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import Column, Table, require, wrong_type
@@ -13,14 +11,14 @@ CONSTANTS.update(
     layers=Constant("The list of layer indices.", lambda ctx: tuple(range(ctx.model.layers))),
     heads=Constant("The list of query head indices.", lambda ctx: tuple(range(ctx.model.heads))),
     kv_heads=Constant("The list of key and value head indices.", lambda ctx: tuple(range(ctx.model.kv_heads))),
-    d_model=Constant("The residual stream's width.", lambda ctx: ctx.model.d_model),
-    d_head=Constant("One head's width.", lambda ctx: ctx.model.d_head),
+    d_model=Constant("The width of the residual stream.", lambda ctx: ctx.model.d_model),
+    d_head=Constant("The width of one attention head.", lambda ctx: ctx.model.d_head),
     d_mlp=Constant("The number of neurons in an MLP.", lambda ctx: ctx.model.d_mlp),
 )
 
 
 @builtin("Lists", "list")
-def len_(ctx: Context, items: Any) -> int:
+def len_(ctx: Context, items: object) -> int:
     """The number of items in a list, characters in a string, or rows in a table or a column."""
     if isinstance(items, Table | Column):
         return len((items if isinstance(items, Table) else items.table).rows)
@@ -28,8 +26,8 @@ def len_(ctx: Context, items: Any) -> int:
 
 
 @builtin("Lists", "list")
-def zip_(ctx: Context, *lists: Any) -> tuple[Any, ...]:
-    """The items of equally long lists, side by side."""
+def zip_(ctx: Context, *lists: object) -> tuple[object, ...]:
+    """A list of tuples: the first items of these lists, then their second items, and so on. Lengths must be equal."""
     lengths = [len(require(each, tuple, "What `zip` takes")) for each in lists]
     if len(set(lengths)) > 1:
         raise refusal("bad_value", f"These lists have {listing(lengths)} items.", "Cut them to one length.")
@@ -37,14 +35,14 @@ def zip_(ctx: Context, *lists: Any) -> tuple[Any, ...]:
 
 
 @builtin("Lists", "list")
-def enumerate_(ctx: Context, items: Any, start: Any = 0) -> tuple[Any, ...]:
-    """Each item after its index."""
+def enumerate_(ctx: Context, items: object, start: object = 0) -> tuple[object, ...]:
+    """A list of (index, item) pairs, counting from `start`."""
     return tuple(enumerate(require(items, tuple, "What `enumerate` takes"), require(start, int, "`start`")))
 
 
 @builtin("Lists")
-def range_(ctx: Context, a: Any, b: Any = None, step: Any = 1) -> tuple[int, ...]:
-    """The integers from `a` up to `b`, or with one argument, from 0 up to `a`."""
+def range_(ctx: Context, a: object, b: object = None, step: object = 1) -> tuple[int, ...]:
+    """The integers from `a` up to, but not including, `b`. With one argument, those from 0 up to `a`."""
     start, stop, by = (require(n, int, "A bound of `range`") for n in ((0, a, step) if b is None else (a, b, step)))
     if by == 0:
         raise refusal("bad_value", "The step of `range` is 0.", "Use another integer.")
@@ -52,13 +50,13 @@ def range_(ctx: Context, a: Any, b: Any = None, step: Any = 1) -> tuple[int, ...
 
 
 @builtin("Lists", "whole")
-def named(ctx: Context, **items: Any) -> tuple[Any, ...]:
-    """A list whose items have labels, which saves show. `x.label` is an item."""
+def named(ctx: Context, **items: object) -> tuple[object, ...]:
+    """A list whose items have names, which saves show as labels. In `x = named(last=-1)`, `x.last` is the item."""
     return labelled(items.values(), items)
 
 
 @builtin("Lists")
-def str_(ctx: Context, x: Any) -> str:
+def str_(ctx: Context, x: object) -> str:
     """A number as text, for labels and paths."""
     if not isinstance(x, int | float | str):
         raise wrong_type("What `str` takes", "a number", x)

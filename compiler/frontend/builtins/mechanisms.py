@@ -1,12 +1,11 @@
 """Built-ins that compute the usual values to write: interpolation, clamping, noise and shuffled rows."""
 
 from dataclasses import replace
-from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.groups import grouping
 from tracelang.compiler.frontend.base.shapes import masked, unknown_dimension
-from tracelang.compiler.frontend.base.values import as_seed, is_number
+from tracelang.compiler.frontend.base.values import as_seed
 from tracelang.compiler.frontend.builtins.operators import apply_binary
 from tracelang.compiler.frontend.builtins.pointwise import norm
 from tracelang.compiler.frontend.builtins.registry import builtin
@@ -21,37 +20,42 @@ from tracelang.ops.sources import Noise
 
 
 @builtin("Mechanisms")
-def lerp(ctx: Context, a: Any, b: Any, t: Any) -> Any:
-    """(1 - t) * a + t * b."""
+def lerp(ctx: Context, a: object, b: object, t: object) -> object:
+    """The linear interpolation (1 - t) * a + t * b."""
     rest = apply_binary(ctx, "-", 1, t)
     return apply_binary(ctx, "+", apply_binary(ctx, "*", a, rest), apply_binary(ctx, "*", b, t))
 
 
 @builtin("Mechanisms")
-def clamp(ctx: Context, x: Any, lo: Any = None, hi: Any = None) -> Any:
-    """`x`, kept within one bound or both."""
+def clamp(ctx: Context, x: object, lo: object = None, hi: object = None) -> object:
+    """`x`, with each element limited to at least `lo` and at most `hi`. One of the bounds may be left out."""
     if lo is None and hi is None:
         raise refusal("bad_call", "`clamp` has no bound.", "Give `lo=`, `hi=` or both.")
-    if is_number(lo) and is_number(hi) and lo > hi:
+    if isinstance(lo, int | float) and isinstance(hi, int | float) and lo > hi:
         raise refusal("bad_value", f"`lo` is {lo}, above `hi`, which is {hi}.", "Swap them.")
     for name, pick, bound in (("max", max, lo), ("min", min, hi)):
-        if bound is not None:
-            x = pick(x, bound) if is_number(x) and is_number(bound) else binary(ctx, name, x, bound)
+        if isinstance(x, int | float) and isinstance(bound, int | float):
+            x = pick(x, bound)
+        elif bound is not None:
+            x = binary(ctx, name, x, bound)
     return x
 
 
 @builtin("Mechanisms")
-def gaussian(ctx: Context, x: Any, *, seed: Any, scale: Any = 1) -> Tensor:
-    """`x` plus normal noise. A row's noise depends only on the seed and the row's index."""
+def gaussian(ctx: Context, x: object, *, seed: object, scale: object = 1) -> Tensor:
+    """`x` plus normal noise with standard deviation `scale`.
+
+    A row's noise depends only on the seed and the row's index.
+    """
     value = as_numbers(ctx, x, "What `gaussian` takes")
-    noise = ctx.memo(("noise", value.type, as_seed(seed)), lambda: _noise(ctx, value.type, seed))
+    noise = ctx.memo(("noise", value.type, as_seed(seed)), _noise, ctx, value.type, as_seed(seed))
     return binary(ctx, "+", value, binary(ctx, "*", noise, scale))
 
 
 def _noise(ctx: Context, like: TensorType, seed: int) -> Tensor:
     indices = like.rows.indices if like.rows is not None else (0,)
     dims = [dim for dim in like.dims if dim.name != "row"]
-    # Each row draws just its own cells, so that a longer row beside it cannot shift its noise.
+    # Each row draws noise for its own tokens only, so the lengths of other rows cannot change it.
     shapes = tuple(
         tuple(len(like.anchor(d.name).positions.of_row(row)) if d.name in RAGGED_DIMS else len(d) for d in dims)
         for row in range(len(indices))
@@ -61,14 +65,17 @@ def _noise(ctx: Context, like: TensorType, seed: int) -> Tensor:
 
 
 @builtin("Mechanisms")
-def renormalize(ctx: Context, x: Any, like: Any) -> Tensor:
-    """`x`, scaled to the length of `like`."""
+def renormalize(ctx: Context, x: object, like: object) -> Tensor:
+    """`x`, with each vector scaled to the length that it has in `like`."""
     return binary(ctx, "*", x, binary(ctx, "/", norm(ctx, like), norm(ctx, x)))
 
 
 @builtin("Mechanisms")
-def shuffle(ctx: Context, x: Any, *, seed: Any, by: Any = None) -> Tensor:
-    """The eligible rows, permuted within each group so that none stays. A group of one becomes ineligible."""
+def shuffle(ctx: Context, x: object, *, seed: object, by: object = None) -> Tensor:
+    """`x` with its eligible rows permuted, so that no row keeps its own value.
+
+    With `by=column`, rows move only within their group. A row that is alone in its group becomes ineligible.
+    """
     value = as_tensor(ctx, x, "What `shuffle` takes")
     own = value.type
     if own.rows is None:

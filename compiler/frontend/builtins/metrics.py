@@ -1,20 +1,19 @@
 """Metrics. Where one takes logits, a run may be given, and means its logits at the last token of the prompt."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows, per_row
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, at_least, is_list, require
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import answers, places, positions, reading
-from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.frontend.interventions.tensors import as_tensor, binary, unary, with_features
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE, Ragged
-from tracelang.ir.shapes import broadcast, featureless, retyped, without
+from tracelang.ir.shapes import broadcast, featureless, retyped
 from tracelang.ir.types import Dim, TensorType, TokenPositions, row_dim
 from tracelang.models.components import NEXT_TOKEN
 from tracelang.ops.metrics import Metric
@@ -42,13 +41,12 @@ UNITS = {
 _LAST_LOGITS = Place("logits", position=positions.cut(positions.PROMPT, -1))
 
 
-def _logits(ctx: Context, given: Any) -> Tensor:
-    return with_features(
-        ctx, Reading(given, _LAST_LOGITS) if isinstance(given, RunValue) else given, "A metric's logits"
-    )
+def _logits(ctx: Context, given: object) -> Tensor:
+    logits = Reading(given, _LAST_LOGITS) if isinstance(given, RunValue) else given
+    return with_features(ctx, logits, "A metric's logits")
 
 
-def _against(ctx: Context, name: str, given: Any, target: Any, metric: str | None = None) -> Tensor:
+def _against(ctx: Context, name: str, given: object, target: object, metric: str | None = None) -> Tensor:
     logits = _logits(ctx, given)
     ids = answers.target_ids(ctx, target, logits.type, f"The answer in `{metric or name}`")
     if "feature" in ids.type.names:
@@ -57,14 +55,17 @@ def _against(ctx: Context, name: str, given: Any, target: Any, metric: str | Non
 
 
 @builtin("Metrics")
-def match(ctx: Context, l: Any, expected: Any) -> Tensor:
-    """1 where the likeliest token is the expected one, else 0."""
+def match(ctx: Context, l: object, expected: object) -> Tensor:
+    """1 where the most likely token is the expected one, else 0.
+
+    In every metric, `l` is logits, or a run, which means its logits at the last token of the prompt.
+    """
     return _against(ctx, "match", l, expected)
 
 
 @builtin("Metrics")
-def logit_diff(ctx: Context, l: Any, a: Any, b: Any) -> Tensor:
-    """The logit of `a` less the logit of `b`."""
+def logit_diff(ctx: Context, l: object, a: object, b: object) -> Tensor:
+    """The logit of token `a` minus the logit of token `b`."""
     logits = _logits(ctx, l)
     first = _against(ctx, "token_logit", logits, a, metric="logit_diff")
     second = _against(ctx, "token_logit", logits, b, metric="logit_diff")
@@ -72,48 +73,52 @@ def logit_diff(ctx: Context, l: Any, a: Any, b: Any) -> Tensor:
 
 
 @builtin("Metrics")
-def cross_entropy(ctx: Context, l: Any, target: Any) -> Tensor:
-    """Minus the log-probability of the target, in nats."""
+def cross_entropy(ctx: Context, l: object, target: object) -> Tensor:
+    """The negative log-probability of the target token."""
     return _against(ctx, "cross_entropy", l, target)
 
 
 @builtin("Metrics")
-def token_logit(ctx: Context, l: Any, token: Any) -> Tensor:
+def token_logit(ctx: Context, l: object, token: object) -> Tensor:
     """A token's logit."""
     return _against(ctx, "token_logit", l, token)
 
 
 @builtin("Metrics")
-def token_prob(ctx: Context, l: Any, token: Any) -> Tensor:
+def token_prob(ctx: Context, l: object, token: object) -> Tensor:
     """A token's probability."""
     return _against(ctx, "token_prob", l, token)
 
 
 @builtin("Metrics")
-def rank(ctx: Context, l: Any, token: Any) -> Tensor:
-    """How many tokens come before this one, so the likeliest has rank 0."""
+def rank(ctx: Context, l: object, token: object) -> Tensor:
+    """The number of tokens that are ranked above this one, so the most likely token has rank 0."""
     return _against(ctx, "rank", l, token)
 
 
 @builtin("Metrics")
-def prob_mass(ctx: Context, l: Any, tokens: Any) -> Tensor:
-    """The total probability of a set of tokens: one list for every row, or a column of lists. An empty set gives 0."""
+def prob_mass(ctx: Context, l: object, tokens: object) -> Tensor:
+    """The total probability of a set of tokens. An empty set gives 0.
+
+    `tokens` is one list that serves every row, or a column of lists.
+    """
     logits, what = _logits(ctx, l), "The tokens of `prob_mass`"
-    shared = is_list(tokens) and not any(map(is_list, tokens))
-    column = answers.every_row(ctx, tokens, what) if shared else as_column(ctx, tokens, what)
+    is_one_set = is_list(tokens) and not any(map(is_list, items_of(tokens)))
+    column = answers.every_row(ctx, items_of(tokens), what) if is_one_set else as_column(ctx, tokens, what)
     if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
-        column = ctx.memo(  # exact(["a", "b"])
+        # `exact(["a", "b"])` has made a column of the list, but it still means one set for every row.
+        column = ctx.memo(
             ("one set", tokens), lambda: replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)
         )
     answers.check_width(ctx, column, logits.type)
-    anchor, spacings = logits.type.tokens, logits.type.spacings
-    sets = ctx.memo(("token sets", column, anchor, spacings), lambda: _sets(ctx, column, anchor, spacings))
+    read_at, spacings = logits.type.tokens, logits.type.spacings
+    sets = ctx.memo(("token sets", column, read_at, spacings), _sets, ctx, column, read_at, spacings)
     return ctx.op(Metric("prob_mass", 0), logits, sets)
 
 
-def _sets(ctx: Context, column: Column, anchor: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
-    """Each row's token ids along "feature", filled out with -1."""
-    table, rows = answers.token_sets(ctx, column, anchor, spacings, several=True)
+def _sets(ctx: Context, column: Column, read_at: TokenPositions | None, spacings: frozenset[bool]) -> Tensor:
+    """Makes a constant of each row's token ids along "feature", padded with -1."""
+    table, rows = answers.token_sets(ctx, column, read_at, spacings, several=True)
     size, missing = Ragged(tuple(row or ()) for row in rows).width, missing_rows(table, rows)
     result = TensorType((row_dim(table.rows), Dim("feature", range(size))), table.rows, missing=missing, kind="integer")
     values = [token for row in rows for token in (*(row or ()), *[-1] * size)[:size]]
@@ -122,43 +127,43 @@ def _sets(ctx: Context, column: Column, anchor: TokenPositions | None, spacings:
 
 
 @builtin("Metrics")
-def entropy(ctx: Context, l: Any) -> Tensor:
-    """The entropy of the next token, in nats."""
-    logits = _logits(ctx, l)
-    return ctx.op(Metric("entropy", 0), logits)
+def entropy(ctx: Context, l: object) -> Tensor:
+    """The entropy of the next token's distribution."""
+    return ctx.op(Metric("entropy", 0), _logits(ctx, l))
 
 
-def _divergence(ctx: Context, name: str, p: Any, q: Any) -> Tensor:
+def _divergence(ctx: Context, name: str, p: object, q: object) -> Tensor:
     first, second = _logits(ctx, p), _logits(ctx, q)
     broadcast(first.type, second.type)  # refuses two vocabularies of different sizes
     return ctx.op(Metric(name, 0), first, second)
 
 
 @builtin("Metrics")
-def kl(ctx: Context, p: Any, q: Any) -> Tensor:
-    """The sum of p * log(p / q), in nats, from two sets of logits."""
+def kl(ctx: Context, p: object, q: object) -> Tensor:
+    """The Kullback-Leibler divergence: the sum of p * log(p / q). Give `p` and `q` as logits or as runs."""
     return _divergence(ctx, "kl", p, q)
 
 
 @builtin("Metrics")
-def js(ctx: Context, p: Any, q: Any) -> Tensor:
-    """The Jensen-Shannon divergence, in nats."""
+def js(ctx: Context, p: object, q: object) -> Tensor:
+    """The Jensen-Shannon divergence between two distributions. Give `p` and `q` as logits or as runs."""
     return _divergence(ctx, "js", p, q)
 
 
 @builtin("Metrics")
-def top_tokens(ctx: Context, l: Any, k: Any) -> Tensor:
-    """The probabilities of the `k` likeliest tokens, along "rank". Tables show each one's `text`."""
+def top_tokens(ctx: Context, l: object, k: object) -> Tensor:
+    """The probabilities of the `k` most likely tokens, along "rank". A saved table also shows each one's `text`."""
     logits = _logits(ctx, l)
     answers.check_width(ctx, as_column(ctx, "", "A token"), logits.type)
-    if at_least(k, 1, "`k`") > ctx.model.vocab or "rank" in logits.type.names:
+    k = at_least(k, 1, "`k`")
+    if k > ctx.model.vocab or "rank" in logits.type.names:
         raise refusal("bad_value", f'`k` is above {ctx.model.vocab}, or the logits have a "rank".', "Ask for fewer.")
     return ctx.op(Metric("top_tokens", k), logits)
 
 
 @builtin("Metrics")
-def next_token_loss(ctx: Context, r: Any) -> Tensor:
-    """At each token, the cross-entropy of the next one. A row's last token has none, and is ineligible."""
+def next_token_loss(ctx: Context, r: object) -> Tensor:
+    """At each token of a run, the cross-entropy of the token that follows. A row's last token is ineligible."""
     run = require(r, RunValue, "What `next_token_loss` takes")
     logits = reading.read(ctx, Reading(run, Place("logits")))
     if run.prompts.generation is not None:
@@ -176,33 +181,34 @@ def _next_tokens(ctx: Context, like: TensorType, ids: Ragged) -> Tensor:
     return ctx.constant(replace(like, kind="integer", filters=like.filters | places.SOME_CELLS), values, states)
 
 
-def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str) -> Tensor:
-    source = require(given, RunValue, f"What `{name}` takes")
-    if source.prompts.answers is None:
+def _over_answer(
+    ctx: Context, name: str, given: object, score: Callable[[Tensor, Tensor], Tensor], reduction: str
+) -> Tensor:
+    """Scores each token of a run's answer with `score(logits, ids)`, and reduces over those tokens."""
+    run = require(given, RunValue, f"What `{name}` takes")
+    if run.prompts.answers is None:
         raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
-    logits = reading.read(ctx, Reading(source, Place("logits", position=positions.ANSWER)))
-    like, answers = retyped(featureless(logits.type), "integer"), source.prompts.answers
-    scores: Tensor = score(
-        logits,
-        ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
+    logits = reading.read(ctx, Reading(run, Place("logits", position=positions.ANSWER)))
+    like, tokens = retyped(featureless(logits.type), "integer"), run.prompts.answers
+    ids = ctx.memo(
+        ("answer ids", like), lambda: places.ragged_constant(ctx, replace(like, filters=frozenset()), tokens)
     )
-    result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
-    return ctx.op(Reduce(reduction, ("token",)), scores, result=result)
+    return ctx.op(Reduce(reduction, ("token",)), score(logits, ids), metric=name)
 
 
 @builtin("Metrics")
-def answer_logprob(ctx: Context, r: Any) -> Tensor:
+def answer_logprob(ctx: Context, r: object) -> Tensor:
     """The log-probability of a run's whole `answer=`, summed over its tokens."""
     return _over_answer(ctx, "answer_logprob", r, lambda l, ids: unary(ctx, "-", cross_entropy(ctx, l, ids)), "sum")
 
 
 @builtin("Metrics")
-def answer_match(ctx: Context, r: Any) -> Tensor:
-    """1 where each token of a run's `answer=` is the likeliest, else 0."""
+def answer_match(ctx: Context, r: object) -> Tensor:
+    """1 where every token of a run's `answer=` is the most likely one, else 0."""
     return _over_answer(ctx, "answer_match", r, lambda l, ids: match(ctx, l, ids), "min")
 
 
-def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
+def _text_test(ctx: Context, name: str, given: object, wanted: object) -> Tensor:
     text, column = as_tensor(ctx, given, f"The text of `{name}`"), as_column(ctx, wanted, f"What `{name}` looks for")
     if text.type.kind != "text":
         raise refusal("wrong_type", f"`{name}` takes generated text.", "Pass `r.text`, of a run with `generate=`.")
@@ -214,12 +220,18 @@ def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
 
 
 @builtin("Metrics")
-def contains(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text holds the row's string. Spaces around that string are ignored, unless it is `exact`."""
+def contains(ctx: Context, text: object, column: object) -> Tensor:
+    """1 where generated text contains the row's string, else 0.
+
+    Spaces around that string are ignored, unless it is `exact`.
+    """
     return _text_test(ctx, "contains", text, column)
 
 
 @builtin("Metrics")
-def starts_with(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text begins with the row's string. Leading spaces are ignored, unless it is `exact`."""
+def starts_with(ctx: Context, text: object, column: object) -> Tensor:
+    """1 where generated text begins with the row's string, else 0.
+
+    Leading spaces are ignored, unless the string is `exact`.
+    """
     return _text_test(ctx, "starts_with", text, column)

@@ -1,10 +1,8 @@
-"""Operators, attributes and subscripts, on every kind of value. Each function sees one sweep point."""
+"""Operators, attributes and subscripts for every kind of value, at one sweep point."""
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_text, convert, field_of
@@ -19,31 +17,26 @@ from tracelang.compiler.frontend.base.values import (
     Table,
     as_featurizer,
     is_list,
-    is_number,
     kind_of,
     require,
     truth,
     wrong_type,
 )
-from tracelang.compiler.frontend.builtins.column_operators import on_columns
+from tracelang.compiler.frontend.builtins.column_operators import Operator, on_columns
+from tracelang.compiler.frontend.builtins.registry import items_of
 from tracelang.compiler.frontend.features.dictionaries import Dictionary
 from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
 from tracelang.compiler.frontend.interventions.reading import through
 from tracelang.compiler.frontend.interventions.tensors import is_measured
-from tracelang.compiler.sweeps.swept import (
-    Labelled,
-    Swept,
-    axes_and_cells,
-    axes_of,
-    labelled,
-    spread,
-)
+from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_and_cells, axes_of, labelled, spread
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
 from tracelang.ops.pointwise import COMPARISONS, Unary
 
-_PYTHON: dict[str, Callable[[Any, Any], Any]] = {
+_Sequence = str | tuple[object, ...]
+
+_PYTHON: dict[str, Operator] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -60,28 +53,28 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "and": lambda a, b: bool(a and b),
     "or": lambda a, b: bool(a or b),
 }
-_NUMBERS = frozenset({int, float})
+_NUMBERS = (int, float)
 
 
-def apply_unary(ctx: Context, name: str, value: Any) -> Any:
+def apply_unary(ctx: Context, name: str, value: object) -> object:
     if name == "not" and isinstance(value, Column):
         return apply_binary(ctx, "==", value, False)
     if name == "not" and not is_measured(value):
         return not truth(value)
-    if is_number(value):
+    if isinstance(value, int | float):
         return -value if name == "-" else +value
     return tensors.unary(ctx, name, value)
 
 
-def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
-    if type(left) in _NUMBERS and type(right) in _NUMBERS and name in _PYTHON:
+def apply_binary(ctx: Context, name: str, left: object, right: object) -> object:
+    if isinstance(left, _NUMBERS) and isinstance(right, _NUMBERS) and name in _PYTHON:
         return _arithmetic(name, left, right)
     if name == "@":
         return _at(ctx, left, right)
     if name == "via":
         return _via(ctx, left, as_featurizer(right))
     if name == "..":
-        return integers(require(left, int, "The start of a range"), _range_end(right), 1)
+        return integers(require(left, int, "The start of a range"), require(right, int, "The end of a range"), 1)
     if name == "|":
         return Position("union", (positions.as_position(left), positions.as_position(right)))
     if name in ("in", "not in"):
@@ -98,11 +91,11 @@ def apply_binary(ctx: Context, name: str, left: Any, right: Any) -> Any:
     if isinstance(left, Position) and name in ("+", "-"):
         by = require(right, int, "A shift")
         return Position("shift", (left, by if name == "+" else -by))
-    return on_constants(name, left, right)
+    return _on_sequences(name, left, right)
 
 
-def binary_at_points(ctx: Context, span: Span, name: str, left: Any, right: Any) -> Any:
-    """`apply_binary` at each point. Arithmetic that no point can refuse is done for all of them at once."""
+def binary_at_points(ctx: Context, span: Span, name: str, left: object, right: object) -> object:
+    """Calls `apply_binary` at each sweep point. Arithmetic that cannot fail takes a faster path."""
     if (type(left) is not Swept and type(right) is not Swept) or not _is_safe_arithmetic(name, left, right):
         return ctx.map_points(span, apply_binary, name, left, right)
     ctx.span, axes = span, axes_of(left, right)
@@ -110,16 +103,12 @@ def binary_at_points(ctx: Context, span: Span, name: str, left: Any, right: Any)
     return Swept(axes, list(map(_PYTHON[name], spread(left, axes), spread(right, axes))))
 
 
-def _is_safe_arithmetic(name: str, *sides: Any) -> bool:
-    """On numbers too small to overflow, and with no division."""
+def _is_safe_arithmetic(name: str, *sides: object) -> bool:
+    """Says whether the operator cannot fail: it does not divide, and the numbers are too small to overflow."""
     if name not in ("+", "-", "*", *COMPARISONS):
         return False
-    cells = [axes_and_cells(side)[1] for side in sides]
-    return all(_NUMBERS.issuperset(map(type, own)) and max(map(abs, own)) < 1 << 31 for own in cells)
-
-
-def _range_end(value: Any) -> int:
-    return require(value, int, "The end of a range")
+    values = [axes_and_cells(side)[1] for side in sides]
+    return all(set(map(type, own)).issubset(_NUMBERS) and max(map(abs, own)) < 1 << 31 for own in values)
 
 
 def integers(start: int, stop: int, step: int) -> tuple[int, ...]:
@@ -128,48 +117,53 @@ def integers(start: int, stop: int, step: int) -> tuple[int, ...]:
     return tuple(range(start, stop, step))
 
 
-def on_constants(name: str, left: Any, right: Any) -> Any:
+def _on_sequences(name: str, left: object, right: object) -> object:
+    """Applies an operator to strings or lists. Values of any other kind can only be tested for equality."""
     if name in ("==", "!="):
         _count_search(left, right)
         return _PYTHON[name](left, right)
-    if is_number(left) and is_number(right):
-        return _arithmetic(name, left, right)
-    sized = [isinstance(side, str) or is_list(side) for side in (left, right)]
-    if name == "*" and sized.count(True) == 1 and int in (type(left), type(right)):
-        items, times = (left, right) if sized[0] else (right, left)
+    first, second = _as_sequence(left), _as_sequence(right)
+    if first is not None and second is not None and isinstance(left, str) == isinstance(right, str):
+        if name == "+":
+            limits.LIST_LENGTH.check(len(first) + len(second))
+            _count_copy(first, len(first) + len(second))
+            if isinstance(left, Labelled) and isinstance(right, Labelled) and left.ticks == right.ticks:
+                return labelled(left + right, left.labels + right.labels, left.ticks)
+        if name == "+" or (name in COMPARISONS and isinstance(left, str)):
+            return _PYTHON[name](left, right)
+    items, times = (second, left) if first is None else (first, right)
+    if name == "*" and items is not None and type(times) is int:
         limits.LIST_LENGTH.check(len(items) * times)
         _count_copy(items, len(items) * max(times, 0))
         return items * max(times, 0) if items else items
-    if all(sized) and isinstance(left, str) == isinstance(right, str):
-        if name == "+":
-            limits.LIST_LENGTH.check(len(left) + len(right))
-            _count_copy(left, len(left) + len(right))
-            if isinstance(left, Labelled) and isinstance(right, Labelled) and left.ticks == right.ticks:
-                return labelled(left + right, left.labels + right.labels, left.ticks)
-            return left + right
-        if name in COMPARISONS and isinstance(left, str):
-            return _PYTHON[name](left, right)
     raise _no_such_operation(name, left, right)
 
 
-def _count_copy(like: Any, length: int) -> None:
+def _as_sequence(value: object) -> _Sequence | None:
+    if isinstance(value, str):
+        return value
+    return items_of(value) if is_list(value) else None
+
+
+def _count_copy(like: _Sequence, length: int) -> None:
     limits.count_visits(length // (32 if isinstance(like, str) else 4))
 
 
-def _count_search(*sides: Any) -> None:
-    """Python compares no more than the shorter side."""
-    if all(isinstance(side, str | tuple) for side in sides):
-        limits.count_visits(min(len(side) // 16 if isinstance(side, str) else len(side) for side in sides))
+def _count_search(*sides: object) -> None:
+    """Counts a comparison towards the limit on visits. Python looks at no more items than the shorter side has."""
+    lengths = [len(side) // (16 if isinstance(side, str) else 1) for side in sides if isinstance(side, str | tuple)]
+    if len(lengths) == len(sides):
+        limits.count_visits(min(lengths))
 
 
-def _no_such_operation(name: str, left: Any, right: Any) -> TracelangError:
+def _no_such_operation(name: str, left: object, right: object) -> TracelangError:
     remedy = "Give it numbers or measured values."
     if isinstance(left, Place) or isinstance(right, Place):
         remedy = "Read the place from a run first, as in `clean.site`; in a write, `it` is its own value."
     return refusal("wrong_type", f"`{name}` cannot join {kind_of(left)} and {kind_of(right)}.", remedy)
 
 
-def _arithmetic(name: str, left: float, right: float) -> Any:
+def _arithmetic(name: str, left: float, right: float) -> object:
     if name == "**" and isinstance(left, int) and isinstance(right, int) and abs(left) > 1:
         limits.INTEGER_BITS.check(right)
     try:
@@ -183,7 +177,7 @@ def _arithmetic(name: str, left: float, right: float) -> Any:
     return result
 
 
-def _contains(ctx: Context, items: Any, item: Any) -> Any:
+def _contains(ctx: Context, items: object, item: object) -> object:
     if isinstance(items, Column):
         wanted = require(item, str, "What is looked for in a column")
         remedy = "Pick one field of the cell."
@@ -194,16 +188,16 @@ def _contains(ctx: Context, items: Any, item: Any) -> Any:
     _count_search(items)
     if isinstance(items, str):
         return require(item, str, "What is looked for in a string") in items
-    require(items, tuple, "The right side of `in`")
+    items = require(items, tuple, "The right side of `in`")
     if not isinstance(item, Column) and not is_measured(item):
         return item in items
-    result: Any = False
+    result: object = False
     for each in items:
         result = apply_binary(ctx, "or", apply_binary(ctx, "==", item, each), result)
     return result
 
 
-def _at(ctx: Context, value: Any, position: Any) -> Any:
+def _at(ctx: Context, value: object, position: object) -> Place | Reading | Tensor:
     if isinstance(value, Place):
         return places.at(value, position)
     if isinstance(value, Reading):
@@ -213,29 +207,42 @@ def _at(ctx: Context, value: Any, position: Any) -> Any:
     raise wrong_type("The left side of `@`", "a place or a measured value", value)
 
 
-def _via(ctx: Context, value: Any, featurizer: Featurizer) -> Any:
+def _via(ctx: Context, value: object, featurizer: Featurizer) -> Featurizer | Place | Reading | Tensor:
     if isinstance(value, Featurizer):
         limits.PARTS.check(len(value.parts()) + len(featurizer.parts()))
         return Stack(value, featurizer)
     if isinstance(value, Place):
-        return value._replace(featurizer=Stack(value.featurizer, featurizer) if value.featurizer else featurizer)
+        return _place_via(value, featurizer)
     if isinstance(value, Reading):
-        return Reading(value.source, _via(ctx, value.place, featurizer))
+        return Reading(value.source, _place_via(value.place, featurizer))
     if isinstance(value, Tensor):
         return through(ctx, featurizer, value, None)
     raise wrong_type("The left side of `via`", "a place, a featurizer or a measured value", value)
 
 
-def _some_features(featurizer: Featurizer, index: Any) -> Featurizer:
+def _place_via(place: Place, featurizer: Featurizer) -> Place:
+    return place._replace(featurizer=Stack(place.featurizer, featurizer) if place.featurizer else featurizer)
+
+
+def some_features(featurizer: Featurizer, index: object) -> Featurizer:
+    """Evaluates `f[index]`, the featurizer that has only these features."""
     if isinstance(featurizer, Dictionary):
         return featurizer.narrowed(index)
-    if not isinstance(index, SliceValue):
-        for each in index if is_list(index) else (index,):
-            require(each, int, "A feature")
-    return Stack(featurizer, Keep(index))
+    if isinstance(index, SliceValue):
+        return Stack(featurizer, Keep(index))
+    if is_list(index):
+        return Stack(featurizer, Keep(tuple(require(each, int, "A feature") for each in items_of(index))))
+    return Stack(featurizer, Keep(require(index, int, "A feature")))
 
 
-def attribute(ctx: Context, value: Any, name: str) -> Any:
+def _narrow(ctx: Context, place: Place, name: str | None, index: object) -> Place:
+    if place.featurizer and name == "feature":
+        return place._replace(featurizer=some_features(place.featurizer, index))
+    return places.narrow(ctx, place, name or "layer", index)
+
+
+def attribute(ctx: Context, value: object, name: str) -> object:
+    """Evaluates `value.name`, where the value is not a run."""
     if isinstance(value, Featurizer):
         gates = [part for part in value.parts() if isinstance(part, Gate)]
         if name != "mask" or len(gates) != 1:
@@ -250,17 +257,14 @@ def attribute(ctx: Context, value: Any, name: str) -> Any:
     raise wrong_type(f"What comes before `.{name}`", "a run, a table or a column", value)
 
 
-def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
+def subscript(ctx: Context, value: object, name: str | None, index: object) -> object:
+    """Evaluates `value[index]`, or `value[name=index]`."""
     if isinstance(value, Featurizer) and name in (None, "feature"):
-        return _some_features(value, index)
-    if isinstance(value, Place) and value.featurizer and name == "feature":
-        return value._replace(featurizer=_some_features(value.featurizer, index))
-    if isinstance(value, Reading) and value.place.featurizer and name == "feature":
-        return Reading(value.source, subscript(ctx, value.place, name, index))
+        return some_features(value, index)
     if isinstance(value, Place):
-        return places.narrow(ctx, value, name or "layer", index)
+        return _narrow(ctx, value, name, index)
     if isinstance(value, Reading) and name not in ("row", "token"):
-        return Reading(value.source, places.narrow(ctx, value.place, name or "layer", index))
+        return Reading(value.source, _narrow(ctx, value.place, name, index))
     if is_measured(value):
         tensor = tensors.as_tensor(ctx, value, "This")
         if name is None:
@@ -278,24 +282,26 @@ def subscript(ctx: Context, value: Any, name: str | None, index: Any) -> Any:
         if isinstance(value, Column) and type(index) is int:
             return field_of(ctx, value, index)
         raise wrong_type("A column's name", "a string", index, "For fewer rows, use `take(rows, n)`.")
-    if is_list(value) or isinstance(value, str):
-        return _item(value, index)
+    if (items := _as_sequence(value)) is not None:
+        return _item(items, index)
     raise wrong_type("What is indexed", "a list, a place, a position, a table or a measured value", value)
 
 
-def _item(items: Any, index: Any) -> Any:
+def _item(items: _Sequence, index: object) -> object:
     if isinstance(index, SliceValue):
         _count_copy(items, len(index.of(range(len(items)))))
         part = index.of(items)
         return labelled(part, index.of(items.labels), items.ticks) if isinstance(items, Labelled) else part
-    if not -len(items) <= require(index, int, "An index") < len(items):
+    index = require(index, int, "An index")
+    if not -len(items) <= index < len(items):
         remedy = f"Use 0 to {len(items) - 1}." if items else "Give it some items."
         raise refusal("bad_value", f"There is no item {index} in a list of {len(items)}.", remedy)
     return items[index]
 
 
-def make_cut(_: Context, *bounds: Any) -> SliceValue:
-    cut = SliceValue(*(None if bound is None else require(bound, int, "A slice's bound") for bound in bounds))
-    if cut.step == 0:
+def make_cut(_: Context, *bounds: object) -> SliceValue:
+    """Evaluates the slice `start:stop:step`."""
+    made = SliceValue(*(None if bound is None else require(bound, int, "A slice's bound") for bound in bounds))
+    if made.step == 0:
         raise refusal("bad_value", "A slice's step is 0.", "Use another integer, or leave it out.")
-    return cut
+    return made

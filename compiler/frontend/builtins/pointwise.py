@@ -1,11 +1,9 @@
-"""Pointwise functions, and those along "feature"."""
+"""Functions of each element of a value, and functions of each vector along "feature"."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.values import is_number
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import tensors
 from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
@@ -15,8 +13,8 @@ from tracelang.ops.linear import Norm, Softmax
 
 
 def _declare(name: str, on_constant: Callable[[float], float], meaning: str) -> None:
-    def apply(ctx: Context, x: Any) -> Any:
-        if not is_number(x):
+    def apply(ctx: Context, x: object) -> Tensor | float:
+        if not isinstance(x, int | float):
             return tensors.unary(ctx, name, x)
         try:
             return on_constant(x)
@@ -32,44 +30,41 @@ _declare("exp", math.exp, "e to the power of `x`.")
 _declare("log", math.log, "The natural logarithm.")
 _declare("sqrt", math.sqrt, "The square root.")
 _declare("relu", lambda x: max(x, 0), "`x` where it is positive, else 0.")
-_declare("sigmoid", lambda x: (1 + math.tanh(x / 2)) / 2, "1 / (1 + exp(-x)).")
+_declare("sigmoid", lambda x: (1 + math.tanh(x / 2)) / 2, "The logistic function, 1 / (1 + exp(-x)).")
 
 
 @builtin('Along "feature"')
-def norm(ctx: Context, x: Any) -> Tensor:
-    """The Euclidean length."""
-    value = with_features(ctx, x, "What `norm` takes")
-    return ctx.op(Norm(), value)
+def norm(ctx: Context, x: object) -> Tensor:
+    """The Euclidean length of each vector."""
+    return ctx.op(Norm(), with_features(ctx, x, "What `norm` takes"))
 
 
 @builtin('Along "feature"')
-def dot(ctx: Context, a: Any, b: Any) -> Tensor:
-    """The inner product."""
+def dot(ctx: Context, a: object, b: object) -> Tensor:
+    """The inner product of two vectors."""
     first, second = (with_features(ctx, side, "What `dot` takes") for side in (a, b))
     return inner_product(ctx, first, second)
 
 
 @builtin('Along "feature"')
-def cosine(ctx: Context, a: Any, b: Any) -> Tensor:
+def cosine(ctx: Context, a: object, b: object) -> Tensor:
     """The cosine of the angle between two vectors."""
     return binary(ctx, "/", dot(ctx, a, b), binary(ctx, "*", norm(ctx, a), norm(ctx, b)))
 
 
 @builtin('Along "feature"')
-def normalize(ctx: Context, x: Any) -> Tensor:
-    """`x` at length 1."""
+def normalize(ctx: Context, x: object) -> Tensor:
+    """`x`, with each vector scaled to length 1."""
     return binary(ctx, "/", x, norm(ctx, x))
 
 
 @builtin('Along "feature"')
-def softmax(ctx: Context, x: Any) -> Tensor:
+def softmax(ctx: Context, x: object) -> Tensor:
     """Probabilities from logits."""
-    value = with_features(ctx, x, "What `softmax` takes")
-    return ctx.op(Softmax(logarithm=False), value)
+    return ctx.op(Softmax(logarithm=False), with_features(ctx, x, "What `softmax` takes"))
 
 
 @builtin('Along "feature"')
-def log_softmax(ctx: Context, x: Any) -> Tensor:
+def log_softmax(ctx: Context, x: object) -> Tensor:
     """Log-probabilities from logits."""
-    value = with_features(ctx, x, "What `log_softmax` takes")
-    return ctx.op(Softmax(logarithm=True), value)
+    return ctx.op(Softmax(logarithm=True), with_features(ctx, x, "What `log_softmax` takes"))

@@ -4,24 +4,22 @@ import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracelang.compiler.frontend.base import shapes
 from tracelang.compiler.frontend.base.columns import follow, numbers_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.groups import grouping
-from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import (
     Column,
     Picked,
     Table,
     at_least,
     is_list,
-    is_number,
     require,
     wrong_type,
 )
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
 from tracelang.compiler.frontend.interventions.places import ragged_constant
@@ -36,18 +34,20 @@ from tracelang.compiler.sweeps.swept import (
     hoist_sweeps,
     points,
 )
-from tracelang.errors import counted, listing, name_point, refusal, warning
+from tracelang.errors import TracelangError, counted, listing, name_point, refusal, warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import FILTERED, MISSING_VALUE, Missing, Ragged
-from tracelang.ir.shapes import retyped, row_count_mismatch, without
+from tracelang.ir.shapes import retyped, row_count_mismatch
 from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType, merge_missing, row_dim
 from tracelang.ops.eligibility import FilterState, RowStatus
 from tracelang.ops.groups import ReduceGroups
 from tracelang.ops.ranking import Argmax, Top
 from tracelang.ops.reduce import Reduce
 
-_POINTS = "sweep points"  # the dimension that holds the reduced axes; no document can spell it
-_ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+_Point = tuple[int, ...]  # an index along each of some sweep axes
+
+_POINTS = "sweep points"  # the dimension that sweep axes are stacked along; a document cannot use this name
+_ON_CONSTANTS: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.fmean,
     "sum": sum,
     "std": statistics.stdev,
@@ -59,55 +59,61 @@ _ON_CONSTANTS: dict[str, Callable[[Any], Any]] = {
 
 
 class _Over(NamedTuple):
+    """The argument `over`, sorted into sweep axes and dimensions."""
+
     axes: tuple[Axis, ...]
-    names: Any  # the dimensions: a list of strings, perhaps swept
-    listed: bool
+    names: tuple[object, ...]  # of the dimensions; they are not yet checked, and may be swept
+    is_list: bool  # a list may name built-in dimensions that the value lacks
 
 
-def _over(over: Any) -> _Over:
-    items = over if is_list(over) else (over,)
+def _over(over: object) -> _Over:
+    items = items_of(over) if is_list(over) else (over,)
     axes = {item.variable_of for item in items if isinstance(item, Swept) and item.variable_of}
     names = tuple(item for item in items if not (isinstance(item, Swept) and item.variable_of))
     return _Over(tuple(sorted(axes, key=lambda axis: axis.order)), names, is_list(over))
 
 
-def _dimensions(value: Tensor, over: _Over, names: tuple[Any, ...], axes: list[str]) -> tuple[str, ...]:
+def _dimensions(value: Tensor, over: _Over, names: tuple[object, ...], axes: list[str]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str):
             raise wrong_type("`over`", "a dimension's name in quotes, or a sweep variable", name)
-        if name not in value.type.names and not (over.listed and name in BUILTIN_DIMS):
+        if name not in value.type.names and not (over.is_list and name in BUILTIN_DIMS):
             raise shapes.unknown_dimension(name, value.type, axes)
     return tuple(name for name in value.type.names if name in names or name == _POINTS)
 
 
-def _grouped(value: Any, axes: tuple[Axis, ...]) -> Any:
-    """At each point of the other axes, the value's cells by their place on these."""
-    for axis in axes:
-        if not isinstance(value, Swept) or axis not in value.axes:
-            message = f"This value does not depend on the sweep `{axis.name}`."
-            remedy = f'Reduce a value that does. For a dimension, use quotes: `over="{axis.name}"`.'
-            raise refusal("unknown_dimension", message, remedy)
+def _grouped(value: object, axes: tuple[Axis, ...]) -> object:
+    """Removes these axes from a swept value. Each point that remains holds a dict of the values along them."""
+    if not axes:
+        return value
+    lacking = [axis for axis in axes if not isinstance(value, Swept) or axis not in value.axes]
+    if lacking or not isinstance(value, Swept):
+        message = f"This value does not depend on the sweep `{lacking[0].name}`."
+        remedy = f'Reduce a value that does. For a dimension, use quotes: `over="{lacking[0].name}"`.'
+        raise refusal("unknown_dimension", message, remedy)
     others, groups = indexing.along(value, axes)
-    cells = [first_failure(group.values()) or group or NO_POINT for group in groups]
-    if not others and not isinstance(cells[0], dict):
-        raise cells[0].error or refusal("bad_value", "This sweep has no points.", "Give it some.")
-    return Swept(others, cells) if others else cells[0]
+    found = [first_failure(group.values()) or group or NO_POINT for group in groups]
+    if not others and not isinstance(found[0], dict):
+        raise found[0].error or refusal("bad_value", "This sweep has no points.", "Give it some.")
+    return Swept(others, found) if others else found[0]
 
 
-def _stacked(ctx: Context, cells: dict[tuple[int, ...], Any], axes: tuple[Axis, ...]) -> Tensor:
-    items = (axes[0].shown.items[point[0]] for point in cells)
+def _operand(ctx: Context, name: str, given: object, axes: tuple[Axis, ...]) -> Tensor:
+    """Makes one tensor of what is reduced. A dict from `_grouped` is stacked along a new dimension."""
+    if not isinstance(given, dict):
+        return as_numbers(ctx, given, f"What `{name}` takes")
+    items = (axes[0].shown.items[point[0]] for point in given)
     labels = tuple(item[0] if len(item) == 1 else f"({', '.join(map(str, item))})" for item in items)
-    return shapes.stack(
-        ctx, [as_numbers(ctx, cell, "What is reduced") for cell in cells.values()], Dim(_POINTS, labels)
-    )
+    values = [as_numbers(ctx, each, "What is reduced") for each in given.values()]
+    return shapes.stack(ctx, values, Dim(_POINTS, labels))
 
 
-def _axis_names(value: Any) -> list[str]:
+def _axis_names(value: object) -> list[str]:
     return [name for axis in value.axes for name in axis.shown.variables] if isinstance(value, Swept) else []
 
 
 def _declare(kind: str, meaning: str) -> None:
-    def reduction(ctx: Context, x: Any, *more: Any, over: Any = None, by: Any = None) -> Any:
+    def reduction(ctx: Context, x: object, *more: object, over: object = None, by: object = None) -> object:
         if more and (kind not in ("min", "max") or any(isinstance(each, str) for each in more)):
             raise refusal("bad_call", f"`{kind}` takes one value.", f'Name the dimension: `{kind}(x, over="token")`.')
         value, wanted = hoist_sweeps((x, *more) if more else x), _over("row" if over is None else over)
@@ -115,42 +121,42 @@ def _declare(kind: str, meaning: str) -> None:
         if kind == "argmax" and len(wanted.axes) > 1:
             raise _one_dimension()
 
-        def at_point(ctx: Context, given: Any, names: tuple[Any, ...], by: Any) -> Any:
+        def at_point(ctx: Context, given: object, names: tuple[object, ...], by: object) -> Tensor | float:
             if is_list(given) and over is None and by is None:
-                return _of_list(ctx, kind, given)
-            tensor = (
-                _stacked(ctx, given, wanted.axes) if wanted.axes else as_numbers(ctx, given, f"What `{kind}` takes")
-            )
+                return _of_list(ctx, kind, items_of(given))
+            tensor = _operand(ctx, kind, given, wanted.axes)
             return _reduce(ctx, kind, tensor, _dimensions(tensor, wanted, names, known_axes), by)
 
-        return ctx.map_points(
-            ctx.span, at_point, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, by
-        )
+        return ctx.map_points(ctx.span, at_point, _grouped(value, wanted.axes), wanted.names, by)
 
     reduction.__doc__ = meaning
     builtin("Reductions", "whole", kind)(reduction)
 
 
-_declare("mean", 'The mean over `over`, which is "row" by default. With `by`, each row gets the mean of its group.')
+_declare(
+    "mean",
+    'The mean over the dimensions and sweep variables in `over`, which is "row" by default. With `by=column`, each row '
+    "gets the mean of its group. Every reduction also takes a list of values.",
+)
 _declare("sum", "The sum.")
-_declare("std", "The standard deviation, dividing by n - 1.")
+_declare("std", "The sample standard deviation, which divides by n - 1.")
 _declare("stderr", "The standard error of the mean.")
-_declare("min", "The least. Like the other reductions, it also takes a list; and it takes several values.")
-_declare("max", "The greatest.")
-_declare("argmax", "The label, position or sweep item of the greatest. Ties go to the earliest.")
+_declare("min", "The smallest element. `min(a, b)` compares several values, element by element.")
+_declare("max", "The largest element. `max(a, b)` compares several values, element by element.")
+_declare("argmax", "The label, token position or sweep item of the largest element. Ties go to the earliest.")
 
 
-def _one_dimension() -> Exception:
-    return refusal(
-        "bad_call", "`argmax` takes one dimension or axis, and no `by`.", "For several, use `top(x, 1, over=[…])`."
-    )
+def _one_dimension() -> TracelangError:
+    remedy = "For several, use `top(x, 1, over=[…])`."
+    return refusal("bad_call", "`argmax` takes one dimension or axis, and no `by`.", remedy)
 
 
-def _of_list(ctx: Context, kind: str, items: tuple[Any, ...]) -> Any:
+def _of_list(ctx: Context, kind: str, items: tuple[object, ...]) -> Tensor | float:
     if len(items) < {"sum": 0, "std": 2, "stderr": 2}.get(kind, 1):
         raise refusal("bad_value", f"This list is too short for `{kind}`.", "Give it more items.")
-    if all(map(is_number, items)):
-        return _ON_CONSTANTS[kind](items)
+    numbers = [item for item in items if isinstance(item, int | float)]
+    if len(numbers) == len(items):
+        return _ON_CONSTANTS[kind](numbers)
     values = [as_numbers(ctx, item, f"An item of `{kind}`") for item in items]
     # Like `+`, and unlike a reduction over a dimension, this needs every item to be eligible.
     if kind in ("sum", "mean", "min", "max"):
@@ -160,7 +166,7 @@ def _of_list(ctx: Context, kind: str, items: tuple[Any, ...]) -> Any:
     return reduce(partial(shapes.masked, ctx), values, result)
 
 
-def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: Any) -> Tensor:
+def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: object) -> Tensor:
     own = value.type
     if kind == "argmax":
         if len(names) != 1 or by is not None:
@@ -178,47 +184,58 @@ def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: 
 
 
 def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
-    own, result = value.type, retyped(without(value.type, (name,)), "integer")
-    dim = own.dim(name)
-    if name == "token" and (pending := own.anchor(name).pending) is not None:
-        labels = final_positions(ctx, own.anchor(name), pending)
-    elif name in RAGGED_DIMS:
-        row = () if own.rows is None else (own.dim("row"),)
-        rows = Ragged(own.anchor(name).positions.of_row(r) for r in range(len(own.rows or (0,))))
-        labels = ragged_constant(ctx, TensorType((*row, dim), own.rows, own.tokens, own.keys), rows)
-    else:
-        shown = own.rows.indices if name == "row" and own.rows is not None else dim.labels
-        numbers = [label for label in shown if isinstance(label, int | float) and abs(label) < 1 << 24]
-        if len(numbers) < len(shown):
-            result, numbers = replace(result, kind="label", categories=tuple(shown)), list(range(len(shown)))
-        elif any(isinstance(label, float) for label in numbers):  # saves show the item, not its rounding to fp32
-            result = replace(result, kind="number", categories=tuple(shown))
-        labels = ctx.memo(
-            ("labels", dim, own.rows),
-            lambda: ctx.constant(TensorType((dim,), own.rows if name == "row" else None), numbers),
-        )
-    return ctx.op(Argmax(name), value, labels, result=result)
+    own, dim, op = value.type, value.type.dim(name), Argmax(name)
+    if name in RAGGED_DIMS:
+        return ctx.op(op, value, _positions_along(ctx, own, name))
+    rows = own.rows if name == "row" else None
+    shown = dim.labels if rows is None else rows.indices
+    numbers = [label for label in shown if isinstance(label, int | float) and abs(label) < 1 << 24]  # integers fit fp32
+    kind = "number" if any(isinstance(label, float) for label in numbers) else "integer"
+    if len(numbers) < len(shown):
+        kind, numbers = "label", list(range(len(shown)))
+    labels = ctx.memo(("labels", dim, own.rows), ctx.constant, TensorType((dim,), rows), numbers)
+    if kind == "integer":
+        return ctx.op(op, value, labels)
+    # With its categories, a save can show the item itself, and not an index or a number rounded to fp32.
+    return ctx.op(op, value, labels, result=replace(op.type(own, labels.type), kind=kind, categories=tuple(shown)))
+
+
+def _positions_along(ctx: Context, value: TensorType, name: str) -> Tensor:
+    """Makes a tensor of the position in its row of each element along "token" or "key"."""
+    tokens = value.anchor(name)
+    if name == "token" and tokens.pending is not None:
+        return final_positions(ctx, tokens, tokens.pending)
+    row = () if value.rows is None else (value.dim("row"),)
+    positions = Ragged(tokens.positions.of_row(r) for r in range(len(value.rows or (0,))))
+    return ragged_constant(ctx, TensorType((*row, value.dim(name)), value.rows, value.tokens, value.keys), positions)
 
 
 @builtin("Selection")
-def where(ctx: Context, x: Any, condition: Any) -> Any:
-    """`x`, ineligible where the condition is false. On a table or a column, runs and fits leave those rows out."""
+def where(ctx: Context, x: object, condition: object) -> Table | Column | Tensor:
+    """`x`, made ineligible wherever the condition is false.
+
+    If `x` is a table or a column, runs and fits skip those rows.
+    """
     if isinstance(x, Table):
-        kept = ctx.memo(("where", x, condition), lambda: _filter_table(ctx, x, condition))
-        _warn_if_none_kept(ctx, condition, len(kept.rows), x.missing, kept.missing)
-        return kept
+        return _where_table(ctx, x, condition)
     if isinstance(x, Column) and x.kind not in ("number", "bool"):
-        table = where(ctx, x.table, condition)
+        table = _where_table(ctx, x.table, condition)
         return ctx.memo(("where", x, condition), lambda: replace(x, table=table))
     value = as_tensor(ctx, x, "What `where` takes")
-    result = masked(ctx, value, _status(ctx, condition))
+    result = shapes.masked(ctx, value, _status(ctx, condition))
     if result.type.rows is not None:
         _warn_if_none_kept(ctx, condition, len(result.type.rows), value.type.missing, result.type.missing)
     return result
 
 
+def _where_table(ctx: Context, table: Table, condition: object) -> Table:
+    kept = ctx.memo(("where", table, condition), _filter_table, ctx, table, condition)
+    _warn_if_none_kept(ctx, condition, len(kept.rows), table.missing, kept.missing)
+    return kept
+
+
 def _warn_if_none_kept(ctx: Context, condition: object, count: int, before: Missing, after: Missing) -> None:
-    """Not at a sweep point inside a branch that only some points take, since this one may not take it."""
+    """Warns of a condition that leaves no row. It keeps quiet in a branch that this sweep point might not take."""
     axes, at = ctx.point
     if not isinstance(condition, Column) or len(before) == count or len(after) < count or (ctx.branches and axes):
         return
@@ -230,7 +247,7 @@ def _warn_if_none_kept(ctx: Context, condition: object, count: int, before: Miss
 
 
 def _distinct_cells(condition: Column) -> str:
-    """Of the field that a comparison was made on."""
+    """Lists the different cells of the column that a comparison was made on."""
     cells = follow(condition.table.records, condition.path) if condition.path else None
     return listing(dict.fromkeys(repr(cell)[:40] for cell in cells or ()))
 
@@ -240,14 +257,14 @@ def _known_false(condition: Column) -> Missing:
     return merge_missing(condition.table.missing, tuple(failed))
 
 
-def _status(ctx: Context, condition: Any) -> Tensor:
+def _status(ctx: Context, condition: object) -> Tensor:
     test = as_numbers(ctx, condition, "The condition of `where`")
     if isinstance(condition, Column):
         return ctx.op(FilterState(), test, result=replace(test.type, missing=_known_false(condition)))
     return ctx.op(FilterState(), test, result=replace(retyped(test.type), filters=test.type.filters | {test}))
 
 
-def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
+def _filter_table(ctx: Context, table: Table, condition: object) -> Table:
     status = _status(ctx, condition)
     rows = status.type.rows
     if status.type.names != ("row",) or rows is None or status.type.live:
@@ -259,56 +276,55 @@ def _filter_table(ctx: Context, table: Table, condition: Any) -> Table:
     if not status.type.filters:
         return table
     bare = TensorType((row_dim(table.rows),), table.rows, missing=status.type.missing, filters=status.type.filters)
-    return replace(table, included=masked(ctx, ctx.op(RowStatus((), False), status, result=bare), table.included))
+    return replace(
+        table, included=shapes.masked(ctx, ctx.op(RowStatus((), False), status, result=bare), table.included)
+    )
 
 
 @builtin("Selection", "whole")
-def top(ctx: Context, x: Any, k: Any, *, over: Any = "row") -> Any:
-    """1 at the `k` largest cells and 0 elsewhere. Ties go to the earliest.
+def top(ctx: Context, x: object, k: object, *, over: object = "row") -> object:
+    """1 at the `k` largest elements along `over`, and 0 elsewhere. Ties go to the earliest.
 
-    Cells that are equal only in theory, such as the tokens that two prompts begin with, may differ by rounding. Which
-    of them is marked, here or by `argmax`, can then change with the machine, the batch size or `--no-optimize`.
+    Elements that are equal in theory, such as those at a prefix that two prompts share, may differ by rounding. Which
+    of them is chosen, here or by `argmax`, can then change with the machine, the batch size or `--no-optimize`.
     """
     value, wanted, span = hoist_sweeps(x), _over(over), ctx.span
     known_axes = _axis_names(value)
 
-    def mark(ctx: Context, given: Any, names: tuple[Any, ...], k: Any) -> Any:
-        tensor = _stacked(ctx, given, wanted.axes) if wanted.axes else as_numbers(ctx, given, "What `top` takes")
+    def mark(ctx: Context, given: object, names: tuple[object, ...], k: object) -> object:
+        tensor = _operand(ctx, "top", given, wanted.axes)
         dims = _dimensions(tensor, wanted, names, known_axes)
         marked = ctx.op(Top(at_least(k, 0, "`k`"), dims), tensor)
-        return (marked, {point: at for at, point in enumerate(given)}) if wanted.axes else marked
+        return (marked, {point: at for at, point in enumerate(given)}) if isinstance(given, dict) else marked
 
-    marks = ctx.map_points(span, mark, _grouped(value, wanted.axes) if wanted.axes else value, wanted.names, k)
+    marks = ctx.map_points(span, mark, _grouped(value, wanted.axes), wanted.names, k)
     if not wanted.axes:
         return marks
 
-    def unstack(ctx: Context, marked: tuple[Tensor, dict[Any, int]], point: tuple[int, ...]) -> Any:
+    def unstack(ctx: Context, marked: tuple[Tensor, dict[_Point, int]], point: _Point) -> object:
         at = marked[1].get(point)
         return NO_POINT if at is None else indexing.take(ctx, marked[0], _POINTS, Picked((at,), True))
 
     return ctx.map_points(span, unstack, marks, Swept(wanted.axes, list(points(wanted.axes))))
 
 
-def _labels_of(items: tuple[Any, ...]) -> range | tuple[str, ...]:
+def _labels_of(items: tuple[object, ...]) -> range | tuple[str, ...]:
     return items.labels if isinstance(items, Labelled) and not items.ticks else range(len(items))
 
 
 @builtin("Selection")
-def stack(ctx: Context, items: Any, name: Any, *, labels: Any = None) -> Tensor:
-    """A list of values as a new dimension."""
-    if not require(items, tuple, "What `stack` takes"):
+def stack(ctx: Context, items: object, name: object, *, labels: object = None) -> Tensor:
+    """The values in a list, joined along a new dimension called `name`. `labels` names its items."""
+    values = require(items, tuple, "What `stack` takes")
+    if not values:
         raise refusal("bad_value", "There is nothing to stack.", "Give a list with at least one item.")
-    if not require(name, str, "The dimension's name").isidentifier() or name in ("row", *RAGGED_DIMS):
-        raise refusal(
-            "bad_value", f'"{name}" cannot name a new dimension.', 'Use a word other than "row", "token" and "key".'
-        )
-    shown = _labels_of(items) if labels is None else tuple(require(labels, tuple, "`labels`"))
-    if (
-        not all(isinstance(label, str | int | float) for label in shown)
-        or len(set(shown)) != len(items)
-        or len(shown) != len(items)
-    ):
-        raise refusal(
-            "bad_value", f"{len(items)} items need as many different labels.", "Give a string or a number for each."
-        )
-    return shapes.stack(ctx, [as_tensor(ctx, item, "An item of `stack`") for item in items], Dim(name, shown))
+    name = require(name, str, "The dimension's name")
+    if not name.isidentifier() or name in ("row", *RAGGED_DIMS):
+        remedy = 'Use a word other than "row", "token" and "key".'
+        raise refusal("bad_value", f'"{name}" cannot name a new dimension.', remedy)
+    shown = _labels_of(values) if labels is None else tuple(require(labels, tuple, "`labels`"))
+    are_plain = all(isinstance(label, str | int | float) for label in shown)
+    if not (are_plain and len(set(shown)) == len(shown) == len(values)):
+        message = f"{len(values)} items need as many different labels."
+        raise refusal("bad_value", message, "Give a string or a number for each.")
+    return shapes.stack(ctx, [as_tensor(ctx, value, "An item of `stack`") for value in values], Dim(name, shown))

@@ -1,122 +1,149 @@
-"""Featurizers to and from safetensors bundles."""
+"""Saves featurizers as bundles, and loads them again.
+
+A bundle is a safetensors file whose header says what kind of featurizer it holds, and where that was made.
+"""
 
 import json
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import reduce
+from typing import TypeAlias
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import PLACE_KEYS, Header, mismatch, origin_at
-from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, SliceValue, is_list
+from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, SliceValue, as_featurizer, is_list
 from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
-from tracelang.compiler.frontend.features.featurizers import (
-    Affine,
-    Gate,
-    Keep,
-    Pca,
-    Span,
-    Stack,
-    Subspace,
-    Trainable,
-    matrix_type,
-)
+from tracelang.compiler.frontend.features.featurizers import Affine, Gate, Keep, Pca, Span, Stack, Subspace, Trainable
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile, checked_sae
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
 from tracelang.compiler.sweeps.swept import Labelled, labelled
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.shapes import unlabelled
 from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType
 from tracelang.ops.index import Flatten
+from tracelang.ops.linear import MATRIX
 from tracelang.ops.sources import Parameter, Stored
 
-_WEIGHTS = {
-    "subspace": ("weight",),
-    "pca": ("weight",),
-    "gate": ("weight",),
-    "span": ("weight",),
-    "affine": ("weight", "bias"),
-}
+Bundled: TypeAlias = "Featurizer | Tensor | tuple[Bundled, ...]"
+Contents = tuple[Header, dict[str, Tensor]]
 
 
-def is_bundle(value: Any) -> bool:
-    if not is_list(value):
+def is_bundle(value: object) -> bool:
+    """Says whether a value is saved as a bundle: a featurizer, or a list of featurizers and tensors without rows.
+
+    A named list of tensors alone is not one, since it is saved as several values.
+    """
+    if not isinstance(value, tuple) or not is_list(value):
         return isinstance(value, Featurizer)
-    free = [isinstance(item, Tensor) and item.type.rows is None for item in value]
-    return (any(map(is_bundle, value)) or (any(free) and not isinstance(value, Labelled))) and all(
-        is_free or is_bundle(item) for item, is_free in zip(value, free)
-    )
+    others = [item for item in value if not (isinstance(item, Tensor) and item.type.rows is None)]
+    if not others:
+        return bool(value) and not isinstance(value, Labelled)
+    return all(map(is_bundle, others))
+
+
+def to_bundle(ctx: Context, value: object) -> Contents:
+    """Gives the header and the tensors to save, for a value that `is_bundle` accepts or for one of its items."""
+    if isinstance(value, Tensor):
+        if set(value.type.names) & set(RAGGED_DIMS):
+            remedy = "Save it under a name of its own."
+            raise refusal("bad_save", "A value with tokens cannot be saved in a list.", remedy)
+        return {"kind": "tensor", "dims": _dims_of(value)}, {"weight": value}
+    if isinstance(value, Stack):
+        return _of_parts(ctx, "stack", value.parts())
+    if isinstance(value, tuple):
+        return _of_parts(ctx, "list", value)
+    if isinstance(value, Keep):
+        index = {"slice": value.index} if isinstance(value.index, SliceValue) else value.index
+        return {"kind": "keep", "index": json.dumps(index)}, {}
+    featurizer = as_featurizer(value)
+    fields, tensors = _of_featurizer(ctx, featurizer)
+    header = {"kind": featurizer.kind, "parametrization": "cayley" if isinstance(featurizer, Subspace) else ""}
+    return header | fields | {"featurizer_dtype": "fp32"} | _place_fields(ctx, featurizer), tensors
+
+
+def _of_parts(ctx: Context, kind: str, items: Sequence[object]) -> Contents:
+    parts = [to_bundle(ctx, item) for item in items]
+    header = {"kind": kind, "parts": json.dumps([own for own, _ in parts])}
+    if isinstance(items, Labelled):
+        header["labels"] = json.dumps(items.labels)
+    return header, {f"{at}.{name}": tensor for at, (_, tensors) in enumerate(parts) for name, tensor in tensors.items()}
+
+
+def _of_featurizer(ctx: Context, featurizer: Featurizer) -> Contents:
+    """Gives a featurizer's tensors, and the header fields that depend on its kind."""
+    if isinstance(featurizer, Dictionary):
+        fields = {"rule": json.dumps(featurizer.rule._asdict()), "kept": json.dumps(featurizer.kept)}
+        if featurizer.context is not None:
+            fields["context_size"] = str(featurizer.context)
+        return fields | _size_fields(*featurizer.tensors["W_enc"].type.shape), featurizer.tensors
+    if isinstance(featurizer, Trainable):
+        weights = featurizer.known_weights(ctx)
+    elif isinstance(featurizer, Pca | Span):
+        weights = featurizer.weights
+    else:
+        raise TypeError(f"a {featurizer.kind} has no form as a bundle")
+    weight = weights[0]
+    if isinstance(featurizer, Gate):
+        over, k = featurizer.over, weight.type.size
+    elif isinstance(featurizer, Span):
+        if weight.type.names != ("feature",):
+            raise refusal("bad_save", "Only the line through one vector can be saved.", "Save the vectors themselves.")
+        over, k = "", 1
+    else:
+        return _size_fields(*weight.type.shape), dict(zip(("weight", "bias"), weights))
+    fields = {"over": over, "dims": _dims_of(weight)} | _size_fields(weight.type.size, k)
+    return fields, {"weight": ctx.op(Flatten(weight.type.names), weight)}
+
+
+def _size_fields(width: int, features: int) -> Header:
+    return {"d": str(width), "k": str(features)}
+
+
+def _place_fields(ctx: Context, featurizer: Featurizer) -> Header:
+    """Describes where a featurizer was made, or failing that, where it has been used."""
+    key = featurizer.identity if isinstance(featurizer, Trainable) else featurizer
+    places = (featurizer.origin or origin_at(list(ctx.notes.places.get(key, ())))).places
+    first = places[0] if places else dict.fromkeys(PLACE_KEYS, "")
+    fields = first | {"site": first["component"] + (f"[{first['layer']}]" if first["layer"] else "")}
+    if len(places) > 1:
+        fields["places"] = json.dumps(places)
+    return fields
 
 
 def _dims_of(value: Tensor) -> str:
-    return json.dumps(
-        {dim.name: list(dim.labels) if isinstance(dim.labels, tuple) else len(dim) for dim in value.type.dims}
-    )
+    """Writes a value's dimensions as JSON. Each has its labels, or its size if it is only numbered."""
+    return json.dumps({dim.name: dim.labels if isinstance(dim.labels, tuple) else len(dim) for dim in value.type.dims})
 
 
-def _type_from(dims: dict[str, Any]) -> TensorType:
-    return TensorType(
-        tuple(Dim(name, range(own) if isinstance(own, int) else tuple(own)) for name, own in dims.items())
-    )
+def _type_from(dims: dict[str, int | list[str]]) -> TensorType:
+    labels = {name: range(own) if isinstance(own, int) else tuple(own) for name, own in dims.items()}
+    return TensorType(tuple(map(Dim, labels, labels.values())))
 
 
-def to_bundle(ctx: Context, value: Any) -> tuple[Header, dict[str, Tensor]]:
-    if isinstance(value, Tensor):
-        if set(value.type.names) & set(RAGGED_DIMS):
-            raise refusal(
-                "bad_save", "A value with tokens cannot be saved in a list.", "Save it under a name of its own."
-            )
-        return {"kind": "tensor", "dims": _dims_of(value)}, {"weight": value}
-    if isinstance(value, Stack) or is_list(value):
-        parts = [to_bundle(ctx, each) for each in (value.parts() if isinstance(value, Stack) else value)]
-        header = {"kind": "list" if is_list(value) else "stack", "parts": json.dumps([own for own, _ in parts])}
-        header |= {"labels": json.dumps(value.labels)} if isinstance(value, Labelled) else {}
-        return header, {f"{at}.{name}": each for at, (_, own) in enumerate(parts) for name, each in own.items()}
-    if isinstance(value, Keep):
-        return {
-            "kind": "keep",
-            "index": json.dumps({"slice": value.index} if isinstance(value.index, SliceValue) else value.index),
-        }, {}
-    header = {"kind": value.kind, "parametrization": "cayley" if isinstance(value, Subspace) else ""}
-    if isinstance(value, Dictionary):
-        tensors = value.tensors
-        header |= {"rule": json.dumps(value.rule._asdict()), "kept": json.dumps(value.kept)}
-        header |= {} if value.context is None else {"context_size": str(value.context)}
-    else:
-        tensors = dict(
-            zip(_WEIGHTS[value.kind], value.known_weights(ctx) if isinstance(value, Trainable) else value.weights)
-        )
-    first = tensors.get("weight") or tensors["W_enc"]
-    if isinstance(value, Gate | Span):
-        if isinstance(value, Span) and first.type.names != ("feature",):
-            raise refusal("bad_save", "Only the line through one vector can be saved.", "Save the vectors themselves.")
-        header |= {
-            "over": getattr(value, "over", ""),
-            "dims": _dims_of(first),
-        }
-        tensors = {"weight": ctx.op(Flatten(first.type.names), first)}
-    d, k = (
-        (first.type.size, first.type.size if isinstance(value, Gate) else 1)
-        if isinstance(value, Gate | Span)
-        else map(len, first.type.dims)
-    )
-    return header | {"d": str(d), "k": str(k), "featurizer_dtype": "fp32"} | _where(ctx, value), tensors
+def from_bundle(ctx: Context, path: str, file: TensorFile, kind: str | None = None) -> Bundled:
+    """Loads a bundle. If a `kind` is given, the header must agree, and a file with no header is taken for that kind."""
+    with _checked_header(ctx, path, file, kind) as header:
+        return _read(ctx, path, file, header, file.tensors)
 
 
-def _where(ctx: Context, value: Featurizer) -> Header:
-    used = (value.origin or origin_at(list(ctx.notes.places.get(getattr(value, "identity", value), ())))).places
-    first = used[0] if used else dict.fromkeys(PLACE_KEYS, "")
-    site = first["component"] + (f"[{first['layer']}]" if first["layer"] else "")
-    return first | {"site": site} | ({"places": json.dumps(used)} if len(used) > 1 else {})
+def dictionary_from_bundle(ctx: Context, path: str, file: TensorFile, kind: str) -> Dictionary:
+    """Loads a bundle whose kind must be "sae" or "linear"."""
+    with _checked_header(ctx, path, file, kind) as header:
+        return _read_dictionary(ctx, path, file, header, file.tensors)
 
 
-def from_bundle(ctx: Context, path: str, file: TensorFile, kind: str | None = None) -> Any:
-    """`kind` is what the document takes it for; a file with no header is believed to be that."""
+@contextmanager
+def _checked_header(ctx: Context, path: str, file: TensorFile, kind: str | None) -> Iterator[Header]:
+    """Checks a bundle's kind and model, and turns any fault in reading the rest of it into a refusal."""
     header = ({"kind": kind} if kind else {}) | file.metadata
     if kind not in (None, header["kind"]):
         raise mismatch(path, {"kind": (header["kind"], str(kind))})
     _check_model(ctx, path, header)
     try:
-        return _read(ctx, path, file, header, file.tensors)
+        yield header
     except TracelangError:
         raise
     except (KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
@@ -125,109 +152,98 @@ def from_bundle(ctx: Context, path: str, file: TensorFile, kind: str | None = No
 
 
 def _check_model(ctx: Context, path: str, header: Header) -> None:
-    """By commit or content where the stamp has one, so that a model may be renamed or moved."""
+    """Compares models by commit or content hash if the header has one, so a model can be renamed or moved."""
     key, revision = header.get("model_key", ctx.options.key), header.get("model_revision", "")
-    exact = re.fullmatch(r"[0-9a-f]{40,64}", revision)
-    if revision == ctx.model_identity() if exact else key == ctx.options.key:
-        return
-    pairs = {
-        "model_key": (key, ctx.options.key),
-        "model_revision": (revision, ctx.model_identity() if exact else revision),
-    }
-    raise mismatch(path, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]})
+    differing = {} if key == ctx.options.key else {"model_key": (key, ctx.options.key)}
+    if re.fullmatch(r"[0-9a-f]{40,64}", revision):
+        if revision == ctx.model_identity():
+            return
+        differing["model_revision"] = (revision, ctx.model_identity())
+    if differing:
+        raise mismatch(path, differing)
 
 
-def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: dict[str, RawTensor]) -> Any:
+def _read(ctx: Context, path: str, file: TensorFile, header: Header, tensors: dict[str, RawTensor]) -> Bundled:
     kind = header["kind"]
     if kind in ("list", "stack"):
-        parts = [
-            _read(
-                ctx,
-                path,
-                file,
-                own,
-                {name.partition(".")[2]: raw for name, raw in tensors.items() if name.startswith(f"{at}.")},
-            )
-            for at, own in enumerate(json.loads(header["parts"]))
-        ]
-        while kind == "stack" and len(parts) > 1:
-            parts[:2] = [Stack(parts[0], parts[1])]
-        return (
-            parts[0]
-            if kind == "stack"
-            else labelled(parts, json.loads(header["labels"]))
-            if "labels" in header
-            else tuple(parts)
-        )
+        headers = json.loads(header["parts"])
+        parts = [_read(ctx, path, file, own, _tensors_of_part(tensors, at)) for at, own in enumerate(headers)]
+        if kind == "stack":
+            return reduce(Stack, map(as_featurizer, parts))
+        return labelled(parts, json.loads(header["labels"])) if "labels" in header else tuple(parts)
     if kind == "tensor":
-        result, raw = _type_from(json.loads(header["dims"])), tensors["weight"]
-        if raw.shape != tuple(map(len, result.dims)):
-            raise ValueError("its shape")
-        return _own_copy(ctx, ctx.op(Stored(result.names, *raw, None), result=result))
+        return _weight(ctx, tensors["weight"], _type_from(json.loads(header["dims"])))
     if kind == "keep":
         index = json.loads(header["index"])
-        return Keep(
-            SliceValue(*index["slice"])
-            if isinstance(index, dict)
-            else tuple(index)
-            if isinstance(index, list)
-            else index
-        )
-    stamp = {key: _normal(key, header.get(key, "")) for key in PLACE_KEYS}
-    origin = Origin(
-        path, tuple(json.loads(header["places"])) if "places" in header else (stamp,) if stamp["component"] else ()
-    )
+        if isinstance(index, dict):
+            return Keep(SliceValue(*index["slice"]))
+        return Keep(tuple(index) if isinstance(index, list) else index)
     if kind in ("sae", "linear"):
-        rule = Rule(**json.loads(header["rule"])) if "rule" in header else Rule("relu" if kind == "sae" else "identity")
-        kept = json.loads(header.get("kept", "null"))
-        made = dictionary_of(ctx, checked_sae(SaeFile(file.path, file.digest, rule, tensors)))
-        context = int(header["context_size"]) if "context_size" in header else None
-        return replace(made, origin=origin, kept=kept and Picked(tuple(kept[0]), kept[1]), context=context)
-    return replace(_plain(ctx, header, tensors), origin=origin)
+        return _read_dictionary(ctx, path, file, header, tensors)
+    return replace(_read_weighted(ctx, header, tensors), origin=_origin(path, header))
 
 
-def _normal(key: str, text: str) -> str:
-    """Other tools write a list of heads, or the lack of one, in their own ways."""
-    numbers = [int(each) for each in re.findall(r"\d+", text)]
-    return (
-        text
-        if key == "component"
-        else ""
-        if not numbers
-        else str(numbers[0])
-        if key == "layer"
-        else json.dumps(numbers)
+def _tensors_of_part(tensors: dict[str, RawTensor], index: int) -> dict[str, RawTensor]:
+    return {name.partition(".")[2]: raw for name, raw in tensors.items() if name.startswith(f"{index}.")}
+
+
+def _read_dictionary(
+    ctx: Context, path: str, file: TensorFile, header: Header, tensors: dict[str, RawTensor]
+) -> Dictionary:
+    default = Rule("relu" if header["kind"] == "sae" else "identity")
+    rule = Rule(**json.loads(header["rule"])) if "rule" in header else default
+    kept = json.loads(header.get("kept", "null"))
+    return replace(
+        dictionary_of(ctx, checked_sae(SaeFile(file.path, file.digest, rule, tensors))),
+        origin=_origin(path, header),
+        kept=kept and Picked(tuple(kept[0]), kept[1]),
+        context=int(header["context_size"]) if "context_size" in header else None,
     )
 
 
-def _own_copy(ctx: Context, stored: Tensor) -> Tensor:
-    """Equal bytes are one node, but two trainables that start alike must still be fitted apart."""
-    own = stored.type
-    return ctx.op(Parameter(ctx.new_identity(), own.names, own.shape, 0.0, 0), stored, result=own)
-
-
-def _plain(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featurizer:
-    kind, weight = header["kind"], tensors["weight"]
-
-    def stored(raw: RawTensor, result: TensorType) -> Tensor:
-        shape = tuple(map(len, result.dims))
-        if len(raw.shape) == 2 != len(shape) or result.size != raw.shape[0] * (
-            raw.shape[1] if len(raw.shape) == 2 else 1
-        ):
-            raise ValueError("its shape")
-        return _own_copy(ctx, ctx.op(Stored(result.names, raw.dtype, shape, raw.data, None), result=result))
-
+def _read_weighted(ctx: Context, header: Header, tensors: dict[str, RawTensor]) -> Featurizer:
+    """Reads one of the featurizers that have a tensor called `weight`."""
+    kind, raw = header["kind"], tensors["weight"]
     if kind in ("gate", "span"):
-        sizes = json.loads(header.get("dims", "null")) or {"feature": weight.shape[0]}
-        vector = stored(weight, _type_from(sizes))
-        return (
-            Span((vector,))
-            if kind == "span"
-            else Gate(ctx.new_identity(), (vector,), over=header.get("over") or "feature")
-        )
+        dims = json.loads(header.get("dims", "null")) or {"feature": raw.shape[0]}
+        vector = _weight(ctx, raw, _type_from(dims), may_be_flat=True)
+        if kind == "span":
+            return Span((vector,))
+        return Gate(ctx.new_identity(), (vector,), over=header.get("over") or "feature")
     if header.get("parametrization") not in (None, "", "None", "cayley"):
         raise ValueError("its parametrization")
-    matrix, k = stored(weight, matrix_type(*weight.shape)), weight.shape[1]
+    if len(raw.shape) != 2:
+        raise ValueError("its shape")
+    matrix, k = _weight(ctx, raw, unlabelled(MATRIX, raw.shape)), raw.shape[1]
+    if kind == "pca":
+        return Pca((matrix,))
+    if kind == "subspace":
+        return Subspace(ctx.new_identity(), (matrix,), k)
     if kind == "affine":
-        return Affine(ctx.new_identity(), (matrix, stored(tensors["bias"], TensorType(matrix.type.dims[1:]))), k)
-    return {"pca": Pca((matrix,)), "subspace": Subspace(ctx.new_identity(), (matrix,), k)}[kind]
+        return Affine(ctx.new_identity(), (matrix, _weight(ctx, tensors["bias"], unlabelled(("feature",), (k,)))), k)
+    raise KeyError(kind)
+
+
+def _weight(ctx: Context, raw: RawTensor, wanted: TensorType, may_be_flat: bool = False) -> Tensor:
+    """Makes a stored tensor a parameter. Two with equal bytes would otherwise be one node, and be fitted as one."""
+    if raw.shape != wanted.shape and not (may_be_flat and raw.shape == (wanted.size,)):
+        raise ValueError("its shape")
+    stored = ctx.op(Stored(wanted.names, raw.dtype, wanted.shape, raw.data, None), result=wanted)
+    return ctx.op(Parameter(ctx.new_identity(), wanted.names, wanted.shape, 0.0, 0), stored, result=wanted)
+
+
+def _origin(path: str, header: Header) -> Origin:
+    if "places" in header:
+        return Origin(path, tuple(json.loads(header["places"])))
+    place = {key: _normalized(key, header.get(key, "")) for key in PLACE_KEYS}
+    return Origin(path, (place,) if place["component"] else ())
+
+
+def _normalized(key: str, text: str) -> str:
+    """Rewrites one field of a place in our own form. Other tools write lists of heads, and "none", in other ways."""
+    if key == "component":
+        return text
+    numbers = [int(each) for each in re.findall(r"\d+", text)]
+    if not numbers:
+        return ""
+    return str(numbers[0]) if key == "layer" else json.dumps(numbers)

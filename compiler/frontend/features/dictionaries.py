@@ -1,21 +1,19 @@
-"""Encoder and decoder pairs: sparse autoencoders, and their linear kin."""
+"""Dictionaries: sparse autoencoders, and linear pairs of an encoder and a decoder."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import stack
 from tracelang.compiler.frontend.base.values import Featurizer, Picked
 from tracelang.compiler.frontend.features.featurizers import (
-    INPUT,
     change,
     flattened,
-    matrix_type,
     no_way_back,
     shaped_like,
     times,
     width_of,
+    with_feature_dims,
 )
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.tensors import binary, unary, with_features
@@ -23,19 +21,22 @@ from tracelang.compiler.inputs.sae_files import Rule, SaeFile
 from tracelang.errors import warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Ragged
-from tracelang.ir.types import Dim, TensorType
-from tracelang.ops.linear import Norm, RowNorms
+from tracelang.ir.types import Dim
+from tracelang.ops.linear import MATRIX, Norm, RowNorms
 from tracelang.ops.pointwise import Unary
 from tracelang.ops.ranking import KeepTop
 from tracelang.ops.reduce import Reduce
 from tracelang.ops.sources import Stored
 
-_ONLY = Picked((0,), True)
+_MATRIX_ROWS = MATRIX[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Dictionary(Featurizer):
-    """`kept` narrows it to some latents, and then only their columns are computed, where the rule allows."""
+    """A featurizer whose features are the latents of an encoder.
+
+    `kept` narrows it to some latents. Only those are then computed, unless the latents compete, as under top-k.
+    """
 
     rule: Rule
     tensors: dict[str, Tensor]
@@ -46,18 +47,23 @@ class Dictionary(Featurizer):
     def kind(self) -> str:  # type: ignore[override]
         return "linear" if self.rule.activation == "identity" else "sae"
 
-    def narrowed(self, index: Any) -> "Dictionary":
+    @property
+    def is_one_latent(self) -> bool:
+        """Whether it was indexed with a single integer, so that its features have no "feature" dimension."""
+        return self.kept is not None and self.kept.single
+
+    def narrowed(self, index: object) -> "Dictionary":
         latents = self.tensors["W_enc"].type.dim("feature")
         among = latents if self.kept is None else Dim("feature", self.kept.indices)
         picked = indexing.by_label(among, index)
         return replace(self, kept=Picked(tuple(int(str(among.labels[at])) for at in picked.indices), picked.single))
 
-    def _cut(self, ctx: Context, value: Tensor, along: str = "feature") -> Tensor:
+    def _kept_only(self, ctx: Context, value: Tensor, along: str = "feature") -> Tensor:
         return value if self.kept is None else indexing.take(ctx, value, along, self.kept._replace(single=False))
 
-    def _normalized(self, ctx: Context, x: Tensor) -> tuple[Tensor, Any]:
-        """What the encoder sees, and the factor that takes a change in it back to the activation's scale."""
-        takes = len(self.tensors["W_enc"].type.dim(INPUT))
+    def _normalized(self, ctx: Context, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Gives the encoder's input, and any factor that converts a change in it back to the activation's scale."""
+        takes = len(self.tensors["W_enc"].type.dim(_MATRIX_ROWS))
         x = x if width_of(with_features(ctx, x, "What a featurizer takes")) == takes else flattened(ctx, x)
 
         def reduced(kind: str) -> Tensor:
@@ -75,10 +81,11 @@ class Dictionary(Featurizer):
 
     def _latents(self, ctx: Context, x: Tensor) -> Tensor:
         rule, tensors = self.rule, self.tensors
+        # Under these rules a latent depends on the others, so all are computed, and the kept ones are picked last.
         competing = rule.activation in ("topk", "groupmax", "signed_topk")
 
         def own(name: str) -> Tensor:
-            return tensors[name] if competing else self._cut(ctx, tensors[name])
+            return tensors[name] if competing else self._kept_only(ctx, tensors[name])
 
         def plus(value: Tensor, name: str) -> Tensor:
             return binary(ctx, "+", value, own(name)) if name in tensors else value
@@ -87,42 +94,43 @@ class Dictionary(Featurizer):
         if rule.subtracts_b_dec and "b_dec" in tensors and width_of(seen) == width_of(tensors["b_dec"]):
             seen = binary(ctx, "-", seen, tensors["b_dec"])
         product = times(ctx, seen, own("W_enc"))
-        product = product if competing or self.kept is None else self._labelled(ctx, product)
+        product = product if competing else self._labelled(ctx, product)
         if rule.activation == "gated":
             size = plus(binary(ctx, "*", product, unary(ctx, "exp", own("r_mag"))), "b_mag")
             return binary(ctx, "*", unary(ctx, "relu", size), binary(ctx, ">", plus(product, "b_gate"), 0))
         before = plus(product, "b_enc")
         if competing:
             before = binary(ctx, "*", before, self._decoder_norms(ctx)) if rule.rescales else before
-            return self._cut(ctx, ctx.op(KeepTop(rule.k, rule.activation), before))
+            return self._kept_only(ctx, ctx.op(KeepTop(rule.k, rule.activation), before))
         active = before if rule.activation == "identity" else unary(ctx, "relu", before)
         if rule.activation == "jumprelu":
             return binary(ctx, "*", active, binary(ctx, ">", before, own("threshold")))
         return unary(ctx, "tanh", active) if rule.activation == "tanh-relu" else active
 
-    def _labelled(self, ctx: Context, value: Tensor) -> Tensor:
-        """Saves show the latents' own indices."""
-        dims = (*value.type.dims[:-1], Dim("feature", self.kept.indices if self.kept else ()))
-        return ctx.op(Unary("+"), value, result=replace(value.type, dims=dims))
+    def _labelled(self, ctx: Context, latents: Tensor) -> Tensor:
+        """Labels the kept latents with their indices in the whole dictionary, which saves then show."""
+        if self.kept is None:
+            return latents
+        return ctx.op(Unary("+"), latents, result=with_feature_dims(latents.type, Dim("feature", self.kept.indices)))
 
     def _decoder_norms(self, ctx: Context) -> Tensor:
-        decoder = self.tensors["W_dec"]
-        return ctx.op(RowNorms(), decoder, result=TensorType((Dim("feature", decoder.type.dim(INPUT).labels),)))
+        return ctx.op(RowNorms(), self.tensors["W_dec"])
 
     def _weighted(self, ctx: Context, latents: Tensor) -> Tensor:
-        """What multiplies the decoder's rows."""
+        """Scales the latents to the coefficients of the decoder's rows."""
         if self.rule.rescales:
-            latents = binary(ctx, "/", latents, self._cut(ctx, self._decoder_norms(ctx)))
+            latents = binary(ctx, "/", latents, self._kept_only(ctx, self._decoder_norms(ctx)))
         factor = self.tensors.get("scaling_factor")
-        return latents if factor is None else binary(ctx, "*", latents, self._cut(ctx, factor))
+        return latents if factor is None else binary(ctx, "*", latents, self._kept_only(ctx, factor))
 
     def _directions(self, ctx: Context, latents: Tensor) -> Tensor:
+        """Decodes latents, without the decoder's bias."""
         if self.kept and self.kept.single:
             latents = stack(ctx, [latents], Dim("feature", self.kept.indices))
-        return times(ctx, self._weighted(ctx, latents), self._cut(ctx, self.tensors["W_dec"], INPUT))
+        return times(ctx, self._weighted(ctx, latents), self._kept_only(ctx, self.tensors["W_dec"], _MATRIX_ROWS))
 
-    def _as_asked(self, ctx: Context, latents: Tensor) -> Tensor:
-        return indexing.take(ctx, latents, "feature", _ONLY) if self.kept and self.kept.single else latents
+    def _squeezed(self, ctx: Context, latents: Tensor) -> Tensor:
+        return indexing.take(ctx, latents, "feature", Picked((0,), True)) if self.is_one_latent else latents
 
     def _warn_past_context(self, ctx: Context, x: Tensor) -> None:
         if self.context is None or x.type.tokens is None:
@@ -135,7 +143,7 @@ class Dictionary(Featurizer):
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         self._warn_past_context(ctx, x)
-        return self._as_asked(ctx, self._latents(ctx, x))
+        return self._squeezed(ctx, self._latents(ctx, x))
 
     def decode(self, ctx: Context, features: Tensor) -> Tensor:
         if self.rule.normalize != "none" or self.rule.skips:
@@ -150,9 +158,9 @@ class Dictionary(Featurizer):
     def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
         seen, scale = self._normalized(ctx, x)
         gradient = gradient if width_of(gradient) == width_of(seen) else flattened(ctx, gradient)
-        latents = times(ctx, gradient, self._cut(ctx, self.tensors["W_dec"], INPUT), transposed=True)
-        latents = self._weighted(ctx, self._labelled(ctx, latents) if self.kept else latents)
-        return self._as_asked(ctx, latents if scale is None else binary(ctx, "*", latents, scale))
+        latents = times(ctx, gradient, self._kept_only(ctx, self.tensors["W_dec"], _MATRIX_ROWS), transposed=True)
+        latents = self._weighted(ctx, self._labelled(ctx, latents))
+        return self._squeezed(ctx, latents if scale is None else binary(ctx, "*", latents, scale))
 
 
 def _last_position(positions: Ragged) -> int:
@@ -162,9 +170,7 @@ def _last_position(positions: Ragged) -> int:
 def dictionary_of(ctx: Context, file: SaeFile) -> Dictionary:
     tensors = {}
     for name, raw in file.tensors.items():
-        result = matrix_type(*raw.shape) if len(raw.shape) == 2 else TensorType((Dim("feature", range(raw.shape[0])),))
-        names = result.names
-        if name == "W_enc" and file.rule.transposed:
-            result, names = matrix_type(*raw.shape[::-1]), names[::-1]
-        tensors[name] = ctx.op(Stored(names, *raw, None), result=result)
+        dims = MATRIX if len(raw.shape) == 2 else ("feature",)
+        is_transposed = name == "W_enc" and file.rule.transposed
+        tensors[name] = ctx.op(Stored(dims[::-1] if is_transposed else dims, *raw, None))
     return Dictionary(file.rule._replace(transposed=False), tensors)

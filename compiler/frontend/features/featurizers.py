@@ -1,39 +1,27 @@
-"""Featurizers: maps from an activation to features, and the way back.
+"""Featurizers, which map an activation to features and write changed features back.
 
-Each is spelt out in ordinary operations, so the passes and the interpreter need know nothing of them.
+Each is built from ordinary ops, so the passes and the interpreter know nothing about them.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import stack, unknown_dimension
-from tracelang.compiler.frontend.base.values import Featurizer, Picked
+from tracelang.compiler.frontend.base.values import Featurizer, Picked, SliceValue
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
 from tracelang.compiler.sweeps.swept import NO_POINT, Swept, point_count
 from tracelang.errors import TracelangError, refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.types import Dim, TensorType, in_order
+from tracelang.ir.program import Label
+from tracelang.ir.shapes import unlabelled, with_dims
+from tracelang.ir.types import Dim, TensorType
 from tracelang.ops.index import JoinHeads, Scatter, SplitHeads
-from tracelang.ops.linear import Cayley, GateMask, Matmul
+from tracelang.ops.linear import MATRIX, Cayley, GateMask, Matmul
 from tracelang.ops.sources import Parameter
-
-INPUT = "input feature"  # a matrix's other dimension; no document can spell it
-
-
-@lru_cache(maxsize=1024)
-def vector_type(width: int) -> TensorType:
-    return TensorType((Dim("feature", range(width)),))
-
-
-@lru_cache(maxsize=1024)
-def matrix_type(rows: int, columns: int) -> TensorType:
-    return TensorType((Dim(INPUT, range(rows)), Dim("feature", range(columns))))
 
 
 def width_of(value: Tensor) -> int:
@@ -44,8 +32,8 @@ def head_dim(value: TensorType) -> Dim | None:
     return next((dim for dim in value.dims if dim.name in ("head", "kv_head")), None)
 
 
-def flattened(ctx: Context, value: Any) -> Tensor:
-    """All the heads' features as one vector, head by head."""
+def flattened(ctx: Context, value: object) -> Tensor:
+    """Joins the features of all the heads into one vector, head after head."""
     tensor = with_features(ctx, value, "What a featurizer takes")
     heads = head_dim(tensor.type)
     if heads is None:
@@ -54,15 +42,21 @@ def flattened(ctx: Context, value: Any) -> Tensor:
 
 
 def shaped_like(ctx: Context, flat: Tensor, like: Tensor) -> Tensor:
+    """Undoes `flattened`: splits the features into the heads that `like` has."""
     heads = head_dim(like.type)
     if heads is None or width_of(flat) == width_of(like):
         return flat
-    others = [dim for dim in flat.type.dims if dim.name != "feature"]
-    result = replace(flat.type, dims=in_order([*others, heads, like.type.dim("feature")]))
+    result = with_feature_dims(flat.type, heads, like.type.dim("feature"))
     return ctx.op(SplitHeads(heads.name, len(heads)), flat, result=result)
 
 
+def with_feature_dims(value: TensorType, *dims: Dim) -> TensorType:
+    """Puts these dimensions in place of "feature". It keeps their labels, which an op's type rule does not know."""
+    return with_dims(value, [*(dim for dim in value.dims if dim.name != "feature"), *dims])
+
+
 def times(ctx: Context, value: Tensor, matrix: Tensor, transposed: bool = False) -> Tensor:
+    """Multiplies each vector by a matrix, or by its transpose."""
     takes = matrix.type.shape[transposed]
     if width_of(value) != takes:
         message = f"This featurizer takes {takes} features here, and is given {width_of(value)}."
@@ -71,6 +65,7 @@ def times(ctx: Context, value: Tensor, matrix: Tensor, transposed: bool = False)
 
 
 def change(ctx: Context, new: Tensor, old: Tensor) -> Tensor:
+    """Gives `new - old`, the change that a write makes to some features."""
     extra = [name for name in new.type.names if name not in old.type.names]
     if "feature" in extra or "head" in extra:
         message = f'The value has a dimension "{extra[0]}", and the features that it is written to do not.'
@@ -84,7 +79,10 @@ def no_way_back(what: str, remedy: str) -> TracelangError:
 
 @dataclass(frozen=True, eq=False)
 class Trainable(Featurizer):
-    """Until it is fitted or loaded it has no `weights`, and takes their shapes from where it is used."""
+    """A featurizer that `fit` can train.
+
+    Until it is fitted or loaded, `weights` is empty, and it makes weights of the right width wherever it is used.
+    """
 
     identity: int
     weights: tuple[Tensor, ...] = ()
@@ -92,6 +90,7 @@ class Trainable(Featurizer):
     seed: int = 0
 
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
+        """Makes its untrained weights, for activations of this type."""
         raise NotImplementedError
 
     def weights_for(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
@@ -101,21 +100,33 @@ class Trainable(Featurizer):
         ctx.notes.weights.setdefault(self.identity, {}).setdefault(weights, []).append(ctx.point)
         return weights
 
+    def weights_by_width(self, ctx: Context) -> list[tuple[Tensor, ...]]:
+        """Lists its weights at each width that it has been used at so far."""
+        return [self.weights] if self.weights else list(ctx.notes.weights.get(self.identity, ()))
+
     def known_weights(self, ctx: Context) -> tuple[Tensor, ...]:
-        """Where there is no activation to take the width from."""
-        seen = [self.weights] if self.weights else list(ctx.notes.weights.get(self.identity, ()))
+        """Gives its weights where no activation shows their width. It must have been used at exactly one width."""
+        seen = self.weights_by_width(ctx)
         if len(seen) != 1:
             fault = "is used at several widths" if seen else "has not been used yet, so it has no width"
             raise refusal("shape_mismatch", f"This {self.kind} {fault}.", "Use it at one place, above this line.")
         return seen[0]
 
-    def parameter(self, ctx: Context, result: TensorType, spread: float) -> Tensor:
-        return ctx.op(Parameter(self.identity, result.names, result.shape, spread, self.seed), result=result)
+    def parameter(self, ctx: Context, wanted: TensorType, spread: float = 0.0) -> Tensor:
+        return ctx.op(Parameter(self.identity, wanted.names, wanted.shape, spread, self.seed), result=wanted)
+
+    def random_matrix(self, ctx: Context, width: int) -> Tensor:
+        return self.parameter(ctx, unlabelled(MATRIX, (width, self.k)), 1 / math.sqrt(width))
 
 
-def as_used(ctx: Context, value: Any) -> Any:
-    """Where a sweep gives one trainable several widths: at each point, the trainable with that point's weights."""
-    uses = ctx.notes.weights.get(value.identity, {}) if isinstance(value, Trainable) and not value.weights else {}
+def as_used(ctx: Context, value: object) -> object:
+    """Resolves a trainable whose width varies over a sweep, to a copy at each point with that point's weights.
+
+    Any other value is returned as it is.
+    """
+    if not isinstance(value, Trainable) or value.weights:
+        return value
+    uses = ctx.notes.weights.get(value.identity, {})
     if len(uses) < 2:
         return value
     axes = max((axes for points in uses.values() for axes, _ in points), key=len)
@@ -129,7 +140,7 @@ def as_used(ctx: Context, value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Basis(Featurizer):
-    """Orthonormal directions."""
+    """A featurizer whose features are the coordinates along some orthonormal directions."""
 
     def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
         raise NotImplementedError
@@ -157,10 +168,9 @@ class Subspace(Trainable, Basis):
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
         width = len(like.dim("feature"))
         if self.k > width:
-            raise refusal(
-                "bad_value", f"There are no {self.k} directions in {width} features.", f"Ask for {width} at most."
-            )
-        return (self.parameter(ctx, matrix_type(width, self.k), 1 / math.sqrt(width)),)
+            message = f"There are no {self.k} directions in {width} features."
+            raise refusal("bad_value", message, f"Ask for {width} at most.")
+        return (self.random_matrix(ctx, width),)
 
     def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
         (weight,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
@@ -178,10 +188,10 @@ class Pca(Basis):
 
 @dataclass(frozen=True, eq=False)
 class Span(Featurizer):
-    """The line through a vector, which may differ by row or by head."""
+    """A featurizer whose one feature is the coordinate along a vector. The vector may differ by row or by head."""
 
     kind = "span"
-    weights: tuple[Tensor, ...]  # at length 1
+    weights: tuple[Tensor, ...]  # the vector, scaled to length 1
 
     def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
         if layer is None or "layer" not in self.weights[0].type.names:
@@ -213,9 +223,8 @@ class Affine(Trainable):
     kind = "affine"
 
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
-        width = len(like.dim("feature"))
-        bias = vector_type(self.k)
-        return self.parameter(ctx, matrix_type(width, self.k), 1 / math.sqrt(width)), self.parameter(ctx, bias, 0.0)
+        matrix = self.random_matrix(ctx, len(like.dim("feature")))
+        return matrix, self.parameter(ctx, unlabelled(("feature",), (self.k,)))
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         flat = flattened(ctx, x)
@@ -234,6 +243,8 @@ class Affine(Trainable):
 
 @dataclass(frozen=True, eq=False)
 class Gate(Trainable):
+    """A mask. Its features are the activation itself, and a write changes only the elements that the mask keeps."""
+
     kind = "gate"
     over: str = "feature"
 
@@ -244,13 +255,13 @@ class Gate(Trainable):
         return tuple(dim for dim in like.dims if dim == heads or dim.name == self.over)
 
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
-        return (self.parameter(ctx, TensorType(self._dims(like)), 0.0),)
+        return (self.parameter(ctx, TensorType(self._dims(like))),)
 
     def mask(self, ctx: Context, like: TensorType | None) -> Tensor:
         if like is None and self.over == "head" and not self.weights and self.identity not in ctx.notes.weights:
             like = TensorType((Dim("head", range(ctx.model.heads)),))
         (theta,) = self.known_weights(ctx) if like is None else self.weights_for(ctx, like)
-        # A bundle holds its mask flat, and without labels.
+        # A loaded gate may be flat and unlabelled, so the mask takes the dimensions of the activation.
         result = theta.type if like is None else TensorType(self._dims(like))
         if result.size != theta.type.size:
             message = f"This gate has {theta.type.size} entries, and is given {result.size}."
@@ -273,10 +284,10 @@ class Gate(Trainable):
 
 @dataclass(frozen=True, eq=False)
 class Keep(Featurizer):
-    """`f[3]`: some of the features, by label."""
+    """A featurizer that picks some features by their labels, as `f[3]` does."""
 
     kind = "keep"
-    index: Any
+    index: int | tuple[Label, ...] | SliceValue
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         return indexing.pick(ctx, x, "feature", self.index)
@@ -286,11 +297,9 @@ class Keep(Featurizer):
 
     def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
         step = change(ctx, new, self.encode(ctx, x))
-        picked = indexing.by_label(x.type.dim("feature"), self.index)
-        dims = in_order([*(dim for dim in step.type.dims if dim.name != "feature"), x.type.dim("feature")])
-        return binary(
-            ctx, "+", x, ctx.op(Scatter(picked.indices, width_of(x)), step, result=replace(step.type, dims=dims))
-        )
+        features = x.type.dim("feature")
+        scatter = Scatter(indexing.by_label(features, self.index).indices, len(features))
+        return binary(ctx, "+", x, ctx.op(scatter, step, result=with_feature_dims(step.type, features)))
 
     def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
         return self.encode(ctx, gradient)
@@ -298,7 +307,7 @@ class Keep(Featurizer):
 
 @dataclass(frozen=True, eq=False)
 class Stack(Featurizer):
-    """`outer via inner`."""
+    """Two featurizers in sequence, written `outer via inner`. `inner` is applied to the features of `outer`."""
 
     kind = "stack"
     outer: Featurizer
