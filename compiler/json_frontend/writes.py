@@ -63,5 +63,5 @@ def _narrowed(
     if isinstance(operand, Tensor) and "feature" in operand.type.names and width_of(operand) == width:
         operand = indexing.take(ctx, operand, "feature", Picked(features, False))
     labels = tuple(whole.type.dim("feature").labels[at] for at in features)
-    part = Keep(labels) if place.featurizer is None else operators.subscript(ctx, place.featurizer, None, labels)
+    part = Keep(labels) if place.featurizer is None else operators.some_features(place.featurizer, labels)
     return place._replace(featurizer=part), operand
