@@ -1,7 +1,7 @@
 # How much of a behaviour a set of heads explains. A circuit is a list of (layer, head) pairs. The heads outside it
 # take their values from the run `reference`, usually on corrupted prompts. `metric` maps a run to a number for each row.
 
-# `r` again, with only the circuit's heads left to compute.
+# `r` again, with every head outside the circuit set to its value in `reference`.
 def isolate(r, reference, circuit) = run(r) {
   kept = [(layers[l], heads[h]) for (l, h) in circuit]
   for l in layers {
@@ -15,17 +15,18 @@ def _share(metric, r, no_heads, isolated) {
   return (mean(metric(isolated)) - none) / (mean(metric(r)) - none)
 }
 
-# The circuit's mean metric, on a scale where no heads is 0 and the whole model is 1.
+# The circuit's mean metric, scaled so that an empty circuit scores 0 and the whole model scores 1.
 def faithfulness(metric, r, reference, circuit) = _share(
   metric, r, isolate(r, reference, []), isolate(r, reference, circuit),
 )
 
-# `faithfulness` along "size", as the circuit grows in the order that it is listed.
+# `faithfulness` along "size", as the circuit's heads are added one at a time in the order listed.
 def faithfulness_curve(metric, r, reference, circuit) = stack(
   [faithfulness(metric, r, reference, circuit[:size]) for size in 0..len(circuit) + 1], "size",
 )
 
-# The same curve for the heads with the largest `scores`, which are measured along "layer" and "head".
+# `faithfulness` along "size", for circuits of the heads with the largest `scores`. `sizes` lists how many heads to
+# keep, and `scores` is a measured value along "layer" and "head".
 def faithfulness_by_score(metric, r, reference, scores, sizes) {
   no_heads = isolate(r, reference, [])
   def of_size(size) {

@@ -1,6 +1,7 @@
-# The latents of a dictionary: an `sae`, or any other featurizer. `latents` is one index or a list of them.
+# Reading and editing the latents of a dictionary, which is an `sae` or any other featurizer.
+# `latents` is one index or a list of them.
 
-# Each latent's `k` largest activations in `r`, along "row" and "token"; the other cells are ineligible.
+# Each latent's `k` largest activations in `r`, along "row" and "token"; the other elements are ineligible.
 # Save it with `eligible_only=true context=8` to read the examples.
 def top_activating(r, site, dictionary, latents, k=10) {
   activations = r.site via dictionary[latents]

@@ -3,10 +3,10 @@
 # The logits that the run `r` would give at a position if the model ended after `layer`.
 def logit_lens(r, layer, at=-1) = unembed(r.block_output[layer] @ at)
 
-# What `x`, a term of the stream in `r` at the last token, adds to the logit of `a` less that of `b`.
+# What `x` adds to the logit of `a` minus that of `b`. `x` is a term of the residual stream of `r`, at the last token.
 def direct_effect(r, x, a, b) = logit_diff(unembed(x, frozen=r), a, b)
 
-# What the biases of the final norm and the head add to that difference, whatever the stream holds.
+# What the biases of the final norm and the head add to the logit of `a` minus that of `b`, on any input.
 def bias_effect(r, a, b) = logit_diff(unembed((r.block_output[-1] @ -1) * 0), a, b)
 
 # Direct logit attribution along "part": the embeddings, each layer's attention and MLP, and the biases.
@@ -21,8 +21,8 @@ def attribution_by_layer(r, a, b) {
 # Direct logit attribution along "layer" and "head".
 def attribution_by_head(r, a, b) = direct_effect(r, r.attention_result[layers] @ -1, a, b)
 
-# All that is not a head's: the embeddings, the MLPs and every bias.
-# With the sum of `attribution_by_head`, it makes the logit difference before any soft cap.
+# Direct logit attribution for everything but the heads: the embeddings, the MLPs and every bias.
+# Added to the sum of `attribution_by_head`, it gives the logit difference before any soft cap.
 def attribution_outside_heads(r, a, b) {
   attention_biases = r.attention_output[layers] @ -1 - sum(r.attention_result[layers] @ -1, over="head")
   rest = r.block_input[0] @ -1 + sum(r.mlp_output[layers] @ -1 + attention_biases, over="layer")

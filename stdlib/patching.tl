@@ -31,8 +31,8 @@ def attribution(metric, target, source, site) = sum(
 )
 
 # `attribution` with the gradient averaged over `steps` points between the two values. As `steps` grows, its sum over
-# the site's heads tends to the true effect of `patch`. A band of layers is patched as one, so a later layer can leave
-# an earlier one no effect: to score layers apart, sweep them.
+# the site's heads tends to the true effect of `patch`. If `site` has several layers, they are patched together, so a
+# later one can hide the effect of an earlier one. To score layers separately, sweep over them.
 def integrated_attribution(metric, target, source, site, steps=8) {
   def gradient_at(t) {
     between = run(target) { site <- lerp(target.site, source.site, t) }

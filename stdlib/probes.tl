@@ -1,7 +1,7 @@
-# Linear probes. Labels are columns of one table, so that its splits number the classes alike.
+# Linear probes. Take the training and test labels from splits of one table, so that both number the classes alike.
 
-# The accuracy on each test row of a linear probe that is fitted on the training rows. Both are first centred and
-# scaled as the training vectors are. With `control=true` the training labels are shuffled, which shows what the
+# The accuracy on each test row of a linear probe that is fitted on the training rows. Both sets are first centred and
+# scaled by the training set's statistics. With `control=true` the training labels are shuffled, which shows what the
 # probe scores without any real signal.
 def probe_accuracy(train, train_labels, test, test_labels, control=false, epochs=20, pairs=32, lr=0.01, seed=0) {
   centre = mean(train)

@@ -1,4 +1,4 @@
-"""Seeded random expressions over every built-in: each gives the same cells optimized or not, or a coded refusal."""
+"""Seeded random expressions over every built-in: each gives the same elements optimized or not, or a coded refusal."""
 
 import os
 import random

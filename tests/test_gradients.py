@@ -95,7 +95,7 @@ def test_refusals(lab, call, code):
     )
 
 
-def test_cells_that_are_filtered_out_give_no_gradient(lab):
+def test_elements_that_are_filtered_out_give_no_gradient(lab):
     got = lab.both("""
         r = run(rows.clean); a = r.mlp_neuron_output[1] @ -1
         def slope(x) = grad(sum(where(x, a > 0), over="feature"), r.block_input[1])
