@@ -6,8 +6,7 @@ def zero_ablate(r, site) = run(r) { site <- 0 }
 # `r` again, with `site` set to its mean over the rows and tokens of the run `reference`.
 def mean_ablate(r, site, reference) = run(r) { site <- mean(reference.site, over=["row", "token"]) }
 
-# `r` again, with each token of `site` set to its mean in `reference` over a group of rows. A group is the rows that
-# have the same value in the column `by`, such as a template.
+# `r` again, with each token of `site` set to its mean over the rows of `reference` that agree in the column `by`.
 def group_mean_ablate(r, site, reference, by) = run(r) { site <- mean(reference.site, by=by) }
 
 # `r` again, with each row's `site` taken from another row of the run `reference`.

@@ -14,8 +14,7 @@ def das(base, source, expected, site, k, epochs=10, pairs=16, lr=0.01, seed=0) {
   return fit(space, minimize=loss, epochs=epochs, pairs=pairs, lr=lr, seed=seed)
 }
 
-# Differential binary masking: a fitted gate over the features or the heads of `site`. The loss includes `penalty` times
-# the fraction that the gate keeps.
+# Differential binary masking: a gate over the features or heads of `site`. `penalty` weighs the fraction that it keeps.
 def dbm(base, source, expected, site, penalty, over="feature", epochs=10, pairs=16, lr=0.1, anneal=(1.0, 0.1), seed=0) {
   kept = gate(over=over)
   loss = mean(cross_entropy(interchange(base, source, site via kept), expected))

@@ -25,8 +25,7 @@ def faithfulness_curve(metric, r, reference, circuit) = stack(
   [faithfulness(metric, r, reference, circuit[:size]) for size in 0..len(circuit) + 1], "size",
 )
 
-# `faithfulness` along "size", for circuits of the heads with the largest `scores`. `sizes` lists how many heads to
-# keep, and `scores` is a measured value along "layer" and "head".
+# `faithfulness` for circuits of each of the `sizes`, made of the heads with the top `scores` along "layer" and "head".
 def faithfulness_by_score(metric, r, reference, scores, sizes) {
   no_heads = isolate(r, reference, [])
   def of_size(size) {

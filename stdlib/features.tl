@@ -1,5 +1,4 @@
-# Reading and editing the latents of a dictionary, which is an `sae` or any other featurizer.
-# `latents` is one index or a list of them.
+# Reading and editing the latents of an `sae`, or of any other featurizer. `latents` is one index or a list of them.
 
 # Each latent's `k` largest activations in `r`, along "row" and "token"; the other elements are ineligible.
 # Save it with `eligible_only=true context=8` to read the examples.
