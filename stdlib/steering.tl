@@ -11,8 +11,7 @@ def steer(r, site, direction, strength=1) = run(r) { site <- it + strength * dir
 # `r` again, with the component along `direction` removed at `site`.
 def project_out(r, site, direction) = run(r) { site via span(direction) <- 0 }
 
-# `r` again, under a LoReFT edit. `edit` is a pair: a `subspace(k)`, and an `affine(k)` that computes the new
-# features of that subspace from the activation.
+# `r` again, under a LoReFT `edit`. That is a pair: a `subspace(k)`, and an `affine(k)` that computes its new features.
 def loreft(r, site, edit) {
   (space, source) = edit
   return run(r) { site via space <- encode(source, this.site) }
