@@ -3,13 +3,11 @@
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
     data,
     featurizing,
-    files,
     fitting,
     head,
     lists,
     mechanisms,
     metrics,
-    pointwise,
     reductions,
     running,
 )

@@ -10,15 +10,7 @@ from tracelang.compiler.frontend.base import shapes
 from tracelang.compiler.frontend.base.columns import follow, numbers_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.groups import grouping
-from tracelang.compiler.frontend.base.values import (
-    Column,
-    Picked,
-    Table,
-    at_least,
-    is_list,
-    require,
-    wrong_type,
-)
+from tracelang.compiler.frontend.base.values import Column, Picked, Table, at_least, is_list, require, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
@@ -189,7 +181,7 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
         return ctx.op(op, value, _positions_along(ctx, own, name))
     rows = own.rows if name == "row" else None
     shown = dim.labels if rows is None else rows.indices
-    numbers = [label for label in shown if isinstance(label, int | float) and abs(label) < 1 << 24]  # integers fit fp32
+    numbers = [label for label in shown if isinstance(label, int | float) and abs(label) < 1 << 24]
     kind = "number" if any(isinstance(label, float) for label in numbers) else "integer"
     if len(numbers) < len(shown):
         kind, numbers = "label", list(range(len(shown)))

@@ -138,8 +138,14 @@ def as_used(ctx: Context, value: object) -> object:
     return Swept(axes, [sized[by_point[at]] if at in by_point else NO_POINT for at in range(point_count(axes))])
 
 
-@dataclass(frozen=True, eq=False)
-class Basis(Featurizer):
+class Projection(Featurizer):
+    """An orthogonal projection. The gradient at its features is therefore the projection of the gradient."""
+
+    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.encode(ctx, gradient)
+
+
+class Basis(Projection):
     """A featurizer whose features are the coordinates along some orthonormal directions."""
 
     def basis(self, ctx: Context, like: TensorType | None) -> Tensor:
@@ -156,9 +162,6 @@ class Basis(Featurizer):
         basis = self.basis(ctx, flattened(ctx, x).type)
         step = times(ctx, change(ctx, new, self.encode(ctx, x)), basis, transposed=True)
         return binary(ctx, "+", x, shaped_like(ctx, step, x))
-
-    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
-        return self.encode(ctx, gradient)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +190,7 @@ class Pca(Basis):
 
 
 @dataclass(frozen=True, eq=False)
-class Span(Featurizer):
+class Span(Projection):
     """A featurizer whose one feature is the coordinate along a vector. The vector may differ by row or by head."""
 
     kind = "span"
@@ -213,9 +216,6 @@ class Span(Featurizer):
 
     def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
         return binary(ctx, "+", x, shaped_like(ctx, self.decode(ctx, change(ctx, new, self.encode(ctx, x))), x))
-
-    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
-        return self.encode(ctx, gradient)
 
 
 @dataclass(frozen=True, eq=False)
@@ -283,7 +283,7 @@ class Gate(Trainable):
 
 
 @dataclass(frozen=True, eq=False)
-class Keep(Featurizer):
+class Keep(Projection):
     """A featurizer that picks some features by their labels, as `f[3]` does."""
 
     kind = "keep"
@@ -300,9 +300,6 @@ class Keep(Featurizer):
         features = x.type.dim("feature")
         scatter = Scatter(indexing.by_label(features, self.index).indices, len(features))
         return binary(ctx, "+", x, ctx.op(scatter, step, result=with_feature_dims(step.type, features)))
-
-    def pull_back(self, ctx: Context, x: Tensor, gradient: Tensor) -> Tensor:
-        return self.encode(ctx, gradient)
 
 
 @dataclass(frozen=True, eq=False)
