@@ -11,7 +11,7 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import mismatch
 from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Position, SliceValue, Table
 from tracelang.compiler.frontend.builtins import featurizing
-from tracelang.compiler.frontend.builtins.files import open_tensor_file
+from tracelang.compiler.frontend.builtins.featurizing import open_tensor_file
 from tracelang.compiler.frontend.builtins.running import segment, var
 from tracelang.compiler.frontend.features import bundles
 from tracelang.compiler.frontend.features.dictionaries import Dictionary
