@@ -1,20 +1,15 @@
-"""The built-ins of the language. Importing a module declares its own."""
+"""The built-in functions and constants of the language. Each module registers its own when it is imported."""
 
 from tracelang.compiler.frontend.builtins import (  # noqa: F401
-    conversations,
     data,
     featurizing,
-    files,
     fitting,
-    gradients,
     head,
     lists,
     mechanisms,
     metrics,
-    pointwise,
     reductions,
     running,
-    where,
 )
 from tracelang.compiler.frontend.builtins.registry import BUILTINS, CONSTANTS
 

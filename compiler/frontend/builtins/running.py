@@ -1,61 +1,57 @@
-"""`run`, and the metrics of its answers and generated text."""
+"""`run`, and the built-ins that give positions, which choose tokens in each of a run's rows."""
 
 from dataclasses import replace
-from typing import Any
 
-from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, per_row
+from tracelang.compiler.frontend.base.columns import as_column
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
-from tracelang.compiler.frontend.base.values import Place, Reading, RunValue, require
-from tracelang.compiler.frontend.builtins.metrics import cross_entropy, match
-from tracelang.compiler.frontend.builtins.registry import builtin
-from tracelang.compiler.frontend.interventions import generation, positions, reading
-from tracelang.compiler.frontend.interventions.places import ragged_constant
+from tracelang.compiler.frontend.base.values import Position, RunValue, require
+from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
+from tracelang.compiler.frontend.interventions import generation
+from tracelang.compiler.frontend.interventions.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
 from tracelang.compiler.frontend.interventions.prompts import as_prompts
 from tracelang.compiler.frontend.interventions.runs import plain_run
-from tracelang.compiler.frontend.interventions.tensors import as_tensor, unary
-from tracelang.errors import refusal
-from tracelang.ir.nodes import Tensor
-from tracelang.ir.shapes import featureless, retyped, without
-from tracelang.ops.reduce import Reduce
-from tracelang.ops.text import TextTest
+from tracelang.compiler.sweeps.swept import labelled
+from tracelang.errors import name_rows, refusal, suggest
+
+CONSTANTS.update(
+    prompt=Constant("The positions of the prompt's tokens.", lambda _: PROMPT),
+    generated=Constant("The positions whose logits give the generated tokens.", lambda _: GENERATED),
+    answer=Constant("The positions whose logits give the tokens of `answer=`.", lambda _: ANSWER),
+    query=Constant("Inside `key=`, the position of the token that attends.", lambda _: QUERY),
+)
+
+_SEGMENTS = ("system", "user", "assistant", "eos")
 
 
 @builtin("Runs")
 def run(
     ctx: Context,
-    prompts: Any,
+    prompts: object,
     *,
-    generate: Any = None,
-    temperature: Any = None,
-    top_p: Any = None,
-    seed: Any = None,
-    answer: Any = None,
-    unresolved: Any = None,
+    generate: object = None,
+    temperature: object = None,
+    top_p: object = None,
+    seed: object = None,
+    answer: object = None,
+    unresolved: object = None,
 ) -> RunValue:
-    """The model on some prompts, or another run again. A block of writes may follow."""
+    """A run of the model on some prompts, or a repeat of another run. A block of writes may follow.
+
+    `generate=n` lets it generate up to n tokens, and `answer=` puts a given answer after each prompt.
+    """
     if unresolved not in (None, "skip", "refuse"):
         raise refusal("bad_value", '`unresolved` is "skip" or "refuse".', "Use one of the two.")
     if generate is None and any(each is not None for each in (temperature, top_p, seed)):
         raise refusal("bad_call", "`temperature`, `top_p` and `seed` are options of generation.", "Add `generate=`.")
     started = prompts if isinstance(prompts, RunValue) else plain_run(ctx, as_prompts(ctx, prompts, "What `run` takes"))
     if generate is not None or answer is not None:
-        own = started.prompts
-        if (generate is not None or own.generation) and (answer is not None or own.answers is not None):
-            remedy = (
-                "Make two runs: one to generate, and one to score the answer. To generate after a given start, "
-                "join it to the prompts with `+`, or pass it to `chat` as `prefill`."
-            )
-            raise refusal("bad_call", "A run takes `generate=` or `answer=`, not both.", remedy)
-        if own.generation or own.answers is not None or started.writes:
-            message = "A run takes one `generate=` or one `answer=`, before any writes."
-            raise refusal("bad_call", message, "Give it to the innermost `run`, with the prompts.")
+        _check_extendable(started, generates=generate is not None, has_answer=answer is not None)
         if answer is None:
-            longer = plain_run(
-                ctx, generation.generating(ctx, own, generation.generation_of(ctx, generate, temperature, top_p, seed))
-            )
+            settings = generation.generation_of(ctx, generate, temperature, top_p, seed)
+            longer = plain_run(ctx, generation.generating(ctx, started.prompts, settings))
         else:
-            longer = plain_run(ctx, generation.with_answer(ctx, own, answer))
+            longer = plain_run(ctx, generation.with_answer(ctx, started.prompts, answer))
             filtering = as_column(ctx, answer, "`answer`").table.included
             if filtering is not None and filtering is not longer.included:
                 longer = replace(longer, included=masked(ctx, filtering, longer.included))
@@ -63,50 +59,79 @@ def run(
     return started if unresolved is None else replace(started, skips=unresolved == "skip")
 
 
-def _over_answer(ctx: Context, name: str, given: Any, score: Any, reduction: str) -> Tensor:
-    source = require(given, RunValue, f"What `{name}` takes")
-    if source.prompts.answers is None:
-        raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
-    logits = reading.read(ctx, Reading(source, Place("logits", position=positions.ANSWER)))
-    like, answers = retyped(featureless(logits.type), "integer"), source.prompts.answers
-    scores: Tensor = score(
-        logits,
-        ctx.memo(("answer ids", like), lambda: ragged_constant(ctx, replace(like, filters=frozenset()), answers)),
-    )
-    result = retyped(without(scores.type, ("token",)), scores.type.kind, name)
-    return ctx.op(Reduce(reduction, ("token",)), scores, result=result)
+def _check_extendable(started: RunValue, generates: bool, has_answer: bool) -> None:
+    prompts = started.prompts
+    if (generates or prompts.generation) and (has_answer or prompts.answers is not None):
+        remedy = (
+            "Make two runs: one to generate, and one to score the answer. To generate after a given start, "
+            "join it to the prompts with `+`, or pass it to `chat` as `prefill`."
+        )
+        raise refusal("bad_call", "A run takes `generate=` or `answer=`, not both.", remedy)
+    if prompts.generation or prompts.answers is not None or started.writes:
+        message = "A run takes one `generate=` or one `answer=`, before any writes."
+        raise refusal("bad_call", message, "Give it to the innermost `run`, with the prompts.")
 
 
-@builtin("Metrics")
-def answer_logprob(ctx: Context, r: Any) -> Tensor:
-    """The log-probability of a run's whole `answer=`, summed over its tokens."""
-    return _over_answer(ctx, "answer_logprob", r, lambda l, ids: unary(ctx, "-", cross_entropy(ctx, l, ids)), "sum")
+def _nth(nth: object) -> int | None:
+    return None if nth is None else require(nth, int, "`nth`")
 
 
-@builtin("Metrics")
-def answer_match(ctx: Context, r: Any) -> Tensor:
-    """1 where each token of a run's `answer=` is the likeliest, else 0."""
-    return _over_answer(ctx, "answer_match", r, lambda l, ids: match(ctx, l, ids), "min")
+def _search(ctx: Context, form: str, needle: object, nth: object, within: object, on: object) -> Position:
+    if not require(needle, str, f"What `{form}` takes"):
+        raise refusal("bad_value", f"`{form}` is given an empty string.", "Give it something to look for.")
+    scope = None if within is None else as_position(within, "`within`")
+    return Position(form, (needle, _nth(nth), scope, None if on is None else as_prompts(ctx, on, "`on`")))
 
 
-def _text_test(ctx: Context, name: str, given: Any, wanted: Any) -> Tensor:
-    text, column = as_tensor(ctx, given, f"The text of `{name}`"), as_column(ctx, wanted, f"What `{name}` looks for")
-    if text.type.kind != "text":
-        raise refusal("wrong_type", f"`{name}` takes generated text.", "Pass `r.text`, of a run with `generate=`.")
-    needles = convert(
-        column, lambda cell: as_text(cell) if column.exact else as_text(cell).strip() or None, "text", "Give text."
-    )
-    which = per_row(ctx, column.table, tuple(None if needle is None else row for row, needle in enumerate(needles)))
-    return ctx.op(TextTest(name, needles, column.exact), text, which)
+@builtin("Positions")
+def var(ctx: Context, name: object, *, nth: object = None, within: object = None, on: object = None) -> Position:
+    """The tokens that overlap each row's value of a variable, such as its cell in the column `name`.
+
+    `nth` chooses among several matches, and `within` limits the search to a position. `on` searches another column of
+    prompts, which must be equally long.
+    """
+    return _search(ctx, "var", name, nth, within, on)
 
 
-@builtin("Metrics")
-def contains(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text holds the row's string. Spaces around that string are ignored, unless it is `exact`."""
-    return _text_test(ctx, "contains", text, column)
+@builtin("Positions")
+def text(ctx: Context, literal: object, *, nth: object = None, within: object = None, on: object = None) -> Position:
+    """The tokens that overlap a literal string. The options are those of `var`."""
+    return _search(ctx, "text", literal, nth, within, on)
 
 
-@builtin("Metrics")
-def starts_with(ctx: Context, text: Any, column: Any) -> Tensor:
-    """1 where generated text begins with the row's string. Leading spaces are ignored, unless it is `exact`."""
-    return _text_test(ctx, "starts_with", text, column)
+@builtin("Positions")
+def segment(ctx: Context, role: object, *, nth: object = None) -> Position:
+    """The tokens of a chat turn's content: "system", "user" or "assistant". "eos" is where generation stopped."""
+    role = require(role, str, "A segment's role")
+    if role == "eos":
+        return EOS
+    if role not in _SEGMENTS:
+        raise refusal("bad_value", f'There is no segment "{role}".', suggest(role, _SEGMENTS))
+    return Position("segment", (role, _nth(nth)))
+
+
+@builtin("Positions")
+def before(ctx: Context, p: object) -> Position:
+    """The prompt's tokens before a position."""
+    return Position("before", (as_position(p),))
+
+
+@builtin("Positions")
+def after(ctx: Context, p: object) -> Position:
+    """The prompt's tokens after a position."""
+    return Position("after", (as_position(p),))
+
+
+@builtin("Positions")
+def indices(ctx: Context, column: object) -> tuple[int, ...]:
+    """The list `0..n`, for prompts that all have n tokens. Each index is labelled with the first row's token."""
+    rows = {row: ids for row, ids in enumerate(as_prompts(ctx, column, "What `indices` takes").ids) if ids}
+    first_row, first = next(iter(rows.items()), (0, ()))
+    bad = [row for row, ids in rows.items() if len(ids) != len(first)]
+    if bad:
+        message = (
+            f"`indices` needs prompts of one length. Row {first_row} has {len(first)} tokens, unlike {name_rows(bad)}."
+        )
+        remedy = "Sweep positions that every row has, such as `named(subject=var(…), last=-1)` or `-5..0`."
+        raise refusal("bad_position", message, remedy, rows=bad)
+    return labelled(range(len(first)), map(ctx.tokenizer.piece, first), ticks=True)
