@@ -35,7 +35,7 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
     for dim in second.dims:
         known = dims.setdefault(dim.name, dim)
         if dim.name in RAGGED_DIMS and dim.name in first.names:
-            check_lengths(dim.name, [first.anchor(dim.name), second.anchor(dim.name)], rows, missing)
+            check_lengths(dim.name, [first.positions_along(dim.name), second.positions_along(dim.name)], rows, missing)
             dims[dim.name] = max(known, dim, key=len)
         elif dim.name != "row" and len(known) != len(dim):
             raise refusal(
@@ -95,7 +95,7 @@ def _leading_anchor(name: str, *types: TensorType) -> TokenPositions | None:
 
 
 def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | None, missing: Missing) -> None:
-    unknown = any(anchor.pending and not anchor.pending.settled for anchor in anchors)
+    unknown = any(anchor.pending and not anchor.pending.known_before_generation for anchor in anchors)
     if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
         return
     if len(frozenset().union(*(anchor.positions.lengths for anchor in anchors))) < 2:
@@ -147,7 +147,7 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
     def pooled(name: str) -> TokenPositions | None:
         if name not in result.names:
             return None
-        anchor = value.anchor(name)
+        anchor = value.positions_along(name)
         return TokenPositions(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
 
     taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells", "keys"})
@@ -187,7 +187,7 @@ def stacked(types: tuple[TensorType, ...], name: str, labels: range | tuple[Labe
         leading = merged.tokens if name == "token" else merged.keys
         if name not in merged.names:
             return leading if all(each.tokens == leading for each in types) else None
-        anchors = [merged.anchor(name), *(each.anchor(name) for each in types if name in each.names)]
+        anchors = [merged.positions_along(name), *(each.positions_along(name) for each in types if name in each.names)]
         check_lengths(name, anchors, merged.rows, missing)
         rows = range(len(anchors[0].positions))
         filled = (next((found for a in anchors if (found := a.positions.of_row(row))), ()) for row in rows)
@@ -289,7 +289,7 @@ def by_group(value: TensorType, groups: Ragged, ungrouped: Missing) -> TensorTyp
     def anchor(name: str) -> TokenPositions | None:
         if name not in value.names:
             return None
-        own = value.anchor(name)
+        own = value.positions_along(name)
         for group in groups:
             shared_positions(name, own, (row for row in group if row not in states))
         if not states:

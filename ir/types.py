@@ -136,7 +136,7 @@ class Pending:
 
     position: Any
     tokens: Any  # the node of the generated ids
-    settled: bool
+    known_before_generation: bool
 
 
 @record
@@ -201,12 +201,12 @@ class TensorType:
     def dim(self, name: str) -> Dim:
         return self.dims[self.names.index(name)]
 
-    def anchor(self, name: str) -> TokenPositions:
+    def positions_along(self, name: str) -> TokenPositions:
         """Gives the positions along "token" or "key", which a value with that dimension always has."""
-        anchor = self.tokens if name == "token" else self.keys
-        if anchor is None:
+        positions = self.tokens if name == "token" else self.keys
+        if positions is None:
             raise LookupError(name)
-        return anchor
+        return positions
 
 
 def in_order(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:

@@ -61,4 +61,4 @@ def test_every_kind_of_node_is_printed(lab):
 def test_an_example_plans_the_work_that_it_did(path):
     compilation = compile_document(path)
     expected = json.loads((ROOT / "tests/expected/planned_work.json").read_text())
-    assert explain(compilation.compiled, compilation.texts)["work"] == expected[path.name]
+    assert explain(compilation.compiled, compilation.texts).work == expected[path.name]

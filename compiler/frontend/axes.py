@@ -7,7 +7,7 @@ from tracelang.compiler.frontend.base.values import Builtin, Closure, Column, Pl
 from tracelang.compiler.frontend.interventions import places
 from tracelang.compiler.positions.position import Position
 from tracelang.compiler.sweeps.axes import Items, make_axis, variables_of, with_only
-from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_of, cells_of, count_nested_items, map_values
+from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_of, count_nested_items, map_values, values_of
 from tracelang.errors import refusal
 from tracelang.grammar import syntax as s
 from tracelang.ir.program import Label
@@ -18,7 +18,7 @@ def sweep_variables(ctx: Context, statement: s.Sweep, value: object, order: int)
     ctx.span = statement.items.span
     names = list(s.names_in(statement.pattern))
     lists = map_values(lambda own: require(own, tuple, "What is swept"), value)
-    if not any(cells_of(lists)):
+    if not any(values_of(lists)):
         raise refusal("bad_value", "This sweep has no items.", "Give it at least one.")
     count_nested_items(value)  # labelling walks every item
     items = map_values(partial(_items, statement), lists)
@@ -75,5 +75,5 @@ def _label(value: object, at: int, written: s.Expression | None) -> Label:
         return value.name
     if is_list(value) and not any(isinstance(item, Swept) for item in value):
         return f"[{', '.join(str(_label(item, at, None)) for item in value)}]"
-    components = {own.component if isinstance(own, Place) else None for own in cells_of(value)}
+    components = {own.component if isinstance(own, Place) else None for own in values_of(value)}
     return (components.pop() if len(components) == 1 else None) or at

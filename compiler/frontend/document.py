@@ -12,7 +12,7 @@ from tracelang.compiler.frontend.evaluator import BROKEN, AlreadyReported, Evalu
 from tracelang.compiler.frontend.names import NameChecker
 from tracelang.compiler.frontend.outputs import Outputs
 from tracelang.compiler.inputs.documents import Source, encoding_warnings, stdlib_modules
-from tracelang.compiler.sweeps.swept import cells_of
+from tracelang.compiler.sweeps.swept import values_of
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal, suggest, warning
 from tracelang.grammar import syntax as s
 from tracelang.grammar.parser import parse_document
@@ -119,7 +119,7 @@ class DocumentEvaluator:
             case s.Binding() | s.Function():
                 self._evaluator.define(statement, scope)
                 for name in _bound_by(statement):
-                    for run in cells_of(scope[name]):
+                    for run in values_of(scope[name]):
                         if isinstance(run, RunValue):
                             self.ctx.notes.run_names.setdefault(run.node, name)
             case s.Sweep():

@@ -38,13 +38,13 @@ from tracelang.compiler.sweeps.swept import (
     Condition,
     Failed,
     Swept,
-    cells_of,
     each_point,
     gather,
     hoist_sweeps,
     map_values,
     negated,
     select,
+    values_of,
 )
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import syntax as s
@@ -150,7 +150,7 @@ class Evaluator:
     def _unrolled(self, items: object, span: Span) -> Iterator[tuple[Condition, object]]:
         """Yields each item of a swept list, with the condition that holds where the list is that long."""
         lengths = self.ctx.map_points(span, lambda _, each: len(require(each, tuple, "What follows `in`")), items)
-        for at in range(max(1, max(cells_of(lengths), default=0))):
+        for at in range(max(1, max(values_of(lengths), default=0))):
             yield (
                 map_values(partial(lt, at), lengths),
                 each_point(lambda each, at=at: each[at] if is_list(each) and at < len(each) else NO_POINT, items),
@@ -248,7 +248,7 @@ class Evaluator:
 
     def _attribute(self, node: s.Attribute, scope: Scope) -> object:
         target, name = self.value(node.target, scope), node.name.name
-        if not any(isinstance(own, (RunValue, This)) for own in cells_of(target)):
+        if not any(isinstance(own, (RunValue, This)) for own in values_of(target)):
             return self._on_list(node.name.span, operators.attribute, as_used(self.ctx, target), name)
         return self.ctx.map_points(node.span, _reading, target, self._place_named(node.name, scope))
 
@@ -256,7 +256,7 @@ class Evaluator:
         """Looks up the `x` of `r.x`. It is the document's name for a place if there is one, or else a component."""
 
         def is_place(value: object) -> bool:
-            return all(isinstance(own, Place) for own in cells_of(value))
+            return all(isinstance(own, Place) for own in values_of(value))
 
         self.ctx.span = node.span
         for bound in scope.maps:
@@ -297,7 +297,7 @@ class Evaluator:
         if not isinstance(value, Swept):
             return None
         axis = next((axis for axis in value.axes if name in axis.shown.variables), None)
-        sample = next(iter(cells_of(value)), None)
+        sample = next(iter(values_of(value)), None)
         place = sample.place if isinstance(sample, Reading) else sample
         if axis is None or (isinstance(place, Place) and name in places.slice_names(self.ctx, place)):
             return None
@@ -329,7 +329,7 @@ class Evaluator:
             result = self._apply(node, function, positional, named)
         else:
             result = map_values(lambda _: NO_POINT, function)
-            for one in dict.fromkeys(cells_of(function)):
+            for one in dict.fromkeys(values_of(function)):
                 chosen = each_point(lambda own, one=one: own is one, function)
                 called = evaluate_branch(self.ctx, chosen, partial(self._apply, node, one, positional, named))
                 result = raise_held_refusal(self.ctx, select(chosen, called, result))
@@ -394,7 +394,7 @@ class Evaluator:
                 self._blocks -= 1
 
         assignments = assignments_of(started)
-        if any(isinstance(run, RunValue) and run.prompts.rows.broadcasts for run in cells_of(started)):
+        if any(isinstance(run, RunValue) and run.prompts.rows.broadcasts for run in values_of(started)):
             started = map_points(node.span, runs.widen, started, assignments)
             assignments = assignments_of(started)
         return map_points(node.span, runs.finish_run, started, assignments)
@@ -421,7 +421,7 @@ class Evaluator:
             return self._loop(statement.pattern, items, span, scope, lambda inner, _: self._block(body, inner, this))
 
         def write(inner: Scope, target: Swept[Target] | Target) -> Guarded:
-            if any(layer is not band for layer, band in cells_of(target)):
+            if any(layer is not band for layer, band in values_of(target)):
                 inner["this"] = map_points(statement.place.span, runs.within_band, this, target)
             if self.ctx.memo(("uses it", id(statement)), lambda: s.mentions(statement.value, "it")):
                 inner["it"] = map_points(statement.place.span, runs.current_value, this, target)

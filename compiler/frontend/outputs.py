@@ -24,13 +24,13 @@ from tracelang.compiler.sweeps.swept import (
     Failed,
     Labelled,
     Swept,
-    axes_and_cells,
-    cells_of,
+    axes_and_values,
     describe_point,
     hoist_sweeps,
     labelled,
     map_values,
     points,
+    values_of,
 )
 from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
@@ -59,7 +59,7 @@ class Outputs:
             if name is None or any(name == each.name for each in series):
                 message = "This value has no name." if name is None else f"Two values are saved as `{name}`."
                 raise bad_save(message, "Give each its own, as in `save score=mean(x) to …`.", written.span)
-            if all(map(is_bundle, cells_of(hoist_sweeps(value)))):
+            if all(map(is_bundle, values_of(hoist_sweeps(value)))):
                 self._save_bundles(statement, name, hoist_sweeps(value))
                 self._warn_of_options(statement)
                 return
@@ -89,7 +89,7 @@ class Outputs:
             raise bad_save(
                 "A featurizer is saved alone, in a `.safetensors` file.", "To see a gate in a table, save its `.mask`."
             )
-        axes, values = axes_and_cells(value)
+        axes, values = axes_and_values(value)
         found = [
             Point(at, index, _layout(TensorType()))
             for index, at in enumerate(points(axes))
@@ -139,7 +139,7 @@ class Outputs:
         )
 
     def _series(self, name: str, value: Swept[Tensor] | Tensor, span: Span) -> Series:
-        axes, values = axes_and_cells(value)
+        axes, values = axes_and_values(value)
         made = [self._point(at, each) for at, each in zip(points(axes), values) if not isinstance(each, Failed)]
         gaps = frozenset(at for at, each in zip(points(axes), values) if isinstance(each, Failed))
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span, gaps)
@@ -165,7 +165,7 @@ class Outputs:
 
 def _parts(name: str, value: object) -> list[tuple[str, object]]:
     """Splits a named list, such as a `history`, into its items, which are saved one by one."""
-    labels = {each.labels if isinstance(each, Labelled) and not each.ticks else None for each in cells_of(value)}
+    labels = {each.labels if isinstance(each, Labelled) and not each.ticks else None for each in values_of(value)}
     own = labels.pop() if len(labels) == 1 else None
     if own is None:
         return [(name, value)]
@@ -207,7 +207,7 @@ def _compared(node: Tensor) -> list[Tensor]:
 
 
 def _side_count(condition: Swept[Tensor] | Tensor) -> int:
-    return min((len(_compared(each)) for each in cells_of(condition)), default=0)
+    return min((len(_compared(each)) for each in values_of(condition)), default=0)
 
 
 def _side(_: Context, condition: Tensor, at: int) -> Tensor:

@@ -9,7 +9,7 @@ from tracelang import limits
 from tracelang.compiler.frontend.base.columns import field_of, keys_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import mismatch
-from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Position, SliceValue, Table
+from tracelang.compiler.frontend.base.values import Column, Featurizer, Place, Table
 from tracelang.compiler.frontend.builtins import featurizing
 from tracelang.compiler.frontend.builtins.featurizing import open_tensor_file
 from tracelang.compiler.frontend.builtins.running import segment, var
@@ -19,6 +19,8 @@ from tracelang.compiler.frontend.features.featurizers import width_of
 from tracelang.compiler.frontend.interventions import places, positions
 from tracelang.compiler.json_frontend.problems import Problems
 from tracelang.compiler.json_frontend.rules import featurizer_sites, is_generated
+from tracelang.compiler.positions.position import GENERATED, PROMPT, Position, SliceValue
+from tracelang.compiler.positions.resolve_positions import plan_rows
 from tracelang.errors import refusal
 from tracelang.grammar.json_format import plan as j
 from tracelang.ir.nodes import Tensor
@@ -98,7 +100,7 @@ class Declarations:
         with self.problems.at(self.ctx, access.path("pos")):
             written = access.pos if isinstance(access.pos, int) else access.pos.model_dump_json()
             position = self.ctx.memo(("position", written), lambda: position_of(self.ctx, access.pos))
-            positions.plans(self.ctx, position, prompts)
+            plan_rows(self.ctx.positions, position, prompts)
             return position
 
     def featurizer(self, name: str) -> Featurizer:
@@ -136,24 +138,24 @@ def _new_featurizer(ctx: Context, declared: j.Featurizer, seed: int) -> Featuriz
 
 def position_of(ctx: Context, pos: int | j.Where) -> Position:
     if isinstance(pos, int):
-        return positions.cut(positions.PROMPT, pos)
-    within = positions.GENERATED if is_generated(pos) else None
+        return positions.subscript(PROMPT, pos)
+    within = GENERATED if is_generated(pos) else None
     if pos.scope is not None and pos.scope.segment is not None:
         role, _, nth = pos.scope.segment.strip().removesuffix("]").partition("[")
         within = segment(ctx, role, nth=int(nth) if nth else None)
     if pos.scope is not None and pos.scope.variable is not None:
         within = var(ctx, pos.scope.variable, within=within)
-    within = within or positions.PROMPT
+    within = within or PROMPT
     if pos.all:
         return within
     if pos.index is not None:
-        return positions.cut(within, pos.index)
+        return positions.subscript(within, pos.index)
     start, stop = pos.span or (-(pos.last or 0), 0)
     if not has_fixed_width(pos):
-        return positions.cut(within, SliceValue(start, stop))
+        return positions.subscript(within, SliceValue(start, stop))
     # The indices are listed, because a slice would silently give a short row fewer tokens.
     limits.LIST_LENGTH.check(stop - start)
-    return positions.cut(within, start if stop - start == 1 else tuple(range(start, stop)))
+    return positions.subscript(within, start if stop - start == 1 else tuple(range(start, stop)))
 
 
 def has_fixed_width(pos: int | j.Where) -> bool:

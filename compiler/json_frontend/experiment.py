@@ -178,7 +178,7 @@ class Experiment:
             raise refusal("shape_mismatch", f"A metric scores logits, and `{name}` reads something else.", remedy)
         if "token" not in value.type.names:
             return value
-        tokens = value.type.anchor("token")
+        tokens = value.type.positions_along("token")
         if tokens.pending is not None or tokens.positions.width > 1:
             message = f"A metric scores one position, and `{name}` reads up to {tokens.positions.width}."
             raise refusal("shape_mismatch", message, "Give that read's `pos` an `index`.")
@@ -187,7 +187,7 @@ class Experiment:
     def _with_token_form(self, column: Column, metric: j.Scored, logits: Tensor) -> Column:
         if metric.token_form == "exact":
             return exact(self._ctx, column)
-        prompts = logits.type.anchor("token").prompts
+        prompts = logits.type.positions_along("token").prompts
         if prompts is None or not prompts.is_chat:
             return column
         return self._ctx.memo(("space prefixed", column), lambda: replace(column, spaced=True))
@@ -269,5 +269,5 @@ def _narrowed(
     if isinstance(operand, Tensor) and "feature" in operand.type.names and width_of(operand) == width:
         operand = indexing.take(ctx, operand, "feature", Picked(features, False))
     labels = tuple(whole.type.dim("feature").labels[at] for at in features)
-    part = Keep(labels) if place.featurizer is None else operators.subscript(ctx, place.featurizer, None, labels)
+    part = Keep(labels) if place.featurizer is None else operators.some_features(place.featurizer, labels)
     return place._replace(featurizer=part), operand

@@ -11,10 +11,10 @@ from tracelang.compiler.sweeps.swept import (
     Axis,
     Failed,
     Swept,
-    axes_and_cells,
-    cells_of,
+    axes_and_values,
     each_point,
     points,
+    values_of,
 )
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.manifest import SweepAxis
@@ -31,7 +31,7 @@ def make_axis(
 ) -> Axis:
     """Makes an axis. If the items depend on an earlier sweep, the axis has every item that any point has."""
     merged: Items = {}
-    for own in cells_of(items):
+    for own in values_of(items):
         for labels, values in own.items():
             merged.setdefault(labels, values)
     return Axis(order, SweepAxis(names, tuple(merged), ticks), tuple(merged.values()))
@@ -99,7 +99,7 @@ def group_along(
 
     Returns the other axes, and a group for each of their points. A group maps indices along `axes` to values.
     """
-    all_axes, values = axes_and_cells(value)
+    all_axes, values = axes_and_values(value)
     others = tuple(axis for axis in all_axes if axis not in axes)
     inner, outer = ([all_axes.index(axis) for axis in group] for group in (axes, others))
     groups: dict[tuple[int, ...], dict[tuple[int, ...], T | Failed]] = {point: {} for point in points(others)}

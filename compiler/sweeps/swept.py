@@ -117,14 +117,14 @@ def _repeat_blocks(values: Sequence[T], block: int, times: int) -> list[T]:
     return result
 
 
-def cells_of(value: Swept[T] | T) -> Sequence[T]:
+def values_of(value: Swept[T] | T) -> Sequence[T]:
     """Returns the value at each point that has one."""
     if not isinstance(value, Swept):
         return (value,)
     return [each for each in value.values if not isinstance(each, Failed)]
 
 
-def axes_and_cells(value: Swept[T] | T) -> tuple[tuple[Axis, ...], Sequence[T | Failed]]:
+def axes_and_values(value: Swept[T] | T) -> tuple[tuple[Axis, ...], Sequence[T | Failed]]:
     """Returns the axes and the value at every point, failed or not. A plain value has no axes and one point."""
     return (value.axes, value.values) if isinstance(value, Swept) else ((), (value,))
 

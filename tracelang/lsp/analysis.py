@@ -16,7 +16,7 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.evaluator import BROKEN
 from tracelang.compiler.inputs.checkpoints.files import without_downloads
-from tracelang.compiler.sweeps.swept import Axis, cells_of
+from tracelang.compiler.sweeps.swept import Axis, values_of
 from tracelang.driver.compilation import Compilation, compile_document
 from tracelang.errors import Diagnostic, Span, refusal
 from tracelang.grammar import syntax as s
@@ -91,11 +91,11 @@ class SeenValues(Observer):
 
 def first_value(value: object) -> object:
     """Gives a swept value's first point that did not fail, or None. A value that is not swept is returned as it is."""
-    return next(iter(cells_of(value)), None)
+    return next(iter(values_of(value)), None)
 
 
 def is_at_some_point(value: object, kind: type | UnionType) -> bool:
-    return any(isinstance(each, kind) for each in cells_of(value))
+    return any(isinstance(each, kind) for each in values_of(value))
 
 
 @dataclass

@@ -14,7 +14,6 @@ from tracelang.compiler.frontend.base.values import (
     Closure,
     Column,
     Place,
-    Position,
     Reading,
     RunValue,
     Table,
@@ -22,9 +21,11 @@ from tracelang.compiler.frontend.base.values import (
     kind_of,
 )
 from tracelang.compiler.frontend.builtins.metrics import UNITS
-from tracelang.compiler.frontend.interventions import places, positions
+from tracelang.compiler.frontend.interventions import places
 from tracelang.compiler.frontend.interventions.tensors import as_tensor
-from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_cells, cells_of, describe_point, hoist_sweeps
+from tracelang.compiler.positions.position import Position
+from tracelang.compiler.positions.resolve_positions import resolve_positions
+from tracelang.compiler.sweeps.swept import Failed, Swept, axes_and_values, describe_point, hoist_sweeps, values_of
 from tracelang.errors import Span, TracelangError, counted, listing, name_point, name_rows
 from tracelang.grammar import syntax as s
 from tracelang.grammar.tokens import scan
@@ -72,7 +73,9 @@ def _is_free(seen: SeenValues, span: Span, around: list[s.Syntax]) -> bool:
     """Tells whether a name may be a built-in or a component, unlike a column's name or an argument's keyword."""
     match around:
         case [s.Name(), s.Attribute(name=name) as read, *_] if name.span == span:
-            return read.span not in seen.values or all(isinstance(v, Reading) for v in cells_of(seen.values[read.span]))
+            return read.span not in seen.values or all(
+                isinstance(v, Reading) for v in values_of(seen.values[read.span])
+            )
     return not around or isinstance(around[0], s.Name | s.Unparsed)
 
 
@@ -95,7 +98,7 @@ def _hits(ctx: Context, seen: SeenValues, span: Span, around: list[s.Syntax], va
     for chain in (node for node in around[:1] if isinstance(node, s.Chain)):  # on the `@` itself
         following = [operand.span for _, operand in chain.rest if start_of(operand.span) > start_of(span)][:1]
         placed = [seen.positioned[each] for each in following if each in seen.positioned] or placed
-    on = [read.source.prompts for each in placed for read in cells_of(each) if isinstance(read, Reading)]
+    on = [read.source.prompts for each in placed for read in values_of(each) if isinstance(read, Reading)]
     values = (seen.values[node.span] for node in around if node.span in seen.values)
     enclosing = [each for each in values if is_at_some_point(each, Position)]
     own = [] if is_at_some_point(value, Tensor) else [value]
@@ -109,7 +112,7 @@ def _describe(ctx: Context, sampler: Sampler, value: object) -> list[str]:
     axes = ", ".join(f"{axis.name} ({sampler.size_of(axis.shown.variables):,})" for axis in value.axes)
     return [
         f"swept over {axes}",
-        *(f"at the first point, {_describe_point(ctx, first)}" for first in cells_of(value)[:1]),
+        *(f"at the first point, {_describe_point(ctx, first)}" for first in values_of(value)[:1]),
     ]
 
 
@@ -130,7 +133,7 @@ def _describe_point(ctx: Context, value: object) -> str:
             rows, tokens = counted(len(value.prompts.rows), "row"), counted(value.prompts.longest, "token")
             return f"a run on {rows} of up to {tokens}, with {counted(len(value.writes), 'write')}"
         case Position():
-            return f"a position: {positions.describe(value)}"
+            return f"a position: {value}"
         case int() | float() | str():
             return f"{kind_of(value)}: {_quoted(value)}"
     if not (isinstance(value, tuple) and is_list(value)):
@@ -141,7 +144,7 @@ def _describe_point(ctx: Context, value: object) -> str:
 
 def dimensions(of: TensorType) -> str:
     def size(name: str) -> str:
-        lengths = of.anchor(name).positions.lengths if name in RAGGED_DIMS else ()
+        lengths = of.positions_along(name).positions.lengths if name in RAGGED_DIMS else ()
         return f"{min(lengths)} to {max(lengths)}" if len(lengths) > 1 else f"{len(of.dim(name)):,}"
 
     sizes = ", ".join(f"{name} ({size(name)})" for name in of.names) or "no dimensions"
@@ -164,7 +167,7 @@ def _quoted(value: object) -> str:
 
 def tokens_hit(ctx: Context, value: object, on: list[Prompts]) -> list[str]:
     """Shows the tokens that a value's position selects in the prompts `on`, or else wherever the document uses it."""
-    axes, by_point = axes_and_cells(value)
+    axes, by_point = axes_and_values(value)
     first_points: dict[Position | TokenPositions, int] = {}
     for at, each in enumerate(by_point):
         if type(each) is not Failed and (position := position_of(each)) is not None:
@@ -191,12 +194,12 @@ def _selections(
         if isinstance(value, Tensor) and position.prompts and not position.pending:
             yield position.prompts, Selection(position.positions, value.type.missing, False)
         return
-    used = [prompts for whole, prompts in ctx.memo_keys("resolve") if _is_part(position, whole)]
+    used = [prompts for whole, prompts in ctx.positions.selections if _is_part(position, whole)]
     own = [value.source.prompts] if isinstance(value, Reading) else on
     for prompts in dict.fromkeys(own or used or ctx.notes.run_prompts.values()):
-        if prompts.generation is None or positions.known_before_generation(position):
+        if prompts.generation is None or position.known_before_generation():
             with contextlib.suppress(TracelangError):  # the diagnostics say why, where it matters
-                yield prompts, positions.resolve(ctx, position, prompts)
+                yield prompts, resolve_positions(ctx.positions, position, prompts)
 
 
 def _is_part(position: Position, whole: object) -> bool:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 from tracelang import limits
-from tracelang.compiler.sweeps.swept import Axis, cells_of
+from tracelang.compiler.sweeps.swept import Axis, values_of
 
 # A value with more points than the first number is checked at no more than the second.
 _HUGE, _SAMPLE = 1000, 150
@@ -74,7 +74,7 @@ class Sampler:
         whole = self._whole[axis.order]
         if len(whole) == len(axis):
             return
-        column, wanted = axis.shown.variables.index(variable), cells_of(label)
+        column, wanted = axis.shown.variables.index(variable), values_of(label)
         kept = set(axis.shown.items)
         matches = [
             at

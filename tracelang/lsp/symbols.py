@@ -18,7 +18,7 @@ from tracelang.compiler.frontend.calls import signature_of
 from tracelang.compiler.frontend.document import PREDEFINED
 from tracelang.compiler.frontend.names import Mention, NameChecker
 from tracelang.compiler.inputs.documents import documents_under, stdlib_modules
-from tracelang.compiler.sweeps.swept import cells_of
+from tracelang.compiler.sweeps.swept import values_of
 from tracelang.errors import Span
 from tracelang.grammar import syntax as s
 from tracelang.grammar.recovery import recover_document
@@ -128,7 +128,7 @@ def _meant(outline: Outline, mention: Mention, seen: SeenValues) -> tuple[Span |
     if not is_at_some_point(seen.values[target.span], RunValue | This):
         return None, True
     is_place = (
-        binding not in seen.values or all(isinstance(each, Place) for each in cells_of(seen.values[binding]))
+        binding not in seen.values or all(isinstance(each, Place) for each in values_of(seen.values[binding]))
         for binding in bindings
     )
     return next((binding for binding, fits in zip(bindings, is_place) if fits), None), True

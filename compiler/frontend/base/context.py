@@ -13,7 +13,6 @@ from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.frontend.base.saved_rows import check_pairing
 from tracelang.compiler.frontend.base.values import Place, Reading
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
-from tracelang.compiler.positions.position import Position
 from tracelang.compiler.positions.resolve_positions import Resolution
 from tracelang.compiler.sources import Inputs
 from tracelang.compiler.sweeps.expand_sweeps import CurrentPoint, Expansion, expand_sweeps
@@ -99,12 +98,6 @@ class Context(Expansion):
             known = self._memo[key] = compute(*arguments)
         return known
 
-    # Old names
-    def memo_keys(self, kind: str) -> list[tuple[Position, Prompts]]:
-        return list(self.positions.selections)
-
-    # End of old names
-
     def new_identity(self) -> int:
         """Returns a fresh number, which keeps apart trainables that are otherwise equal."""
         self._identities += 1
@@ -134,7 +127,9 @@ class Context(Expansion):
     def _with_lengths_checked(self, operands: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """Adds a check, made as the program runs, that operands whose lengths generation decides are equally long."""
         paired = [each for each in operands if "token" in each.type.names]
-        if len({each.type.anchor("token").pending for each in paired}) < 2 or any(each.type.live for each in paired):
+        if len({each.type.positions_along("token").pending for each in paired}) < 2 or any(
+            each.type.live for each in paired
+        ):
             return operands
         checked = self.graph.add(Op(tuple(paired), self.span, paired[0].type, SameLengths(self.span and self.span[:])))
         return tuple(checked if each is paired[0] else each for each in operands)

@@ -9,9 +9,7 @@ from types import UnionType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard, TypeVar
 
 from tracelang.compiler.inputs.tables.reader import Record
-from tracelang.compiler.positions.position import EVERY_TOKEN
-from tracelang.compiler.positions.position import Position as Position
-from tracelang.compiler.positions.position import SliceValue as SliceValue
+from tracelang.compiler.positions.position import EVERY_TOKEN, Position, SliceValue
 from tracelang.errors import TracelangError, refusal
 from tracelang.grammar import syntax
 from tracelang.ir.nodes import Run, Tensor, Write

@@ -30,6 +30,7 @@ from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Op, Read, Run, Ten
 from tracelang.ir.program import Training
 from tracelang.ir.shapes import present_rows, row_count_mismatch
 from tracelang.ir.types import Dim, TensorType
+from tracelang.models.components import SITES
 from tracelang.ops.reduce import Reduce
 from tracelang.ops.sources import FitResult, Parameter, Stored
 
@@ -49,13 +50,17 @@ def grad(ctx: Context, metric: object, place: object) -> Tensor:
     If the run writes to that place, the gradient is taken after the write.
     """
     value = as_numbers(ctx, metric, "The metric of `grad`")
-    if not isinstance(place, Reading) or not isinstance(place.source, RunValue) or place.place.component == "input_ids":
+    if (
+        not isinstance(place, Reading)
+        or not isinstance(place.source, RunValue)
+        or SITES[place.place.component].role == "ids"
+    ):
         raise wrong_type("Where `grad` is taken", "an activation of a run, such as `r.block_output[3]`", place)
     read, layers, rows = place.source, place.place.layers, value.type.rows
     run = read
     if read.prompts.rows.broadcasts and rows is not None and not rows.broadcasts:  # each row has a gradient of its own
         run = finish_run(ctx, for_each_row(ctx, read, rows), ())
-    at_head = place.place.component in ("lm_head", "logits")
+    at_head = SITES[place.place.component].role == "head"
     backward = ctx.memo(("backward", value, run.node, at_head), lambda: _backward(ctx, value, read.node, run, at_head))
     parts = [_gradient_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))
@@ -299,7 +304,7 @@ def history(ctx: Context, trained: object) -> tuple[object, ...]:
         raise refusal("wrong_type", "This has not been fitted here.", "Pass what `fit` returned.")
     epochs = (Dim("epoch", range(node.training.epochs)),)
     curves = [
-        _result(ctx, node, at, TensorType(epochs, filters=places.SOME_CELLS, metric=goal.type.metric))
+        _result(ctx, node, at, TensorType(epochs, filters=places.SOME_ELEMENTS, metric=goal.type.metric))
         for at, goal in enumerate(node.goals, len(node.weights))
     ]
     return labelled(curves, ("loss", "watch")[: len(curves)])

@@ -5,9 +5,9 @@ from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Picked, Place, Reading, RunValue, require
 from tracelang.compiler.frontend.builtins.registry import builtin
 from tracelang.compiler.frontend.interventions import answers
-from tracelang.compiler.frontend.interventions.positions import selection_of
 from tracelang.compiler.frontend.interventions.reading import read
 from tracelang.compiler.frontend.interventions.tensors import is_measured, with_features
+from tracelang.compiler.positions.resolve_positions import selection_of
 from tracelang.errors import name_rows, refusal, warning
 from tracelang.ir.nodes import Read, Tensor
 from tracelang.ir.program import OUT_OF_RANGE, Region

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from tracelang.compiler.frontend.base.columns import grouping
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.groups import grouping
 from tracelang.compiler.frontend.base.shapes import masked, unknown_dimension
 from tracelang.compiler.frontend.base.values import as_seed
 from tracelang.compiler.frontend.builtins.operators import apply_binary
@@ -124,7 +124,9 @@ def _noise(ctx: Context, like: TensorType, seed: int) -> Tensor:
     dims = [dim for dim in like.dims if dim.name != "row"]
     # Each row draws noise for its own tokens only, so the lengths of other rows cannot change it.
     shapes = tuple(
-        tuple(len(like.anchor(d.name).positions.of_row(row)) if d.name in RAGGED_DIMS else len(d) for d in dims)
+        tuple(
+            len(like.positions_along(d.name).positions.of_row(row)) if d.name in RAGGED_DIMS else len(d) for d in dims
+        )
         for row in range(len(indices))
     )
     result = TensorType(like.dims, like.rows, like.tokens, like.keys, like.missing)
@@ -152,7 +154,7 @@ def shuffle(ctx: Context, x: object, *, seed: object, by: object = None) -> Tens
     members = [[row for row in group if row in present] for group in groups]
     for name in set(RAGGED_DIMS) & set(own.names):
         for group in members:
-            shared_positions(name, own.anchor(name), group)
+            shared_positions(name, own.positions_along(name), group)
     alone = tuple((group[0], FILTERED) for group in members if len(group) == 1)
     value = masked(ctx, value, included)
     result = replace(value.type, missing=merge_missing(own.missing, ungrouped, alone))

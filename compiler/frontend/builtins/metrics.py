@@ -10,6 +10,7 @@ from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunV
 from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import answers, places, positions, reading
 from tracelang.compiler.frontend.interventions.tensors import as_tensor, binary, unary, with_features
+from tracelang.compiler.positions.position import ANSWER, PROMPT
 from tracelang.errors import refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import ABSENT, ELIGIBLE, OUT_OF_RANGE, Ragged
@@ -38,7 +39,7 @@ UNITS = {
     "contains": "fraction",
     "starts_with": "fraction",
 }
-_LAST_LOGITS = Place("logits", position=positions.cut(positions.PROMPT, -1))
+_LAST_LOGITS = Place("logits", position=positions.subscript(PROMPT, -1))
 
 
 def _logits(ctx: Context, given: object) -> Tensor:
@@ -178,7 +179,7 @@ def _next_tokens(ctx: Context, like: TensorType, ids: Ragged) -> Tensor:
     size = len(like.dim("token"))
     values = [token for row in ids for token in (*row[1:], *[0] * size)[:size]]
     states = [s for row in ids for s in (*[ELIGIBLE] * (len(row) - 1), OUT_OF_RANGE, *[ABSENT] * size)[:size]]
-    return ctx.constant(replace(like, kind="integer", filters=like.filters | places.SOME_CELLS), values, states)
+    return ctx.constant(replace(like, kind="integer", filters=like.filters | places.SOME_ELEMENTS), values, states)
 
 
 def _over_answer(
@@ -188,7 +189,7 @@ def _over_answer(
     run = require(given, RunValue, f"What `{name}` takes")
     if run.prompts.answers is None:
         raise refusal("bad_call", f"`{name}` needs a run with an answer.", "Write `run(prompts, answer=column)`.")
-    logits = reading.read(ctx, Reading(run, Place("logits", position=positions.ANSWER)))
+    logits = reading.read(ctx, Reading(run, Place("logits", position=ANSWER)))
     like, tokens = retyped(featureless(logits.type), "integer"), run.prompts.answers
     ids = ctx.memo(
         ("answer ids", like), lambda: places.ragged_constant(ctx, replace(like, filters=frozenset()), tokens)

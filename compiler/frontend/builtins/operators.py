@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import replace
+from typing import Any
 
 from tracelang import limits
 from tracelang.compiler.frontend.base.columns import as_text, convert, field_of
@@ -11,9 +12,7 @@ from tracelang.compiler.frontend.base.values import (
     Column,
     Featurizer,
     Place,
-    Position,
     Reading,
-    SliceValue,
     Table,
     as_featurizer,
     is_list,
@@ -29,7 +28,8 @@ from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
 from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
 from tracelang.compiler.frontend.interventions.reading import through
 from tracelang.compiler.frontend.interventions.tensors import is_measured
-from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_and_cells, axes_of, labelled, spread
+from tracelang.compiler.positions.position import Position, SliceValue
+from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_and_values, axes_of, labelled, spread
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
 from tracelang.ops.pointwise import COMPARISONS, Unary
@@ -107,7 +107,7 @@ def _is_safe_arithmetic(name: str, *sides: object) -> bool:
     """Says whether the operator cannot fail: it does not divide, and the numbers are too small to overflow."""
     if name not in ("+", "-", "*", *COMPARISONS):
         return False
-    values = [axes_and_cells(side)[1] for side in sides]
+    values: list[Any] = [axes_and_values(side)[1] for side in sides]
     return all(set(map(type, own)).issubset(_NUMBERS) and max(map(abs, own)) < 1 << 31 for own in values)
 
 
@@ -275,7 +275,7 @@ def subscript(ctx: Context, value: object, name: str | None, index: object) -> o
         message = f"This is {kind_of(value)}, with no dimension or sweep axis `{name}`."
         raise refusal("unknown_dimension", message, "Index it without a name.")
     if isinstance(value, Position):
-        return positions.cut(value, index)
+        return positions.subscript(value, index)
     if isinstance(value, Table | Column) or (isinstance(value, Labelled) and isinstance(index, str)):
         if isinstance(index, str):
             return attribute(ctx, value, index)

@@ -7,15 +7,15 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from tracelang.compiler.frontend.base import shapes
-from tracelang.compiler.frontend.base.columns import follow, numbers_of
+from tracelang.compiler.frontend.base.columns import follow, grouping, numbers_of
 from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.groups import grouping
 from tracelang.compiler.frontend.base.values import Column, Picked, Table, at_least, is_list, require, wrong_type
 from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.generation import final_positions
 from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, as_tensor, binary
+from tracelang.compiler.sweeps.axes import group_along
 from tracelang.compiler.sweeps.swept import (
     NO_POINT,
     Axis,
@@ -83,7 +83,7 @@ def _grouped(value: object, axes: tuple[Axis, ...]) -> object:
         message = f"This value does not depend on the sweep `{lacking[0].name}`."
         remedy = f'Reduce a value that does. For a dimension, use quotes: `over="{lacking[0].name}"`.'
         raise refusal("unknown_dimension", message, remedy)
-    others, groups = indexing.along(value, axes)
+    others, groups = group_along(value, axes)
     found = [first_failure(group.values()) or group or NO_POINT for group in groups]
     if not others and not isinstance(found[0], dict):
         raise found[0].error or refusal("bad_value", "This sweep has no points.", "Give it some.")
@@ -194,7 +194,7 @@ def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
 
 def _positions_along(ctx: Context, value: TensorType, name: str) -> Tensor:
     """Makes a tensor of the position in its row of each element along "token" or "key"."""
-    tokens = value.anchor(name)
+    tokens = value.positions_along(name)
     if name == "token" and tokens.pending is not None:
         return final_positions(ctx, tokens, tokens.pending)
     row = () if value.rows is None else (value.dim("row"),)

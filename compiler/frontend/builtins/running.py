@@ -5,12 +5,13 @@ from dataclasses import replace
 from tracelang.compiler.frontend.base.columns import as_column
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
-from tracelang.compiler.frontend.base.values import Position, RunValue, require
+from tracelang.compiler.frontend.base.values import RunValue, require
 from tracelang.compiler.frontend.builtins.registry import CONSTANTS, Constant, builtin
 from tracelang.compiler.frontend.interventions import generation
-from tracelang.compiler.frontend.interventions.positions import ANSWER, EOS, GENERATED, PROMPT, QUERY, as_position
+from tracelang.compiler.frontend.interventions.positions import as_position
 from tracelang.compiler.frontend.interventions.prompts import as_prompts
 from tracelang.compiler.frontend.interventions.runs import plain_run
+from tracelang.compiler.positions.position import ANSWER, EOS, GENERATED, PROMPT, QUERY, Position
 from tracelang.compiler.sweeps.swept import labelled
 from tracelang.errors import name_rows, refusal, suggest
 
@@ -77,10 +78,11 @@ def _nth(nth: object) -> int | None:
 
 
 def _search(ctx: Context, form: str, needle: object, nth: object, within: object, on: object) -> Position:
-    if not require(needle, str, f"What `{form}` takes"):
+    wanted = require(needle, str, f"What `{form}` takes")
+    if not wanted:
         raise refusal("bad_value", f"`{form}` is given an empty string.", "Give it something to look for.")
     scope = None if within is None else as_position(within, "`within`")
-    return Position(form, (needle, _nth(nth), scope, None if on is None else as_prompts(ctx, on, "`on`")))
+    return Position(form, (wanted, _nth(nth), scope, None if on is None else as_prompts(ctx, on, "`on`")))
 
 
 @builtin("Positions")

@@ -13,11 +13,12 @@ from typing import TypeAlias
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import PLACE_KEYS, Header, mismatch, origin_at
-from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, SliceValue, as_featurizer, is_list
+from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, as_featurizer, is_list
 from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
 from tracelang.compiler.frontend.features.featurizers import Affine, Gate, Keep, Pca, Span, Stack, Subspace, Trainable
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile, checked_sae
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
+from tracelang.compiler.positions.position import SliceValue
 from tracelang.compiler.sweeps.swept import Labelled, labelled
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.ir.nodes import Tensor

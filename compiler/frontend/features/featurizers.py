@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import stack, unknown_dimension
-from tracelang.compiler.frontend.base.values import Featurizer, Picked, SliceValue
+from tracelang.compiler.frontend.base.values import Featurizer, Picked
 from tracelang.compiler.frontend.interventions import indexing
 from tracelang.compiler.frontend.interventions.tensors import binary, inner_product, with_features
+from tracelang.compiler.positions.position import SliceValue
 from tracelang.compiler.sweeps.swept import NO_POINT, Swept, point_count
 from tracelang.errors import TracelangError, refusal
 from tracelang.ir.nodes import Tensor

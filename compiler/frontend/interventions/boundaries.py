@@ -117,7 +117,7 @@ def _remedy(is_spaced: bool, causes: list[str]) -> str:
 
 
 def _is_at_end(scored: TokenPositions, prompts: Prompts, row: int) -> bool:
-    is_known = scored.pending is None or scored.pending.settled
+    is_known = scored.pending is None or scored.pending.known_before_generation
     return is_known and len(prompts.offsets[row]) - 1 in scored.positions.of_row(row)
 
 
@@ -152,7 +152,7 @@ def _doubts(ctx: Context, start: str, is_spaced: bool, scored: TokenPositions | 
 def _is_within_text(scored: TokenPositions, prompts: Prompts, row: int) -> bool:
     """Tells whether some position is in the middle of a line, and is not the prompt's last token."""
     offsets, text = prompts.offsets[row], prompts.texts[row]
-    if scored.pending is not None and not scored.pending.settled:
+    if scored.pending is not None and not scored.pending.known_before_generation:
         return True
     others = (at for at in scored.positions.of_row(row) if at != len(offsets) - 1)
     return any(at >= len(offsets) or not text[: offsets[at][1]].endswith("\n") for at in others)

@@ -90,7 +90,9 @@ def pick_later(ctx: Context, value: Tensor, source: TokenPositions, pending: Pen
     own, prompts, single = value.type, _prompts_of(source), position.is_single()
     width = position.most_tokens(source.positions.width)
     placeholder = Ragged(tuple(range(width)) if tokens else () for tokens in source.positions)
-    narrowed = TokenPositions(placeholder, prompts, pending=Pending(position, pending.tokens, settled=False))
+    narrowed = TokenPositions(
+        placeholder, prompts, pending=Pending(position, pending.tokens, known_before_generation=False)
+    )
     kept = () if single else (Dim("token", range(width)),)
     dims = tuple(each for dim in own.dims for each in (kept if dim.name == "token" else (dim,)))
     indices = _locate(ctx, narrowed, pending, position, pending.position, kept)

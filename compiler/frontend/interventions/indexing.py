@@ -11,7 +11,6 @@ from tracelang.compiler.frontend.interventions.generation import pick_later
 from tracelang.compiler.frontend.interventions.places import ragged_constant
 from tracelang.compiler.positions.position import EVERY_TOKEN, Position, SliceValue
 from tracelang.compiler.positions.resolve_positions import resolve_among, selection_of
-from tracelang.compiler.sweeps.axes import group_along
 from tracelang.errors import listing, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Label, Ragged
@@ -72,14 +71,14 @@ def pick_tokens(ctx: Context, value: Tensor, name: str, index: object, in_prompt
     if name not in value.type.names:
         raise unknown_dimension(name, value.type)
     position = positions.as_position(index)
-    source = value.type.anchor(name)
+    source = value.type.positions_along(name)
     passes_prompt = source.prompts is not None and (source.prompts.generation or source.prompts.answers) is not None
     if (
         in_prompt
         and passes_prompt
         and all(type(each) is int and each >= 0 for each in (index if is_list(index) else (index,)))
     ):
-        position = positions.cut(EVERY_TOKEN, index)  # a label may lie past the prompt
+        position = positions.subscript(EVERY_TOKEN, index)  # a label may lie past the prompt
     relative = positions.is_index(index) and not in_prompt and not _is_whole_run(source)
     if name == "token" and source.pending is not None:
         inner = positions.inside(source.pending.position, index if relative else position)
@@ -102,7 +101,7 @@ def _token_indices(
     ctx: Context, value: TensorType, name: str, position: Position, relative: bool
 ) -> tuple[TensorType, Tensor]:
     """Returns the type of the picked value, and a constant with each row's indices into the value's tokens."""
-    source, single = value.anchor(name), position.is_single()
+    source, single = value.positions_along(name), position.is_single()
     rows = range(len(value.rows) if value.rows is not None else 1)
     had = [source.positions.of_row(row) for row in rows]
     found = resolve_among(ctx.positions, position, source, len(rows), relative)
@@ -125,8 +124,3 @@ def _token_indices(
     row = () if value.rows is None else (row_dim(value.rows),)
     index_type = TensorType((*row, *kept), value.rows, narrowed, narrowed, selection.missing)
     return result, ragged_constant(ctx, index_type, indices)
-
-
-# Old names
-along = group_along
-# End of old names

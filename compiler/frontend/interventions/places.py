@@ -17,7 +17,7 @@ from tracelang.ir.program import ABSENT, ELIGIBLE, HashedTuple, Missing, PerRow,
 from tracelang.ir.types import Dim, Prompts, Selection, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.models.components import NO_LAYER, SITES, Site
 
-SOME_CELLS = frozenset({"cells"})  # a type's filter: single elements of an eligible row may be ineligible
+SOME_ELEMENTS = frozenset({"cells"})  # a type's filter: single elements of an eligible row may be ineligible
 SOME_KEYS = frozenset({"keys"})  # the same, but only where a key that moves with the query falls outside the row
 
 
@@ -206,7 +206,7 @@ def _type_of(
 
 def token_values(ctx: Context, result: TensorType, by_position: Ragged) -> Tensor:
     """Makes a constant of what `by_position` holds at the type's tokens. Its dimensions are row and perhaps token."""
-    chosen = result.anchor("token").positions
+    chosen = result.positions_along("token").positions
     rows = Ragged(tuple(by_position.of_row(row)[at] for at in tokens) for row, tokens in enumerate(chosen))
     return ragged_constant(ctx, replace(result, kind="integer"), rows)
 

@@ -11,7 +11,7 @@ def as_position(value: object, what: str = "A position") -> Position:
     if isinstance(value, Position):
         return value
     if is_index(value):
-        return cut(PROMPT, value)
+        return subscript(PROMPT, value)
     if isinstance(value, Reading | Tensor):
         raise not_constant(what)
     remedy = f'Write `var("{value}")` for a variable, or `text("{value}")`.' if isinstance(value, str) else None
@@ -22,7 +22,7 @@ def is_index(value: object) -> bool:
     return type(value) is int or isinstance(value, SliceValue) or is_list(value)
 
 
-def cut(position: Position, index: object) -> Position:
+def subscript(position: Position, index: object) -> Position:
     """Returns `position[index]`, where the index is an integer, a list of them or a slice."""
     if is_list(index):
         limits.count_visits(4 * len(index))
@@ -38,23 +38,4 @@ def cut(position: Position, index: object) -> Position:
 
 def inside(outer: Position, inner: object) -> Position:
     """Applies a second `@`. Integers count within the first position, and any other position is intersected with it."""
-    return cut(outer, inner) if is_index(inner) else Position("inside", (as_position(inner), outer))
-
-
-# Old names
-# ruff: noqa: E402
-# fmt: off
-from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.positions.position import ANSWER, EOS, GENERATED, QUERY
-from tracelang.compiler.positions.resolve_positions import plan_rows, resolve_positions, selection_of
-from tracelang.ir.locating import Plan
-from tracelang.ir.types import Prompts, Selection
-
-__all__ = ["ANSWER", "EOS", "GENERATED", "PROMPT", "QUERY", "selection_of"]
-describe, known_before_generation = str, Position.known_before_generation
-def plans(ctx: Context, position: Position, prompts: Prompts) -> tuple[Plan, ...]:
-    return plan_rows(ctx.positions, position, prompts)
-def resolve(ctx: Context, position: Position, prompts: Prompts) -> Selection:
-    return resolve_positions(ctx.positions, position, prompts)
-# fmt: on
-# End of old names
+    return subscript(outer, inner) if is_index(inner) else Position("inside", (as_position(inner), outer))

@@ -103,16 +103,18 @@ def _while_generating(ctx: Context, run: RunValue, place: Place) -> Tensor:
     def reading(at: Place, pending: Pending | None) -> Tensor:
         region, result = locate(ctx, at, run.prompts, run.missing)
         kind = "integer" if SITES[at.component].role == "ids" else "number"
-        tokens = replace(result.anchor("token"), pending=pending)
+        tokens = replace(result.positions_along("token"), pending=pending)
         result = replace(result, kind=kind, tokens=tokens, filters=result.filters | {"cells"})
         return ctx.graph.add(Read((run.node,), ctx.span, result, region))
 
     position = place.tokens
     is_known = position.known_before_generation()
     frame = position if is_known else GENERATED if position.within_generated() else EVERY_TOKEN
-    pending = Pending(frame, reading(_GENERATED_IDS, None), settled=True)
+    pending = Pending(frame, reading(_GENERATED_IDS, None), known_before_generation=True)
     value = reading(place._replace(position=frame), pending)
-    return value if is_known else generation.pick_later(ctx, value, value.type.anchor("token"), pending, position)
+    return (
+        value if is_known else generation.pick_later(ctx, value, value.type.positions_along("token"), pending, position)
+    )
 
 
 def generated(ctx: Context, run: RunValue | This, name: str) -> Tensor:

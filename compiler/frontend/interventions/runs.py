@@ -86,7 +86,11 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: object,
 def _one_token_squeezed(ctx: Context, value: Tensor, target: TensorType) -> Tensor:
     """Drops a "token" or "key" dimension that the target lacks, if it has length 1 in every row."""
     for name in RAGGED_DIMS:
-        if name in value.type.names and name not in target.names and value.type.anchor(name).positions.lengths == {1}:
+        if (
+            name in value.type.names
+            and name not in target.names
+            and value.type.positions_along(name).positions.lengths == {1}
+        ):
             value = indexing.pick_tokens(ctx, value, name, 0)
     return value
 
@@ -145,7 +149,7 @@ def _with_status(
 ) -> Tensor | None:
     """Handles a written value that may be ineligible at run time: reads skip those rows, or the run is refused."""
     rows, filters = value.type.rows, value.type.filters - places.SOME_KEYS
-    if rows is None or not filters or (not run.skips and filters == places.SOME_CELLS):
+    if rows is None or not filters or (not run.skips and filters == places.SOME_ELEMENTS):
         return included
     result = TensorType((row_dim(rows),), rows, filters=filters)
     others = tuple(name for name in value.type.names if name != "row")
