@@ -39,12 +39,14 @@ class Operation:
         """Computes the result, from the engine and one value for each operand."""
         raise NotImplementedError
 
+    @property
     def mixes(self) -> tuple[str, ...]:
-        """Names the dimensions along which an element of the result depends on other elements of an operand."""
+        """The dimensions along which an element of the result depends on other elements of an operand."""
         raise NotImplementedError
 
+    @property
     def has_gradient(self) -> bool:
-        """Says whether a gradient passes from the result to an operand."""
+        """Whether a gradient passes from the result to an operand."""
         raise NotImplementedError
 
     def streamed(self, *rows_and_storage: Any, **_: Any) -> Any:
@@ -52,7 +54,7 @@ class Operation:
         raise NotImplementedError
 
     def can_stream(self) -> bool:
-        return "row" in self.mixes() and type(self).streamed is not Operation.streamed
+        return "row" in self.mixes and type(self).streamed is not Operation.streamed
 
     def for_rows(self, rows: Sequence[int]) -> Self:
         """Gives the same op for only these rows of its table."""

@@ -50,8 +50,8 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
     return TensorType(
         in_order(list(dims.values())),
         rows,
-        _leading_anchor("token", first, second),
-        _leading_anchor("key", first, second),
+        _leading_positions("token", first, second),
+        _leading_positions("key", first, second),
         missing,
         first.filters | second.filters,
         live=first.live | second.live,
@@ -83,26 +83,24 @@ def missing_in(value: TensorType, rows: Rows | None) -> Missing:
     return value.missing
 
 
-def _leading_anchor(name: str, *types: TensorType) -> TokenPositions | None:
+def _leading_positions(name: str, *types: TensorType) -> TokenPositions | None:
     """Chooses the first operand's positions, unless only a later one has the dimension, or a position for each row."""
-    anchors = [(each, each.tokens if name == "token" else each.keys) for each in types]
+    sides = [(each, each.tokens if name == "token" else each.keys) for each in types]
     ranked = [
-        ((name in each.names, anchor.prompts is not None or len(anchor.positions) > 1), anchor)
-        for each, anchor in anchors
-        if anchor
+        ((name in each.names, own.prompts is not None or len(own.positions) > 1), own) for each, own in sides if own
     ]
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
-def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | None, missing: Missing) -> None:
-    unknown = any(anchor.pending and not anchor.pending.known_before_generation for anchor in anchors)
-    if unknown or all(anchor.positions is anchors[0].positions for anchor in anchors):
+def check_lengths(name: str, sides: Sequence[TokenPositions], rows: Rows | None, missing: Missing) -> None:
+    unknown = any(own.pending and not own.pending.known_before_generation for own in sides)
+    if unknown or all(own.positions is sides[0].positions for own in sides):
         return
-    if len(frozenset().union(*(anchor.positions.lengths for anchor in anchors))) < 2:
+    if len(frozenset().union(*(own.positions.lengths for own in sides))) < 2:
         return
     skipped = dict(missing)
     lengths = {
-        row: list(dict.fromkeys(n for anchor in anchors if (n := len(anchor.positions.of_row(row)))))
+        row: list(dict.fromkeys(n for own in sides if (n := len(own.positions.of_row(row)))))
         for row in range(len(rows) if rows is not None else 1)
         if row not in skipped
     }
@@ -114,9 +112,9 @@ def check_lengths(name: str, anchors: Sequence[TokenPositions], rows: Rows | Non
         raise refusal("shape_mismatch", message + along, _UNEQUAL_TOKENS, rows=bad)
 
 
-def shared_positions(name: str, anchor: TokenPositions, rows: Iterable[int]) -> tuple[int, ...]:
+def shared_positions(name: str, own: TokenPositions, rows: Iterable[int]) -> tuple[int, ...]:
     """Gives the labels of a ragged dimension once these rows are reduced: their positions, or 0..n if those differ."""
-    found = {row: tokens for row in rows if (tokens := anchor.positions.of_row(row))}
+    found = {row: tokens for row in rows if (tokens := own.positions.of_row(row))}
     first_row, first = next(iter(found.items()), (0, ()))
     bad = [row for row, tokens in found.items() if len(tokens) != len(first)]
     if bad:
@@ -147,8 +145,8 @@ def without(value: TensorType, names: tuple[str, ...]) -> TensorType:
     def pooled(name: str) -> TokenPositions | None:
         if name not in result.names:
             return None
-        anchor = value.positions_along(name)
-        return TokenPositions(Ragged([shared_positions(name, anchor, present_rows(value))]), None, anchor.first_ids())
+        own = value.positions_along(name)
+        return TokenPositions(Ragged([shared_positions(name, own, present_rows(value))]), None, own.first_ids())
 
     taken = (value.rows.example_ids, tuple(row for row, _ in value.missing), value.filters - {"cells", "keys"})
     return replace(
@@ -183,21 +181,21 @@ def stacked(types: tuple[TensorType, ...], name: str, labels: range | tuple[Labe
     always = set.intersection(*({row for row, _ in missing_in(each, merged.rows)} for each in types))
     missing = tuple(pair for pair in merged.missing if pair[0] in always)
 
-    def anchor(name: str) -> TokenPositions | None:
+    def along(name: str) -> TokenPositions | None:
         leading = merged.tokens if name == "token" else merged.keys
         if name not in merged.names:
             return leading if all(each.tokens == leading for each in types) else None
-        anchors = [merged.positions_along(name), *(each.positions_along(name) for each in types if name in each.names)]
-        check_lengths(name, anchors, merged.rows, missing)
-        rows = range(len(anchors[0].positions))
-        filled = (next((found for a in anchors if (found := a.positions.of_row(row))), ()) for row in rows)
-        return replace(anchors[0], positions=Ragged(filled))
+        sides = [merged.positions_along(name), *(each.positions_along(name) for each in types if name in each.names)]
+        check_lengths(name, sides, merged.rows, missing)
+        rows = range(len(sides[0].positions))
+        filled = (next((found for a in sides if (found := a.positions.of_row(row))), ()) for row in rows)
+        return replace(sides[0], positions=Ragged(filled))
 
     return replace(
         merged,
         dims=in_order((dim, *merged.dims)),
-        tokens=anchor("token"),
-        keys=anchor("key"),
+        tokens=along("token"),
+        keys=along("key"),
         missing=missing,
         filters=merged.filters | ({"cells"} if missing != merged.missing else set()),
         kind=types[0].kind if all(each.kind == types[0].kind for each in types) else "number",
@@ -269,12 +267,12 @@ def picked(value: TensorType, name: str, indices: tuple[int, ...], single: bool)
     return replace(value, dims=tuple(each for dim in value.dims for each in (kept if dim.name == name else (dim,))))
 
 
-def _rows_of(anchor: TokenPositions | None, rows: tuple[int, ...]) -> TokenPositions | None:
-    if anchor is None:
+def _rows_of(own: TokenPositions | None, rows: tuple[int, ...]) -> TokenPositions | None:
+    if own is None:
         return None
-    chosen = Ragged(anchor.positions.of_row(row) for row in rows)
-    known = anchor.prompts.ids.of_row(rows[0]) if anchor.prompts and not anchor.pending else ()
-    ticks = anchor.ticks or tuple(known[at] for at in chosen[0] if at < len(known))
+    chosen = Ragged(own.positions.of_row(row) for row in rows)
+    known = own.prompts.ids.of_row(rows[0]) if own.prompts and not own.pending else ()
+    ticks = own.ticks or tuple(known[at] for at in chosen[0] if at < len(known))
     return TokenPositions(chosen, None, ticks)
 
 
@@ -286,7 +284,7 @@ def by_group(value: TensorType, groups: Ragged, ungrouped: Missing) -> TensorTyp
     donor_of = {row: donors[group[0]] for group in groups for row in group}
     missing = merge_missing(ungrouped, tuple((row, state) for row, state in value.missing if not donor_of.get(row)))
 
-    def anchor(name: str) -> TokenPositions | None:
+    def along(name: str) -> TokenPositions | None:
         if name not in value.names:
             return None
         own = value.positions_along(name)
@@ -299,4 +297,4 @@ def by_group(value: TensorType, groups: Ragged, ungrouped: Missing) -> TensorTyp
             Ragged(own.positions.of_row(rows[0]) if rows else () for rows in sources), None, own.first_ids()
         )
 
-    return replace(value, missing=missing, tokens=anchor("token"), keys=anchor("key"))
+    return replace(value, missing=missing, tokens=along("token"), keys=along("key"))

@@ -33,13 +33,9 @@ if TYPE_CHECKING:
 class Mask(Operation):
     """The first operand, made ineligible wherever the second is."""
 
+    mixes = ()
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType, status: TensorType) -> TensorType:
         return shapes.masked(x, status)
@@ -52,13 +48,9 @@ class Mask(Operation):
 class FilterState(Operation):
     """A condition as eligibility: an element is filtered out where the condition is false."""
 
+    mixes = ()
+    has_gradient = False
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, condition: TensorType) -> TensorType:
         return shapes.retyped(condition)
@@ -78,13 +70,12 @@ class RowStatus(Operation):
     over: tuple[str, ...]
     has_holes: bool
 
+    has_gradient = False
     needs_model = whole_table = False
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.only_rows(x)
@@ -102,14 +93,10 @@ class RequireRows(Operation):
     excused: tuple[int, ...]
     span: SourceSpan
 
+    mixes = ()
+    has_gradient = False
     needs_model = False
     not_in_digest = ("span",)
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, status: TensorType, included: TensorType | None = None) -> TensorType:
         return included or shapes.only_rows(status)
@@ -131,14 +118,10 @@ class SameLengths(Operation):
 
     span: SourceSpan | None
 
+    mixes = ()
+    has_gradient = True
     needs_model = False
     not_in_digest = ("span",)
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, first: TensorType, *others: TensorType) -> TensorType:
         return first

@@ -48,14 +48,13 @@ class ReduceGroups(Operation):
     groups: Ragged
     ungrouped: Missing
 
+    has_gradient = True
     needs_model = False
     title = "This reduction"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         within_rows = shapes.reduced(x, self.kind, tuple(name for name in self.over if name != "row"))
@@ -77,14 +76,10 @@ class Shuffle(Operation):
     groups: Ragged
     ungrouped: Missing
 
+    mixes = ("row",)
+    has_gradient = True
     needs_model = False
     title = "`shuffle`"
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("row",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return x

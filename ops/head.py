@@ -25,13 +25,9 @@ if TYPE_CHECKING:
 class FinalNorm(Operation):
     """The model's final norm."""
 
+    mixes = ("feature",)
+    has_gradient = True
     whole_table, stackable = False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, hidden: TensorType) -> TensorType:
         return shapes.retyped(hidden)
@@ -44,13 +40,9 @@ class FinalNorm(Operation):
 class FrozenNorm(Operation):
     """The linear part of the final norm, at the scale that the norm has for the second operand."""
 
+    mixes = ("feature",)
+    has_gradient = True
     whole_table, stackable = False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, hidden: TensorType, stream: TensorType) -> TensorType:
         return shapes.broadcast(hidden, stream)
@@ -67,13 +59,9 @@ class Head(Operation):
     vocabulary: int
     columns: tuple[int, ...] | None
 
+    mixes = ("feature",)
+    has_gradient = True
     whole_table, stackable = False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, normed: TensorType) -> TensorType:
         return shapes.with_width(normed, self.vocabulary if self.columns is None else len(self.columns))
@@ -88,13 +76,9 @@ class HeadColumn(Operation):
 
     part: str
 
+    mixes = ("feature",)
+    has_gradient = True
     whole_table, stackable = False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, normed: TensorType, ids: TensorType) -> TensorType:
         return shapes.broadcast(shapes.featureless(normed), ids)
@@ -110,13 +94,9 @@ class Unembedding(Operation):
 
     width: int
 
+    mixes = ()
+    has_gradient = False
     whole_table, stackable = False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, ids: TensorType) -> TensorType:
         return shapes.with_width(ids, self.width)

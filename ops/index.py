@@ -34,14 +34,10 @@ class Stack(Operation):
     dim: str
     labels: range | tuple[Label, ...]
 
+    mixes = ()
+    has_gradient = True
     needs_model = whole_table = False
     not_in_digest = ("labels",)
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, *operands: TensorType) -> TensorType:
         return shapes.stacked(tuple(dict.fromkeys(operands)), self.dim, self.labels)
@@ -57,14 +53,13 @@ class Pick(Operation):
     indices: tuple[int, ...]
     single: bool
 
+    has_gradient = True
     needs_model = whole_table = False
     title = "Picking a row"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return (self.dim,)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.picked(x, self.dim, self.indices, self.single)
@@ -79,13 +74,12 @@ class PickTokens(Operation):
 
     dim: str
 
+    has_gradient = True
     needs_model = whole_table = False
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return (self.dim,)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType, indices: TensorType) -> TensorType:
         others = [dim for dim in x.dims if dim.name != self.dim]
@@ -108,13 +102,12 @@ class Flatten(Operation):
 
     over: tuple[str, ...]
 
+    has_gradient = True
     needs_model = False
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.unlabelled(("feature",), (x.size,))
@@ -128,13 +121,12 @@ class JoinHeads(Operation):
 
     dim: str
 
+    has_gradient = True
     needs_model = whole_table = False
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return (self.dim, "feature")
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         headless = shapes.with_dims(x, [dim for dim in x.dims if dim.name != self.dim])
@@ -152,13 +144,9 @@ class SplitHeads(Operation):
     dim: str
     heads: int
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model = whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         narrow = shapes.with_width(x, len(x.dim("feature")) // self.heads)
@@ -177,13 +165,9 @@ class Scatter(Operation):
     indices: tuple[int, ...]
     width: int
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model = whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.with_width(x, self.width)

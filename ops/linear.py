@@ -26,13 +26,9 @@ MATRIX = ("input feature", "feature")
 class Norm(Operation):
     """The Euclidean length of each vector."""
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.featureless(x)
@@ -45,13 +41,9 @@ class Norm(Operation):
 class Dot(Operation):
     """The inner product of each pair of vectors."""
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, a: TensorType, b: TensorType) -> TensorType:
         return shapes.without(shapes.broadcast(a, b), ("feature",))
@@ -66,13 +58,9 @@ class Softmax(Operation):
 
     logarithm: bool
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.retyped(x)
@@ -87,13 +75,9 @@ class Matmul(Operation):
 
     transposed: bool
 
+    mixes = MATRIX
+    has_gradient = True
     needs_model = whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return MATRIX
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType, matrix: TensorType) -> TensorType:
         return shapes.with_width(x, len(matrix.dim(MATRIX[0 if self.transposed else 1])))
@@ -106,13 +90,9 @@ class Matmul(Operation):
 class RowNorms(Operation):
     """The length of each row of a matrix, as a vector."""
 
+    mixes = MATRIX
+    has_gradient = True
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return MATRIX
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, matrix: TensorType) -> TensorType:
         return shapes.unlabelled(("feature",), (len(matrix.dim(MATRIX[0])),))
@@ -124,13 +104,9 @@ class RowNorms(Operation):
 class Cayley(Operation):
     """The orthonormal basis (I - A)^-1 (I + A) E, where A = W E^T - E W^T and E is the first k columns of I."""
 
+    mixes = MATRIX
+    has_gradient = True
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return MATRIX
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, weight: TensorType) -> TensorType:
         return weight
@@ -152,13 +128,12 @@ class GateMask(Operation):
     dims: tuple[str, ...]
     shape: tuple[int, ...]
 
+    has_gradient = True
     needs_model = False
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return (*self.dims, "feature")
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, theta: TensorType) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)

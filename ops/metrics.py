@@ -37,11 +37,10 @@ class Metric(Operation):
     function: str
     k: int
 
+    mixes = ("feature",)
     needs_model, whole_table, stackable = False, False, True
 
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
+    @property
     def has_gradient(self) -> bool:
         return self.function not in ("match", "rank")
 
@@ -78,13 +77,12 @@ class HeadMetric(Operation):
     k: int
     parts: tuple[str | None, ...]
 
+    mixes = ("feature",)
     whole_table = False
 
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
+    @property
     def has_gradient(self) -> bool:
-        return Metric(self.function, self.k).has_gradient()
+        return Metric(self.function, self.k).has_gradient
 
     def type(self, *operands: TensorType) -> TensorType:
         return Metric(self.function, self.k).type(*operands)

@@ -36,14 +36,13 @@ class PrincipalDirections(Operation):
     k: int
     over: tuple[str, ...]
 
+    has_gradient = True
     needs_model = False
     title = "`pca`"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.unlabelled(MATRIX, (len(x.dim("feature")), self.k))

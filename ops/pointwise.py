@@ -41,13 +41,9 @@ _TESTS = COMPARISONS | {"and": "logical_and", "or": "logical_or"}
 class Identity(Operation):
     """The operand itself. It gives a value another type, or another slot."""
 
+    mixes = ()
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return x
@@ -61,11 +57,10 @@ class Unary(Operation):
 
     function: str
 
+    mixes = ()
     needs_model, whole_table, stackable = False, False, True
 
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
+    @property
     def has_gradient(self) -> bool:
         return self.function != "not"
 
@@ -85,11 +80,10 @@ class Binary(Operation):
 
     operator: str
 
+    mixes = ()
     needs_model, whole_table, stackable = False, False, True
 
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
+    @property
     def has_gradient(self) -> bool:
         return self.operator in _ARITHMETIC
 

@@ -34,14 +34,13 @@ class Argmax(Operation):
 
     dim: str
 
+    has_gradient = False
     needs_model = whole_table = False
     title = "This reduction"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return (self.dim,)
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, x: TensorType, labels: TensorType) -> TensorType:
         return shapes.retyped(shapes.without(x, (self.dim,)), "integer")
@@ -60,14 +59,13 @@ class Top(Operation):
     k: int
     over: tuple[str, ...]
 
+    has_gradient = False
     needs_model = whole_table = False
     title = "This reduction"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.retyped(x, "bool")
@@ -89,13 +87,9 @@ class KeepTop(Operation):
     k: int
     rule: str
 
+    mixes = ("feature",)
+    has_gradient = True
     needs_model = whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("feature",)
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return x

@@ -33,14 +33,13 @@ class Reduce(Operation):
     kind: str
     over: tuple[str, ...]
 
+    has_gradient = True
     needs_model, whole_table, stackable = False, False, True
     title = "This reduction"
 
+    @property
     def mixes(self) -> tuple[str, ...]:
         return self.over
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, x: TensorType) -> TensorType:
         return shapes.reduced(x, self.kind, self.over)

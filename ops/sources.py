@@ -36,13 +36,9 @@ class Constant(Operation):
     numbers: tuple[float, ...]
     states: tuple[int, ...]
 
+    mixes = ()
+    has_gradient = False
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
@@ -64,13 +60,9 @@ class Stored(Operation):
     data: bytes
     states: bytes | None
 
+    mixes = ()
+    has_gradient = False
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
@@ -88,13 +80,9 @@ class Cached(Operation):
     dims: tuple[str, ...]
     arrays: tuple[tuple[str, str, Shape, bytes], ...]
 
+    mixes = ()
+    has_gradient = False
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, next(shape for name, _, shape, _ in self.arrays if name == "data"))
@@ -117,14 +105,10 @@ class Noise(Operation):
     rows: tuple[int, ...]
     row_shapes: tuple[Shape, ...]
 
+    mixes = ()
+    has_gradient = False
     needs_model = whole_table = False
     per_row_fields = ("rows", "row_shapes")
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
@@ -150,14 +134,10 @@ class Parameter(Operation):
     spread: float
     seed: int
 
+    mixes = ()
+    has_gradient = True
     needs_model = False
     not_in_digest = ("identity",)
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return True
 
     def type(self, start: TensorType | None = None) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)
@@ -178,13 +158,9 @@ class FitResult(Operation):
     dims: tuple[str, ...]
     shape: Shape
 
+    mixes = ()
+    has_gradient = False
     needs_model = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self) -> TensorType:
         return shapes.unlabelled(self.dims, self.shape)

@@ -32,13 +32,9 @@ class Text(Operation):
 
     stops: tuple[int, ...]
 
+    mixes = ("token",)
+    has_gradient = False
     whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("token",)
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, tokens: TensorType) -> TensorType:
         return shapes.text(tokens)
@@ -57,13 +53,9 @@ class TextTest(Operation):
     strings: tuple[str | None, ...]
     exact: bool
 
+    mixes = ()
+    has_gradient = False
     whole_table = False
-
-    def mixes(self) -> tuple[str, ...]:
-        return ()
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, text: TensorType, which: TensorType) -> TensorType:
         return shapes.retyped(shapes.broadcast(text, which), "bool", self.test)
@@ -93,14 +85,10 @@ class Locate(Operation):
     stops: tuple[int, ...]
     width: int | None
 
+    mixes = ("token",)
+    has_gradient = False
     whole_table = False
     per_row_fields = ("plans", "within", "prompt_lengths")
-
-    def mixes(self) -> tuple[str, ...]:
-        return ("token",)
-
-    def has_gradient(self) -> bool:
-        return False
 
     def type(self, tokens: TensorType) -> TensorType:
         found = shapes.unlabelled(("token",), (self.width,)).dims if self.width else ()

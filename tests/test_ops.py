@@ -113,14 +113,14 @@ def check_type(op, types, result):
 def check_mixes(op, engine, operands, result):
     """Along a dimension that it does not mix, a part of the operands gives that part of the result."""
     given = {name for each in operands if isinstance(each, Value) for name in each.dims}
-    for name in set(result.dims) & (given | ({"row"} if op.per_row_fields else set())) - set(op.mixes()):
+    for name in set(result.dims) & (given | ({"row"} if op.per_row_fields else set())) - set(op.mixes):
         if not op.whole_table and size_of(result, name) > 1:
             part = list(range(size_of(result, name)))[:0:-1]
             own = op.for_rows(part) if name == "row" else op
             same(own.run(engine, *(sliced(each, name, part) for each in operands)), sliced(result, name, part))
     if op.whole_table and not op.per_row_fields:
         return
-    assert given - set(result.dims) <= set(op.mixes())  # a dimension can only go by being mixed
+    assert given - set(result.dims) <= set(op.mixes)  # a dimension can only go by being mixed
 
 
 def passes_gradient(op, engine, operands):
@@ -159,16 +159,12 @@ def test_an_op_does_what_it_declares(calls, kind):
             for window in ([0], list(range(1, rows))):
                 streamed.add(sliced(operands[0], "row", window), len(window))
             same(streamed.value(), result)
-    assert passed == {op: op.has_gradient() for op in passed}
+    assert passed == {op: op.has_gradient for op in passed}
 
 
 def test_those_checks_can_fail():
     class Centred(Operation):
-        whole_table = False
-        type, has_gradient = Unary.type, Unary.has_gradient
-
-        def mixes(self):
-            return ()
+        mixes, has_gradient, whole_table, type = (), True, False, Unary.type
 
         def run(self, engine, x):
             return x._replace(data=(x.data - x.data.mean(0)).detach())

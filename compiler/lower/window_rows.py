@@ -133,7 +133,7 @@ def _windowed(nodes: Sequence[Node], needs: Needs, size: Callable[[Node], int]) 
 def _separate_rows(node: Node) -> int:
     """Gives a node's number of rows if each can be computed without the others, and otherwise 0."""
     if isinstance(node, Op):
-        return 0 if node.op.whole_table or "row" in node.op.mixes() else node.type.row_count
+        return 0 if node.op.whole_table or "row" in node.op.mixes else node.type.row_count
     if isinstance(node, Run):
         return len(node.ids)
     return len(node.run.ids) if isinstance(node, (Read, Gradient, Backward)) else 0

@@ -120,7 +120,7 @@ class Context(Expansion):
             result = retyped(result, result.kind, metric)
         if self.has_saved_rows and result.rows is not None:
             check_pairing(self, (each.rows for each in types), self.span)
-        if len(operands) > 1 and "token" in result.names and "token" not in op.mixes():
+        if len(operands) > 1 and "token" in result.names and "token" not in op.mixes:
             operands = self._with_lengths_checked(operands)
         return self.graph.add(Op(operands, self.span, result, op))
 
@@ -149,10 +149,10 @@ class Context(Expansion):
 
 def _check_batch_independent(op: Operation, operand: TensorType) -> None:
     """Refuses an op that would need more of `it` or `this` than a batch holds."""
-    if operand.stepwise and "token" in op.mixes():
+    if operand.stepwise and "token" in op.mixes:
         message = "This needs several tokens, and under `generate=`, `it` and `this` come one token at a time."
         raise refusal("batch_dependent", message, "Take the value from another run.")
-    if "row" in op.mixes():
+    if "row" in op.mixes:
         message = f"{op.title} needs every row, and `it` and `this` hold only the rows of one batch."
         remedy = 'Take the value from another run. To reduce within each row, name a dimension: `over="feature"`.'
         raise refusal("batch_dependent", message, remedy)
