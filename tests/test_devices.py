@@ -334,7 +334,7 @@ def test_a_write_frees_its_temporaries(lab):
 
 def test_a_fit_that_does_not_fit_is_told_to_take_fewer_rows(lab, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "backward", mock.Mock(side_effect=RuntimeError("CUDA out of memory")))
-    with pytest.raises(EngineError, match="Lower `pairs`"):
+    with pytest.raises(EngineError, match="Lower `--batch-size` or `pairs`"):
         lab.run("""
             push = param(d_model)
             save x=fit(push, minimize=entropy(run(rows.clean) { ln_final <- it + push }), epochs=1, lr=0.1) to "x.safetensors"

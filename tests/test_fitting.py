@@ -7,6 +7,9 @@ import pytest
 import torch
 from conftest import ROWS, close
 
+from tracelang.runtime.core import training
+from tracelang.runtime.core.schedule import Budget, planned_work
+
 SWAP = """
     site = block_output[1] @ -1
     source = run(rows.corrupt)
@@ -188,3 +191,34 @@ def test_the_progress_bar_shows_the_loss(lab):
         lab.run('p = param(init=2)\nsave t=fit(p, minimize=p * p, epochs=2, lr=1) to "x.json"')
     notes = [call.args[0] for call in bar.return_value.__enter__.return_value.set_postfix_str.call_args_list]
     assert notes == ["epoch 1/2, loss 4", "epoch 2/2, loss 1"]
+
+
+@pytest.mark.parametrize("optimizing", [True, False])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "next_token_loss(r)",
+        "sqrt(mean(entropy(r) ** 2)) * mean(kl(r, clean)) + norm(push)",  # not a mean of the rows' own losses
+        "abs(entropy(r) - mean(entropy(r))) + 0 * (match(r, rows.answer) + mean(norm(x + push)))",
+        'where(entropy(r), rows.who != "Eve")',
+        'mean(entropy(r)) + mean(entropy(run("the cat") { ln_final <- it + push }))',
+        "entropy(run(rows.corrupt) { block_output[2] @ -1 <- r.block_output[2] @ -1 })",
+    ],
+)
+def test_an_update_in_parts_trains_as_a_whole_one_does(lab, loss, optimizing):
+    document = f"""
+        push = param(d_model, seed=0)
+        clean = run(rows.clean)
+        x = clean.block_output[0] @ -1
+        r = run(rows.clean) {{ block_output[0] @ -1 <- x + push }}
+        learned = fit(push, minimize={loss}, epochs=3, pairs=3, lr=0.05)
+        save weight=learned, curve=history(learned).loss to "x.safetensors"
+    """
+    whole, real, held = lab.run(document, optimizing=optimizing), training._pass_back, []
+    with mock.patch.object(training, "_pass_back", side_effect=lambda *given: held.append(given[2]) or real(*given)):
+        parts = lab.run(document, optimizing=optimizing, batch_size=1)
+    assert held and {len(part) for part in held} == {1}
+    assert whole["curve"][0] != whole["curve"][-1]
+    close(parts["curve"], whole["curve"])
+    close(parts["weight"], whole["weight"], 1e-4)
+    assert parts.work["model_calls"] == planned_work(parts.compiled.program, Budget(rows=1))["model_calls"]

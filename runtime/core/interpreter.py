@@ -75,7 +75,7 @@ class _Interpreter:
     def __init__(self, program: Program, engine: Engine, budget: Budget, progress: Progress, new_storage: NewStorage):
         self.program, self.engine, self.budget, self.progress = program, engine, budget, progress
         self.forwards = Forwards(engine, program.model, budget, progress.update, new_storage)
-        self.schedules: dict[int, list[Step]] = {}
+        self.schedules: dict[int, tuple[Block, list[Step]]] = {}
         self.new_storage, self.backward_halving = new_storage, Halving()
         self.wanted = {output.slot: output.dims for output in program.outputs}
         self.results: dict[int, Value] = {}
@@ -157,22 +157,23 @@ class _Interpreter:
                 self._differentiate(each, frame)
 
     def _train(self, fit: Train, frame: Frame) -> None:
-        """An update keeps the activations of all its rows for the backward pass, however they were batched."""
         try:
-            frame.values[fit.out] = train(fit, frame, self._evaluate, self._report)
+            frame.values[fit.out] = train(fit, frame, self._evaluate, self.budget, self._report)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             message = f"{self.engine.device} ran out of memory in a `fit` that takes {fit.training.pairs} rows at once."
-            raise refuse("out_of_memory", message, 'Lower `pairs`, or use `dtype="bf16"`.', fit.span) from error
+            raise refuse(
+                "out_of_memory", message, 'Lower `--batch-size` or `pairs`, or use `dtype="bf16"`.', fit.span
+            ) from error
 
     def _report(self, note: str) -> None:
         self.progress.set_postfix_str(note, False)
 
     def _evaluate(self, block: Block, frame: Frame) -> Value:
-        if id(block) not in self.schedules:
-            self.schedules[id(block)] = schedule(block.instructions, self.program.fuse, self.budget.scale)
-        for step in self.schedules[id(block)]:
+        if id(block) not in self.schedules:  # the block is kept too, so that its id is not reused
+            self.schedules[id(block)] = block, schedule(block.instructions, self.program.fuse, self.budget.scale)
+        for step in self.schedules[id(block)][1]:
             self._step(step, frame)
         return frame.get(block.result)  # type: ignore[no-any-return]
 

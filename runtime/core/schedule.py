@@ -34,6 +34,7 @@ class Budget(NamedTuple):
     rows: int | None = None  # in one model call
     backward_tokens: int = CPU_TOKENS  # in a call that keeps its activations for a backward pass
     cached_tokens: int = 8 * CPU_TOKENS  # whose keys and values a batch holds while it generates
+    fit_tokens: int = 4 * CPU_TOKENS  # in an update of a fit, above which its rows are taken in parts
     scale: int = 1  # the device has room for this many times the values that a CPU holds
 
     def for_backward(self) -> "Budget":
@@ -154,6 +155,59 @@ def schedule_stage(stage: Windows, budget: Budget) -> list[Step]:
     return schedule(instructions, True, budget.scale * len(windows_of(stage, budget)))
 
 
+class SplitLoss(NamedTuple):
+    """A fit's loss, cut where the model's rows first meet. `carried` are the slots that cross the cut."""
+
+    by_row: Block
+    rest: Block
+    carried: tuple[int, ...]
+
+    def parts(self, rows: list[int] | None, budget: Budget) -> list[list[int]]:
+        """Cuts an update's rows into parts that fit the budget. Each row is given by its index in the update."""
+        forwards = [each for each in self.by_row.instructions if isinstance(each, Forward) and len(each.ids) > 1]
+        parts: list[list[int]] = []
+        tokens = 0
+        for at, row in enumerate(rows or () if forwards else ()):
+            own = sum(f.extent.stops[row] - f.extent.starts[row] if f.extent else len(f.ids[row]) for f in forwards)
+            tokens += own
+            if not parts or tokens > budget.fit_tokens or len(parts[-1]) == budget.rows:
+                parts.append([])
+                tokens = own
+            parts[-1].append(at)
+        return parts
+
+
+def split_loss(loss: Block) -> SplitLoss:
+    """If a run needs something that is computed from all the rows, there is no cut, and `by_row` is empty."""
+    by_row: set[int] = set()
+    mixed: set[int] = set()
+    for each in loss.instructions:
+        needs_rows, needs_mixed = not by_row.isdisjoint(each.args), not mixed.isdisjoint(each.args)
+        if isinstance(each, Compute):
+            if needs_mixed or "row" in each.op.mixes or (needs_rows and each.op.whole_table):
+                mixed.add(each.out)
+            elif needs_rows:
+                by_row.add(each.out)
+        elif not isinstance(each, Forward) or needs_mixed:
+            return SplitLoss(loss._replace(instructions=()), loss, ())
+        elif len(each.ids) > 1:
+            by_row.update(outputs_of(each))
+    used = (slot for each in loss.instructions if each.out in mixed for slot in each.args)
+    carried = tuple(dict.fromkeys(slot for slot in used if slot in by_row))
+    first = _needed(loss.instructions, carried)
+    rest = _needed([each for each in loss.instructions if each.out not in by_row], [loss.result])
+    return SplitLoss(Block(first, carried[0] if carried else loss.result), Block(rest, loss.result), carried)
+
+
+def _needed(instructions: Sequence[Instruction], slots: Sequence[int]) -> tuple[Instruction, ...]:
+    wanted, found = set(slots), []
+    for each in reversed(instructions):
+        if not wanted.isdisjoint(outputs_of(each)):
+            wanted.update(each.args)
+            found.append(each)
+    return tuple(reversed(found))
+
+
 def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
     """Gives the forward's rows that a frame needs. A forward of one row serves every row of the frame."""
     return range(len(forward.ids)) if rows is None or len(forward.ids) == 1 else rows
@@ -268,8 +322,10 @@ def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget
             else:
                 pool, size = each.training.rows, each.training.pairs
                 batches = [None] if pool is None else [list(pool[at : at + size]) for at in range(0, len(pool), size)]
-                epoch = [planned(each.loss, own) for own in batches] + (
-                    [planned(each.watch, None)] if each.watch else []
-                )
+                epoch, split = [planned(each.watch, None)] if each.watch else [], split_loss(each.loss)
+                for own in batches:
+                    if own and len(cut := split.parts(own, budget)) > 1:
+                        epoch += 2 * [planned(split.by_row, [own[at] for at in part]) for part in cut]
+                    epoch.append(planned(split.rest if own and len(cut) > 1 else each.loss, own))
                 parts += [(calls * each.training.epochs, tokens * each.training.epochs) for calls, tokens in epoch]
     return sum(calls for calls, _ in parts), sum(tokens for _, tokens in parts)

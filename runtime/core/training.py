@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import ABSENT, ELIGIBLE, Block, Train, Training
-from tracelang.ops.values import CPU, Value, eligible, refuse
+from tracelang.ops.values import CPU, Value, eligible, refuse, rows_first
 from tracelang.runtime.core.frames import Frame
+from tracelang.runtime.core.schedule import Budget, SplitLoss, split_loss
 
 Evaluate = Callable[[Block, Frame], Value]
 
 
-def train(fit: Train, outer: Frame, evaluate: Evaluate, report: Callable[[str], None]) -> list[Value]:
-    training = fit.training
+def train(fit: Train, outer: Frame, evaluate: Evaluate, budget: Budget, report: Callable[[str], None]) -> list[Value]:
+    training, split = fit.training, split_loss(fit.loss)
     starts: list[Value] = [outer.get(slot) for slot in fit.weights]
     weights = [start.data.clone().requires_grad_() for start in starts]
     optimizer = torch.optim.AdamW(weights, lr=training.lr, weight_decay=training.weight_decay)
@@ -35,7 +36,8 @@ def train(fit: Train, outer: Frame, evaluate: Evaluate, report: Callable[[str], 
         for at, rows in enumerate(batches):
             progress = (epoch * len(batches) + at) / max(training.epochs * len(batches) - 1, 1)
             with torch.enable_grad():
-                loss = evaluate(fit.loss, frame_with(rows, progress))
+                optimizer.zero_grad()
+                loss = _differentiated(fit.loss, split, frame_with(rows, progress), evaluate, split.parts(rows, budget))
                 if int(loss.state) == ELIGIBLE:
                     _update(fit, optimizer, weights, loss.data, epoch)
                     total, count = total + loss.data.item() * len(rows or [0]), count + len(rows or [0])
@@ -64,10 +66,44 @@ def _batches(training: Training, generator: torch.Generator) -> list[list[int] |
     return [rows[start : start + training.pairs] for start in range(0, len(rows), training.pairs)]
 
 
+def _differentiated(whole: Block, split: SplitLoss, frame: Frame, evaluate: Evaluate, parts: list[list[int]]) -> Value:
+    """Computes an update's loss, and if it is eligible, adds its gradient to the weights.
+
+    With several parts, only one part's activations are held at a time. Each part first runs without gradients, which
+    gives the loss and its gradient at the carried values. Then it runs again, and passes that gradient on.
+    """
+    if len(parts) > 1:
+        with torch.no_grad():
+            found = [_carried(split, Frame(frame, part), evaluate) for part in parts]
+        for slot, own in zip(split.carried, zip(*found)):
+            data, state = torch.cat([each.data for each in own]), torch.cat([each.state for each in own])
+            frame.values[slot] = Value(own[0].dims, data.requires_grad_(), state, {})
+    loss = evaluate(split.rest if len(parts) > 1 else whole, frame)
+    if int(loss.state) != ELIGIBLE or not loss.data.requires_grad:
+        return loss
+    loss.data.backward()
+    if len(parts) > 1:
+        gradients = [frame.values.pop(slot).data.grad for slot in split.carried]
+        for part in parts:
+            _pass_back(_carried(split, Frame(frame, part), evaluate), gradients, part)
+    return loss
+
+
+def _carried(split: SplitLoss, frame: Frame, evaluate: Evaluate) -> list[Value]:
+    evaluate(split.by_row, frame)
+    values = [rows_first(frame.get(slot)) for slot in split.carried]
+    return [value._replace(state=value.state.expand(value.data.shape)) for value in values]
+
+
+def _pass_back(values: list[Value], gradients: list[Tensor | None], part: list[int]) -> None:
+    pairs = [
+        (v.data, g[part[0] : part[-1] + 1]) for v, g in zip(values, gradients) if g is not None and v.data.requires_grad
+    ]
+    if pairs:
+        torch.autograd.backward([data for data, _ in pairs], [gradient for _, gradient in pairs])
+
+
 def _update(fit: Train, optimizer: torch.optim.Optimizer, weights: list[Tensor], loss: Tensor, epoch: int) -> None:
-    optimizer.zero_grad()
-    if loss.requires_grad:
-        loss.backward()
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     if not gradients:
         remedy = "Check that what is written comes before what is read, on every row."

@@ -43,6 +43,7 @@ def budget_within(spare: int, spec: ModelSpec, batch_size: int | None) -> Budget
         tokens=max(1, min(_MOST_TOKENS, spare // 4 // in_a_block)),
         rows=batch_size,
         backward_tokens=max(1, spare // 2 // for_backward),
+        fit_tokens=max(1, spare // 2 // for_backward),
         cached_tokens=max(1, spare // 3 // cached),
         scale=max(1, spare // _BYTES_FOR_EACH_SCALE),
     )

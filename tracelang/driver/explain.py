@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
@@ -64,12 +65,19 @@ def explain_ir(compiled: CompiledDocument) -> tuple[str, dict[str, str | None]]:
 def _name(compiled: CompiledDocument, run: Run) -> str:
     """Names a run. One with no name goes by its line and its table, since a function may be called on several."""
     table = compiled.ctx.notes.run_prompts[run].column.table.name
-    return compiled.ctx.notes.run_names.get(run) or f"line {run.span.line if run.span else '?'}, on {table}"
+    return compiled.ctx.notes.run_names.get(run) or f"{_line(compiled, run.span)}, on {table}"
+
+
+def _line(compiled: CompiledDocument, span: Span | None) -> str:
+    """Names a line, with its file if that is a library."""
+    if span is None:
+        return "line ?"
+    return f"line {span.line}" + ("" if span.file == str(compiled.source.path) else f" of {Path(span.file).name}")
 
 
 def _fits(compiled: CompiledDocument) -> list[str]:
     lines = Counter(
-        f"fit     line {node.span.line if node.span else '?'}: {counted(node.training.epochs, 'epoch')}"
+        f"fit     {_line(compiled, node.span)}: {counted(node.training.epochs, 'epoch')}"
         + (f" of {counted(len(rows), 'row')}, {node.training.pairs} an update" if (rows := node.training.rows) else "")
         for node in of_kind(compiled.nodes, Fit)
     )
