@@ -1,13 +1,16 @@
 """Every component, read and written on every family, against PyTorch written directly."""
 
+from unittest import mock
+
 import oracle
 import pytest
 import tiny
 import torch
 from conftest import ROWS, close, padded
 
-from tracelang.models.components import COMPONENTS
+from tracelang.models.components import COMPONENTS, order
 from tracelang.models.families import FAMILIES, Missing
+from tracelang.runtime.core.site_handler import BatchSiteHandler
 
 PARALLEL = {"gpt_neox", "gptj"}
 LACKS = {
@@ -44,6 +47,18 @@ def test_the_families_name_only_components_of_a_block():
     assert {name for block in blocks for name in block.locations} == in_a_block
     for block in blocks:
         assert all(block.has(at.instead) for at in map(block.location, in_a_block) if isinstance(at, Missing))
+
+
+def test_a_model_reaches_its_components_in_the_order_of_the_table(any_model):
+    """`this` and the optimizer rely on that order."""
+    reads = ", ".join(f"x{at}=r.{place(name)} @ -1" for at, name in enumerate(present(any_model)))
+    with mock.patch.object(BatchSiteHandler, "visit", autospec=True, side_effect=BatchSiteHandler.visit) as visit:
+        any_model.run(f'r = run("the cat")\nsave {reads} to "x.safetensors"')
+    handler = visit.call_args.args[0]
+    sites = [
+        site for own, site, *_ in (call.args for call in visit.call_args_list) if own is handler and own.wants(site)
+    ]
+    assert len(sites) > 10 and sites == sorted(sites, key=order)
 
 
 def test_reads(any_model):

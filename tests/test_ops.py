@@ -114,13 +114,15 @@ def check_mixes(op, engine, operands, result):
     """Along a dimension that it does not mix, a part of the operands gives that part of the result."""
     given = {name for each in operands if isinstance(each, Value) for name in each.dims}
     for name in set(result.dims) & (given | ({"row"} if op.per_row_fields else set())) - set(op.mixes):
-        if not op.whole_table and size_of(result, name) > 1:
+        if size_of(result, name) > 1 and (name == "row" or "shape" not in op.fields):  # a field would fix its length
             part = list(range(size_of(result, name)))[:0:-1]
             own = op.for_rows(part) if name == "row" else op
-            same(own.run(engine, *(sliced(each, name, part) for each in operands)), sliced(result, name, part))
-    if op.whole_table and not op.per_row_fields:
-        return
-    assert given - set(result.dims) <= set(op.mixes)  # a dimension can only go by being mixed
+            got = own.run(engine, *(sliced(each, name, part) for each in operands))
+            try:
+                same(got, sliced(result, name, part))
+            except AssertionError as error:
+                raise AssertionError(f'{op.name} combines elements along "{name}", which `mixes` leaves out') from error
+    assert given - set(result.dims) <= set(op.mixes), f"{op.name} removes a dimension that `mixes` leaves out"
 
 
 def passes_gradient(op, engine, operands):
@@ -164,13 +166,13 @@ def test_an_op_does_what_it_declares(calls, kind):
 
 def test_those_checks_can_fail():
     class Centred(Operation):
-        mixes, has_gradient, whole_table, type = (), True, False, Unary.type
+        mixes, has_gradient, type = (), True, Unary.type
 
         def run(self, engine, x):
             return x._replace(data=(x.data - x.data.mean(0)).detach())
 
     op = Centred()
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match='along "row"'):
         check_mixes(op, None, [VECTORS], op.run(None, VECTORS))
     assert not passes_gradient(op, None, [VECTORS])
 

@@ -103,7 +103,7 @@ def test_prompts_of_unequal_length(family):
 def test_key_and_value_heads(family):
     config = family.reference()[0].config
     kv_heads = getattr(config, "num_key_value_heads", tiny.HEADS)
-    d_head = 12 if family.family in ("qwen3", "gemma2", "gemma3") else 8
+    d_head = tiny.CONFIGS[family.family][1].get("head_dim", 8)
     got = family.run('save k=run("the cat").attention_key[0] @ 0, d=d_head, n=len(kv_heads) to "x.json"')
     assert (got["k"].shape, got["d"], got["n"]) == ((1, kv_heads, d_head), d_head, kv_heads)
     by_head = family.compile('save k=run("the cat").attention_key[0, head=1] to "x.json"')

@@ -33,6 +33,9 @@ CONFIGS = {
     "gptj": ("gptj", _SHAPE | {"n_inner": D_MLP, "rotary_dim": 4}),
     # Layer 1, which most tests use, is dense. The others have experts.
     "qwen3_moe": ("qwen3_moe", _QWEN_MOE | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 4}),
+}
+FAMILIES = list(CONFIGS)  # every test of a family runs on these
+CONFIGS |= {
     # Configs with experts at layer 1, or that change what a site means or whether a token can depend on later ones.
     "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 3, "sliding_window": 3, "output_router_logits": True}),
     "qwen3_moe_step": ("qwen3_moe", _QWEN_MOE | {"decoder_sparse_step": 2, "norm_topk_prob": True}),
@@ -47,8 +50,7 @@ CONFIGS = {
         _LLAMA | {"max_position_embeddings": 6, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
     ),
 }
-FAMILIES = list(CONFIGS)[:13]
-VARIANTS = list(CONFIGS)[13:]
+VARIANTS = [name for name in CONFIGS if name not in FAMILIES]
 DENSE_LAYERS = {"qwen3_moe": [1], "mixtral": [], "qwen3_moe_step": [0, 2]}  # of the models that have experts
 # Families that only nnterp knows.
 UNDECLARED = {
@@ -59,6 +61,7 @@ UNDECLARED = {
     "bert": _SHAPE | {"intermediate_size": D_MLP},  # which nnterp does not know either
     "granite": _LLAMA | {"logits_scaling": 4.0},
 }
+assert not CONFIGS.keys() & UNDECLARED.keys(), "a family that is now declared must leave UNDECLARED"
 CONFIGS |= {name: (name, settings) for name, settings in UNDECLARED.items()}
 _SENTENCEPIECE = ("llama", "mistral", "phi3")
 
