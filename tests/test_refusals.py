@@ -18,6 +18,7 @@ import safetensors.torch
 import torch
 from conftest import ROOT
 from json_cases import JSON_DOCUMENTS
+from test_large_models import pretend_accelerator
 
 from tracelang import errors
 from tracelang.errors import REFUSALS, WARNINGS
@@ -102,6 +103,17 @@ GOOD = 'save x=entropy(run("the cat")) to "x.json"'
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def on_an_accelerator(memory, stored=torch.float32):
+    """The CPU stands in for an accelerator with this many bytes."""
+
+    def arrange(lab, patch):
+        path = lab.folder / "model/model.safetensors"
+        safetensors.torch.save_file({k: v.to(stored) for k, v in safetensors.torch.load_file(path).items()}, path)
+        pretend_accelerator(patch, memory)
+
+    return arrange
 
 
 def without_a_weight(lab, _):
@@ -198,6 +210,8 @@ SURROUNDINGS = {
     "timed_out": ndif_says(job("QUEUED"), "--timeout", "1"),
     "remote_failed": ndif_says(job("ERROR", "Your job was cancelled or preempted by the server.")),
     "served_differently": served_in_bf16,
+    "widened_weights": on_an_accelerator(1 << 30, torch.bfloat16),
+    "offloaded_weights": on_an_accelerator(1000),
     "bad_device": lambda *_: ["--device-map", "cuda:99"],
     "out_of_memory": raising("tracelang.runtime.engines.hooks.HooksEngine.block", RuntimeError("CUDA out of memory")),
     "site_misfired": lambda _, patch: patch.setattr("tracelang.runtime.engines.hooks.HooksEngine.finish", mock.Mock()),

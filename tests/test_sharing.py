@@ -271,7 +271,7 @@ def test_a_reader_never_sees_part_of_an_entry(lab, run, cache, monkeypatch):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--shard", "0/2"], ["--cache", "c", "--shard", "2/2"], ["--out", "o", "--workers", "2"], ["--out", "o", "--ray", "local", "--engine", "ndif"]],
+    [[], ["--shard", "0/2"], ["--cache", "c", "--shard", "2/2"], ["--out", "o", "--workers", "2"], ["--out", "o", "--gpus-per-worker", "2"], ["--out", "o", "--ray", "local", "--engine", "ndif"]],
 )  # fmt: skip
 def test_flags_that_do_not_go_together(cli, flags):
     assert cli("run", "doc.tl", *flags).status == 2
@@ -300,7 +300,7 @@ def test_ray_local_survives_a_worker_that_is_killed(lab, run):
 
 
 # Each has a process of its own, since Ray remembers the first cluster's token.
-HEAD = "import ray, sys; print(ray.init(include_dashboard=False).address_info['gcs_address'], flush=True); sys.stdin.read()"
+HEAD = "import ray, sys; print(ray.init(include_dashboard=False, num_gpus=3).address_info['gcs_address'], flush=True); sys.stdin.read()"
 CLIENT = """
 import shutil, sys
 from tracelang.driver import cluster
@@ -312,24 +312,40 @@ def then_gone(actors, checkpoint, real=cluster._Actors._shipped):
     (checkpoint.folder.parent / "rows.json").unlink()
     return files
 
-cluster._Actors._shipped = then_gone
+def has_two_gpus(actors, waiting, real=cluster._Actors._hand_out):
+    assert actors.count == 1 and actors.loading[-1].device_map == "auto"
+    for actor in actors.idle:
+        assert len(actors.ray.get(actor.__ray_call__.remote(lambda _: __import__("ray").get_gpu_ids()))) == 2
+    real(actors, waiting)
+
+cluster._Actors._shipped, cluster._Actors._hand_out = then_gone, has_two_gpus
 sys.exit(main(sys.argv[1:]))
 """
 
 
-def test_a_cluster_needs_none_of_the_clients_files(lab, run, cache):
+def test_a_cluster_needs_none_of_the_clients_files_and_gives_a_worker_several_gpus(lab, run, cache):
+    """The GPUs are only Ray's logical ones."""
     shutil.copytree(lab.model_folder, lab.folder / "model")
     own = ("--set", f"model.key={lab.folder / 'model'}")
     run(PLAIN, *own, out="plain")
     with ExitStack() as stack:
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         piped = {
-            "env": os.environ | cluster._local_environment(stack) | token,
+            "env": os.environ | cluster._local_environment(stack) | token | {"CUDA_VISIBLE_DEVICES": "0,1,2"},
             "stdout": subprocess.PIPE,
             "text": True,
         }
         head = stack.enter_context(subprocess.Popen([sys.executable, "-c", HEAD], stdin=subprocess.PIPE, **piped))
-        flags = [*own, *cache, "--ray", head.stdout.readline().strip(), "--workers", "1", "--out", lab.folder / "out"]
+        flags = [
+            *own,
+            *cache,
+            "--ray",
+            head.stdout.readline().strip(),
+            "--gpus-per-worker",
+            "2",
+            "--out",
+            lab.folder / "out",
+        ]
         done = subprocess.run(
             [sys.executable, "-c", CLIENT, "run", lab.write(PLAIN), *flags], stderr=subprocess.PIPE, **piped
         )

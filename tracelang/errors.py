@@ -266,6 +266,9 @@ WARNINGS: dict[str, tuple[str, str]] = {
     "incomplete_checkpoint": ("The download cache lacks a file of the model, and the hub cannot be reached.",
                               "Validate the document once while it can."),
     "doubtful_artifact": ("A tensor file or an SAE may not be meant for this use.", "Follow the message."),
+    "widened_weights": ("The default dtype makes a 16-bit checkpoint fp32, on an accelerator.", "Name a `dtype`."),
+    "offloaded_weights": ("The model does not fit on the accelerators, and some of it is on the CPU or disk.",
+                          "Use more GPUs, or a 16-bit `dtype`."),
 }
 # fmt: on
 

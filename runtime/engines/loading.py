@@ -1,8 +1,11 @@
 """Loads a checkpoint's weights onto the device that `--device-map` names, and checks them against its config."""
 
 import json
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -11,9 +14,10 @@ import transformers
 
 from tracelang.errors import TracelangError, listing, refusal
 from tracelang.runtime.core.halving import is_out_of_memory
+from tracelang.runtime.engines.budgets import total_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 # Tensors that older code stored and newer code computes, and scales that only a serving engine reads.
 _LEFTOVER = re.compile(
     r"(^|\.)((attn|attention)\.(bias|causal_mask|embed_positions)|masked_bias|position_ids|_extra_state"
@@ -24,15 +28,50 @@ _BESIDE = re.compile(
     r"(^|[._])(vision|visual|image|audio|speech|mm|multi_modal|resampler|mtp|crossattention|cross_attn)[._]"
 )
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+_FLOATS = {"F64": "fp64", "F32": "fp32", "BF16": "bf16", "F16": "fp16"}  # by safetensors' names
+_INTEGER_BYTES = {"I64": 8, "U64": 8, "I32": 4, "U32": 4, "I16": 2, "U16": 2}  # other kinds take one byte at most
 
 DeviceMap = str | int | dict[str, str | int]
+
+
+def accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator(check_available=True)
+
+
+def stored_weights(files: Iterable[Path]) -> Counter[str]:
+    """Counts a checkpoint's numbers of each dtype, from the files' headers. `load_model` refuses a damaged file."""
+    counts = Counter[str]()
+    for path in (each for each in files if each.suffix == ".safetensors"):
+        with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return counts
+
+
+def half_precision(weights: Counter[str]) -> str | None:
+    """Returns "bf16" or "fp16" if that is the commonest dtype of the stored weights."""
+    return next((_FLOATS[kind] for kind, _ in weights.most_common(1) if kind in ("BF16", "F16")), None)
+
+
+def exceeds_one_accelerator(weights: Counter[str], dtype: str) -> bool:
+    """Tells whether the loaded weights would be larger than the device's memory. Quantized ones keep their size."""
+    sizes = _INTEGER_BYTES | dict.fromkeys(_FLOATS, DTYPES[dtype].itemsize)
+    device = accelerator()
+    return device is not None and sum(n * sizes.get(kind, 1) for kind, n in weights.items()) > total_memory(device)
+
+
+def offloaded_to(model: torch.nn.Module) -> list[str]:
+    """Names the places other than accelerators that hold a model's weights."""
+    # accelerate records its map only if it has several devices. It leaves offloaded weights on the "meta" device.
+    places = getattr(model, "hf_device_map", {}).values() or [each.device.type for each in model.parameters()]
+    return [name for place, name in {"cpu": "the CPU", "disk": "disk"}.items() if place in places]
 
 
 def resolve_device_map(name: str | None) -> DeviceMap:
     """Checks `--device-map`: a device, one of accelerate's strategies, or a JSON map from modules to devices."""
     if name is None:
-        return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    if name in _STRATEGIES:
+        return str(accelerator() or "cpu")
+    if name in STRATEGIES:
         return name
     try:
         chosen: DeviceMap = json.loads(name) if name.startswith("{") or name.isdigit() else name
@@ -40,9 +79,7 @@ def resolve_device_map(name: str | None) -> DeviceMap:
             if device != "disk" or not isinstance(chosen, dict):
                 torch.zeros(1, device=device).item()
     except Exception as error:  # each backend raises its own kind of error
-        remedy = (
-            f"Name a device that this machine has, such as cpu, cuda:0 or mps, or one of: {', '.join(_STRATEGIES)}."
-        )
+        remedy = f"Name a device that this machine has, such as cpu, cuda:0 or mps, or one of: {', '.join(STRATEGIES)}."
         raise refusal("bad_device", f"`--device-map {name}` cannot be used here.", remedy) from error
     return chosen
 

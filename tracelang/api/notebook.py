@@ -11,11 +11,11 @@ from IPython.display import display
 
 from tracelang.api.documents import source_from_text
 from tracelang.api.verbs import ExpectationFailed, explain_prepared, prepare, run_prepared
-from tracelang.driver.options import LoadedModels
+from tracelang.driver.pool import ModelPool
 from tracelang.driver.render import render_all
 from tracelang.errors import TracelangError, TracelangWarning
 
-_kept: LoadedModels = {}  # one global is enough, since a kernel has one shell
+_pool = ModelPool()  # one global is enough, since a kernel has one shell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,7 +62,7 @@ def load(shell: InteractiveShell) -> None:
 
 def unload(shell: InteractiveShell) -> None:
     shell.magics_manager.magics["cell"].pop("tl", None)
-    _kept.clear()
+    _pool.clear()
 
 
 def _arguments(line: str) -> argparse.Namespace:
@@ -103,7 +103,7 @@ def _run_cell(shell: InteractiveShell, args: argparse.Namespace, cell: str) -> o
         reply = (
             explain_prepared(prepared)
             if args.explain
-            else run_prepared(prepared, args.out, args.device_map, args.batch_size, args.timeout, args.cache, _kept)
+            else run_prepared(prepared, args.out, args.device_map, args.batch_size, args.timeout, args.cache, _pool)
         )
     except ExpectationFailed as failure:
         bind(failure.results)

@@ -21,7 +21,8 @@ from tracelang.driver.compilation import compile_document
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.explain import Explanation
 from tracelang.driver.explain import explain as explain_compiled
-from tracelang.driver.options import LoadedModels, RunOptions, check_engine
+from tracelang.driver.options import RunOptions, check_engine
+from tracelang.driver.pool import ModelPool
 from tracelang.driver.render import render_all
 from tracelang.errors import Diagnostic, TracelangError, counted, refusal, suggest, warning
 
@@ -182,7 +183,7 @@ def run_prepared(
     batch_size: int | None,
     timeout: float | None,
     cache: Folder | None,
-    kept: LoadedModels | None = None,
+    pool: ModelPool | None = None,
 ) -> Results:
     compiled, inputs = prepared.compiled, prepared.inputs
     if batch_size is not None and (type(batch_size) is not int or batch_size < 1):
@@ -195,8 +196,14 @@ def run_prepared(
     from tracelang.api.execution import execute
     from tracelang.api.results import Results
 
+    issued = list(prepared.warnings)
+
+    def warn_now(diagnostic: Diagnostic) -> None:
+        issued.append(diagnostic)
+        warn([diagnostic])
+
     device = None if device_map is None else str(device_map)
-    options = RunOptions(inputs.engine, device, batch_size, timeout, _folder(cache), kept=kept)
+    options = RunOptions(inputs.engine, device, batch_size, timeout, _folder(cache), pool=pool, warn=warn_now)
     try:
         report = execute(compiled, inputs, _folder(out), options)
     except TracelangError as error:
@@ -208,7 +215,7 @@ def run_prepared(
     run_warnings = [each for each in report.findings if each.severity != "error"]
     points = compiled.outline.points if compiled.outline else ()
     digests = {point.folder: compiled.produced_at(point) for point in points}
-    results = Results(report.finished, digests, report.written, report.work, prepared.warnings + run_warnings)
+    results = Results(report.finished, digests, report.written, report.work, issued + run_warnings)
     warn(run_warnings)
     if failures:
         if out is None:
@@ -252,7 +259,7 @@ def annotated(error: TracelangError, diagnostics: list[Diagnostic], texts: dict[
 def warn(diagnostics: Iterable[Diagnostic]) -> None:
     """Issues each diagnostic as a Python warning that points at the caller's own line."""
     level, frame = 1, inspect.currentframe()
-    ours = (f"{__package__}.", "contextlib")  # contextlib's frame is that of the decorator on `prepare`
+    ours = ("tracelang.", "contextlib")  # contextlib's frame is that of the decorator on `prepare`
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(ours):
         level, frame = level + 1, frame.f_back
     for each in diagnostics:

@@ -5,9 +5,13 @@ import io
 import json
 import os
 import sys
+import time
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from tracelang import __version__
 from tracelang.cli import authoring, questions, verbs
@@ -109,6 +113,8 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--shard", type=_shard, metavar="I/N", help="compute shard I of N into the cache, counting from 0")
     run.add_argument("--ray", metavar="ADDRESS", help="spread the work over a Ray cluster; `local` starts one")
     run.add_argument("--workers", type=_positive, metavar="N", help="how many copies of the model --ray runs")
+    run.add_argument("--gpus-per-worker", type=_positive, metavar="N", help="how many GPUs each of those copies gets")
+    run.add_argument("--watch", action="store_true", help="keep the model, and run again when a file changes")
     run.set_defaults(misuse=run.error)
     fmt = verb(authoring.fmt, "lay .tl files out in the standard style", "--check documents")
     fmt.add_argument("paths", type=Path, nargs="+", metavar="PATH", help="a file, or a folder to search")
@@ -119,12 +125,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _check_run(args: argparse.Namespace) -> None:
+    if args.watch and (args.shard is not None or args.ray is not None):
+        args.misuse(f"--watch keeps the model in this process, and cannot go with {'--ray' if args.ray else '--shard'}")
+    if args.watch and os.path.exists(args.document) and not os.path.isfile(args.document):
+        args.misuse("--watch needs the document in a file, which it can read again")
     if args.out is None and args.shard is None:
         args.misuse("the following arguments are required: --out")
     if args.shard is not None and args.cache is None:
         args.misuse("--shard needs --cache, where its results go")
     if args.workers is not None and args.ray is None:
         args.misuse("--workers needs --ray")
+    if args.gpus_per_worker is not None and args.ray is None:
+        args.misuse("--gpus-per-worker needs --ray")
     if args.ray is not None and args.engine == "ndif":
         args.misuse("--ray runs the model on its own workers, and --engine ndif on a server; choose one")
 
@@ -147,12 +159,12 @@ def _reply(args: argparse.Namespace) -> Reply:
         return refused([error.diagnostic], {})
 
 
-def _print(reply: Reply, as_json: bool) -> int:
+def _print(reply: Reply, as_json: bool, indent: int | None = 1) -> int:
     try:
         if reply.remarks and not as_json:
             print(harmless(reply.remarks), file=sys.stderr)
         if as_json or reply.result:
-            print(json.dumps(reply.to_json(), indent=1) if as_json else harmless(reply.result), flush=True)
+            print(json.dumps(reply.to_json(), indent=indent) if as_json else harmless(reply.result), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would fail again as it exits
         if not isinstance(error, BrokenPipeError):  # which is how `| head` ends
@@ -160,6 +172,21 @@ def _print(reply: Reply, as_json: bool) -> int:
             print(refused([full.diagnostic], {}).remarks, file=sys.stderr)
             return REFUSED
     return reply.status
+
+
+def _watch(args: argparse.Namespace) -> NoReturn:
+    """Runs the document after each change, until Ctrl-C. With `--json`, each run's reply is one line."""
+    session = verbs.Session.start(args)
+    args.action = partial(verbs.run, session=session)
+    while True:
+        started = time.monotonic()
+        try:
+            _print(_reply(args), args.json, indent=None)
+        except Exception:  # `_reply` lets one through only for `--traceback`
+            traceback.print_exc()
+        if not args.json:
+            print(f"That took {time.monotonic() - started:.1f} s. Watching for changes; Ctrl-C stops.", file=sys.stderr)
+        session.inputs.wait_for_change()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -170,6 +197,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if args.verb == "run" and args.watch:
+            _watch(args)
         return _print(_reply(args), args.json)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -4,26 +4,44 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracelang.cli.reply import DONE, EXPECT_FAILED, REFUSED, Reply, refused
 from tracelang.driver.options import RunOptions
+from tracelang.driver.pool import KeptResults, ModelPool
 from tracelang.driver.render import render_all
-from tracelang.errors import TracelangError, counted
+from tracelang.errors import Diagnostic, TracelangError, counted
 
 if TYPE_CHECKING:
     from tracelang.driver.compilation import Compilation
+    from tracelang.driver.watching import WatchedInputs
 
 
-def _compile(path: Path, args: Namespace) -> Compilation:
+@dataclass
+class Session:
+    """What `--watch` keeps between runs."""
+
+    inputs: WatchedInputs
+    pool: ModelPool
+    kept: KeptResults
+
+    @staticmethod
+    def start(args: Namespace) -> Session:
+        from tracelang.driver.watching import WatchedInputs
+
+        inputs = WatchedInputs(args.data_root, args.engine)
+        return Session(inputs, ModelPool(), KeptResults(inputs.check_model))
+
+
+def _compile(path: Path, args: Namespace, watched: WatchedInputs | None = None) -> Compilation:
     from tracelang.compiler.sources import Inputs
     from tracelang.driver.compilation import compile_document
 
-    inputs = Inputs(args.data_root, args.engine)
+    inputs = watched or Inputs(args.data_root, args.engine)
     optimizing = not getattr(args, "no_optimize", False)
-    compilation = compile_document(path, overrides=args.set, inputs=inputs, optimizing=optimizing)
+    compilation = compile_document(path, overrides=args.set, inputs=inputs, optimizing=optimizing, observer=watched)
     if args.traceback and compilation.first_error is not None:
         raise compilation.first_error
     return compilation
@@ -60,13 +78,18 @@ def explain(args: Namespace) -> Reply:
     return Reply(DONE, text, render_all(warnings, compilation.texts), warnings, keys)
 
 
-def run(args: Namespace) -> Reply:
-    compilation = _compile(args.document, args)
+def run(args: Namespace, session: Session | None = None) -> Reply:
+    compilation = _compile(args.document, args, session.inputs if session else None)
     if compilation.compiled is None:
         return refused(compilation.errors, compilation.texts)
-    warnings = compilation.diagnostics
-    if warnings and not args.json:  # now, while there is still time to stop a long run
-        print(render_all(warnings, compilation.texts), file=sys.stderr)
+    warnings: list[Diagnostic] = []
+
+    def warn(*found: Diagnostic) -> None:
+        warnings.extend(found)
+        if found and not args.json:  # now, while there is still time to stop a long run
+            print(render_all(found, compilation.texts), file=sys.stderr)
+
+    warn(*compilation.diagnostics)
 
     import logging
 
@@ -76,6 +99,9 @@ def run(args: Namespace) -> Reply:
     options = RunOptions(
         args.engine, args.device_map, args.batch_size, args.timeout, args.cache, args.ray, args.workers
     )
+    options = replace(options, gpus_per_worker=args.gpus_per_worker, warn=warn)
+    if session is not None:
+        options = replace(options, pool=session.pool, kept=session.kept)
     try:
         if args.shard is not None:
             work = run_shard(compilation.compiled, options, args.shard)

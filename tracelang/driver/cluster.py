@@ -23,10 +23,11 @@ from tqdm import tqdm
 
 from tracelang.compiler.inputs.checkpoints.files import WEIGHTS_INDEX, Checkpoint, cache_home, find_checkpoint
 from tracelang.driver.compiled import CompiledDocument
-from tracelang.driver.executors import LocalExecutor, PassedTrials, load_for
+from tracelang.driver.executors import LocalExecutor, PassedTrials, WantedModel, pooled_model
 from tracelang.driver.options import RunOptions
+from tracelang.driver.pool import ModelPool
 from tracelang.driver.provenance import Served, code_digest
-from tracelang.errors import TracelangError, refusal
+from tracelang.errors import Diagnostic, TracelangError, counted, refusal
 from tracelang.ir.program import Program
 from tracelang.runtime.core.interpreter import Outcome
 
@@ -53,24 +54,25 @@ _WHERE_TO_RUN = (
 class Worker:
     def __init__(self, threads: int):
         torch.set_num_threads(threads)
+        self.pool = ModelPool()
         self.scratch = tempfile.TemporaryDirectory(prefix="tracelang-")
 
     def load(
         self,
         digest: str,
-        checkpoint: Checkpoint,
+        wanted: WantedModel,
         files: dict[str, list[ObjectRef]] | None,
-        dtype: str,
         decode: Callable[[Sequence[int]], str],
         options: RunOptions,
-        passed: PassedTrials,
-    ) -> TracelangError | None:
-        """Loads the model, or returns the refusal. `files` holds a local checkpoint's files, in Ray's object store."""
+    ) -> TracelangError | list[Diagnostic]:
+        """Loads the model, and returns the refusal or warnings. `files` is a local checkpoint, in the object store."""
         import ray
 
         if digest != code_digest():
             remedy = "Install the same version on every node."
             return refusal("cluster_failed", "A worker has another version of Tracelang than this machine.", remedy)
+        checkpoint, warnings = wanted.checkpoint, list[Diagnostic]()
+        options = replace(options, pool=self.pool, warn=warnings.append)
         try:
             for name, parts in (files or {}).items():
                 with Path(self.scratch.name, name).open("wb") as stream:
@@ -79,12 +81,13 @@ class Worker:
                 checkpoint = replace(checkpoint, folder=Path(self.scratch.name))
             elif checkpoint.commit is not None:
                 checkpoint = find_checkpoint(checkpoint.key, checkpoint.commit, Path(self.scratch.name))
-            self.executor = LocalExecutor(decode, options, load_for(checkpoint, dtype, options), passed)
+            model = pooled_model(wanted._replace(checkpoint=checkpoint), options)
+            self.executor = LocalExecutor(decode, options, model, PassedTrials(wanted.identity))
         except TracelangError as error:
             return error
         finally:
             self.scratch.cleanup()  # or a worker that is killed would leave the weights behind
-        return None
+        return warnings
 
     def execute(self, program: Program) -> tuple[Outcome, Served]:
         return self.executor.execute(program), self.executor.served
@@ -174,23 +177,23 @@ def _last_line(error: BaseException) -> str:
 class _Actors:
     def __init__(self, ray: ModuleType, compiled: CompiledDocument, options: RunOptions, local: bool):
         self.ray, self.timeout = ray, options.timeout
+        self.warn = options.warn
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus, cores = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
-        self.count: int = options.workers or gpus or max(2, cores // _CORES_FOR_EACH_WORKER)
+        gpus, cores = [int(node.get("GPU", 0)) for node in nodes], int(sum(node.get("CPU", 0) for node in nodes))
+        own_gpus = options.gpus_per_worker or int(any(gpus))
+        if own_gpus > max(gpus):
+            message = f"A worker needs {counted(own_gpus, 'GPU')} on one node, and no node has more than {max(gpus)}."
+            raise refusal("cluster_failed", message, "Lower `--gpus-per-worker`, or leave it out.")
+        places = sum(each // own_gpus for each in gpus) if own_gpus else 0
+        self.count: int = options.workers or places or max(2, cores // _CORES_FOR_EACH_WORKER)
         smallest = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
-        self.threads = 1 if gpus else max(1, min(smallest, cores // self.count))
-        self.remote = ray.remote(num_cpus=self.threads, num_gpus=1 if gpus else 0)(Worker)
+        self.threads = 1 if own_gpus else max(1, min(smallest, cores // self.count))
+        self.remote = ray.remote(num_cpus=self.threads, num_gpus=own_gpus)(Worker)
         checkpoint = replace(compiled.checkpoint, folder=compiled.checkpoint.folder.absolute())
         files = None if local or checkpoint.commit else self._shipped(checkpoint)
-        self.loading = (
-            code_digest(),
-            checkpoint,
-            files,
-            compiled.ctx.options.dtype,
-            compiled.ctx.tokenizer.decode,
-            options,
-            PassedTrials(compiled.ctx.model_identity()),
-        )
+        wanted = WantedModel.of(compiled)._replace(checkpoint=checkpoint)
+        options = replace(options, device_map=options.device_map or ("auto" if own_gpus > 1 else None), warn=None)
+        self.loading = code_digest(), wanted, files, compiled.ctx.tokenizer.decode, options
         self.idle: list[ActorHandle] = []
         self.busy: dict[ObjectRef, tuple[ActorHandle, _Job | None]] = {}  # the job is None while an actor loads
 
@@ -229,6 +232,10 @@ class _Actors:
                 if job:
                     bar.update()
                     yield job[0], reply[0], reply[1]
+                elif reply and self.warn:
+                    for each in reply:
+                        self.warn(each)
+                    self.warn = None  # the other workers would say the same
 
     def _hand_out(self, waiting: deque[_Job]) -> None:
         """Gives jobs to idle actors, and starts more actors if jobs are left.

@@ -53,6 +53,13 @@ class CompiledDocument:
     def run_plans(self) -> dict[Run, RunPlan]:
         return plan_runs(self.ctx.graph, self.optimized_nodes, self.ctx.model) if self.optimizing else {}
 
+    @property
+    def names_dtype(self) -> bool:
+        """Whether the document or `--set` chooses a dtype, rather than leaving it to the default."""
+        if self.outline is not None:
+            return "dtype" in self.outline.points[0].typed.model.model_fields_set
+        return any(each.name == "dtype" for own in self.syntax[0] if isinstance(own, s.Model) for each in own.options)
+
     @cached_property
     def spec(self) -> ModelSpec:
         model, options = self.ctx.model, self.ctx.options

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tqdm import tqdm
 from transformers import PreTrainedModel
@@ -18,8 +18,9 @@ from transformers import PreTrainedModel
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, assets_folder
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.options import RunOptions, check_engine
+from tracelang.driver.pool import ModelPool, file_stamps
 from tracelang.driver.provenance import Served, code_digest, library_versions
-from tracelang.errors import refusal
+from tracelang.errors import refusal, warning
 from tracelang.ir.program import Program
 from tracelang.models.families import FAMILIES, UNDECLARED
 from tracelang.ops.storage import InMemory, NewStorage
@@ -28,7 +29,18 @@ from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import planned_work
 from tracelang.runtime.engines.budgets import budget_for, device_names
 from tracelang.runtime.engines.hooks import hooks_engine
-from tracelang.runtime.engines.loading import DTYPES, load_model, resolve_device_map
+from tracelang.runtime.engines.loading import (
+    DTYPES,
+    STRATEGIES,
+    DeviceMap,
+    accelerator,
+    exceeds_one_accelerator,
+    half_precision,
+    load_model,
+    offloaded_to,
+    resolve_device_map,
+    stored_weights,
+)
 from tracelang.runtime.engines.nnterp import nnterp_engine
 from tracelang.runtime.engines.trials import check_logits, check_masks
 
@@ -52,24 +64,53 @@ def open_executor(compiled: CompiledDocument, options: RunOptions, model: PreTra
         return _Remote(compiled, options)
     passed = None
     if model is None:
-        model, passed = _kept_or_loaded(compiled, options), PassedTrials(compiled.ctx.model_identity())
+        model, passed = pooled_model(WantedModel.of(compiled), options), PassedTrials(compiled.ctx.model_identity())
     return LocalExecutor(compiled.ctx.tokenizer.decode, options, model, passed)
 
 
-def _kept_or_loaded(compiled: CompiledDocument, options: RunOptions) -> PreTrainedModel:
-    dtype, kept = compiled.ctx.options.dtype, {} if options.kept is None else options.kept
-    key = (compiled.ctx.model_identity(), dtype, options.device_map)
-    if key not in kept:
-        kept[key] = load_for(compiled.checkpoint, dtype, options)
-    return kept[key]
+class WantedModel(NamedTuple):
+    """The model that a document asks for."""
+
+    checkpoint: Checkpoint
+    identity: str
+    revision: str
+    dtype: str
+    names_dtype: bool  # false if `dtype` is just the default
+
+    @staticmethod
+    def of(compiled: CompiledDocument) -> "WantedModel":
+        ctx = compiled.ctx
+        return WantedModel(
+            compiled.checkpoint, ctx.model_identity(), ctx.options.revision, ctx.options.dtype, compiled.names_dtype
+        )
 
 
-def load_for(checkpoint: Checkpoint, dtype: str, options: RunOptions) -> PreTrainedModel:
+def pooled_model(wanted: WantedModel, options: RunOptions) -> PreTrainedModel:
+    """Returns the pool's model if it was loaded from the same files in the same way, and otherwise loads one."""
+    checkpoint = wanted.checkpoint
     device_map = resolve_device_map(options.device_map)
     checkpoint.fetch_weights()
-    if options.kept:
-        options.kept.clear()  # before loading, so that two models are never in memory at once
-    return load_model(checkpoint.folder, checkpoint.key, dtype, device_map)
+    # Equal contents are not enough: weights are mapped from their file, so a write to it changes the loaded model.
+    files = file_stamps(path.absolute() for path in checkpoint.files())
+    key = wanted.identity, files, wanted.revision, wanted.dtype, options.device_map, options.engine
+    return (options.pool or ModelPool()).get(key, lambda: _load(wanted, device_map, options))
+
+
+def _load(wanted: WantedModel, device_map: DeviceMap, options: RunOptions) -> PreTrainedModel:
+    checkpoint, warn = wanted.checkpoint, options.warn or (lambda _: None)
+    weights, has_accelerator = stored_weights(checkpoint.files()), accelerator() is not None
+    if options.device_map is None and exceeds_one_accelerator(weights, wanted.dtype):
+        device_map = "auto"
+    if has_accelerator and not wanted.names_dtype and device_map != "cpu" and (half := half_precision(weights)):
+        message = f"`{checkpoint.key}` is stored in {half}. The default dtype, fp32, doubles its size and is slower."
+        remedy = f'Give the model `dtype="{half}"`, or `dtype="fp32"` if you want that precision.'
+        warn(warning("widened_weights", message, remedy, stored=half).diagnostic)
+    model = load_model(checkpoint.folder, checkpoint.key, wanted.dtype, device_map)
+    if has_accelerator and device_map in STRATEGIES and (places := offloaded_to(model)):
+        message = f"`{checkpoint.key}` does not fit on the accelerators, so it is offloaded to {' and '.join(places)}."
+        remedy = "Expect a slow run, or use more GPUs, a 16-bit `dtype` or a smaller model."
+        warn(warning("offloaded_weights", message, remedy).diagnostic)
+    return model
 
 
 @contextmanager
@@ -178,7 +219,7 @@ class PassedTrials:
 
     @cached_property
     def context(self) -> object:
-        """What a record depends on. It is computed on first use, because that may be on a Ray worker."""
+        """What a record depends on."""
         return self.model_identity, code_digest(), library_versions()
 
     def _path(self, trial: object) -> Path:

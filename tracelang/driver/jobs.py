@@ -1,4 +1,4 @@
-"""Runs a document job by job, for `--cache`, `--shard` and `--ray`. `split_jobs` decides what the jobs are."""
+"""Runs a document job by job, for `--cache`, `--shard`, `--ray` and `--watch`. `split_jobs` chooses the jobs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,10 +11,11 @@ from tqdm import tqdm
 
 from tracelang.compiler.lower.split_jobs import JobPlan, with_cached
 from tracelang.driver.compiled import CompiledDocument
+from tracelang.driver.pool import KeptResults
 from tracelang.driver.provenance import Served
 from tracelang.errors import Span, refusal
 from tracelang.ir.digests import Digests
-from tracelang.ir.nodes import Node, Tensor
+from tracelang.ir.nodes import Node, Op, Tensor, is_live, is_small, walk
 from tracelang.ir.program import ELIGIBLE, Program
 from tracelang.ops.sources import Cached
 from tracelang.ops.storage import NewStorage
@@ -24,6 +25,8 @@ from tracelang.runtime.core.interpreter import Outcome, execute
 from tracelang.runtime.core.schedule import Budget
 from tracelang.runtime.saves.cache import Cache
 from tracelang.runtime.saves.results import CachedResult
+
+_MOST_IN_A_MEASUREMENT = 1024  # numbers; a large sweep keeps one measurement for each point
 
 
 class Workers(Protocol):
@@ -65,6 +68,7 @@ def compute_in_jobs(
     compiled: CompiledDocument,
     open_workers: Callable[[], AbstractContextManager[Workers]],
     cache: Cache | None,
+    kept: KeptResults | None,
     context: object,
     shard: tuple[int, int] | None,
     new_storage: NewStorage,
@@ -74,7 +78,10 @@ def compute_in_jobs(
     No model is loaded if nothing is missing. `context` is everything besides the graph that the results depend on.
     """
     plan, finished = JobPlan(compiled.roots), dict[Node, CachedResult]()
-    digests = Digests(compiled.roots if cache else (), context)
+    digests = Digests(compiled.roots if cache or kept else (), context)
+    if kept is not None:
+        plan.cached |= _measurements(plan)
+        kept.trim({digests[node] for node in plan.cached})
     constants: dict[Node, Callable[[], Cached]] = {}
     work = {"model_calls": 0, "block_tokens": 0, "naive_block_tokens": compiled.naive_block_tokens}
 
@@ -83,19 +90,30 @@ def compute_in_jobs(
             finished[node], constants[node] = result, partial(_as_constant, result)
         return result is not None
 
+    def stored(node: Node) -> CachedResult | None:
+        if kept is not None and digests[node] in kept.results:
+            return kept.results[digests[node]]
+        result = cache.get(digests[node]) if cache else None
+        if kept is not None and result is not None:
+            kept.put(digests[node], result)
+        return result
+
     def program_for(roots: Sequence[Tensor]) -> Program:
         return compiled.program_for(with_cached(roots, constants))
 
     wanted = compiled.roots if shard is None else plan.of_shard(*shard)
-    missing = plan.missing(wanted, lambda node: keep(node, cache.get(digests[node]) if cache else None))
+    missing = plan.missing(wanted, lambda node: keep(node, stored(node)))
     if missing:
         with open_workers() as workers:
             for jobs in plan.rounds(missing, workers.count):
                 for at, outcome, served in workers.execute_all(map(program_for, jobs)):
+                    if kept is not None:
+                        kept.check()
                     for node, result in zip(jobs[at], results_of(outcome, jobs[at], served)):
                         keep(node, result)
-                        if cache is not None:
-                            cache.put(digests[node], result)
+                        for store in (cache, kept):
+                            if store is not None:
+                                store.put(digests[node], result)
                     for name in ("model_calls", "block_tokens"):
                         work[name] += outcome.work[name]
     served_by = list({repr(result.served): result.served for result in finished.values()}.values())
@@ -106,6 +124,24 @@ def compute_in_jobs(
     outcome = execute(program_for(rest), engine, Budget(), tqdm(disable=True), new_storage)
     finished.update(zip(rest, results_of(outcome, rest, {})))
     return Computed([finished[root] for root in compiled.roots], work, served_by)
+
+
+def _measurements(plan: JobPlan) -> set[Node]:
+    """Finds the small values that the cached results' last arithmetic starts from.
+
+    In `2 * mean(entropy(r))` that is the entropy. If it is kept too, an edit to the arithmetic needs no model.
+    """
+
+    def is_brief(node: Node) -> bool:
+        if not isinstance(node, Op) or not is_small(node) or is_live(node):
+            return False
+        return node.type.kind != "text" and node.type.size <= _MOST_IN_A_MEASUREMENT
+
+    def operands(node: Node) -> list[Node]:
+        measured = [each for each in node.inputs if plan.group[each]] if isinstance(node, Op) else []
+        return measured if all(is_brief(each) or each in plan.cached for each in measured) else []
+
+    return {node for node in walk(plan.cached, operands) if is_brief(node) and not operands(node)}
 
 
 def _as_constant(result: CachedResult) -> Cached:

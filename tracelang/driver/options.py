@@ -1,20 +1,13 @@
 """The options of a run. This module does not import torch, so the command line can check them at once."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tracelang.errors import refusal, suggest
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+from tracelang.driver.pool import KeptResults, ModelPool
+from tracelang.errors import Diagnostic, refusal, suggest
 
 ENGINES = ("hooks", "nnterp", "ndif")
-
-LoadedModels = dict[Hashable, "PreTrainedModel"]
 
 
 @dataclass(frozen=True)
@@ -26,7 +19,10 @@ class RunOptions:
     cache: Path | None = None
     ray: str | None = None
     workers: int | None = None
-    kept: LoadedModels | None = None  # holds the last model that was loaded, for a caller who will run again
+    gpus_per_worker: int | None = None
+    pool: ModelPool | None = None  # for a caller who will run again
+    kept: KeptResults | None = None  # likewise
+    warn: Callable[[Diagnostic], None] | None = None  # takes warnings about loading, before the long wait for results
 
 
 def check_engine(name: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ def cache_context(compiled: CompiledDocument, options: RunOptions) -> tuple[obje
     return *model, options.engine, compiled.optimizing, code_digest(), library_versions()
 
 
+@cache
 def library_versions() -> tuple[str, ...]:
     return tuple(metadata.version(name).partition("+")[0] for name in _LIBRARIES)
 
@@ -74,6 +76,7 @@ def record(compiled: CompiledDocument, options: RunOptions, served: Sequence[Ser
     }
 
 
+@cache  # a long-lived process goes on running the code that it imported, whatever happens to the files
 def code_digest() -> str:
     """Hashes Tracelang's own source. A checkout and an installed wheel give the same digest."""
     roots = {

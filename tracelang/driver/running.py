@@ -73,7 +73,7 @@ def _compute(
     shard: tuple[int, int] | None,
 ) -> Computed:
     new_storage: NewStorage = InMemory if disk is None else DiskStorage(disk).storage
-    if options.cache is None and options.ray is None:
+    if options.cache is None and options.ray is None and options.kept is None:
         executor = open_executor(compiled, options, model)
         outcome, served = executor.execute(compiled.program, new_storage), executor.served
         return Computed(results_of(outcome, compiled.roots, served), outcome.work, [served])
@@ -86,7 +86,7 @@ def _compute(
         return cluster(compiled, options)
 
     cache, context = Cache(options.cache) if options.cache else None, provenance.cache_context(compiled, options)
-    return compute_in_jobs(compiled, open_workers, cache, context, shard, new_storage)
+    return compute_in_jobs(compiled, open_workers, cache, options.kept, context, shard, new_storage)
 
 
 @dataclass

@@ -1,0 +1,127 @@
+"""Tells when the files that a compilation looked for have changed, for `--watch`."""
+
+import os
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from tracelang.compiler.frontend.base.context import Context
+from tracelang.compiler.frontend.base.observer import Observer
+from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint, without_downloads
+from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
+from tracelang.compiler.inputs.documents import Source
+from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
+from tracelang.compiler.sources import Inputs
+from tracelang.driver.pool import file_stamps
+from tracelang.errors import TracelangError, refusal
+from tracelang.models.facts import ModelFacts
+
+T = TypeVar("T")
+_Finder = Callable[[], list[Path]]  # finds the files that a name in the document stands for at this moment
+
+_POLL_SECONDS = 0.05
+_SAE_FILES = ("cfg.json", "sae_weights.safetensors", "sae.safetensors", "params.npz")
+
+
+class WatchedInputs(Inputs, Observer):
+    """Notes each file's state *before* the compiler reads it, so that no later edit can be missed.
+
+    Names are looked up again at each poll, which notices a missing file that appears, or one that hides another.
+    """
+
+    def __init__(self, data_root: Path | None, engine: str):
+        super().__init__(data_root, engine)
+        self._watched: dict[Hashable, tuple[_Finder, Hashable]] = {}
+        self._described: dict[Hashable, tuple[ModelFacts, Tokenizer]] = {}
+
+    def source(self, path: Path) -> Source:
+        self._watch(path, lambda: [path])
+        return super().source(path)
+
+    def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
+        self._watch(("table", name, beside), lambda: [find_table(name, search_folders(beside, self.data_root))])
+        return super().table(name, beside, encoding)
+
+    def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
+        find = partial(_checkpoint_files, key, revision, beside)
+        self._watch("model", find)
+        checkpoint = super().checkpoint(key, revision, beside)
+        if checkpoint.commit is not None:  # it may have just been downloaded, which is no reason to run again
+            self._watched["model"] = find, _state(find)
+        return checkpoint
+
+    def model(self, checkpoint: Checkpoint) -> tuple[ModelFacts, Tokenizer]:
+        """Keeps the last config and tokenizer, which take longer to read than most documents take to compile."""
+        key = checkpoint, file_stamps(checkpoint.files())
+        if key not in self._described:
+            self._described = {key: super().model(checkpoint)}
+        return self._described[key]
+
+    def started(self, ctx: Context) -> None:
+        """Watches tensor files and SAEs. They do not pass through `Inputs`, but each is opened through `ctx.memo`."""
+        memo = ctx.memo
+
+        def watching_memo(key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
+            match key:
+                case ("tensor file", str(name)):
+                    self._watch(key, lambda: [ctx.folder / name])
+                case ("sae path", str(name)):
+                    self._watch(key, partial(_sae_files, ctx.folder / name))
+            return memo(key, compute, *arguments)
+
+        vars(ctx)["memo"] = watching_memo
+
+    def check_model(self) -> None:
+        """Refuses if the model has changed since it was opened, because a result may then come from either one."""
+        find, seen = self._watched["model"]
+        if _state(find) != seen:
+            raise refusal("bad_checkpoint", "The model's files changed during the run.", "Wait for the next run.")
+
+    def has_changed(self) -> bool:
+        return any(_state(find) != seen for find, seen in self._watched.values())
+
+    def wait_for_change(self) -> None:
+        """Returns once a watched file has changed, and forgets the watched files."""
+        while not self.has_changed():
+            time.sleep(_POLL_SECONDS)
+        self._watched.clear()
+
+    def _watch(self, key: Hashable, find: _Finder) -> None:
+        if key not in self._watched:
+            self._watched[key] = find, _state(find, at_rest=True)
+
+
+def _state(find: _Finder, at_rest: bool = False) -> Hashable:
+    try:
+        paths = find()
+    except TracelangError as error:
+        return error.message
+    except (OSError, ValueError) as error:
+        return str(error)
+    if at_rest:
+        time.sleep(max(map(_seconds_until_rest, paths), default=0))
+    return file_stamps(paths)
+
+
+def _seconds_until_rest(path: Path) -> float:
+    """Gives the time until a new write would change a file's stamp. Some file systems' clocks tick every 2 seconds."""
+    try:
+        changed = os.stat(path).st_ctime
+    except (OSError, ValueError):
+        return 0
+    tick = 2 if changed.is_integer() else _POLL_SECONDS
+    return max(0, tick - abs(time.time() - changed))
+
+
+def _checkpoint_files(key: str, revision: str, beside: Path) -> list[Path]:
+    with without_downloads():
+        checkpoint = find_checkpoint(key, revision, beside)
+    # A commit's folder is named for it, and never changes except to gain the weights when they are downloaded.
+    return checkpoint.files() if checkpoint.commit is None else [checkpoint.folder / "config.json"]
+
+
+def _sae_files(path: Path) -> list[Path]:
+    files = [] if os.path.isdir(path) else [path]
+    return files + [(path.parent if os.path.isfile(path) else path) / name for name in _SAE_FILES]
