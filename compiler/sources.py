@@ -1,4 +1,4 @@
-"""Where a compilation gets its documents, tables and model."""
+"""Where a compilation gets its documents, tables, tensors and model."""
 
 from pathlib import Path
 
@@ -6,7 +6,9 @@ from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpo
 from tracelang.compiler.inputs.checkpoints.model_facts import read_model
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source, read_source
+from tracelang.compiler.inputs.sae_files import find_sae
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, read_table, search_folders
+from tracelang.compiler.inputs.tensor_files import TensorFile, read_tensor_file
 from tracelang.models.facts import ModelFacts
 
 
@@ -21,6 +23,12 @@ class Inputs:
 
     def table(self, name: str, beside: Path, encoding: str | None = None) -> TableFile:
         return read_table(find_table(name, search_folders(beside, self.data_root)), encoding)
+
+    def tensor_file(self, path: Path) -> TensorFile:
+        return read_tensor_file(path)
+
+    def sae_path(self, name: str, beside: Path) -> Path:
+        return find_sae(name, beside)
 
     def checkpoint(self, key: str, revision: str, beside: Path) -> Checkpoint:
         return find_checkpoint(key, revision, beside)

@@ -225,7 +225,7 @@ def test_a_large_base_of_a_fit_waits_on_disk_and_trains_the_same(lab, cli, monke
 
 
 @settings(max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(document=documents())
+@given(document=documents("mistral"))
 def test_random_documents_agree_in_windows(lab, cramped, document):
     assert stages(lab.on("mistral").both(document))
 

@@ -41,7 +41,7 @@ def _compile(path: Path, args: Namespace, watched: WatchedInputs | None = None) 
 
     inputs = watched or Inputs(args.data_root, args.engine)
     optimizing = not getattr(args, "no_optimize", False)
-    compilation = compile_document(path, overrides=args.set, inputs=inputs, optimizing=optimizing, observer=watched)
+    compilation = compile_document(path, overrides=args.set, inputs=inputs, optimizing=optimizing)
     if args.traceback and compilation.first_error is not None:
         raise compilation.first_error
     return compilation

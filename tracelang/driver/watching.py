@@ -5,27 +5,24 @@ import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from tracelang.compiler.frontend.base.context import Context
-from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint, find_checkpoint, without_downloads
 from tracelang.compiler.inputs.checkpoints.tokenizer import Tokenizer
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.inputs.tables.reader import TableFile, find_table, search_folders
+from tracelang.compiler.inputs.tensor_files import TensorFile
 from tracelang.compiler.sources import Inputs
 from tracelang.driver.pool import file_stamps
 from tracelang.errors import TracelangError, refusal
 from tracelang.models.facts import ModelFacts
 
-T = TypeVar("T")
 _Finder = Callable[[], list[Path]]  # finds the files that a name in the document stands for at this moment
 
 _POLL_SECONDS = 0.05
 _SAE_FILES = ("cfg.json", "sae_weights.safetensors", "sae.safetensors", "params.npz")
 
 
-class WatchedInputs(Inputs, Observer):
+class WatchedInputs(Inputs):
     """Notes each file's state *before* the compiler reads it, so that no later edit can be missed.
 
     Names are looked up again at each poll, which notices a missing file that appears, or one that hides another.
@@ -59,19 +56,13 @@ class WatchedInputs(Inputs, Observer):
             self._described = {key: super().model(checkpoint)}
         return self._described[key]
 
-    def started(self, ctx: Context) -> None:
-        """Watches tensor files and SAEs. They do not pass through `Inputs`, but each is opened through `ctx.memo`."""
-        memo = ctx.memo
+    def tensor_file(self, path: Path) -> TensorFile:
+        self._watch(path, lambda: [path])
+        return super().tensor_file(path)
 
-        def watching_memo(key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
-            match key:
-                case ("tensor file", str(name)):
-                    self._watch(key, lambda: [ctx.folder / name])
-                case ("sae path", str(name)):
-                    self._watch(key, partial(_sae_files, ctx.folder / name))
-            return memo(key, compute, *arguments)
-
-        vars(ctx)["memo"] = watching_memo
+    def sae_path(self, name: str, beside: Path) -> Path:
+        self._watch(("sae", name, beside), partial(_sae_files, beside / name))
+        return super().sae_path(name, beside)
 
     def check_model(self) -> None:
         """Refuses if the model has changed since it was opened, because a result may then come from either one."""

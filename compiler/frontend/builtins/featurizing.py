@@ -27,9 +27,9 @@ from tracelang.compiler.frontend.features.featurizers import (
 from tracelang.compiler.frontend.interventions.places import single_layers
 from tracelang.compiler.frontend.interventions.reading import through
 from tracelang.compiler.frontend.interventions.tensors import as_numbers, with_features
-from tracelang.compiler.inputs.sae_files import find_sae, read_sae
+from tracelang.compiler.inputs.sae_files import read_sae
 from tracelang.compiler.inputs.sae_training import Training
-from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile, read_tensor_file
+from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
 from tracelang.errors import listing, refusal, suggest
 from tracelang.ir.manifest import STAMP_PREFIX, STATE_SUFFIX
 from tracelang.ir.nodes import Tensor
@@ -92,7 +92,7 @@ def sae(ctx: Context, path: object, *, center: object = None) -> Featurizer:
     decides.
     """
     path = require(path, str, "A path")
-    found = ctx.memo(("sae path", path), find_sae, path, ctx.folder)
+    found = ctx.memo(("sae path", path), ctx.inputs.sae_path, path, ctx.folder)
 
     def read() -> tuple[Dictionary, Training]:
         if found.suffix.lower() == ".safetensors" and found.name not in ("sae.safetensors", "sae_weights.safetensors"):
@@ -167,7 +167,7 @@ def param(ctx: Context, *sizes: object, init: object = 0, seed: object = None, d
 
 def open_tensor_file(ctx: Context, path: object) -> TensorFile:
     name = require(path, str, "A path")
-    file = ctx.memo(("tensor file", name), lambda: read_tensor_file(ctx.folder / name))
+    file = ctx.memo(("tensor file", name), lambda: ctx.inputs.tensor_file(ctx.folder / name))
     ctx.notes.files[name] = (file.path, file.digest)
     return file
 
