@@ -1,4 +1,4 @@
-"""What matters on a GPU: how many operations and waits a run issues, how it uses memory, and replayed decoding.
+"""What matters on a GPU: how many operations and waits a run issues, and how it uses memory.
 
 All of it runs without one. The "meta" device stands in for counting, since it has shapes and no numbers.
 """
@@ -26,7 +26,6 @@ from tracelang.runtime.core import attention, writes
 from tracelang.runtime.core.halving import is_out_of_memory
 from tracelang.runtime.core.interpreter import execute
 from tracelang.runtime.core.schedule import Budget, planned_work
-from tracelang.runtime.engines import hooks, replay
 from tracelang.runtime.engines.budgets import budget_within
 from tracelang.runtime.engines.hooks import HooksEngine, hooks_engine
 
@@ -224,23 +223,8 @@ def test_like_writes_are_made_together_and_each_keeps_its_own_value(lab, write, 
     assert max(len(call.args[1]) for call in made.call_args_list) == together
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Counts replays. Without a GPU, a recording is the call itself, on the tensors that a graph would be bound to."""
-    real, count = replay.Replay.record, mock.Mock()
-
-    def record(self, work):
-        recorded = real(self, work) if self.stream.is_cuda else work
-        return lambda: count() and recorded()
-
-    monkeypatch.setattr(replay.Replay, "record", record)
-    if not torch.cuda.is_available():
-        monkeypatch.setattr(hooks, "can_replay", lambda _: True)
-    return count
-
-
 @pytest.mark.parametrize("attention", ["", 'attn="eager"'])
-def test_replayed_blocks_generate_what_whole_passes_do_as_rows_end(family, replays, monkeypatch, attention):
+def test_cached_steps_generate_what_whole_passes_do_as_rows_end(family, monkeypatch, attention):
     monkeypatch.setattr("tracelang.runtime.core.decoding._KEYS_AT_ONCE", 8)
     document = """
         sweep stop in [2, 4, 5, 11]
@@ -254,11 +238,6 @@ def test_replayed_blocks_generate_what_whole_passes_do_as_rows_end(family, repla
     """
     got = family.both(document, attention)
     assert got["tokens"].isfinite().sum(-1).tolist() == [[count] * len(ROWS) for count in (3, 5, 6, 12)]
-    assert replays.call_count >= 4 * len(tiny.DENSE_LAYERS.get(family.family, range(tiny.LAYERS)))
-
-
-def test_a_model_that_was_passed_in_is_never_replayed(lab):
-    assert not replay.can_replay(lab.reference()[0].to(torch.accelerator.current_accelerator(True) or "cpu"))
 
 
 @pytest.mark.parametrize("top_p", [1, 0.8])

@@ -33,7 +33,7 @@ def values_of(compiled, model):
 
 
 def arithmetic(compiled, model):
-    """The operations in matrix products. They are counted as they are issued, so no graph may replay them."""
+    """Counts the operations in matrix products, under the model's own kernels."""
     model.loaded_by_tracelang = False
     with FlopCounterMode(display=False) as counter:
         values_of(compiled, model)

@@ -51,9 +51,8 @@ class KeyValueCache(ActivationCache):
 class Decoding:
     """The layout of the steps that compute one token a lane. Call `advance` before each.
 
-    A lane that has ended keeps its slot, and what is computed for that slot is dropped. Every tensor here keeps its
-    shape and its address from step to step, so an engine may record a block's kernels once and replay them. It then
-    passes a token for every slot, with those of the lanes that have ended last.
+    A lane that has ended keeps its slot, and what is computed for that slot is dropped. So every tensor here keeps its
+    shape and its address from step to step.
     """
 
     def __init__(self, cache: KeyValueCache, lanes: Sequence[Lane], windows: Sequence[int | None]):
@@ -64,7 +63,6 @@ class Decoding:
         self.maps = torch.zeros(4, len(lanes), dtype=torch.long, device=cache.device)
         self.slot_of_token, self.index_of_token, self.token_of_slot, self.position_of_slot = self.maps
         self.masks: dict[tuple[int | None, int, torch.device], Tensor] = {}
-        self.recording: object = None  # the engine's, kept here so that it lives no longer than these tensors
 
     def suits(self, lanes: Sequence[Lane]) -> bool:
         return 2 * len(lanes) > self.shape[0] and max(lane.stop for lane in lanes) <= len(self.keys)

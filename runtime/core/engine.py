@@ -15,9 +15,6 @@ class SiteHandler(Protocol):
 
     def wants(self, site: Site) -> bool: ...
 
-    def wants_inside(self, layer: int) -> bool:
-        """Says whether it wants any site between this block's input and its output."""
-
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
         """Gives the activation after any writes, or the same object if there were none. It is not changed in place."""
 

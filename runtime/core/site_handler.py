@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import Capture
-from tracelang.models.components import INSIDE_BLOCK, INSIDE_MLP, NO_LAYER, SITES, Site, order
+from tracelang.models.components import INSIDE_MLP, NO_LAYER, SITES, Site, order
 from tracelang.ops.values import CPU, integers, refuse, uploaded
 from tracelang.runtime.core.activation_cache import sharing
 from tracelang.runtime.core.regions import (
@@ -83,9 +83,6 @@ class BatchSiteHandler:
 
     def wants(self, site: Site) -> bool:
         return site in self.visits
-
-    def wants_inside(self, layer: int) -> bool:
-        return any(site.layer == layer and site.component in INSIDE_BLOCK for site in self.visits)
 
     def narrow(self, site: Site) -> tuple[Tensor, tuple[int, ...] | None]:
         visit = self.visits[site]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cached_property
 
 import transformers
 from torch import Tensor
@@ -12,10 +11,7 @@ from transformers import PreTrainedModel
 
 from tracelang.ir.program import ModelSpec
 from tracelang.models.families import FAMILIES
-from tracelang.runtime.core.decoding import Decoding
-from tracelang.runtime.core.engine import Layout, SiteHandler
 from tracelang.runtime.engines.kernels import faster_kernels
-from tracelang.runtime.engines.replay import Arguments, Replay, can_replay
 from tracelang.runtime.engines.sites import Decode, Hook, Output, SiteEngine, borrowed, edited_output
 
 _IMPLEMENTATION = "tracelang"
@@ -60,31 +56,6 @@ class HooksEngine(SiteEngine):
 
     def faster_kernels(self) -> AbstractContextManager[None]:
         return kernels_for(self.model)
-
-    @cached_property
-    def replays(self) -> bool:
-        return can_replay(self.model)
-
-    def block(
-        self,
-        layer: int,
-        stream: Tensor,
-        embedded: Arguments,
-        lanes: Layout,
-        handler: SiteHandler,
-        needed: Tensor | None,
-    ) -> Tensor:
-        def run(stream: Tensor, arguments: Arguments) -> Tensor:
-            return SiteEngine.block(self, layer, stream, arguments, lanes, handler, needed)
-
-        # Routing to experts can wait for the device, which a CUDA graph cannot record.
-        if not isinstance(lanes, Decoding) or not self.replays or self.tables[layer].has_experts:
-            return run(stream, embedded)
-        if not isinstance(lanes.recording, Replay):
-            lanes.recording = Replay(stream, embedded)
-        return (
-            run(stream, embedded) if handler.wants_inside(layer) else lanes.recording.run(layer, stream, embedded, run)
-        )
 
     def call(self, module: Module, args: Sequence[Tensor], options: dict[str, object], hooks: list[Hook]) -> Output:
         """Calls the module. PyTorch fires one module's hooks in the order that they were added."""

@@ -15,11 +15,12 @@ from tracelang.ops.values import integers, refuse
 from tracelang.runtime.core.attention import EqualRows, Scoring, attend
 from tracelang.runtime.core.engine import Layout, SiteHandler
 from tracelang.runtime.engines.modules import Modules
-from tracelang.runtime.engines.replay import Arguments
 
 Decode = Callable[[Sequence[int]], str]
 Side = Literal["input", "output", "attention"]
 Output = Tensor | tuple[Tensor, ...]  # a module returns a tensor in some families, and a tuple in others
+
+Arguments = list[tuple[tuple[Any, ...], dict[str, Any]]]  # for each block, as `embed` gives them
 
 
 class Hook(NamedTuple):

@@ -19,8 +19,7 @@ from tracelang.ops.values import Refused, integers, refuse
 from tracelang.runtime.core.attention import EqualRows
 from tracelang.runtime.core.engine import Layout, SiteHandler
 from tracelang.runtime.core.halving import is_out_of_memory
-from tracelang.runtime.engines.replay import Arguments
-from tracelang.runtime.engines.sites import Decode, Finished, Hook, first, visiting
+from tracelang.runtime.engines.sites import Arguments, Decode, Finished, Hook, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 
 if TYPE_CHECKING:
@@ -51,9 +50,6 @@ class _Recorder:
     def visit(self, site: Site, activation: Tensor, visible: Tensor | None = None) -> Tensor:
         self.seen[site] = activation.clone()
         return activation
-
-    def wants_inside(self, layer: int) -> bool:
-        return True
 
     def narrow(self, site: Site) -> tuple[Tensor, None]:
         raise LookupError("a family that is not declared has no site that is computed in part")

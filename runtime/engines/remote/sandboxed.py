@@ -15,8 +15,7 @@ from tracelang.models.components import Site
 from tracelang.models.families import Family
 from tracelang.ops.values import Refused, refuse
 from tracelang.runtime.core.engine import SiteHandler
-from tracelang.runtime.engines.replay import Arguments
-from tracelang.runtime.engines.sites import Decode, Hook, Output, first, visiting
+from tracelang.runtime.engines.sites import Arguments, Decode, Hook, Output, first, visiting
 from tracelang.runtime.engines.traced import TracedEngine
 
 if TYPE_CHECKING:
