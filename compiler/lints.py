@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tracelang.errors import Diagnostic, Span, warning
 from tracelang.ir.manifest import Manifest
-from tracelang.ir.nodes import Fit, Node, Op, Tensor, Write, dependants, of_kind
+from tracelang.ir.nodes import Fit, Node, Op, Tensor, Write, by_output, dependants, of_kind
 from tracelang.ops.sources import FitResult
 
 
@@ -35,11 +35,12 @@ def saves_on_watched_rows(nodes: Sequence[Node], roots: Sequence[Tensor], manife
         tensors = (node for node in dependants(nodes, weights) if isinstance(node, Tensor))
         on_rows = [node for node in tensors if node.type.rows and watched.issuperset(node.type.rows.contents)]
         biased.update(on_rows, dependants(nodes, on_rows, lambda node: () if isinstance(node, Fit) else node.inputs))
+    outputs = by_output(roots)
     found = {
         series.span: series.name
         for file in manifest.files
         for series in (file.series if biased else ())
-        if any(roots[point.output] in biased for point in series.points)
+        if any(outputs[point.output] in biased for point in series.points)
     }
     remedy = "Report it on rows that the fit neither trained on nor watched."
     return [

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar, cast
 from tracelang import limits
 from tracelang.errors import Span
 from tracelang.ir.operation import Operation
-from tracelang.ir.program import Generation, Ragged, Region, Training
+from tracelang.ir.program import Generation, Ragged, Region, SweptIndex, Training
 from tracelang.ir.types import TensorType, immutable
 
 
@@ -168,6 +168,22 @@ class Fit(Node):
         return cast(tuple[Tensor, ...], self.inputs[self.goal_count :])
 
 
+@immutable
+class EachPoint(Tensor):
+    """Its input at each point of a symbolic sweep, stacked along the first dimension."""
+
+    def key(self) -> tuple[Hashable, ...]:
+        return (self.type,)
+
+    @property
+    def count(self) -> int:
+        return self.type.shape[0]
+
+    @property
+    def value(self) -> Tensor:
+        return cast(Tensor, self.inputs[0])
+
+
 N = TypeVar("N", bound=Node)
 
 
@@ -262,6 +278,23 @@ def dependants(
             changing.add(node)
             found.append(node)
     return found
+
+
+def swept_nodes(nodes: Sequence[Node]) -> dict[Node, int]:
+    """Finds the nodes that vary over a symbolic sweep, and gives each one's number of points."""
+    points: dict[Node, int] = {}
+    for node in nodes if of_kind(nodes, EachPoint) else ():
+        own = node.op.values if isinstance(node, Op) else getattr(node, "region", ())
+        counts = [len(each) for each in own if type(each) is SweptIndex]
+        counts += [points[each] for each in node.inputs if each in points]
+        if counts and not isinstance(node, EachPoint):
+            points[node] = counts[0]
+    return points
+
+
+def by_output(roots: Iterable[Tensor]) -> list[Tensor]:
+    """Lists the value of each output. A symbolic sweep's root has an output for each point."""
+    return [each for root in roots for each in ([root.value] * root.count if isinstance(root, EachPoint) else [root])]
 
 
 def op_of(node: object) -> Operation | None:

@@ -8,8 +8,8 @@ import hashlib
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
-from tracelang.ir.nodes import Backward, Fit, Gradient, Node, Op, OwnRead, Read, Run, Tensor, Write, walk
-from tracelang.ir.program import Region
+from tracelang.ir.nodes import Backward, EachPoint, Fit, Gradient, Node, Op, OwnRead, Read, Run, Tensor, Write, walk
+from tracelang.ir.program import Region, SweptIndex
 from tracelang.models.components import describe
 
 _LONGEST_FIELD = 40  # characters
@@ -42,6 +42,8 @@ def _described(node: Node) -> str:
             return "backward"
         case Gradient():
             return f"gradient {_region(node.region)}"
+        case EachPoint():
+            return "each_point"
         case Fit():
             return "fit" + _fields(node.training._asdict())
     raise TypeError(f"a {type(node).__name__} cannot be printed")
@@ -80,4 +82,6 @@ def _shortened(value: Hashable) -> str:
 def _as_text(value: object) -> str:
     if isinstance(value, bytes):
         return f"{len(value)}B#{hashlib.sha256(value).hexdigest()[:8]}"
+    if isinstance(value, SweptIndex):
+        return f"swept{_as_text(tuple(value))}"
     return f"[{','.join(map(_as_text, value))}]" if isinstance(value, tuple) else repr(value)

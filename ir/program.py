@@ -22,6 +22,8 @@ REASONS = (
 )
 ABSENT = 100
 
+EACH_POINT = "each point"  # the dimension along which the results of a symbolic sweep are stacked
+
 NO_KEY = -1  # a hole among keys. NO_KEY - state stands for keys that were not found, for that reason
 
 PerRow = tuple[tuple[int, ...], ...]
@@ -42,6 +44,18 @@ class HashedTuple(tuple[T, ...]):
     @cached_property
     def _hash(self) -> int:
         return tuple.__hash__(self)
+
+
+class SweptIndex(HashedTuple[int]):
+    """A single head or unit that a symbolic sweep chooses. It holds the index at each of the sweep's points."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is SweptIndex and tuple.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = HashedTuple.__hash__
 
 
 class Ragged(HashedTuple[tuple[int, ...]]):
@@ -212,7 +226,19 @@ class Windows(NamedTuple):
     size: int
 
 
-Instruction = Compute | Forward | Differentiate | Train | Windows
+class Sweep(NamedTuple):
+    """Instructions that run at each point of a symbolic sweep. Their regions and ops may hold a `SweptIndex`."""
+
+    out: int
+    points: int
+    instructions: tuple[Compute | Forward, ...]
+    varying: frozenset[int]  # the slots whose values differ from point to point
+    results: tuple[tuple[int, int], ...]  # the slot for a stack of all the points' values, and the slot of one
+    args: tuple[int, ...]
+    size: int
+
+
+Instruction = Compute | Forward | Differentiate | Train | Windows | Sweep
 
 
 class ModelSpec(NamedTuple):

@@ -69,6 +69,28 @@ class Pick(Operation):
         return squeezed(value, self.dim) if self.single else value
 
 
+class Select(Operation):
+    """One sweep point's part of a value. Unlike `Pick` it makes no copy, so it keeps the whole value in memory."""
+
+    dim: str
+    indices: tuple[int, ...]  # there is one
+
+    has_gradient = True
+    needs_model = whole_table = False
+
+    @property
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim,)
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.without(x, (self.dim,))
+
+    def run(self, engine: OpEngine, x: Value) -> Value:
+        axis, (index,) = x.dims.index(self.dim), self.indices
+        dims = x.dims[:axis] + x.dims[axis + 1 :]
+        return transformed(x, dims, lambda tensor: tensor.select(axis, index if tensor.shape[axis] > 1 else 0))
+
+
 class PickTokens(Operation):
     """Picks along "token" or "key". The second operand holds each row's own indices."""
 

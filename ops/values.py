@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from tracelang.ir.program import ABSENT, ELIGIBLE, SourceSpan
@@ -159,6 +160,32 @@ def stacked(values: Sequence[Value], name: str) -> Value:
         first.state[None] if is_one_state else join([value.state for value in values]),
         {key: join([value.extras[key] for value in values]) for key in shared},
     )
+
+
+def stacked_together(lists: Sequence[Sequence[Value]], name: str) -> list[Value]:
+    """Stacks each list of like values. The lists whose values have one shape share one copy."""
+    alike: dict[Hashable, list[Value]] = {}
+    found = []
+    for values in lists:
+        key = (values[0].dims, values[0].data.shape, *values[0].extras)
+        first = len(alike.setdefault(key, []))
+        alike[key] += values
+        found.append((key, slice(first, first + len(values))))
+    stacks = {key: stacked(values, name) for key, values in alike.items()}
+    return [transformed(stacks[key], stacks[key].dims, itemgetter(part)) for key, part in found]
+
+
+def concatenated(values: Sequence[Value]) -> Value:
+    """Joins values along their first dimension. They must agree in the others."""
+    first = values[0]
+    if len(values) == 1:
+        return first
+
+    def join(tensors: list[Tensor]) -> Tensor:
+        return torch.cat([tensor.expand_as(value.data) for tensor, value in zip(tensors, values)])
+
+    extras = {key: join([each.extras[key] for each in values]) for key in first.extras}
+    return Value(first.dims, join([each.data for each in values]), join([each.state for each in values]), extras)
 
 
 def copied_to_cpu(values: Sequence[Value]) -> list[Value]:

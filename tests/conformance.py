@@ -44,6 +44,13 @@ PATCHING = """
     save difference=logit_diff(r, rows.answer, rows.wrong), spread=mean(entropy(r), by=rows.kind), lensed=entropy(lensed) to "x.json"
     save normed=lensed.ln_final @ -1, cat=run(rows.clean).ln_final @ text("cat"), columns=r.logits[unit=[3, 9]] @ -1 to "x.safetensors"
 """
+HEADS = """
+    sweep layer in layers
+    sweep head in heads
+    site = attention_z[layer, head=head] @ -1
+    effect = logit_diff(run(rows.clean) { site <- lerp(it, run(rows.corrupt).site, 0.5) }, rows.answer, rows.wrong)
+    save effect, best=argmax(mean(effect), over=head) to "x.json"
+"""
 WEIGHTS = """
     r = run(rows.clean)
     save direct=token_logit(unembed(r.mlp_output[1] @ -1, frozen=r), rows.answer), row=unembedding("cat") to "x.safetensors"
@@ -66,6 +73,7 @@ FIT = """
 DOCUMENTS = {
     "components": components,
     "patching": lambda _: PATCHING,
+    "heads": lambda _: HEADS,
     "weights": lambda _: WEIGHTS,
     "generation": lambda _: GENERATION,
     "gradients": gradients,

@@ -14,7 +14,7 @@ from tracelang.ir.nodes import Tensor
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import ELIGIBLE
 from tracelang.ir.shapes import unlabelled
-from tracelang.ops.index import Scatter, SplitHeads
+from tracelang.ops.index import Scatter, Select, SplitHeads
 from tracelang.ops.linear import MATRIX, RowNorms
 from tracelang.ops.pointwise import Identity, Unary
 from tracelang.ops.ranking import KeepTop
@@ -46,12 +46,13 @@ DOCUMENT = """
     save a=tensor("vector.safetensors") + x to "i.safetensors"
 """
 VECTORS = eligible(("row", "feature"), torch.randn(4, 6, generator=torch.Generator().manual_seed(0)))
-# These come from windows, from the cache and from files of featurizers.
+# These come from windows, from symbolic sweeps, from the cache and from files of featurizers.
 BY_HAND = [
     (Identity(), [VECTORS]),
     (KeepTop(2, "topk"), [VECTORS]),
     (Scatter((7, 0, 1, 2, 3, 5), 9), [VECTORS]),
     (SplitHeads("head", 2), [VECTORS]),
+    (Select("feature", (2,)), [VECTORS]),
     (RowNorms(), [VECTORS._replace(dims=MATRIX)]),
     (Cached(("feature",), (("data", "float32", (2,), bytes(8)), ("state", "int8", (1,), bytes(1)))), []),
 ]

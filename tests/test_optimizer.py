@@ -196,7 +196,9 @@ def places(draw, name):
     component = draw(st.sampled_from([*_STREAM, *inside, "embeddings"]))
     layers = dense if component in ("mlp_activation", "mlp_neuron_output") else _LAYERS
     by_head = component in ("attention_query", "attention_scores", "attention_probs", "attention_z", "attention_result")
-    head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]", ", head=layer"])) if by_head else ""
+    head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]", ", head=layer", ", head=h"])) if by_head else ""
+    if component in ("attention_z", "mlp_output", "mlp_activation") and draw(st.booleans()):
+        head += draw(st.sampled_from([", unit=h", ", unit=2 * h + 1"]))
     site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(layers))}{head}]"
     return f"{site} {draw(st.sampled_from(_POSITIONS))}"
 
@@ -205,7 +207,7 @@ def places(draw, name):
 def documents(draw, name):
     runs, lines = (
         ["clean", "corrupt"],
-        ["sweep layer in layers", "clean = run(rows.clean)", "corrupt = run(rows.corrupt)"],
+        ["sweep layer in layers", "sweep h in [3, 1]", "clean = run(rows.clean)", "corrupt = run(rows.corrupt)"],
     )
     for index in range(draw(st.integers(1, 3))):
         writes = []
@@ -221,6 +223,9 @@ def documents(draw, name):
         for at, place in enumerate(draw(st.lists(places(name), max_size=2)))
     ]
     reads.append(f"y=token_logit({runs[-1]}.logits {draw(st.sampled_from(_POSITIONS))}, rows.answer)")
+    if "=h" in lines[-1]:
+        reads.append(draw(st.sampled_from(["z=y", "z=max(y, over=h)", "z=y[h=1]", "z=y - mean(y, over=h)", "z=y * h"])))
+        lines.append(reads[-2].replace("=", " = ", 1))
     return "\n".join([*lines, f'save {", ".join(reads)} to "x.safetensors"'])
 
 

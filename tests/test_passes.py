@@ -24,6 +24,10 @@ CASES = {
         "norm(run(a) { mlp_output[0] @ 3 <- 0 }.ln_final @ 4)",
     ),
     "narrow_head": ('token_logit(a, "cat")', 'token_logit(run(a) { lm_head <- it * 2 }, "cat")'),
+    "merge_swept_reads": (
+        "norm(a.attention_z[1, head=h] @ -1)",
+        "norm(run(a) { attention_z[0, head=h] <- 0 }.attention_z[1, head=h] @ -1)",
+    ),
 }
 
 
@@ -37,7 +41,7 @@ def matches_snapshot(name, text):
 @pytest.mark.parametrize("rewrite", PASSES, ids=lambda rewrite: rewrite.__name__)
 def test_a_pass_changes_its_case_and_not_its_near_miss(lab, rewrite):
     def before_and_after(expression):
-        compiled = lab.compiled(f'{PAIR}save x={expression} to "x.json"')
+        compiled = lab.compiled(f'{PAIR}sweep h in [2, 3]\nsave x={expression} to "x.json"')
         return print_graph(compiled.roots), print_graph(rewrite(compiled.ctx.graph, compiled.roots, compiled.ctx.model))
 
     (before, after), near_miss = map(before_and_after, CASES[rewrite.__name__])

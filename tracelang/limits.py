@@ -115,6 +115,11 @@ def count_visits(visits: int) -> None:
         VISITS.check(usage.visits)
 
 
+def forget_visits() -> None:
+    if usage := _USAGE.get():
+        usage.visits = 0
+
+
 def _usable_memory() -> int:
     caps = [int(psutil.virtual_memory().total)]
     if sys.platform != "win32":

@@ -46,6 +46,7 @@ from tracelang.compiler.sweeps.swept import (
     select,
     values_of,
 )
+from tracelang.compiler.sweeps.symbolic import require_points, symbolic_axis, with_selected_points
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar import syntax as s
 from tracelang.ir.nodes import Tensor
@@ -92,6 +93,8 @@ class Evaluator:
                 limits.STEPS.check(self._steps, node.span)
             limits.check_memory()
             value = self._by_kind[type(node)](node, scope)
+            if type(value) is Swept and symbolic_axis(value.axes) and not all(map(_may_be_symbolic, values_of(value))):
+                require_points(value.axes)
             self.ctx.observer.evaluated(node, value)
             return value
         except TracelangError as error:
@@ -286,6 +289,8 @@ class Evaluator:
                 self.ctx.observer.picking(argument, axis, index)
                 by_axis.setdefault(axis, {})[str(argument.name)] = index
                 continue
+            if argument.name in ("head", "kv_head", "unit", "feature"):
+                index = self.ctx.symbolic.index(index, result)
             apply = self._on_list if is_list(result) else self.ctx.map_points
             result = apply(argument.span, operators.subscript, result, argument.name, index)
         for axis, wanted in by_axis.items():
@@ -307,6 +312,8 @@ class Evaluator:
         return axis
 
     def _pick_item(self, span: Span, value: object, axis: Axis, wanted: dict[str, object]) -> object:
+        if axis.stands_for and isinstance(value, Swept):
+            value, axis = with_selected_points(self.ctx.graph, value, axis, span), axis.stands_for
         others, groups = group_along(value, (axis,))
 
         def choose(_: Context, group: dict[tuple[int, ...], object], *labels: object) -> object:
@@ -431,6 +438,21 @@ class Evaluator:
 
         layers = map_points(statement.place.span, runs.targets, self.value(statement.place, scope))
         return self._loop(None, layers, statement.place.span, scope, write)
+
+
+def _may_be_symbolic(value: object) -> bool:
+    """Tells whether one value can stand for all the points of a symbolic sweep.
+
+    A number or a truth could depend on the index. A featurizer is checked against its place, head by head. Generation
+    gives each point positions of its own.
+    """
+    if isinstance(value, Reading):
+        return _may_be_symbolic(value.source) and _may_be_symbolic(value.place)
+    if isinstance(value, Place):
+        return value.featurizer is None
+    if isinstance(value, RunValue | This):
+        return value.prompts.generation is None
+    return isinstance(value, Tensor) and not (value.type.tokens and value.type.tokens.pending)
 
 
 def _this(_: Context, run: object, depth: int) -> This:

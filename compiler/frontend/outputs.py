@@ -32,25 +32,28 @@ from tracelang.compiler.sweeps.swept import (
     points,
     values_of,
 )
+from tracelang.compiler.sweeps.symbolic import each_point_of, symbolic_axis, with_points
 from tracelang.errors import Span, refusal, suggest, warning
 from tracelang.grammar import syntax as s
 from tracelang.ir import manifest
 from tracelang.ir.manifest import Bundle, Claim, Layout, Point, Positions, SavedFile, Series
-from tracelang.ir.nodes import Op, Tensor
+from tracelang.ir.nodes import Op, Tensor, by_output
 from tracelang.ir.types import TensorType, TokenPositions
 from tracelang.ops.pointwise import COMPARISONS, Binary, Unary
 
 SAVE_OPTIONS = ("title", "eligible_only", "context", "positions")
 
+_Output = tuple[int, Layout]  # an index into the program's outputs, and its layout
+
 
 class Outputs:
     def __init__(self, ctx: Context):
         self.ctx = ctx
-        self.roots: dict[Tensor, int] = {}
+        self.roots: dict[Tensor, int] = {}  # with the index of each one's first output
         self.files: dict[str, SavedFile] = {}  # by path in lower case, since some file systems ignore case
         self.claims: list[Claim] = []
         self._folders: set[str] = set()
-        self.by_index: list[Tensor] = []  # the roots, in the order of their output indices
+        self.by_index: list[Tensor] = []  # the value of each output
 
     def save(self, statement: s.Save, values: list[object], options: dict[str, object]) -> None:
         series: list[Series] = []
@@ -116,11 +119,11 @@ class Outputs:
 
     def _output(self, tensor: Tensor) -> int:
         if tensor not in self.roots:
-            self.roots[tensor] = len(self.roots)
-            self.by_index.append(tensor)
+            self.roots[tensor] = len(self.by_index)
+            self.by_index += by_output([tensor])
         return self.roots[tensor]
 
-    def _point(self, at: tuple[int, ...], tensor: Tensor) -> Point:
+    def _with_layout(self, tensor: Tensor) -> _Output:
         layout, source = _layout(tensor.type), tensor.type.tokens
         if source is not None and source.pending is not None and layout.tokens is not None:
             outputs = (
@@ -128,7 +131,7 @@ class Outputs:
                 self._output(source.pending.tokens),
             )
             layout = layout._replace(tokens=layout.tokens._replace(pending=outputs))
-        return Point(at, self._output(tensor), layout)
+        return self._output(tensor), layout
 
     def expect(self, statement: s.Expect, condition: object) -> None:
         span = statement.condition.span
@@ -139,10 +142,22 @@ class Outputs:
         )
 
     def _series(self, name: str, value: Swept[Tensor] | Tensor, span: Span) -> Series:
-        axes, values = axes_and_values(value)
-        made = [self._point(at, each) for at, each in zip(points(axes), values) if not isinstance(each, Failed)]
+        axes, values = axes_and_values(self._outputs_of(value, span))
+        made = [Point(at, *each) for at, each in zip(points(axes), values) if not isinstance(each, Failed)]
         gaps = frozenset(at for at, each in zip(points(axes), values) if isinstance(each, Failed))
         return Series(name, tuple(axis.shown for axis in axes), tuple(made), span, gaps)
+
+    def _outputs_of(self, value: Swept[Tensor] | Tensor, span: Span) -> Swept[_Output] | _Output:
+        axis = symbolic_axis(axes_and_values(value)[0])
+        if axis is None or not isinstance(value, Swept):
+            return map_values(self._with_layout, value)
+
+        def points_of(tensor: Tensor) -> list[_Output]:
+            stacked, layout = each_point_of(self.ctx.graph, tensor, axis, span), _layout(tensor.type)
+            first = self._output(stacked)
+            return [(first + point, layout) for point in range(stacked.count)]
+
+        return with_points(value, axis, points_of)
 
     def _add(self, file: SavedFile) -> None:
         extension = check_path(file.path)

@@ -46,7 +46,7 @@ class PointOutputs(Outputs):
         alike = ("save", save.value, save.file_path, value_span, path_span, value.type, *self.files)
         key, file, folders = self.ctx.memo(alike, first_time)
         self.files[key] = file
-        self._points[key] = self._point((), value)
+        self._points[key] = Point((), *self._with_layout(value))
         self._folders |= folders
 
     def _save_checked(self, save: j.Save, value: object, site: str | None, value_span: Span, path_span: Span) -> None:

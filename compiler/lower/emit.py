@@ -2,30 +2,47 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 from tracelang.compiler.lower.plan_runs import RunPlan, cache_size, writes_within
 from tracelang.compiler.lower.window_rows import Stage, window_rows
 from tracelang.ir import nodes as ir
 from tracelang.ir import program as p
-from tracelang.ir.nodes import Backward, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
+from tracelang.ir.nodes import Backward, EachPoint, Fit, Node, Op, Read, Run, Tensor, of_kind, walk
 from tracelang.ir.program import Ragged
 from tracelang.models.facts import ModelFacts
 from tracelang.ops.pointwise import Identity
 
-_CALL_THE_MODEL = frozenset({Run, Fit, Backward})
+_CALL_THE_MODEL = frozenset({Run, Fit, Backward, EachPoint})
 _LARGE = 1 << 26  # numbers
 
 
 def emit(
-    roots: tuple[Tensor, ...], plans: dict[Run, RunPlan], model: ModelFacts, in_windows: bool
+    roots: tuple[Tensor, ...], nodes: Sequence[Node], plans: dict[Run, RunPlan], model: ModelFacts, in_windows: bool
 ) -> tuple[tuple[p.Instruction, ...], tuple[p.Output, ...]]:
     """Gives the instructions and the outputs. A run with no plan becomes the model's own whole forward pass."""
     emitter = _Emitter(plans, model)
+    if stacks := of_kind(nodes, EachPoint):
+        emitter.find_sweeps(stacks, ir.swept_nodes(nodes))
     nodes = emitter.in_order(roots)
     instructions = emitter.instructions(window_rows(nodes, roots, emitter.needs, emitter.size) if in_windows else nodes)
     return instructions, tuple(p.Output(emitter.slot(root), root.type.names) for root in roots)
+
+
+def needs_windows(roots: tuple[Tensor, ...], plans: dict[Run, RunPlan], model: ModelFacts) -> bool:
+    """Says whether a table is too large to hold whole, even for one point of each symbolic sweep."""
+    emitter = _Emitter(plans, model)
+    return Stage in map(type, window_rows(emitter.in_order(roots), roots, emitter.needs, emitter.size))
+
+
+@dataclass(eq=False)
+class _Sweep:
+    """Results of a symbolic sweep, with the nodes that they need at each point. No other `_Sweep` has those nodes."""
+
+    stacks: list[EachPoint]
+    nodes: dict[Node, None]  # in running order
 
 
 class _Emitter:
@@ -37,6 +54,20 @@ class _Emitter:
         self.interned: Callable[[Ragged], Ragged] = cache(lambda positions: positions)
         self.region = cache(lambda region: region._replace(tokens=self.interned(region.tokens)))
         self._needs: dict[Node, tuple[Node, ...]] = {}
+        self._swept: set[Node] = set()
+        self._sweeps: dict[Node, _Sweep] = {}  # by each of its stacks and nodes
+
+    def find_sweeps(self, stacks: Sequence[EachPoint], swept: Collection[Node]) -> None:
+        """Groups the results of symbolic sweeps that share any work. The first of each group computes them all."""
+        self._swept = {*swept, *(run for run in self.plans if any(each in swept for each in run.inputs))}
+        is_swept = self._swept.__contains__
+        for stack in stacks:
+            own = walk(filter(is_swept, stack.inputs), lambda node: filter(is_swept, self.needs(node)))
+            sharing = dict.fromkeys(self._sweeps[node] for node in own if node in self._sweeps)
+            earlier = [each for other in sharing for each in other.stacks]
+            nodes = [node for other in sharing for node in other.nodes]
+            sweep = _Sweep([*earlier, stack], dict.fromkeys([*nodes, *own]))
+            self._sweeps.update(dict.fromkeys([*sweep.stacks, *sweep.nodes], sweep))
 
     def writes(self, run: Run) -> Sequence[ir.Write]:
         plan = self.plans.get(run)
@@ -44,10 +75,13 @@ class _Emitter:
 
     def needs(self, node: Node) -> tuple[Node, ...]:
         """Lists what must be computed before this node, leaving out what is computed inside it."""
-        if not isinstance(node, (Run, Fit, Backward)):
+        if not isinstance(node, (Run, Fit, Backward, EachPoint)):
             return node.inputs
         if node not in self._needs:
-            found = self._run_needs(node) if isinstance(node, Run) else self._block_needs(node)
+            if isinstance(node, EachPoint):
+                found = self._sweep_needs(node)
+            else:
+                found = self._run_needs(node) if isinstance(node, Run) else self._block_needs(node)
             self._needs[node] = tuple(dict.fromkeys(found))
         return self._needs[node]
 
@@ -59,6 +93,13 @@ class _Emitter:
         if run.filtered and not ir.is_live(run.inputs[-1]):
             found.append(run.inputs[-1])
         return found
+
+    def _sweep_needs(self, stack: EachPoint) -> list[Node]:
+        sweep = self._sweeps.get(stack)
+        if sweep is None or stack is not sweep.stacks[0]:
+            return [stack.value if sweep is None else sweep.stacks[0]]
+        wanted = [*(each.value for each in sweep.stacks), *(need for each in sweep.nodes for need in self.needs(each))]
+        return [each for each in wanted if each not in sweep.nodes]
 
     def _block_needs(self, node: Fit | Backward) -> list[Node]:
         """Notes what is computed again for each batch of a fit or a backward pass, and lists what that needs."""
@@ -117,6 +158,8 @@ class _Emitter:
                 made.append(self.differentiate(node, gradients[node]))
             elif isinstance(node, Fit):
                 made.append(self.train(node))
+            elif isinstance(node, EachPoint) and node is self._sweeps[node].stacks[0]:
+                made.append(self.sweep(self._sweeps[node]))
             elif isinstance(node, Stage):
                 made.append(self.windows(node))
         return tuple(made)
@@ -143,6 +186,14 @@ class _Emitter:
             args,
             size,
         )
+
+    def sweep(self, sweep: _Sweep) -> p.Sweep:
+        steps = tuple(each for each in self.instructions(list(sweep.nodes)) if isinstance(each, p.Compute | p.Forward))
+        live = (node for run in of_kind(sweep.nodes, Run) for write in run.writes for node in ir.live_part(write))
+        varying = frozenset(map(self.slot, [*sweep.nodes, *filter(self._swept.__contains__, live)]))
+        results = tuple((self.slot(each), self.slot(each.value)) for each in sweep.stacks)
+        args, size = tuple(map(self.slot, self.needs(sweep.stacks[0]))), sum(map(self.size, sweep.stacks))
+        return p.Sweep(self.slot(sweep), sweep.stacks[0].count, steps, varying, results, args, size)
 
     def compute(self, op: Op) -> p.Compute:
         span = _span(op) if op.type.size >= _LARGE else None

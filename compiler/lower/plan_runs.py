@@ -15,7 +15,20 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from tracelang.compiler.passes.reach import NOWHERE, ends, firsts, written_tokens
-from tracelang.ir.nodes import Fit, Gradient, Graph, Node, Read, Run, Write, dependants, live_reads, of_kind, walk
+from tracelang.ir.nodes import (
+    Fit,
+    Gradient,
+    Graph,
+    Node,
+    Read,
+    Run,
+    Write,
+    dependants,
+    live_reads,
+    of_kind,
+    swept_nodes,
+    walk,
+)
 from tracelang.ir.program import CacheSpec, Extent, Region
 from tracelang.models.components import FROM_TOKENS, boundaries
 from tracelang.models.facts import ModelFacts
@@ -68,7 +81,7 @@ def repeats(nodes: Sequence[Node]) -> dict[Node, int]:
 
 def plan_runs(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Run, RunPlan]:
     """Plans each causal run, and each base that had to be added. A base is used only where it saves work."""
-    layers, repeated = model.layers, repeats(nodes)
+    layers, repeated, swept = model.layers, repeats(nodes), swept_nodes(nodes)
     wanted: dict[Run, list[Region]] = {}
     reads: Sequence[Read | Gradient] = of_kind(nodes, Read, Gradient)
     for read in reads:
@@ -88,11 +101,11 @@ def plan_runs(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Ru
         return extent if model.declared else extent._replace(starts=(0,) * len(run.ids))
 
     bases: set[Run] = set()
-    for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated):
+    for count, members in _sharing_writes([run for run in wanted if run.traced is None], repeated, swept):
         base = graph.add(replace(members[0].with_writes(members[0].writes[:count]), generation=None))
         offers = {run: RunPlan(offer(run, count), base) for run in {like[run] for run in members if run not in bases}}
         gains = {
-            run: gain * repeated.get(run, 1)
+            run: gain * repeated.get(run, 1) * swept.get(run, 1)
             for run in members
             if run not in bases and (gain := plans[run].block_tokens - offers[like[run]].block_tokens) > 0
         }
@@ -101,6 +114,7 @@ def plan_runs(graph: Graph, nodes: Sequence[Node], model: ModelFacts) -> dict[Ru
         demands = [each for run in set(map(like.__getitem__, gains)) for each in _demands(run, offers[run].extent)]
         grown = _whole_prefix(base, wanted.get(base, []), demands, layers)
         price = block_tokens(grown) - (plans[base].block_tokens if base in plans else 0)
+        price *= max((swept.get(each, 1) for each in base.inputs), default=1)
         kept = cache_size(grown, _cache_spec(demands), model)
         fits = (kept if any(run in repeated for run in gains) else kept // len(base.ids)) <= _MOST_CACHED
         if sum(gains.values()) > price and fits:
@@ -137,7 +151,7 @@ def _with_bases_grown(plans: dict[Run, RunPlan], wanted: dict[Run, list[Region]]
     return planned
 
 
-def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[int, list[Run]]]:
+def _sharing_writes(runs: list[Run], repeated: dict[Node, int], swept: dict[Node, int]) -> list[tuple[int, list[Run]]]:
     """Gives, for each list of leading writes, its length and the runs that go on from it. The shortest come first."""
     groups: dict[tuple[object, ...], tuple[int, int, list[Run]]] = {}
     for run in runs:
@@ -152,7 +166,10 @@ def _sharing_writes(runs: list[Run], repeated: dict[Node, int]) -> list[tuple[in
     shared = [
         (count, members)
         for _, count, members in groups.values()
-        if len(members) > 1 or members[0] in repeated or (members[0].ids, members[0].writes[:count]) in exact
+        if len(members) > 1
+        or members[0] in repeated
+        or members[0] in swept
+        or (members[0].ids, members[0].writes[:count]) in exact
     ]
     return sorted(shared, key=lambda group: group[0])
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tracelang.compiler.passes.drop_noop_writes import drop_noop_writes
 from tracelang.compiler.passes.drop_unseen_writes import drop_unseen_writes
+from tracelang.compiler.passes.merge_swept_reads import merge_swept_reads
 from tracelang.compiler.passes.narrow_head import narrow_head
 from tracelang.ir.nodes import Graph, Node, Roots
 from tracelang.ir.verify import verify
@@ -15,7 +16,7 @@ from tracelang.models.facts import ModelFacts
 
 Pass = Callable[[Graph, Roots, ModelFacts], Roots]
 
-PASSES: tuple[Pass, ...] = (drop_noop_writes, drop_unseen_writes, narrow_head)
+PASSES: tuple[Pass, ...] = (drop_noop_writes, drop_unseen_writes, narrow_head, merge_swept_reads)
 
 
 class Optimizer:

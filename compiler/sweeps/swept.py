@@ -26,6 +26,7 @@ class Axis:
     order: int  # counts the document's sweeps from the top
     shown: SweepAxis  # the names and labels that saved files use
     values: tuple[tuple[object, ...], ...]  # for each item, what each variable is bound to
+    stands_for: Axis | None = None  # a symbolic axis has one item, which stands for all the items of this one
 
     def __len__(self) -> int:
         return len(self.shown.items)
@@ -33,6 +34,13 @@ class Axis:
     @property
     def name(self) -> str:
         return ", ".join(self.shown.variables)
+
+
+class NeedsPoints(Exception):
+    """Is raised when the points of these axes' sweeps could differ in more than a head or a unit."""
+
+    def __init__(self, *axes: Axis):
+        self.orders = frozenset(axis.order for axis in axes)
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,12 @@ def labelled(items: Iterable[object], labels: Iterable[str], ticks: bool = False
 
 
 def axes_of(*values: object) -> tuple[Axis, ...]:
-    return tuple(sorted({axis for v in values if isinstance(v, Swept) for axis in v.axes}, key=lambda a: a.order))
+    """Joins the values' axes. At most one can be symbolic, and not beside the axis that it stands for."""
+    axes = sorted({axis for v in values if isinstance(v, Swept) for axis in v.axes}, key=lambda a: a.order)
+    symbolic = [axis.stands_for for axis in axes if axis.stands_for]
+    if len(symbolic) > 1 or (symbolic and symbolic[0] in axes):
+        raise NeedsPoints(min(symbolic, key=len))
+    return tuple(axes)
 
 
 def points(axes: Sequence[Axis]) -> Iterator[tuple[int, ...]]:

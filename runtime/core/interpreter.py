@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tracelang.ir.program import ELIGIBLE, Block, Differentiate, Program, Train, Windows
+from tracelang.ir.points import slot_at
+from tracelang.ir.program import EACH_POINT, ELIGIBLE, Block, Differentiate, Program, Sweep, Train, Windows
 from tracelang.ops.storage import InMemory, Joined, NewStorage, few_at_a_time
 from tracelang.ops.values import (
     CPU,
@@ -13,9 +14,11 @@ from tracelang.ops.values import (
     Refused,
     Value,
     arrange,
+    concatenated,
     copied_to_cpu,
     integers,
     refuse,
+    stacked_together,
     transformed,
 )
 from tracelang.runtime.core.engine import Engine
@@ -32,7 +35,9 @@ from tracelang.runtime.core.schedule import (
     pack,
     rows_of,
     schedule,
+    schedule_chunk,
     schedule_stage,
+    sweep_chunks,
     windows_of,
 )
 from tracelang.runtime.core.training import train
@@ -144,10 +149,31 @@ class _Interpreter:
         self.results.update({slot: each.stored() for slot, each in saved.items()})
         outer.values.update({stage.out: None, **{slot: each.value() for slot, each in collected.items()}})
 
+    def _sweeps(self, sweeps: list[Sweep], outer: Frame) -> None:
+        parts: dict[int, list[Value]] = {out: [] for sweep in sweeps for out, _ in sweep.results}
+        for chunk in sweep_chunks(sweeps, self.budget.scale):
+            wanted = [
+                (out, [slot_at(sweep, slot, point) for point in points])
+                for sweep, points in chunk
+                for out, slot in sweep.results
+            ]
+            frame, kept = Frame(outer), {slot for _, slots in wanted for slot in slots}
+            for step in schedule_chunk(chunk, self.budget.scale):
+                self._step(step, frame)
+                for slot in set(step.frees) - kept:
+                    frame.values.pop(slot, None)
+            stacks = stacked_together([list(map(frame.get, slots)) for _, slots in wanted], EACH_POINT)
+            for (out, _), stack in zip(wanted, stacks):
+                parts[out].append(stack)
+        outer.values.update({sweep.out: None for sweep in sweeps})
+        outer.values.update({out: concatenated(own) for out, own in parts.items()})
+
     def _step(self, step: Step, frame: Frame) -> None:
         compute_together(self.engine, step.computes, frame, self.budget.most_copied())
         if step.forwards:
             self.forwards.run(step.forwards, frame)
+        if step.sweeps:
+            self._sweeps(step.sweeps, frame)
         for each in step.nested:
             if isinstance(each, Train):
                 self._train(each, frame)

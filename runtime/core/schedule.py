@@ -6,6 +6,7 @@ It needs no torch, so `explain` counts the very calls that `run` makes.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracelang.ir.points import instructions_at
 from tracelang.ir.program import (
     Block,
     Compute,
@@ -13,6 +14,7 @@ from tracelang.ir.program import (
     Forward,
     Instruction,
     Program,
+    Sweep,
     Train,
     Windows,
     later_steps,
@@ -25,6 +27,7 @@ _WINDOW_SIZE = 1 << 23
 _CHUNK_SIZE = 1 << 23
 _MOST_COPIED = 1 << 16  # stacking larger operands costs more than the calls that it saves
 _CHUNK_INSTRUCTIONS = 8192
+_SWEEP_INSTRUCTIONS = 2048  # how many a symbolic sweep is expanded to at a time, on a CPU
 
 
 class Budget(NamedTuple):
@@ -50,6 +53,7 @@ class Step(NamedTuple):
     computes: list[Compute]
     forwards: list[Forward]
     nested: list[Differentiate | Train | Windows]
+    sweeps: list[Sweep]
     frees: list[int]
 
 
@@ -73,7 +77,7 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> lis
     """Orders the instructions into steps. With `fuse`, those that are independent share one."""
     waves = (group for chunk in _chunks(instructions, scale * _CHUNK_SIZE) for group in _waves(chunk))
     groups = list(waves) if fuse else [[each] for each in instructions]
-    steps = [Step([], [], [], []) for _ in groups]
+    steps = [Step([], [], [], [], []) for _ in groups]
     last_use: dict[int, int] = {}
     for at, (step, group) in enumerate(zip(steps, groups)):
         for each in group:
@@ -83,6 +87,8 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> lis
             else:
                 if isinstance(each, Forward):
                     step.forwards.append(each)
+                elif isinstance(each, Sweep):
+                    step.sweeps.append(each)
                 else:
                     step.nested.append(each)
                 last_use.update(dict.fromkeys(outputs_of(each), at))
@@ -96,6 +102,8 @@ def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> lis
 def outputs_of(instruction: Instruction) -> list[int]:
     if isinstance(instruction, Windows):
         return [instruction.out, *instruction.joined, *(each.out for each in instruction.streamed)]
+    if isinstance(instruction, Sweep):
+        return [instruction.out, *(slot for slot, _ in instruction.results)]
     captures = (
         instruction.forward.probes if isinstance(instruction, Differentiate) else getattr(instruction, "captures", ())
     )
@@ -131,6 +139,32 @@ def _waves(chunk: list[Instruction]) -> list[list[Instruction]]:
             ready.update(dict.fromkeys(outputs_of(instruction), when))
         groups.setdefault(when, []).append(instruction)
     return [groups[when] for when in sorted(groups)]
+
+
+SweepChunk = list[tuple[Sweep, range]]  # some points of each of some sweeps
+
+
+def sweep_chunks(sweeps: Sequence[Sweep], scale: int) -> Iterator[SweepChunk]:
+    """Cuts the sweeps' points into chunks that fit in memory. Small sweeps share a chunk, and so their model calls."""
+    chunk: SweepChunk = []
+    filled = 0.0
+    for sweep in sweeps:
+        size, length = sum(each.size for each in sweep.instructions), len(sweep.instructions)
+        most = max(1, min(scale * _CHUNK_SIZE // max(size, 1), scale * _SWEEP_INSTRUCTIONS // max(length, 1)))
+        for first in range(0, sweep.points, most):
+            points = range(first, min(first + most, sweep.points))
+            if chunk and filled + len(points) / most > 1:
+                yield chunk
+                chunk, filled = [], 0.0
+            chunk.append((sweep, points))
+            filled += len(points) / most
+    if chunk:
+        yield chunk
+
+
+def schedule_chunk(chunk: SweepChunk, scale: int) -> list[Step]:
+    instructions = [each for sweep, points in chunk for point in points for each in instructions_at(sweep, point)]
+    return schedule(instructions, True, scale)
 
 
 def windows_of(stage: Windows, budget: Budget) -> list[list[int]]:
@@ -313,6 +347,12 @@ def _planned(steps: list[Step], rows: list[int] | None, program: Program, budget
             more = [later_steps(lane.forward.generation) for lane in batch] if batch[0].forward.generation else [0]
             later = [n if lane.forward.extent else n * lane.stop + n * (n + 1) // 2 for lane, n in zip(batch, more)]
             parts.append((1 + max(more), block_tokens(batch) + layers * sum(later)))
+        alike: dict[tuple[tuple[int, int], ...], tuple[int, int]] = {}  # a point's work does not depend on its index
+        for chunk in sweep_chunks(step.sweeps, budget.scale):
+            key = tuple((sweep.out, len(points)) for sweep, points in chunk)
+            if key not in alike:
+                alike[key] = _planned(schedule_chunk(chunk, budget.scale), rows, program, budget)
+            parts.append(alike[key])
         for each in step.nested:
             if isinstance(each, Windows):
                 inner = schedule_stage(each, budget)

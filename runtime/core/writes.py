@@ -86,7 +86,8 @@ class Writer:
                 self._write_together(group, tensor)
 
     def _recipe(self, write: Write) -> _Recipe:
-        return self.indexer.remembered(("recipe", id(write.patch)), lambda: _recipe(write.patch))
+        patch = write.patch  # it is kept too, so that its id is not reused
+        return self.indexer.remembered(("recipe", id(patch)), lambda: (_recipe(patch), patch))[0]
 
     def _likeness(self, write: Write) -> Hashable:
         """Writes for which this is equal can be made together."""

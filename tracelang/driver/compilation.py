@@ -15,6 +15,8 @@ from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source, is_json_document
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.sources import Inputs
+from tracelang.compiler.sweeps.swept import NeedsPoints
+from tracelang.compiler.sweeps.symbolic import SymbolicSweeps
 from tracelang.driver.checkpoint_checks import lost_gradient, missing_files
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.errors import Diagnostic, Span, TracelangError, refusal
@@ -70,17 +72,30 @@ def compile_document(
         in_doubt = syntax_errors and not any(isinstance(statement, s.Model) for statement in document)
         errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
         return _with_syntax_errors(replace(compilation, errors=errors, first_error=error), syntax_errors)
-    evaluator = DocumentEvaluator(ctx, compilation.texts)
-    evaluator.evaluate(document, source)
+    # An observer shows each point's value, and `--no-optimize` is the reference, so both get every sweep expanded.
+    ctx.symbolic.allowed = optimizing and observer is None
+    evaluator = _evaluated(ctx, document, source, compilation.texts)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
     if not compilation.errors and not syntax_errors:
         outputs = evaluator.outputs
         manifest = Manifest(tuple(outputs.files.values()), tuple(outputs.claims))
         syntax = (document, *evaluator.libraries)
         compilation.compiled = CompiledDocument(
-            source, dict(overrides), syntax, checkpoint, ctx, tuple(outputs.roots), manifest, optimizing
+            source, dict(overrides), syntax, checkpoint, evaluator.ctx, tuple(outputs.roots), manifest, optimizing
         )
     return _with_syntax_errors(_with_checkpoint_checks(compilation, span), syntax_errors)
+
+
+def _evaluated(ctx: Context, document: s.Document, source: Source, texts: dict[str, str]) -> DocumentEvaluator:
+    """Evaluates a document, and starts again each time that a symbolic sweep turns out to need its points."""
+    while True:
+        evaluator = DocumentEvaluator(ctx, texts)
+        try:
+            evaluator.evaluate(document, source)
+            return evaluator
+        except NeedsPoints as needed:
+            ctx = ctx.started_again(SymbolicSweeps(True, ctx.symbolic.expanded | needed.orders))
+            limits.forget_visits()
 
 
 def _with_checkpoint_checks(compilation: Compilation, model_span: Span) -> Compilation:

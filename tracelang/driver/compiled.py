@@ -1,23 +1,27 @@
 """A document that has passed the front end. Each later phase is computed when it is first asked for."""
 
+from __future__ import annotations
+
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tracelang import limits
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source
 from tracelang.compiler.json_frontend.outline import Outline, PointOutline
 from tracelang.compiler.json_frontend.wording import in_json_terms
 from tracelang.compiler.lints import idle_writes, saves_on_watched_rows
-from tracelang.compiler.lower.emit import emit
+from tracelang.compiler.lower.emit import emit, needs_windows
+from tracelang.compiler.lower.expand_symbolic import can_stay_whole, expand_symbolic
 from tracelang.compiler.lower.plan_runs import RunPlan, plan_runs, repeats
 from tracelang.compiler.passes import Optimizer
 from tracelang.errors import Diagnostic
 from tracelang.grammar import syntax as s
 from tracelang.ir.manifest import Manifest
-from tracelang.ir.nodes import Graph, Node, Run, Tensor, of_kind, walk
+from tracelang.ir.nodes import EachPoint, Graph, Node, Run, Tensor, of_kind, swept_nodes, walk
 from tracelang.ir.program import ModelSpec, Program, Ragged, later_steps
 
 
@@ -36,6 +40,28 @@ class CompiledDocument:
     @cached_property
     def nodes(self) -> list[Node]:
         return self.ctx.graph.needed_by(self.roots)
+
+    @cached_property
+    def expanded(self) -> CompiledDocument:
+        """The same document with no symbolic sweep, and so with a root for each output."""
+        if not of_kind(self.nodes, EachPoint):
+            return self
+        with limits.enforced():
+            roots, origins = expand_symbolic(self.ctx.graph, self.roots)
+        notes = self.ctx.notes
+        for run, origin in origins.items():
+            notes.run_prompts.setdefault(run, notes.run_prompts[origin])
+            if origin in notes.run_names:
+                notes.run_names.setdefault(run, notes.run_names[origin])
+        return replace(self, roots=roots)
+
+    @cached_property
+    def lowered(self) -> CompiledDocument:
+        """The document that the program is made from. Its symbolic sweeps are expanded, unless all can stay whole."""
+        if not of_kind(self.nodes, EachPoint):
+            return self
+        is_whole = self.optimizing and can_stay_whole(self.nodes, self.roots)
+        return self if is_whole and not needs_windows(self.optimized, self.run_plans, self.ctx.model) else self.expanded
 
     @cached_property
     def _optimizer(self) -> Optimizer:
@@ -72,7 +98,7 @@ class CompiledDocument:
     @cached_property
     def naive_block_tokens(self) -> int:
         """The work that one whole forward pass for each distinct run would take, in tokens times blocks."""
-        repeated = repeats(self.nodes)
+        repeated = repeats(self.nodes) | swept_nodes(self.nodes)
         passes = Counter[tuple[Ragged, int]]()
         for run in of_kind(self.nodes, Run):
             passes[run.ids, later_steps(run.generation)] += repeated.get(run, 1)
@@ -82,7 +108,10 @@ class CompiledDocument:
 
     @cached_property
     def program(self) -> Program:
-        emitted = emit(self.optimized, self.run_plans, self.ctx.model, self.optimizing)
+        if self.lowered is not self:
+            return self.lowered.program
+        in_windows = self.optimizing and not of_kind(self.nodes, EachPoint)
+        emitted = emit(self.optimized, self.optimized_nodes, self.run_plans, self.ctx.model, in_windows)
         causal = {(run.ids, later_steps(run.generation)) for run in of_kind(self.nodes, Run) if run.causal}
         longest = max((len(ids) + more for rows, more in causal for ids in rows), default=0)
         return Program(self.spec, *emitted, self.naive_block_tokens, self.optimizing, longest)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracelang.compiler.lower.plan_runs import RunPlan
 from tracelang.driver.compiled import CompiledDocument
 from tracelang.driver.render import harmless
 from tracelang.errors import Span, counted, listing, name_rows
 from tracelang.ir.manifest import SavedFile
-from tracelang.ir.nodes import Fit, Op, Read, Run, Write, of_kind, reads_by_run
+from tracelang.ir.nodes import Fit, Node, Op, Read, Run, Write, of_kind, reads_by_run, swept_nodes
 from tracelang.ir.printer import print_graph
 from tracelang.ir.program import REASONS, Region
 from tracelang.ir.types import Prompts, Selection
@@ -35,15 +34,16 @@ class Explanation:
 
 
 def explain(compiled: CompiledDocument, texts: dict[str, str]) -> Explanation:
+    compiled = compiled.lowered
     work = planned_work(compiled.program, Budget())
     groups: dict[str, list[Run]] = {}
     for run in of_kind(compiled.nodes, Run):
         groups.setdefault(_name(compiled, run), []).append(run)
     groups = dict(sorted(groups.items(), key=lambda group: group[1][0].span or ()))
-    reads = reads_by_run(compiled.nodes)
+    reads, swept = reads_by_run(compiled.nodes), swept_nodes(compiled.nodes)
     sections = [
         _heading(compiled),
-        *(_runs(compiled, name, runs, reads) for name, runs in groups.items()),
+        *(_runs(compiled, name, runs, reads, swept) for name, runs in groups.items()),
         _fits(compiled),
         [f"answer  {name} is {piece!r} on the first row" for name, piece in compiled.ctx.notes.answers.items()][:8],
         _outputs(compiled, texts),
@@ -57,7 +57,7 @@ def explain(compiled: CompiledDocument, texts: dict[str, str]) -> Explanation:
 def explain_ir(compiled: CompiledDocument) -> tuple[str, dict[str, str | None]]:
     """Prints the IR before and after the optional passes. Returns the text, and the keys for `--json`."""
     before = print_graph(compiled.roots)
-    after = print_graph(compiled.optimized) if compiled.optimizing else None
+    after = print_graph(compiled.lowered.optimized) if compiled.optimizing else None
     ending = "The optional passes are off." if after is None else f"IR after the optional passes:\n{after}"
     return harmless(f"IR before the optional passes:\n{before}\n\n{ending}"), {"ir_before": before, "ir_after": after}
 
@@ -109,12 +109,20 @@ def _summary(items: Sequence[object]) -> str:
     return listing(items, 6)
 
 
-def _runs(compiled: CompiledDocument, name: str, runs: list[Run], reads: dict[Run, list[Read]]) -> list[str]:
+def _count(nodes: Iterable[Node], swept: dict[Node, int]) -> int:
+    """Counts each node once for each point of its symbolic sweep. A base run varies if any of its writes does."""
+    return sum(max(swept.get(each, 1) for each in (node, *node.inputs)) for node in nodes)
+
+
+def _runs(
+    compiled: CompiledDocument, name: str, runs: list[Run], reads: dict[Run, list[Read]], swept: dict[Node, int]
+) -> list[str]:
     prompts: Prompts = compiled.ctx.notes.run_prompts[runs[0]]
     lengths = sorted({length for ids in {run.ids for run in runs} for length in ids.lengths}) or [0]
     tokens = f"{lengths[0]} to {lengths[-1]} tokens" if len(lengths) > 1 else counted(lengths[0], "token")
     source = f"`{prompts.column.name}`, " if prompts.column.path else ""
-    points = f", at {len(runs):,} points" if len(runs) > 1 else ""
+    count = _count(runs, swept)
+    points = f", at {count:,} points" if count > 1 else ""
     lines = [f"run     {name}: {source}{counted(len(prompts.rows), 'row')} of {tokens}{points}"]
     writes: dict[Span | None, list[Region]] = {}
     for write in dict.fromkeys(write for run in runs for write in run.writes):
@@ -191,22 +199,29 @@ def _work(compiled: CompiledDocument, work: dict[str, int]) -> list[str]:
     may_stop_early = of_kind(compiled.nodes, Fit) or any(run.generation for run in of_kind(compiled.nodes, Run))
     most = "at most " if may_stop_early else ""
     lines = [f"work    {most}{counted(done, 'block token')} in {counted(work['model_calls'], 'model call')}{saving}"]
-    return lines + [f"          {line}" for line in _optimizations(compiled, list(compiled.run_plans.values()))]
+    return lines + [f"          {line}" for line in _optimizations(compiled)]
 
 
-def _optimizations(compiled: CompiledDocument, plans: list[RunPlan]) -> Iterable[str]:
+def _optimizations(compiled: CompiledDocument) -> Iterable[str]:
     if not compiled.optimizing:
         yield "not optimized: each run is one whole forward pass"
         return
     nodes, layers = compiled.optimized_nodes, compiled.ctx.model.layers
-    written, left, runs = of_kind(compiled.nodes, Write), of_kind(nodes, Write), of_kind(nodes, Run)
+    left, runs, swept = of_kind(nodes, Write), of_kind(nodes, Run), swept_nodes(nodes)
+    dropped = _count(of_kind(compiled.nodes, Write), swept_nodes(compiled.nodes)) - _count(left, swept)
+    extents = {run: plan.extent for run, plan in compiled.run_plans.items()}
+    trimmed = [write for write in left if write.first_token]
+    later_layer = [run for run, extent in extents.items() if extent.first > 0]
+    later_token = [run for run, extent in extents.items() if any(extent.starts)]
+    stopped = [run for run, extent in extents.items() if extent.last < layers]
+    whole = [run for run in runs if not run.causal]
     counts = {
-        "dropped: {} that cannot change a result": (len(written) - len(left), "write"),
-        "trimmed: {}, at tokens where the prompts agree": (sum(bool(write.first_token) for write in left), "write"),
-        "started at the first layer that they touch: {}": (sum(plan.extent.first > 0 for plan in plans), "run"),
-        "started at the first token that they touch: {}": (sum(any(plan.extent.starts) for plan in plans), "run"),
-        "stopped after the last layer that is read: {}": (sum(plan.extent.last < layers for plan in plans), "run"),
-        "computed whole, as attention here is not plainly causal: {}": (sum(not run.causal for run in runs), "run"),
+        "dropped: {} that cannot change a result": (dropped, "write"),
+        "trimmed: {}, at tokens where the prompts agree": (_count(trimmed, swept), "write"),
+        "started at the first layer that they touch: {}": (_count(later_layer, swept), "run"),
+        "started at the first token that they touch: {}": (_count(later_token, swept), "run"),
+        "stopped after the last layer that is read: {}": (_count(stopped, swept), "run"),
+        "computed whole, as attention here is not plainly causal: {}": (_count(whole, swept), "run"),
     }
     yield from (line.format(counted(*count)) for line, count in counts.items() if count[0] > 0)
     if not compiled.ctx.model.declared:

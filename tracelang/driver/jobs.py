@@ -15,7 +15,7 @@ from tracelang.driver.pool import KeptResults
 from tracelang.driver.provenance import Served
 from tracelang.errors import Span, refusal
 from tracelang.ir.digests import Digests
-from tracelang.ir.nodes import Node, Op, Tensor, is_live, is_small, walk
+from tracelang.ir.nodes import EachPoint, Node, Op, Tensor, is_live, is_small, walk
 from tracelang.ir.program import ELIGIBLE, Program
 from tracelang.ops.sources import Cached
 from tracelang.ops.storage import NewStorage
@@ -37,18 +37,27 @@ class Workers(Protocol):
 
 
 class Computed(NamedTuple):
-    results: list[CachedResult]  # one for each root of the document; empty for a shard
+    results: list[CachedResult]  # one for each output of the document; empty for a shard
     work: dict[str, int]
     served: list[Served]
 
 
 def results_of(outcome: Outcome, roots: Sequence[Tensor], served: Served) -> list[CachedResult]:
-    """Converts an outcome's values to arrays, or raises the outcome's refusal if it has one."""
+    """Converts an outcome's values to a result for each output, or raises the outcome's refusal if it has one."""
     if outcome.refusal is not None:
         parts = dict(outcome.refusal)
         span = parts.pop("span")
         raise refusal(span=span and Span(*span), **parts)
-    return [_result(value, root, outcome.texts, served) for value, root in zip(outcome.results, roots, strict=True)]
+    results = []
+    for value, root in zip(outcome.results, roots, strict=True):
+        result = _result(value, root, outcome.texts, served)
+        results += [_at_point(result, at) for at in range(root.count)] if isinstance(root, EachPoint) else [result]
+    return results
+
+
+def _at_point(stacked: CachedResult, point: int) -> CachedResult:
+    arrays = {name: each[point, ...] for name, each in stacked.arrays.items()}
+    return stacked._replace(dims=stacked.dims[1:], arrays=arrays)
 
 
 def _result(value: Value, root: Tensor, texts: Sequence[str], served: Served) -> CachedResult:

@@ -76,7 +76,7 @@ def _compute(
     if options.cache is None and options.ray is None and options.kept is None:
         executor = open_executor(compiled, options, model)
         outcome, served = executor.execute(compiled.program, new_storage), executor.served
-        return Computed(results_of(outcome, compiled.roots, served), outcome.work, [served])
+        return Computed(results_of(outcome, compiled.lowered.roots, served), outcome.work, [served])
 
     def open_workers() -> AbstractContextManager[Workers]:
         if options.ray is None:
@@ -86,7 +86,7 @@ def _compute(
         return cluster(compiled, options)
 
     cache, context = Cache(options.cache) if options.cache else None, provenance.cache_context(compiled, options)
-    return compute_in_jobs(compiled, open_workers, cache, options.kept, context, shard, new_storage)
+    return compute_in_jobs(compiled.expanded, open_workers, cache, options.kept, context, shard, new_storage)
 
 
 @dataclass

@@ -17,6 +17,7 @@ from tracelang.compiler.positions.resolve_positions import Resolution
 from tracelang.compiler.sources import Inputs
 from tracelang.compiler.sweeps.expand_sweeps import CurrentPoint, Expansion, expand_sweeps
 from tracelang.compiler.sweeps.swept import Axis, Swept
+from tracelang.compiler.sweeps.symbolic import SymbolicSweeps, require_points
 from tracelang.errors import Diagnostic, Span, TracelangError, TracelangWarning, refusal
 from tracelang.ir.nodes import Graph, Node, Op, Tensor
 from tracelang.ir.operation import Operation
@@ -64,6 +65,7 @@ class Context(Expansion):
     folder: Path
     inputs: Inputs
     observer: Observer = field(default_factory=Observer)
+    symbolic: SymbolicSweeps = field(default_factory=SymbolicSweeps)
     graph: Graph = field(default_factory=Graph)
     notes: Notes = field(default_factory=Notes)
     warnings: dict[tuple[str, Span | None], Diagnostic] = field(default_factory=dict)
@@ -90,6 +92,15 @@ class Context(Expansion):
 
     def spreading(self, axes: Sequence[Axis]) -> None:
         self.observer.spreading(axes)
+
+    def require_point(self) -> None:
+        """Makes sure that the current point is a single one, and does not stand for those of a symbolic sweep."""
+        require_points(self.point[0])
+
+    def started_again(self, symbolic: SymbolicSweeps) -> Context:
+        """Makes a context for evaluating the same document from its start."""
+        shared = self.options, self.model, self.tokenizer, self.model_identity, self.folder, self.inputs, self.observer
+        return Context(*shared, symbolic)
 
     def memo(self, key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
         """Computes a value once for each key, so that work on every row is not repeated at each sweep point."""

@@ -49,6 +49,7 @@ def grad(ctx: Context, metric: object, place: object) -> Tensor:
 
     If the run writes to that place, the gradient is taken after the write.
     """
+    ctx.symbolic.expand_all()
     value = as_numbers(ctx, metric, "The metric of `grad`")
     if (
         not isinstance(place, Reading)
@@ -128,6 +129,7 @@ def fit(
     `watch` is scored after each epoch, and the weights of the best epoch are kept; `mode` is "min" or "max". Training
     stops after `patience` epochs without a better score. `anneal=(start, end)` sets the temperature of gates.
     """
+    ctx.symbolic.expand_all()
     loss = _averaged(ctx, minimize, "`minimize`")
     watched = None if watch is None else _averaged(ctx, watch, "`watch`")
     goals = [loss] if watched is None else [loss, watched]

@@ -32,6 +32,7 @@ from tracelang.compiler.positions.position import Position, SliceValue
 from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_and_values, axes_of, labelled, spread
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
+from tracelang.ir.program import SweptIndex
 from tracelang.ops.pointwise import COMPARISONS, Unary
 
 _Sequence = str | tuple[object, ...]
@@ -208,6 +209,7 @@ def _at(ctx: Context, value: object, position: object) -> Place | Reading | Tens
 
 
 def _via(ctx: Context, value: object, featurizer: Featurizer) -> Featurizer | Place | Reading | Tensor:
+    ctx.require_point()
     if isinstance(value, Featurizer):
         limits.PARTS.check(len(value.parts()) + len(featurizer.parts()))
         return Stack(value, featurizer)
@@ -259,6 +261,8 @@ def attribute(ctx: Context, value: object, name: str) -> object:
 
 def subscript(ctx: Context, value: object, name: str | None, index: object) -> object:
     """Evaluates `value[index]`, or `value[name=index]`."""
+    if type(index) is SweptIndex and not _takes_symbolic(ctx, value, str(name), index):
+        ctx.require_point()
     if isinstance(value, Featurizer) and name in (None, "feature"):
         return some_features(value, index)
     if isinstance(value, Place):
@@ -285,6 +289,20 @@ def subscript(ctx: Context, value: object, name: str | None, index: object) -> o
     if (items := _as_sequence(value)) is not None:
         return _item(items, index)
     raise wrong_type("What is indexed", "a list, a place, a position, a table or a measured value", value)
+
+
+def _takes_symbolic(ctx: Context, value: object, name: str, index: SweptIndex) -> bool:
+    """Tells whether every point's index is in range, and is its own label. Otherwise the points are checked singly."""
+    place = value.place if isinstance(value, Reading) else value
+    if isinstance(place, Place):
+        count = places.whole_count(ctx, place, name)
+    elif isinstance(value, Tensor) and (found := indexing.dimension_named(value.type, name)):
+        dim = value.type.dim(found)
+        count = len(dim) if dim.labels == range(len(dim)) else 0
+    else:
+        return False
+    least, most = ctx.memo(("bounds", index), lambda: (min(index), max(index)))
+    return least >= 0 and most < count
 
 
 def _item(items: _Sequence, index: object) -> object:

@@ -26,6 +26,7 @@ from tracelang.compiler.sweeps.swept import (
     hoist_sweeps,
     points,
 )
+from tracelang.compiler.sweeps.symbolic import symbolic_axis, with_selected_points
 from tracelang.errors import TracelangError, counted, listing, name_point, refusal, warning
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import FILTERED, MISSING_VALUE, Missing, Ragged
@@ -74,10 +75,12 @@ def _dimensions(value: Tensor, over: _Over, names: tuple[object, ...], axes: lis
     return tuple(name for name in value.type.names if name in names or name == _POINTS)
 
 
-def _grouped(value: object, axes: tuple[Axis, ...]) -> object:
+def _grouped(ctx: Context, value: object, axes: tuple[Axis, ...]) -> object:
     """Removes these axes from a swept value. Each point that remains holds a dict of the values along them."""
     if not axes:
         return value
+    if isinstance(value, Swept) and (symbolic := symbolic_axis(value.axes)) and symbolic.stands_for in axes:
+        value = with_selected_points(ctx.graph, value, symbolic, ctx.span)
     lacking = [axis for axis in axes if not isinstance(value, Swept) or axis not in value.axes]
     if lacking or not isinstance(value, Swept):
         message = f"This value does not depend on the sweep `{lacking[0].name}`."
@@ -119,7 +122,7 @@ def _declare(kind: str, meaning: str) -> None:
             tensor = _operand(ctx, kind, given, wanted.axes)
             return _reduce(ctx, kind, tensor, _dimensions(tensor, wanted, names, known_axes), by)
 
-        return ctx.map_points(ctx.span, at_point, _grouped(value, wanted.axes), wanted.names, by)
+        return ctx.map_points(ctx.span, at_point, _grouped(ctx, value, wanted.axes), wanted.names, by)
 
     reduction.__doc__ = meaning
     builtin("Reductions", "whole", kind)(reduction)
@@ -208,6 +211,7 @@ def where(ctx: Context, x: object, condition: object) -> Table | Column | Tensor
 
     If `x` is a table or a column, runs and fits skip those rows.
     """
+    ctx.require_point()  # the result's type names the condition
     if isinstance(x, Table):
         return _where_table(ctx, x, condition)
     if isinstance(x, Column) and x.kind not in ("number", "bool"):
@@ -289,7 +293,7 @@ def top(ctx: Context, x: object, k: object, *, over: object = "row") -> object:
         marked = ctx.op(Top(at_least(k, 0, "`k`"), dims), tensor)
         return (marked, {point: at for at, point in enumerate(given)}) if isinstance(given, dict) else marked
 
-    marks = ctx.map_points(span, mark, _grouped(value, wanted.axes), wanted.names, k)
+    marks = ctx.map_points(span, mark, _grouped(ctx, value, wanted.axes), wanted.names, k)
     if not wanted.axes:
         return marks
 

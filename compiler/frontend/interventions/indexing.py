@@ -13,7 +13,7 @@ from tracelang.compiler.positions.position import EVERY_TOKEN, Position, SliceVa
 from tracelang.compiler.positions.resolve_positions import resolve_among, selection_of
 from tracelang.errors import listing, refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import Label, Ragged
+from tracelang.ir.program import Label, Ragged, SweptIndex
 from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.ops.index import Pick, PickTokens
 
@@ -45,6 +45,8 @@ def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:
 
 
 def by_label(dim: Dim, index: object) -> Picked:
+    if type(index) is SweptIndex:
+        return Picked(index, True)
     labels: Sequence[Label] = dim.labels
     wanted: list[object]
     if isinstance(index, SliceValue):

@@ -13,7 +13,7 @@ from tracelang.compiler.positions.position import EVERY_TOKEN, Position, SliceVa
 from tracelang.compiler.positions.resolve_positions import resolve_keys, resolve_positions, without_rows
 from tracelang.errors import listing, refusal
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.program import ABSENT, ELIGIBLE, HashedTuple, Missing, PerRow, Ragged, Region
+from tracelang.ir.program import ABSENT, ELIGIBLE, HashedTuple, Missing, PerRow, Ragged, Region, SweptIndex
 from tracelang.ir.types import Dim, Prompts, Selection, TensorType, TokenPositions, merge_missing, row_dim
 from tracelang.models.components import NO_LAYER, SITES, Site
 
@@ -101,6 +101,8 @@ def narrow(ctx: Context, place: Place, name: str, index: object) -> Place:
 def _pick(index: object, count: int, name: str, among: Picked | None) -> Picked:
     if type(index) is int and among is None and 0 <= index < count:
         return Picked((index,), True)
+    if type(index) is SweptIndex:
+        return Picked(index, True)
     if isinstance(index, SliceValue):
         given = [each for each in index.of(range(count)) if among is None or each in among.indices]
     else:
@@ -121,6 +123,14 @@ def _pick(index: object, count: int, name: str, among: Picked | None) -> Picked:
     if len(set(indices)) < len(indices):
         raise refusal("bad_address", f"This names a {name} twice.", "Name each once.")
     return Picked(indices, type(index) is int)
+
+
+def whole_count(ctx: Context, place: Place, name: str) -> int:
+    """Counts the heads or units that `name` chooses among, or gives 0 unless they are all of an activation's own."""
+    field = slice_names(ctx, place).get(name)
+    if field is None or getattr(place, field) or place.featurizer or SITES[place.component].role == "head":
+        return 0
+    return _head_count(ctx, place) if field == "heads" else width(ctx, place)
 
 
 def _head_count(ctx: Context, place: Place) -> int:

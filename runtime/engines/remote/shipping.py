@@ -17,7 +17,7 @@ from tracelang.runtime import core
 from tracelang.runtime.engines.bridge import import_nnsight
 
 _ENGINES = ("remote.served", "remote.sandboxed", "traced", "hooks", "kernels", "sites", "modules")
-_PLAIN_DATA = ("ir.program", "ir.operation", "ir.locating", "models.components", "models.families")
+_PLAIN_DATA = ("ir.program", "ir.operation", "ir.points", "ir.locating", "models.components", "models.families")
 
 
 def sources() -> dict[str, str]:
