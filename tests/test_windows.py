@@ -9,6 +9,7 @@ import pytest
 import torch
 from conftest import close
 from hypothesis import HealthCheck, given, settings
+from safetensors.torch import load_file
 from test_optimizer import documents
 
 from tracelang.ir.program import Forward, Windows
@@ -21,7 +22,9 @@ from tracelang.runtime.saves.disk_storage import DiskStorage
 
 @pytest.fixture(params=[1, 22])
 def cramped(request, monkeypatch):
-    """Every table is large: a window is one row, or two."""
+    """Every table is large: a window is one row, or two. With one, no activation is carried to a later stage."""
+    if request.param == 1:
+        monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_CARRIED", 0)
     budget = Budget(request.param // 2 + 1)
     monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
     monkeypatch.setattr("tracelang.runtime.core.schedule._WINDOW_SIZE", 1)
@@ -228,6 +231,43 @@ def test_a_large_base_of_a_fit_waits_on_disk_and_trains_the_same(lab, cli, monke
 @given(document=documents("mistral"))
 def test_random_documents_agree_in_windows(lab, cramped, document):
     assert stages(lab.on("mistral").both(document))
+
+
+ABLATION = """
+    sweep layer in [1, 2]
+    clean = run(rows.clean)
+    ablated = run(clean) { mlp_output[layer] @ -1 <- mean(clean.mlp_output[layer], over=["row", "token"]) }
+    save x=kl(clean, ablated) to "x.safetensors"
+"""
+
+
+def test_a_later_stage_takes_a_run_from_the_first_unless_it_is_too_large(lab, monkeypatch):
+    whole = lab.run(ABLATION)
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
+    carried = lab.both(ABLATION)
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_CARRIED", 100)
+    twice = lab.both(ABLATION)
+    assert len(stages(carried)) == len(stages(twice)) == 2
+    assert whole.work["block_tokens"] == carried.work["block_tokens"] < twice.work["block_tokens"]
+
+
+@pytest.mark.parametrize("cramped", [22], indirect=True)
+def test_a_carried_base_waits_on_disk(lab, cli, cramped, monkeypatch):
+    monkeypatch.setattr("tracelang.runtime.core.forwards._MOST_IN_MEMORY", 0)
+    monkeypatch.setattr("tracelang.runtime.saves.disk_storage._MOST_IN_MEMORY", 0)
+    with mock.patch.object(
+        StoredActivationCache, "take", autospec=True, side_effect=StoredActivationCache.take
+    ) as take:
+        assert cli("run", lab.write(ABLATION), "--out", lab.folder / "out").status == 0
+    assert {call.args[1][0] for call in take.call_args_list} == {"stream", "keys", "values"}
+    close(load_file(lab.folder / "out/x.safetensors")["x"], lab.run(ABLATION, optimizing=False)["x"])
+
+
+def test_a_window_has_room_for_what_is_carried_into_it(lab, monkeypatch):
+    monkeypatch.setattr("tracelang.compiler.lower.window_rows.MOST_WHOLE", 0)
+    got = lab.both('x = run(rows.clean).block_output[1] @ -1\nsave y=dot(x, mean(x)) to "y.json"')
+    assert Forward not in map(type, stages(got)[1].instructions)
+    assert stages(got)[1].held > 4 * 32
 
 
 def test_a_small_table_is_left_whole(lab):

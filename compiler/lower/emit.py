@@ -167,7 +167,7 @@ class _Emitter:
     def windows(self, stage: Stage) -> p.Windows:
         streamed = {self.slot(node): self.compute(node) for node in stage.streamed if isinstance(node, Op)}
         steps = list(self.instructions(stage.nodes))
-        needed = {slot for step in steps for slot in step.args}
+        needed = {*(slot for step in steps for slot in step.args), *map(self.slot, stage.joined)}
         for at, step in enumerate(steps):
             if step.out in streamed:
                 steps[at] = p.Compute(step.out, Identity(), step.args, 0)

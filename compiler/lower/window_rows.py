@@ -1,16 +1,16 @@
 """Groups the work on a large table into stages, each of which takes the rows through a window at a time.
 
 An op that mixes rows ends a stage: what needs its result goes in a later one. Small values are carried from one stage
-to the next. Activations are not, since they would be held for every row, so a later stage computes them again.
+to the next. So are a run's activations, up to a limit; past that, a later stage computes them again.
 
 For `x = r.block_output[6]` and `save norm(x - mean(x))`:
 
     before: run, read, mean, subtract, norm
-    after:  in windows (run, read, streamed mean); in windows (run, read, subtract, norm)
+    after:  in windows (run, read, streamed mean); in windows (subtract, norm)
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +33,8 @@ Needs = Callable[[Node], Iterable[Node]]
 
 # A table is left whole if its values never hold more numbers than this at once.
 MOST_WHOLE = 1 << 25
+# Activations of up to this many numbers in all wait for a later stage, on disk if need be.
+MOST_CARRIED = 1 << 28
 
 
 @dataclass
@@ -74,23 +76,52 @@ def window_rows(
             if need in windowed
             and (node not in inside or (level[need] < level[node] and (is_small(need) or need in generated)))
         )
-    results, stages = set(roots), dict[tuple[int, int], Stage]()
-    for node in nodes:
-        if node in streamed or (node in windowed and (node in joined or node in results)):
-            stage = stages.setdefault((level[node], inside[node]), Stage(inside[node]))
-            (stage.streamed if node in streamed else stage.joined if node in joined else stage.saved).append(node)
-    place = {node: at for at, node in enumerate(nodes)}
-    for (number, _), stage in stages.items():
+    results, place = set(roots), {node: at for at, node in enumerate(nodes)}
 
-        def is_own(node: Node, number: int = number) -> bool:
-            return node in windowed and (node not in joined or level[node] == number)
+    def make_stages() -> dict[tuple[int, int], Stage]:
+        stages: dict[tuple[int, int], Stage] = {}
+        for node in nodes:
+            if node in streamed or (node in windowed and (node in joined or node in results)):
+                stage = stages.setdefault((level[node], inside[node]), Stage(inside[node]))
+                (stage.streamed if node in streamed else stage.joined if node in joined else stage.saved).append(node)
+        for (number, _), stage in stages.items():
 
-        members = walk([*stage.joined, *stage.saved, *stage.streamed], lambda node: filter(is_own, needs(node)))
-        stage.nodes = sorted(members, key=place.__getitem__)
-        stage.needs = list(dict.fromkeys(need for node in stage.nodes for need in needs(node) if not is_own(need)))
-        stage.held = _most_held(stage.nodes, needs, size)
+            def is_own(node: Node, number: int = number) -> bool:
+                return node in windowed and (node not in joined or level[node] == number)
+
+            members = walk([*stage.joined, *stage.saved, *stage.streamed], lambda node: filter(is_own, needs(node)))
+            stage.nodes = sorted(members, key=place.__getitem__)
+            stage.needs = list(dict.fromkeys(need for node in stage.nodes for need in needs(node) if not is_own(need)))
+            stage.held = _most_held([*filter(windowed.__contains__, stage.needs), *stage.nodes], needs, size)
+        return stages
+
+    stages = make_stages()
+    if carried := _worth_carrying(stages, level, needs, size):
+        joined.update(carried)
+        stages = make_stages()
     whole = [node for node in nodes if node not in inside]
     return _in_order([node for node in whole if node in results or is_small(node)], stages, level, needs)
+
+
+def _worth_carrying(
+    stages: dict[tuple[int, int], Stage], level: dict[Node, int], needs: Needs, size: Callable[[Node], int]
+) -> list[Node]:
+    """Chooses what later stages take from a run that several compute: its reads, and its cache if it is their base."""
+    computing = Counter(run for stage in stages.values() for run in of_kind(stage.nodes, Run))
+    taken: dict[Node, dict[Node, None]] = defaultdict(dict)
+    for (number, _), stage in stages.items():
+        own = set(stage.nodes)
+        for node in stage.nodes:
+            for run in of_kind(needs(node), Run):
+                if run in own and computing[run] > 1 and level[run] < number:
+                    taken[run][node if isinstance(node, Read) else run] = None
+    carried: list[Node] = []
+    room = MOST_CARRIED
+    for wanted in taken.values():
+        if (numbers := sum(map(size, wanted))) <= room:
+            carried += wanted
+            room -= numbers
+    return carried
 
 
 def _in_order(

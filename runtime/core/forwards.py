@@ -47,7 +47,8 @@ class Forwards:
     def run(self, forwards: Sequence[Forward], frame: Frame) -> None:
         buffers, unchecked = Buffers(self.indexer), list[tuple[list[Lane], Tensor]]()
         for forward in forwards:
-            frame.values[forward.out] = self._new_cache(forward, frame)
+            if forward.out not in frame.values:  # a window is given the cache for all the rows, if it is carried
+                frame.values[forward.out] = self.new_cache(forward, frame)
             buffers.add(forward.captures, rows_of(forward, frame.rows))
 
         def new_handler(lanes: list[Lane], checking: bool, this: This | None = None) -> BatchSiteHandler:
@@ -75,11 +76,11 @@ class Forwards:
                 self.halving.run(lanes, run_checking)
         frame.values.update(buffers.values())
 
-    def _new_cache(self, forward: Forward, frame: Frame) -> ActivationCache | None:
+    def new_cache(self, forward: Forward, frame: Frame) -> ActivationCache | None:
         if not forward.cache_spec or not forward.extent:
             return None
         sizes: dict[RowKey, int] = {row: forward.extent.stops[row] for row in rows_of(forward, frame.rows)}
-        # A large table goes through in windows, except for a fit, which draws its batches from all the rows.
+        # A large table goes through in windows, but a fit and a later stage need the cache for all its rows.
         is_large = frame.rows is None and len(sizes) > 1 and forward.size > self.budget.scale * _MOST_IN_MEMORY
         if is_large and self.new_storage is not InMemory:
             return StoredActivationCache(sizes, forward.cache_spec, self.new_storage)

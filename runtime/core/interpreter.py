@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tracelang.ir.points import slot_at
-from tracelang.ir.program import EACH_POINT, ELIGIBLE, Block, Differentiate, Program, Sweep, Train, Windows
+from tracelang.ir.program import EACH_POINT, ELIGIBLE, Block, Differentiate, Forward, Program, Sweep, Train, Windows
 from tracelang.ops.storage import InMemory, Joined, NewStorage, few_at_a_time
 from tracelang.ops.values import (
     CPU,
@@ -132,11 +132,14 @@ class _Interpreter:
 
     def _windows(self, stage: Windows, outer: Frame) -> None:
         collected = {each.out: each.op.streamed(stage.rows, self.new_storage) for each in stage.streamed}
-        collected |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined}
+        bases = [each for each in stage.instructions if isinstance(each, Forward) and each.out in stage.joined]
+        caches = {each.out: self.forwards.new_cache(each, outer) for each in bases}
+        collected |= {slot: Joined(stage.rows, self.new_storage) for slot in stage.joined if slot not in caches}
         saved = {slot: Joined(stage.rows, self.new_storage) for slot in stage.saved}
         steps = schedule_stage(stage, self.budget)
         for rows in windows_of(stage, self.budget):
             frame = Frame(outer, rows)
+            frame.values.update(caches)
             self.forwards.indexer.recent.clear()
             for step in steps:
                 self._step(step, frame)
@@ -147,7 +150,7 @@ class _Interpreter:
                     elif slot in collected:
                         collected[slot].add(value, len(rows))
         self.results.update({slot: each.stored() for slot, each in saved.items()})
-        outer.values.update({stage.out: None, **{slot: each.value() for slot, each in collected.items()}})
+        outer.values.update({stage.out: None, **caches, **{slot: each.value() for slot, each in collected.items()}})
 
     def _sweeps(self, sweeps: list[Sweep], outer: Frame) -> None:
         parts: dict[int, list[Value]] = {out: [] for sweep in sweeps for out, _ in sweep.results}
