@@ -19,7 +19,6 @@ from tracelang.errors import TracelangError, refusal
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.vocabulary import BASE, IDENTITY, METRIC_COLUMNS, ORIGINAL
 from tracelang.ir.nodes import Tensor
-from tracelang.ir.stencil import Stencil
 from tracelang.models.components import SITES
 
 
@@ -153,14 +152,10 @@ class Experiment:
             self._problems.skip_if_refused(metric)
             with self._problems.at(ctx, metric.path("of")):
                 logits = self._logits(metric.of)
-            scoring = self.declared.memo((self._table(BASE), logits.type), metric, self._scoring, metric, logits)
-            self._metrics[name] = scoring.on(ctx.graph, logits)
+            answers = self.declared.memo((self._table(BASE), logits.type), metric, self._answers, metric, logits)
+            with self._problems.at(ctx, metric.path(), of_key=True):
+                self._metrics[name] = BUILTINS[metric.kind].function(ctx, logits, *answers)
         return self._metrics[name]
-
-    def _scoring(self, metric: j.Metric, logits: Tensor) -> Stencil:
-        answers = self._answers(metric, logits)
-        with self._problems.at(self._ctx, metric.path(), of_key=True):
-            return Stencil(logits, BUILTINS[metric.kind].function(self._ctx, logits, *answers))
 
     def _answers(self, metric: j.Metric, logits: Tensor) -> list[Tensor]:
         ctx, answers = self._ctx, []

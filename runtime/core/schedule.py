@@ -70,9 +70,6 @@ class Lane(NamedTuple):
     last: int
 
 
-_LaneFields = tuple[int, int, tuple[int, ...], int, int, int, int]
-
-
 def schedule(instructions: Sequence[Instruction], fuse: bool, scale: int) -> list[Step]:
     """Orders the instructions into steps. With `fuse`, those that are independent share one."""
     waves = (group for chunk in _chunks(instructions, scale * _CHUNK_SIZE) for group in _waves(chunk))
@@ -250,12 +247,8 @@ def rows_of(forward: Forward, rows: list[int] | None) -> Sequence[int]:
 def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, layers: int) -> Iterator[list[Lane]]:
     """Packs lanes into batches. In each, a forward's lanes are adjacent, and those that start earlier come first."""
     groups: dict[tuple[object, ...], list[Lane]] = {}
-    outlines: dict[tuple[int, int], list[_LaneFields]] = {}  # the points of a sweep have only a few
     for forward in sorted(forwards, key=lambda each: each.extent.first if each.extent else 0):
-        extent, outline = forward.extent, (id(forward.ids), id(forward.extent))
-        if outline not in outlines:
-            outlines[outline] = _outline(forward, rows, layers)
-        lanes = [Lane(forward, *each) for each in outlines[outline]]
+        extent, lanes = forward.extent, _lanes(forward, rows, layers)
         if extent and lanes:
             key = (forward.base, extent.last, forward.generation is None, _is_plain(forward))
             groups.setdefault(key, []).extend(lanes)
@@ -266,8 +259,8 @@ def pack(forwards: Sequence[Forward], rows: list[int] | None, budget: Budget, la
         yield from _batches(lanes, budget)
 
 
-def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[_LaneFields]:
-    """Gives the fields of a forward's lanes, without the forward itself, with the shortest lane first."""
+def _lanes(forward: Forward, rows: list[int] | None, layers: int) -> list[Lane]:
+    """Gives a forward's lanes, with the shortest first."""
     ids = forward.ids
     first, last, starts, stops = forward.extent or (FROM_TOKENS, layers, (0,) * len(ids), tuple(map(len, ids)))
     lanes = [
@@ -275,7 +268,7 @@ def _outline(forward: Forward, rows: list[int] | None, layers: int) -> list[_Lan
         for frame_row, row in enumerate(rows_of(forward, rows))
         if stops[row] > starts[row]
     ]
-    return [lane[1:] for lane in sorted(lanes, key=lambda each: (each.stop - each.start, each.stop))]
+    return sorted(lanes, key=lambda each: (each.stop - each.start, each.stop))
 
 
 def _batches(lanes: list[Lane], budget: Budget) -> Iterator[list[Lane]]:
