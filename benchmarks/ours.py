@@ -41,7 +41,7 @@ def measure(workload, flags, folder):
     found = {"compute": 0.0, "flops": 0, "products": 0.0}
 
     def timed(program, engine, *rest, execute=executors.execute):
-        with timing(engine.model, found):
+        with mock.patch.object(kernels, "product", counted), timing(engine.model, found):
             return execute(program, engine, *rest)
 
     def counted(x, weight, bias, product=kernels.product):
@@ -56,7 +56,7 @@ def measure(workload, flags, folder):
         for name, rows in TABLES.items():
             (folder / f"{name}.json").write_text(json.dumps(rows))
     arguments += ["--data-root", folder if (folder / "mixed.json").exists() else DOCUMENTS / "data"]
-    with mock.patch.object(executors, "execute", timed), mock.patch.object(kernels, "product", counted):
+    with mock.patch.object(executors, "execute", timed):
         if main(["run", *map(str, arguments)]):
             raise SystemExit(1)
     return found | {"values": [] if flags else values_in(folder / "out")}

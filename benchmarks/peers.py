@@ -1,5 +1,6 @@
 """Runs one workload with one peer, and prints its values and the time spent on the model."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 import transformers
 from rows import TABLES
 from timing import timing
-from tools import DEVICE, TOOLS, at_last
+from tools import DEVICE, TOOLS, TunedLoop, at_last, rotated
 
 DATA = Path(__file__).parents[1] / "documents/data"
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,6 +28,10 @@ def chunks(items, size):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def batches(tool, points):
+    return [points] if tool.batches_points else chunks(points, 1)
+
+
 def ioi_patching(kind, cells):
     """`cells` are indices into (token, feature), which are patched at each layer in turn."""
 
@@ -36,20 +41,19 @@ def ioi_patching(kind, cells):
         corrupt, _ = padded([tokenizer(tokenizer.bos_token + row["corrupt"]).input_ids for row in rows])
         answer, wrong = (tensor([tokenizer(row[name]).input_ids[0] for row in rows]) for name in ("answer", "wrong"))
         source, values = tool.read(clean, [(kind, layer) for layer in range(12)]), []
-        for points in chunks([((kind, layer), cell) for layer in range(12) for cell in cells], tool.points_at_once):
+        edited = tool.editor(corrupt, last, range(12))
+        for site, points in itertools.product(source, batches(tool, cells)):
 
-            def edit(x, site, points=points):
+            def edit(x, site=site, points=points):
                 x = x.clone()
-                for own, (where, cell) in zip(x.unflatten(0, (len(points), -1)), points):
-                    if where == site:
-                        own[:, *cell] = source[site][:, *cell]
+                for own, cell in zip(x.unflatten(0, (len(points), -1)), points):
+                    own[:, *cell] = source[site][:, *cell]
                 return x
 
-            count = len(points)
-            edits = [(site, lambda x, site=site, edit=edit: edit(x, site)) for site in dict(points)]
-            logits = tool.last_logits(corrupt.repeat(count, 1), last.repeat(count), edits)
-            differences = at_last(logits, answer.repeat(count)) - at_last(logits, wrong.repeat(count))
-            values += differences.reshape(count, -1).mean(1).tolist()
+            each = torch.arange(len(rows), device=DEVICE).repeat(len(points))
+            logits = edited(each, site, edit)
+            differences = at_last(logits, answer[each]) - at_last(logits, wrong[each])
+            values += differences.reshape(len(points), -1).mean(1).tolist()
         return values
 
     return workload
@@ -57,21 +61,18 @@ def ioi_patching(kind, cells):
 
 def mixed_rows(tool, _):
     rows = sorted(TABLES["mixed"], key=lambda row: len(row["tokens"])) if tool.sorts_rows else TABLES["mixed"]
-    values = []
-    for layer in range(0, 30, 3):
-        differences = []
-        for batch in chunks(rows, 50):
-            logits = tool.last_logits(
-                *padded([row["tokens"] for row in batch]), [(("attn_out", layer), torch.zeros_like)]
-            )
-            answer, wrong = (tensor([row[name] for row in batch]) for name in ("answer", "wrong"))
-            differences.append(at_last(logits, answer) - at_last(logits, wrong))
-        values.append(torch.cat(differences).mean().item())
-    return values
+    differences = {layer: [] for layer in range(0, 30, 3)}
+    for batch in chunks(rows, 50):
+        edited = tool.editor(*padded([row["tokens"] for row in batch]), differences)
+        answer, wrong = (tensor([row[name] for row in batch]) for name in ("answer", "wrong"))
+        for layer, found in differences.items():
+            logits = edited(slice(None), ("attn_out", layer), torch.zeros_like)
+            found.append(at_last(logits, answer) - at_last(logits, wrong))
+    return [torch.cat(found).mean().item() for found in differences.values()]
 
 
 def das(tool, tokenizer):
-    site, rows = ("resid_post", 4), json.loads((DATA / "weekdays.json").read_text())
+    site, rows = ("resid_pre", 5), json.loads((DATA / "weekdays.json").read_text())
 
     def day(text, word):
         return len(tokenizer(text[: text.index(word) + len(word)]).input_ids) - 1
@@ -82,22 +83,24 @@ def das(tool, tokenizer):
         others = [(row["counterfactual_inputs"][0], row["counterfactual_inputs_variables"][0]["entity"]) for row in own]
         states = tool.read(padded([tokenizer(text).input_ids for text, _ in others])[0], [site])[site]
         return [
-            *padded([tokenizer(row["input"]).input_ids for row in own]),
+            tool.editor(*padded([tokenizer(row["input"]).input_ids for row in own]), site[1:]),
             tensor([day(row["input"], row["entity"]) for row in own]),
             at_last(states, tensor([day(*other) for other in others])),
             tensor([tokenizer(row["cf_answer"]).input_ids[0] for row in own]),
         ]
 
-    def interchange(weight, tokens, last, days, sources, targets):
-        identity = torch.eye(768, device=DEVICE)
-        skew = weight @ identity[:8] - identity[:, :8] @ weight.T
-        basis = torch.linalg.solve(identity - skew, (identity + skew)[:, :8])
-        where = torch.nn.functional.one_hot(days, tokens.shape[1])[..., None]
-        edits = [(site, lambda x: x + where * ((sources - at_last(x, days)) @ basis @ basis.T)[:, None])]
-        return tool.last_logits(tokens, last, edits), targets
+    def interchange(weight, split, batch):
+        edited, basis = split[0], rotated(weight)
+        days, sources, targets = (part[batch] for part in split[1:])
+
+        def edit(x):
+            where = torch.nn.functional.one_hot(days, x.shape[1])[..., None]
+            return x + where * ((sources - at_last(x, days)) @ basis @ basis.T)[:, None]
+
+        return edited(batch, site, edit), targets
 
     def accuracy(weight, split):
-        logits, targets = interchange(weight, *split)
+        logits, targets = interchange(weight, split, slice(None))
         return (logits.argmax(1) == targets).float().mean().item()
 
     train, val, test = map(prepare, ("train", "val", "test"))
@@ -106,21 +109,20 @@ def das(tool, tokenizer):
     optimizer, losses, watched, kept = torch.optim.AdamW([weight], lr=0.02, weight_decay=0), [], [], []
     for _ in range(8):
         total = 0
-        for batch in torch.randperm(len(train[0]), generator=generator).split(16):
+        for batch in torch.randperm(len(train[1]), generator=generator).split(16):
             with torch.enable_grad():
-                loss = torch.nn.functional.cross_entropy(*interchange(weight, *(part[batch] for part in train)))
+                loss = torch.nn.functional.cross_entropy(*interchange(weight, train, batch))
                 optimizer.zero_grad()
                 loss.backward()
             optimizer.step()
             total += loss.item() * len(batch)
-        losses.append(total / len(train[0]))
+        losses.append(total / len(train[1]))
         watched.append(accuracy(weight, val))
         kept.append(weight.detach().clone())
     return [*losses, *watched, accuracy(kept[watched.index(max(watched))], test), accuracy(start, test)]
 
 
-def steering(tool, tokenizer):
-    site, replies = ("resid_post", 14), []
+def mood_directions(tool, tokenizer, sites):
     moods = [
         "I love this, it is wonderful",
         "What a happy, lovely day",
@@ -128,22 +130,35 @@ def steering(tool, tokenizer):
         "What a sad, awful day",
     ]
     tokens, last = padded(tokenizer(moods).input_ids)
-    states = at_last(tool.read(tokens, [site])[site], last)
-    direction = (states[:2] - states[2:]).mean(0)
-    chats = [[{"role": "user", "content": text}] for text in ("How was your week?", "Describe the weather today.")]
-    tokenizer.padding_side = "left"
-    for strengths in chunks([-0.5, 0, 0.5], tool.points_at_once):
-        batch = tokenizer.apply_chat_template(
-            chats * len(strengths), add_generation_prompt=True, padding=True, return_tensors="pt"
-        ).to(DEVICE)
-        step = tensor(strengths).repeat_interleave(2)[:, None, None] * direction
+    states = {site: at_last(x, last) for site, x in tool.read(tokens, sites).items()}
+    return {site: (own[:2] - own[2:]).mean(0) for site, own in states.items()}
+
+
+def steered_replies(tool, tokenizer, prompts, sites, all_strengths, count):
+    """`prompts` is the tokenizer's output, padded on the left."""
+    directions, replies = mood_directions(tool, tokenizer, sites), []
+    for site, strengths in itertools.product(sites, batches(tool, all_strengths)):
+        tokens, mask = (prompts[name].to(DEVICE).repeat(len(strengths), 1) for name in ("input_ids", "attention_mask"))
+        step = tensor(strengths).repeat_interleave(len(prompts.input_ids))[:, None, None] * directions[site]
 
         def edit(x, step=step):
             return (x + step) * x.norm(dim=-1, keepdim=True) / (x + step).norm(dim=-1, keepdim=True)
 
-        output = tool.generate(batch.input_ids, batch.attention_mask, site, edit, 20)
-        replies += tokenizer.batch_decode(output[:, -20:])
+        replies += tokenizer.batch_decode(tool.generate(tokens, mask, site, edit, count)[:, -count:])
     return replies
+
+
+def steering(tool, tokenizer):
+    chats = [[{"role": "user", "content": text}] for text in ("How was your week?", "Describe the weather today.")]
+    tokenizer.padding_side = "left"
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    return steered_replies(tool, tokenizer, prompts, [("resid_post", 14)], [-0.5, 0, 0.5], 20)
+
+
+def steering_sweep(tool, tokenizer):
+    prompts = tokenizer(["I went to the park and", "The thing about my job is"], return_tensors="pt")
+    sites = [("resid_post", layer) for layer in range(12)]
+    return steered_replies(tool, tokenizer, prompts, sites, [-1, -0.5, 0.25, 0.5, 1], 32)
 
 
 def plain_forward(tool, _):
@@ -159,13 +174,28 @@ WORKLOADS = {
     "mixed_rows": (SMOLLM, mixed_rows),
     "das": (GPT2, das),
     "steering": (SMOLLM, steering),
+    "steering_sweep": (GPT2, steering_sweep),
     "plain_forward": (GPT2, plain_forward),
 }
+
+
+def count_products(model, found):
+    """Adds the arithmetic of each linear layer to `found`. An input that needs a gradient costs a second product."""
+
+    def count(module, args):
+        found["flops"] += 2 * args[0].shape[:-1].numel() * module.weight.numel() * (1 + args[0].requires_grad)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D):
+            module.register_forward_pre_hook(count)
+
 
 if __name__ == "__main__":
     key, run = WORKLOADS[sys.argv[1]]
     arguments = TOOLS[sys.argv[2]](key), transformers.AutoTokenizer.from_pretrained(key)
-    found = {"compute": 0.0}
+    found = {"compute": 0.0, "flops": 0}
+    if isinstance(arguments[0], TunedLoop):
+        count_products(arguments[0].model, found)
     with torch.no_grad(), timing(arguments[0].model, found):
         found["values"] = run(*arguments)
     print(json.dumps(found))

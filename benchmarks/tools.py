@@ -1,10 +1,11 @@
-"""The peers, each behind the same three calls. Each loads the checkpoint `key`, unless it is given a `model`.
+"""The peers, each behind the same few calls. Each loads the checkpoint `key`, unless it is given a `model`.
 
 A site is (kind, layer). An edit maps a site's activation, as (row, token, feature), to a new one. Rows are padded on
 the right, which a causal model ignores, except for generation.
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import torch
 import transformers
@@ -25,10 +26,27 @@ def at_last(tensor, last):
     return tensor[torch.arange(len(tensor), device=tensor.device), last]
 
 
-class PlainLoop:
-    points_at_once = 1
+def rotated(weight):
+    """The first columns of the Cayley transform. By Woodbury's identity, the system to solve is small."""
+    first = torch.eye(*weight.shape, device=DEVICE)
+    weight = weight * (1 - first)
+    left, right = torch.cat([weight, first], 1), torch.cat([first, -weight], 1)
+    system = torch.eye(left.shape[1], device=DEVICE) - right.T @ left
+    return first + 2 * left @ torch.linalg.solve(system, right.T @ first)
+
+
+class Tool:
+    """A peer defines `read`, `last_logits` and `generate`."""
+
+    batches_points = False
     sorts_rows = False
 
+    def editor(self, tokens, last, layers):
+        """Gives a function for the last logits of some `rows` of these tokens, with a site in these layers edited."""
+        return lambda rows, site, edit: self.last_logits(tokens[rows], last[rows], [(site, edit)])
+
+
+class PlainLoop(Tool):
     def __init__(self, key, model=None):
         self.model = model or transformers.AutoModelForCausalLM.from_pretrained(key, dtype=torch.float32)
         self.model.to(DEVICE).requires_grad_(False)
@@ -58,21 +76,59 @@ class PlainLoop:
             return self.model.generate(tokens, attention_mask=mask, max_new_tokens=count, do_sample=False)
 
 
-class TunedLoop(PlainLoop):
-    """Logits at the last token only, several points a batch, and rows of like length together."""
+class AllRead(Exception):
+    """Ends a forward pass once every site has been read."""
 
-    points_at_once = 8
+
+class TunedLoop(PlainLoop):
+    """Starts at the written layer, from a stream that it computed once, and stops at the last layer that is read.
+
+    It also unembeds only the last token, takes a layer's points in one batch, and puts rows of like length together.
+    """
+
+    batches_points = True
     sorts_rows = True
+
+    @contextmanager
+    def starting_at(self, layer):
+        trunk = self.model.base_model
+        name = "h" if hasattr(trunk, "h") else "layers"
+        blocks = getattr(trunk, name)
+        setattr(trunk, name, blocks[layer:])
+        try:
+            yield
+        finally:
+            setattr(trunk, name, blocks)
+
+    def read(self, tokens, sites):
+        seen = {}
+
+        def keep(x, site):
+            seen[site] = x
+            if len(seen) == len(sites):
+                raise AllRead
+            return x
+
+        with self.hooked([(site, partial(keep, site=site)) for site in sites]), suppress(AllRead):
+            self.model.base_model(tokens, use_cache=False)
+        return seen
+
+    def editor(self, tokens, last, layers):
+        streams = self.read(tokens, [("resid_pre", layer) for layer in layers])
+
+        def resumed(rows, site, edit):
+            start = ("resid_pre", site[1])
+            with self.hooked([(start, lambda _: streams[start][rows]), (site, edit)]), self.starting_at(site[1]):
+                return self.last_logits(tokens[rows], last[rows], [])
+
+        return resumed
 
     def last_logits(self, tokens, last, edits):
         with self.hooked(edits):
             return self.model.lm_head(at_last(self.model.base_model(tokens, use_cache=False).last_hidden_state, last))
 
 
-class TransformerLens:
-    points_at_once = 1
-    sorts_rows = False
-
+class TransformerLens(Tool):
     def __init__(self, key, model=None):
         from transformer_lens.model_bridge import TransformerBridge
 
@@ -106,10 +162,7 @@ class TransformerLens:
             )
 
 
-class NNsight:
-    points_at_once = 1
-    sorts_rows = False
-
+class NNsight(Tool):
     def __init__(self, key, model=None):
         import nnsight
 

@@ -1,39 +1,12 @@
 """Runs the workloads with one peer. Every peer takes all the points of one layer in one batch."""
 
 import sys
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 from gpu.clock import report, timed
 from gpu.shapes import DIFFERING_TOKEN, LENGTH, pairs
-from tools import DEVICE, NNsight, TransformerLens, TunedLoop, at_last
-
-
-class ResumingLoop(TunedLoop):
-    """The tuned loop, which also starts at the written layer, from a stream that it computed once."""
-
-    @contextmanager
-    def only(self, layers):
-        trunk = self.model.base_model
-        name = "h" if hasattr(trunk, "h") else "layers"
-        blocks = getattr(trunk, name)
-        setattr(trunk, name, blocks[layers])
-        try:
-            yield
-        finally:
-            setattr(trunk, name, blocks)
-
-    def read(self, tokens, sites):
-        seen = {}
-        keep = [(site, lambda x, site=site: seen.setdefault(site, x)) for site in sites]
-        with self.hooked(keep), self.only(slice(max(layer for _, layer in sites) + 1)):
-            self.model.base_model(tokens, use_cache=False)
-        return seen
-
-    def resumed_logits(self, tokens, layer, stream, edits):
-        with self.hooked([(("resid_pre", layer), lambda _: stream), *edits]), self.only(slice(layer, None)):
-            return self.model.lm_head(self.model.base_model(tokens, use_cache=False).last_hidden_state[:, -1])
+from tools import DEVICE, NNsight, TransformerLens, TunedLoop, at_last, rotated
 
 
 def columns(count):
@@ -41,31 +14,21 @@ def columns(count):
     return [torch.tensor([row[name] for row in rows], device=DEVICE) for name in rows[0]]
 
 
-def streams_of(tool, tokens, layers):
-    """What a tool that can resume starts from, by layer."""
-    if not isinstance(tool, ResumingLoop):
-        return None
-    return {layer: x for (_, layer), x in tool.read(tokens, [("resid_pre", layer) for layer in layers]).items()}
-
-
-def last_logits(tool, tokens, rows, streams, site, edit):
-    """For these `rows` of the tokens, with one site edited."""
-    if streams:
-        return tool.resumed_logits(tokens[rows], site[1], streams[site[1]][rows], [(site, edit)]).float()
-    return tool.last_logits(tokens[rows], torch.full_like(rows, LENGTH - 1), [(site, edit)]).float()
+def editor(tool, tokens, layers):
+    return tool.editor(tokens, torch.full((len(tokens),), LENGTH - 1, device=DEVICE), layers)
 
 
 def patching(tool, config, kind, masks):
     """`masks` is by (point, token, feature), and says what each point of a layer takes from the clean run."""
     (clean, corrupt, answer, wrong), layers = columns(32), range(config.num_hidden_layers)
-    source, streams = tool.read(clean, [(kind, layer) for layer in layers]), streams_of(tool, corrupt, layers)
+    source, edited = tool.read(clean, [(kind, layer) for layer in layers]), editor(tool, corrupt, layers)
     rows, values = torch.arange(len(clean), device=DEVICE).repeat(len(masks)), []
     for site in source:
 
         def edit(x, site=site):
             return torch.where(masks[:, None], source[site], x.unflatten(0, (len(masks), -1))).flatten(0, 1)
 
-        logits = last_logits(tool, corrupt, rows, streams, site, edit)
+        logits = edited(rows, site, edit).float()
         values.append((at_last(logits, answer[rows]) - at_last(logits, wrong[rows])).reshape(len(masks), -1).mean(1))
     return torch.cat(values).tolist()
 
@@ -91,19 +54,10 @@ def attribution(tool, config):
     return torch.cat(by_head).tolist()
 
 
-def rotated(weight):
-    """The first columns of the Cayley transform. By Woodbury's identity, the system to solve is small."""
-    first = torch.eye(*weight.shape, device=DEVICE)
-    weight = weight * (1 - first)
-    left, right = torch.cat([weight, first], 1), torch.cat([first, -weight], 1)
-    system = torch.eye(left.shape[1], device=DEVICE) - right.T @ left
-    return first + 2 * left @ torch.linalg.solve(system, right.T @ first)
-
-
 def das(tool, config):
     (clean, corrupt, answer, _), width = columns(256), config.hidden_size
     site = ("resid_pre", config.num_hidden_layers // 2 + 1)
-    source, streams = tool.read(clean, [site])[site][:, DIFFERING_TOKEN].float(), streams_of(tool, corrupt, site[1:])
+    source, edited = tool.read(clean, [site])[site][:, DIFFERING_TOKEN].float(), editor(tool, corrupt, site[1:])
     start = torch.randn(width, 8, generator=torch.Generator().manual_seed(0)) / width**0.5
     weight, generator, losses = start.to(DEVICE).requires_grad_(), torch.Generator().manual_seed(0), []
     optimizer = torch.optim.AdamW([weight], lr=0.02, weight_decay=0)
@@ -116,7 +70,7 @@ def das(tool, config):
                 return x
 
             with torch.enable_grad():
-                logits = last_logits(tool, corrupt, rows, streams, site, edit)
+                logits = edited(rows, site, edit).float()
                 loss = torch.nn.functional.cross_entropy(logits, answer[rows])
                 optimizer.zero_grad()
                 loss.backward()
@@ -143,7 +97,7 @@ def steering(tool, config):
 
 
 WORKLOADS = {each.__name__: each for each in (head_sweep, residual_sweep, attribution, das, steering)}
-PEERS = {"tuned_loop": ResumingLoop, "nnsight": NNsight, "transformer_lens": TransformerLens}
+PEERS = {"tuned_loop": TunedLoop, "nnsight": NNsight, "transformer_lens": TransformerLens}
 
 
 def measure(model, folder, workloads, repeats):
