@@ -74,8 +74,39 @@ def test_faster_kernels_are_only_for_our_own_model_and_the_optimized_path(lab):
     assert not any("forward" in vars(module) for module in lab.models.loaded(lab.model_folder, "fp32").modules())
 
 
+CPUS = {
+    "intel": {"cpu_name": "Intel Xeon", "avx2": True, "avx512_f": True},
+    "amd_avx512": {"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": True},
+    "amd_avx2": {"cpu_name": "AMD EPYC", "avx2": True, "avx512_f": False},
+    "unknown": {},
+}
+
+
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [
+        ("intel", {"linear", "head"}),
+        ("amd_avx512", {"linear", "transposed", "head", "one row"}),
+        ("amd_avx2", {"head"}),
+        ("unknown", {"linear", "transposed", "head", "one row"}),
+    ],
+)
+def test_each_kind_of_cpu_takes_onednn_only_where_it_is_faster(cpu, expected, monkeypatch):
+    monkeypatch.setattr(kernels, "_capabilities", lambda: CPUS[cpu])
+    x, weight = torch.zeros(16, 8), torch.zeros(32, 8)
+    products = {
+        "linear": (x, weight),
+        "transposed": (x, weight.T.contiguous().T),
+        "head": (x, torch.zeros(50257, 8)),
+        "one row": (x[:1], weight),
+    }
+    assert {name for name, operands in products.items() if kernels._onednn_is_faster(*operands)} == expected
+
+
+@pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("tokens", [1, 3, 700])
-def test_faster_kernels_compute_the_same_functions(tokens):
+def test_faster_kernels_compute_the_same_functions(tokens, cpu, monkeypatch):
+    monkeypatch.setattr(kernels, "_capabilities", lambda: CPUS[cpu])
     generator = torch.Generator().manual_seed(0)
     x, weight, bias = (torch.randn(shape, generator=generator) for shape in [(1, tokens, 771), (9, 771), (9,)])
     for own in (weight / 30, (weight / 30).T.contiguous().T):

@@ -1,6 +1,7 @@
 """Faster kernels for the same functions. They are used only on a model that Tracelang loaded itself."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -11,59 +12,64 @@ from transformers import PreTrainedModel
 
 from tracelang.models.families import FAMILIES
 
-_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # torch does in one pass what these do in several
+_TANH_GELUS = ("NewGELUActivation", "FastGELUActivation")  # each makes a new tensor at every step of its formula
 _RMS_NORMS = {family.norm_class for family in FAMILIES.values()}
 _FEW_ROWS = 2  # with so few rows, a product is bound by reading the weights, which the BLAS does fastest
-_MANY_ELEMENTS = 1 << 19  # enough to pay for the code that oneDNN generates for each shape
+_MANY_OUTPUTS = 1 << 15  # as many as a vocabulary has
+_MANY_ELEMENTS = 1 << 14  # enough to pay for several calls in place of one
+_GELU_COEFFICIENTS = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)  # of x and x³ in 2u
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Applies a linear layer on the CPU, with oneDNN wherever that is faster than torch's BLAS.
+    """Applies a linear layer on the CPU, with oneDNN wherever that is faster than torch's BLAS."""
+    if _onednn_is_faster(x, weight):
+        return _onednn_product(x, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
 
-    The BLAS is Intel's. On other CPUs oneDNN is twice as fast; on Intel's, it wins only with contiguous weights.
+
+def _onednn_is_faster(x: Tensor, weight: Tensor) -> bool:
+    """Decides by the kind of CPU and not by timing, so that a machine rounds in the same way at every run.
+
+    The BLAS is Intel's. On Intel's CPUs, oneDNN wins only with contiguous weights. On others it is twice as fast,
+    unless their widest instructions are AVX2. There it wins only for the head, and can be twice as slow elsewhere.
     """
-    if _is_intel() and (not weight.is_contiguous() or x.numel() <= _FEW_ROWS * x.shape[-1]):
-        return torch.nn.functional.linear(x, weight, bias)
-    return _onednn_product(x, weight, bias)
+    cpu = _capabilities()
+    if "Intel" in str(cpu.get("cpu_name")):
+        return weight.is_contiguous() and x.numel() > _FEW_ROWS * x.shape[-1]
+    if cpu.get("avx2") and not cpu.get("avx512_f"):
+        return weight.is_contiguous() and len(weight) >= _MANY_OUTPUTS
+    return True
 
 
 def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
-def _onednn_gelu(x: Tensor) -> Tensor:
-    """Applies oneDNN's tanh GELU. torch offers it only after a convolution, so this convolves with ones first."""
-    width = x.shape[-1]
-    image, ones = x.reshape(1, -1, 1, width).permute(0, 3, 1, 2), x.new_ones(width, 1, 1, 1)
-    convolve = torch.ops.mkldnn._convolution_pointwise
-    found: Tensor = convolve(image, ones, None, [0, 0], [1, 1], [1, 1], width, "gelu", [], "tanh")
-    return found.permute(0, 2, 3, 1).reshape(x.shape)
-
-
 def _tanh_gelu(x: Tensor) -> Tensor:
-    if x.is_cpu and x.numel() >= _MANY_ELEMENTS and not x.requires_grad and _onednn_agrees():
-        return _onednn_gelu(x)
-    return torch.nn.functional.gelu(x, approximate="tanh")
+    """On a CPU, torch's tanh is much slower than its sigmoid, and (1 + tanh(u)) / 2 equals sigmoid(2u)."""
+    if not x.is_cpu or x.requires_grad or x.numel() < _MANY_ELEMENTS:
+        return torch.nn.functional.gelu(x, approximate="tanh")
+    linear, cubic = _GELU_COEFFICIENTS
+    return torch.addcmul(x.new_full((), linear), x, x, value=cubic).mul_(x).sigmoid_().mul_(x)
 
 
 @cache
-def _is_intel() -> bool:
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "Intel" in str(capabilities.get("cpu_name"))
+def _capabilities() -> Mapping[str, object]:
+    found: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return found
 
 
 @cache
 def _onednn_agrees() -> bool:
-    """Checks the oneDNN calls against the plain ones, since they are private to torch and may change."""
+    """Checks the oneDNN call against the plain one, since it is private to torch and may change."""
     numbers = 3 * torch.arange(24.0, device="cpu").sin()
     x, weight, bias = numbers[:8].reshape(1, 2, 4), numbers[8:20].reshape(3, 4), numbers[20:23]
     plain = torch.nn.functional.linear(x, weight, bias)
     try:
-        pairs = [(_onednn_product(x, own, bias), plain) for own in (weight, weight.T.contiguous().T)]
-        pairs.append((_onednn_gelu(x), torch.nn.functional.gelu(x, approximate="tanh")))
+        found = [_onednn_product(x, own, bias) for own in (weight, weight.T.contiguous().T)]
     except (AttributeError, RuntimeError):
         return False
-    return all(torch.allclose(ours, theirs, atol=1e-5) for ours, theirs in pairs)
+    return all(torch.allclose(each, plain, atol=1e-5) for each in found)
 
 
 class _FrozenLinear(torch.autograd.Function):
