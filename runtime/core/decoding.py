@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tracelang.ir.program import CacheSpec
-from tracelang.ops.values import integers, uploaded
+from tracelang.ops.values import CPU, integers, uploaded
 from tracelang.runtime.core.activation_cache import ActivationCache
 from tracelang.runtime.core.attention import additive_mask, causal_mask, gathered
 from tracelang.runtime.core.generation import settings_of
 from tracelang.runtime.core.schedule import Lane
 
 _KEYS_AT_ONCE = 256  # attention takes a multiple of this many, so that its shapes seldom change
+_KEYS_AT_ONCE_ON_CPU = 4  # there, a new shape costs nothing, and each masked key costs as much as a real one
 
 
 class KeyValueCache(ActivationCache):
@@ -40,12 +41,14 @@ class KeyValueCache(ActivationCache):
     def by_slot(self, flat: Tensor) -> Tensor:
         return flat.view(-1, self.capacity, *flat.shape[1:])
 
+    def is_half_empty(self, lanes: Sequence[Lane]) -> bool:
+        return 2 * len(lanes) <= len(self.offsets)
+
     def keep_only(self, lanes: Sequence[Lane]) -> None:
-        if len(lanes) < len(self.offsets):
-            slots, tensors = integers(self.slots(lanes), self.device), self.tensors
-            self._assign(lanes, self.cache_spec)
-            for name in list(tensors):  # one at a time, so that there are never two whole caches
-                self.tensors[name] = gathered(self.by_slot(tensors.pop(name)), slots).flatten(0, 1)
+        slots, tensors = integers(self.slots(lanes), self.device), self.tensors
+        self._assign(lanes, self.cache_spec)
+        for name in list(tensors):  # one at a time, so that there are never two whole caches
+            self.tensors[name] = gathered(self.by_slot(tensors.pop(name)), slots).flatten(0, 1)
 
 
 class Decoding:
@@ -56,16 +59,18 @@ class Decoding:
     """
 
     def __init__(self, cache: KeyValueCache, lanes: Sequence[Lane], windows: Sequence[int | None]):
-        cache.keep_only(lanes)
-        self.cache, self.windows, self.shape = cache, windows, (len(lanes), 1)
+        if cache.is_half_empty(lanes):
+            cache.keep_only(lanes)
+        self.cache, self.windows, self.shape = cache, windows, (len(cache.offsets), 1)
         longest = max(lane.stop for lane in lanes)
-        self.keys = torch.arange(min(cache.capacity, longest + -longest % _KEYS_AT_ONCE), device=cache.device)
-        self.maps = torch.zeros(4, len(lanes), dtype=torch.long, device=cache.device)
+        multiple = _KEYS_AT_ONCE_ON_CPU if cache.device == CPU else _KEYS_AT_ONCE
+        self.keys = torch.arange(min(cache.capacity, longest + -longest % multiple), device=cache.device)
+        self.maps = torch.zeros(4, self.shape[0], dtype=torch.long, device=cache.device)
         self.slot_of_token, self.index_of_token, self.token_of_slot, self.position_of_slot = self.maps
         self.masks: dict[tuple[int | None, int, torch.device], Tensor] = {}
 
     def suits(self, lanes: Sequence[Lane]) -> bool:
-        return 2 * len(lanes) > self.shape[0] and max(lane.stop for lane in lanes) <= len(self.keys)
+        return not self.cache.is_half_empty(lanes) and max(lane.stop for lane in lanes) <= len(self.keys)
 
     def advance(self, lanes: Sequence[Lane]) -> None:
         used = self.cache.slots(lanes)
