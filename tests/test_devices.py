@@ -240,6 +240,21 @@ def test_cached_steps_generate_what_whole_passes_do_as_rows_end(family, monkeypa
     assert got["tokens"].isfinite().sum(-1).tolist() == [[count] * len(ROWS) for count in (3, 5, 6, 12)]
 
 
+def test_steps_on_a_cpu_take_few_masked_keys_and_never_copy_a_cache_that_is_mostly_in_use(lab):
+    document = """
+        sweep stop in [2, 9, 10]
+        r = run(ids([5, 6, 7]), generate=20) {
+          logits[unit=1] <- -100
+          logits[unit=1] @ generated[stop] <- 100
+        }
+        save tokens=r.tokens to "x.safetensors"
+    """
+    with mock.patch.object(attention, "_fused", wraps=attention._fused) as fused:
+        lab.run(document, model=lab.reference()[0])
+    keys = [call.args[1].shape for call in fused.call_args_list if call.args[0].shape[2] == 1]
+    assert sorted({(shape[0], shape[2]) for shape in keys}) == [(1, 16), (3, 4), (3, 8), (3, 12)]
+
+
 @pytest.mark.parametrize("top_p", [1, 0.8])
 def test_a_seed_draws_what_it_would_a_row_at_a_time(lab, monkeypatch, top_p):
     monkeypatch.setattr("tracelang.runtime.core.generation._SAMPLED_AT_ONCE", 3 * tiny.VOCAB)

@@ -63,7 +63,7 @@ class Decoding:
             cache.keep_only(lanes)
         self.cache, self.windows, self.shape = cache, windows, (len(cache.offsets), 1)
         longest = max(lane.stop for lane in lanes)
-        multiple = _KEYS_AT_ONCE_ON_CPU if cache.device == CPU else _KEYS_AT_ONCE
+        multiple = _KEYS_AT_ONCE_ON_CPU if cache.device.type == CPU else _KEYS_AT_ONCE
         self.keys = torch.arange(min(cache.capacity, longest + -longest % multiple), device=cache.device)
         self.maps = torch.zeros(4, self.shape[0], dtype=torch.long, device=cache.device)
         self.slot_of_token, self.index_of_token, self.token_of_slot, self.position_of_slot = self.maps
