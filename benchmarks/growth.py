@@ -1,12 +1,19 @@
 """Measures Tracelang alone: how time and memory grow with rows and points, and how soon each verb answers."""
 
+import json
+import shutil
 import sys
+import tempfile
+from operator import itemgetter
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
 from processes import measure
 
 HERE = Path(__file__).parent
 DOCUMENTS = HERE.parent / "documents"
+LLAMA_8B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "bos_token_id": 50256}
 SIZES = [
     ("layer_sweep", "rows", 100, 1000),
     ("neuron_sweep", "neurons", 10, 100),
@@ -26,8 +33,12 @@ def growth():
             print(f"| {name} | {size:,} {binding} | {shown} |", flush=True)
 
 
-def seconds(*arguments, repeats=3):
-    return min(measure(sys.executable, "-m", "tracelang", *arguments)["process"] for _ in range(repeats))
+def best(*arguments):
+    return min((measure(sys.executable, "-m", "tracelang", *arguments) for _ in range(3)), key=itemgetter("process"))
+
+
+def seconds(*arguments):
+    return best(*arguments)["process"]
 
 
 def start_up():
@@ -41,16 +52,33 @@ def start_up():
         print(f"| `{verb}` | {shown} |", flush=True)
 
 
-def large_sweeps():
-    print("\n| 100,008 points in | compiled | `explain` has answered |\n|---|---|---|")
-    for suffix, flags in (("tl", ["--set", "neurons=2778", "--set", "at=[-1, -2, -3]"]), ("json", [])):
-        arguments = [HERE / f"documents/neuron_sweep.{suffix}", *flags, "--data-root", DOCUMENTS / "data"]
-        runs = [measure(sys.executable, HERE / "compiling.py", *arguments) for _ in range(3)]
-        times = [[run[key] for run in runs] for key in ("compiled", "process")]
-        print(f"| `.{suffix}` |", *(f"{min(each):.0f} to {max(each):.0f} s |" for each in times), flush=True)
+def large_sweeps(folder):
+    """The 8B model is only a config, with GPT-2's tokenizer."""
+    (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download("openai-community/gpt2", name), folder)
+    cases = {
+        "`explain`, 12 neurons of GPT-2": ("explain", "tl", "neurons=1"),
+        "`explain`, all 36,864": ("explain", "tl", "neurons=3072"),
+        "`validate`, all 458,752 of an 8B shape": ("validate", "tl", "neurons=14336", f'model.key="{folder}"'),
+        "`explain`, the same": ("explain", "tl", "neurons=14336", f'model.key="{folder}"'),
+        "`explain`, 100,008 expanded points in `.tl`": (
+            "explain",
+            "tl",
+            "neuron=[[n] for n in 0..2778]",
+            "at=[-1, -2, -3]",
+        ),
+        "`explain`, 100,008 points in JSON": ("explain", "json"),
+    }
+    print("\n| command | seconds | peak memory |\n|---|---|---|")
+    for name, (verb, suffix, *settings) in cases.items():
+        flags = ["--data-root", DOCUMENTS / "data", *(word for each in settings for word in ("--set", each))]
+        found = best(verb, HERE / f"documents/neuron_sweep.{suffix}", *flags)
+        print(f"| {name} | {found['process']:.1f} | {found['memory']:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":
     growth()
     start_up()
-    large_sweeps()
+    with tempfile.TemporaryDirectory() as empty:
+        large_sweeps(empty)

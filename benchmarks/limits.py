@@ -82,7 +82,7 @@ CASES = {
     "graph nodes: every neuron": Case(
         limits.GRAPH_NODES,
         "sweep layer in layers\nsweep unit in 0..3072\nsweep at in 0..40\n"
-        "site = mlp_neuron_output[layer, unit=unit] @ at\n"
+        "site = mlp_neuron_output[layer, unit=[unit]] @ at\n"  # a list, so that the sweep is expanded
         'x = logit_diff(run("the dog " * 30) { site <- run("the cat " * 30).site }, "a", "b")',
     ),
     "graph nodes: runs in a loop": Case(
