@@ -5,8 +5,10 @@ from unittest import mock
 import pytest
 import torch
 from conftest import ROWS, close
+from safetensors.torch import load_file
 from test_passes import matches_snapshot
 
+from tracelang import limits
 from tracelang.compiler.frontend.base.observer import Observer
 from tracelang.compiler.lower import window_rows
 from tracelang.driver.explain import explain
@@ -174,3 +176,30 @@ def test_a_refusal_is_that_of_its_first_point(lab, expression):
     body = f'{START}save x={expression} to "x.json"'
     errors = lab.compile(body).errors
     assert errors and errors == lab.compile(body, observer=Observer()).errors
+
+
+def test_a_second_evaluation_keeps_the_warnings_of_the_model_line(lab):
+    compiled = lab.compiled(f'{START}save x=effect * h to "x.json"', 'revision="v2"')
+    assert how_far(compiled) == "not"
+    assert [each.span.line for each in compiled.warnings] == [1]
+
+
+def test_a_cache_holds_each_point_so_a_longer_sweep_computes_only_the_new_ones(lab, cli):
+    document = lab.write(f'{START}save x=effect to "x.safetensors"')
+
+    def run(*flags):
+        reply = cli("run", document, "--out", lab.folder / "out", "--json", *flags).json
+        return reply["work"]["block_tokens"], load_file(lab.folder / "out/x.safetensors")["x"]
+
+    cache = ("--cache", lab.folder / "cache")
+    (plain, expected), _, (rest, found) = run(), run(*cache, "--set", "h=[2, 0]"), run(*cache)
+    assert 0 < rest < plain and run(*cache)[0] == 0
+    close(found, expected)
+
+
+def test_a_sweep_that_is_too_large_to_expand_is_refused(lab, cli, monkeypatch):
+    monkeypatch.setattr(limits, "GRAPH_NODES", limits.Limit(100, "nodes in the graph"))
+    body = 'sweep u in 0..32\nx = entropy(run("a") { mlp_output[0, unit=u] <- 0; mlp_output[1, unit=u] <- 0 })'
+    document = lab.write(f'{body}\nsave y=x - mean(x, over=u) to "x.json"')
+    assert cli("validate", document).status == 0
+    assert [each["code"] for each in cli("explain", document, "--json").json["diagnostics"]] == ["limit_exceeded"]

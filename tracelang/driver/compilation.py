@@ -73,8 +73,7 @@ def compile_document(
         errors = [*([] if in_doubt else [error.diagnostic]), *name_errors(document)]
         return _with_syntax_errors(replace(compilation, errors=errors, first_error=error), syntax_errors)
     # An observer shows each point's value, and `--no-optimize` is the reference, so both get every sweep expanded.
-    ctx.symbolic.allowed = optimizing and observer is None
-    evaluator = _evaluated(ctx, document, source, compilation.texts)
+    evaluator = _evaluated(ctx, document, source, compilation.texts, optimizing and observer is None)
     compilation.errors, compilation.first_error = evaluator.errors, evaluator.first_error
     if not compilation.errors and not syntax_errors:
         outputs = evaluator.outputs
@@ -86,15 +85,18 @@ def compile_document(
     return _with_syntax_errors(_with_checkpoint_checks(compilation, span), syntax_errors)
 
 
-def _evaluated(ctx: Context, document: s.Document, source: Source, texts: dict[str, str]) -> DocumentEvaluator:
+def _evaluated(
+    ctx: Context, document: s.Document, source: Source, texts: dict[str, str], may_be_symbolic: bool
+) -> DocumentEvaluator:
     """Evaluates a document, and starts again each time that a symbolic sweep turns out to need its points."""
+    expanded = frozenset[int]()
     while True:
-        evaluator = DocumentEvaluator(ctx, texts)
+        evaluator = DocumentEvaluator(ctx.for_evaluation(SymbolicSweeps(may_be_symbolic, expanded)), texts)
         try:
             evaluator.evaluate(document, source)
             return evaluator
         except NeedsPoints as needed:
-            ctx = ctx.started_again(SymbolicSweeps(True, ctx.symbolic.expanded | needed.orders))
+            expanded |= needed.orders
             limits.forget_visits()
 
 

@@ -97,10 +97,10 @@ class Context(Expansion):
         """Makes sure that the current point is a single one, and does not stand for those of a symbolic sweep."""
         require_points(self.point[0])
 
-    def started_again(self, symbolic: SymbolicSweeps) -> Context:
-        """Makes a context for evaluating the same document from its start."""
+    def for_evaluation(self, symbolic: SymbolicSweeps) -> Context:
+        """Makes a context for one evaluation of the document. This one, which has opened the model, is left as it is."""
         shared = self.options, self.model, self.tokenizer, self.model_identity, self.folder, self.inputs, self.observer
-        return Context(*shared, symbolic)
+        return Context(*shared, symbolic, warnings=dict(self.warnings))
 
     def memo(self, key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
         """Computes a value once for each key, so that work on every row is not repeated at each sweep point."""
