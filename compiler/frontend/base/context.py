@@ -98,7 +98,7 @@ class Context(Expansion):
         require_points(self.point[0])
 
     def for_evaluation(self, symbolic: SymbolicSweeps) -> Context:
-        """Makes a context for one evaluation of the document. This one, which has opened the model, is left as it is."""
+        """Makes a context for one evaluation of the document, from this one, which has only opened the model."""
         shared = self.options, self.model, self.tokenizer, self.model_identity, self.folder, self.inputs, self.observer
         return Context(*shared, symbolic, warnings=dict(self.warnings))
 
