@@ -63,11 +63,11 @@ bench: $(INSTALLED) build/peers/.installed
 bench-gpu: $(INSTALLED)
 	cd benchmarks && ../$(BIN)/python -m gpu.compare $(addprefix --peers-python ../,$(wildcard build/peers/bin/python))
 
-# Growth with rows and points, and start-up. About a quarter of an hour.
+# Growth with rows and points, and start-up. About ten minutes.
 bench-growth: $(INSTALLED)
 	$(BIN)/python benchmarks/growth.py
 
-# How long each limit takes to refuse, under a 2 GB memory cap. About two minutes.
+# How long each limit takes to refuse, under a 2 GB memory cap. About five minutes.
 bench-limits: $(INSTALLED)
 	$(BIN)/python benchmarks/limits.py
 

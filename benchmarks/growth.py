@@ -55,8 +55,8 @@ def start_up():
 def large_sweeps(folder):
     """The 8B model is only a config, with GPT-2's tokenizer."""
     (Path(folder) / "config.json").write_text(json.dumps(LLAMA_8B))
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download("openai-community/gpt2", name), folder)
+    (Path(folder) / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>"}')
+    shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder)
     cases = {
         "`explain`, 12 neurons of GPT-2": ("explain", "tl", "neurons=1"),
         "`explain`, all 36,864": ("explain", "tl", "neurons=3072"),
