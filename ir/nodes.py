@@ -303,7 +303,7 @@ def op_of(node: object) -> Operation | None:
 
 def is_small(node: Node) -> bool:
     """Says whether a value has few numbers for each row or token, as a metric does and an activation does not."""
-    return isinstance(node, Tensor) and "feature" not in node.type.names and "key" not in node.type.names
+    return isinstance(node, Tensor) and {"feature", "input", "key"}.isdisjoint(node.type.names)
 
 
 def is_live(node: Node) -> bool:

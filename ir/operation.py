@@ -53,6 +53,10 @@ class Operation:
         """An op that mixes rows may define this, to take its operand a window of rows at a time."""
         raise NotImplementedError
 
+    def in_window(self) -> Operation | None:
+        """Gives an op to run in each window first. `streamed` then takes its result, in place of the operand."""
+        return None
+
     def can_stream(self) -> bool:
         return "row" in self.mixes and type(self).streamed is not Operation.streamed
 

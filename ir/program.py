@@ -16,10 +16,19 @@ REASONS = (
     "filtered",
     "non_finite",
     "masked",
+    "singular",
 )
-(ELIGIBLE, ALIGNMENT_MISSING, ALIGNMENT_AMBIGUOUS, OUT_OF_RANGE, MISSING_VALUE, FILTERED, NON_FINITE, MASKED) = range(
-    len(REASONS)
-)
+(
+    ELIGIBLE,
+    ALIGNMENT_MISSING,
+    ALIGNMENT_AMBIGUOUS,
+    OUT_OF_RANGE,
+    MISSING_VALUE,
+    FILTERED,
+    NON_FINITE,
+    MASKED,
+    SINGULAR,
+) = range(len(REASONS))
 ABSENT = 100
 
 EACH_POINT = "each point"  # the dimension along which the results of a symbolic sweep are stacked

@@ -20,6 +20,8 @@ from tracelang.ir.types import (
     row_dim,
 )
 
+TRANSPOSING = (("input", "feature"), ("feature", "input"))
+
 _UNEQUAL_TOKENS = (
     "Select the same number on every row, such as `@ -1` or `@ var(…)[-1]`; "
     'reduce with `over="token"`; or leave those rows out with `where(rows, …)`.'
@@ -243,6 +245,29 @@ def with_dims(value: TensorType, dims: Sequence[Dim]) -> TensorType:
     return replace(value, dims=in_order(list(dims)))
 
 
+def matrix(inputs: int, features: int) -> TensorType:
+    return TensorType((Dim("input", range(inputs), of_matrix=True), Dim("feature", range(features))))
+
+
+def with_some_ineligible(value: TensorType) -> TensorType:
+    """Notes that single elements may turn out to be ineligible as the program runs."""
+    return replace(value, filters=value.filters | {"cells"})
+
+
+@lru_cache(maxsize=1024)
+def renamed(value: TensorType, pairs: tuple[tuple[str, str], ...]) -> TensorType:
+    """Rows, tokens and keys become plain dimensions, so only the elements' states still say which are missing."""
+    olds = tuple(old for old, _ in pairs)
+    rest = without(value, olds)
+    if not {"row", *RAGGED_DIMS}.isdisjoint(olds):
+        rest = replace(with_some_ineligible(rest), reduced_over=value.reduced_over)
+
+    def labels(name: str) -> range | tuple[Label, ...]:
+        return value.rows.indices if name == "row" and value.rows else value.dim(name).labels
+
+    return with_dims(rest, [*rest.dims, *(Dim(new, labels(old), of_matrix=new == "input") for old, new in pairs)])
+
+
 def only_rows(value: TensorType) -> TensorType:
     return TensorType((value.dim("row"),), value.rows)
 
@@ -253,7 +278,8 @@ def text(tokens: TensorType) -> TensorType:
 
 @lru_cache(maxsize=4096)
 def picked(value: TensorType, name: str, indices: tuple[int, ...], single: bool) -> TensorType:
-    kept = () if single else (Dim(name, tuple(value.dim(name).labels[at] for at in indices)),)
+    old = value.dim(name)
+    kept = () if single else (replace(old, labels=tuple(old.labels[at] for at in indices)),)
     if name == "row" and value.rows is not None:
         rows = value.rows.subset(indices)
         kept = () if single else (row_dim(rows),)

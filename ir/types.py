@@ -160,6 +160,7 @@ class TokenPositions:
 class Dim:
     name: str
     labels: range | tuple[Label, ...]
+    of_matrix: bool = False  # the "input" of a matrix comes just before "feature"; one that `stack` made comes first
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -210,7 +211,13 @@ class TensorType:
 
 
 def in_order(dims: list[Dim] | tuple[Dim, ...]) -> tuple[Dim, ...]:
-    return tuple(sorted(dims, key=lambda dim: BUILTIN_DIMS.index(dim.name) if dim.name in BUILTIN_DIMS else -1))
+    return tuple(sorted(dims, key=_place_in_order))
+
+
+def _place_in_order(dim: Dim) -> float:
+    if dim.of_matrix:
+        return BUILTIN_DIMS.index("feature") - 0.5
+    return BUILTIN_DIMS.index(dim.name) if dim.name in BUILTIN_DIMS else -1
 
 
 def row_dim(rows: Rows) -> Dim:

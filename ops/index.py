@@ -6,15 +6,21 @@ from typing import TYPE_CHECKING
 
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import (
+    ALIGNMENT_AMBIGUOUS,
     ELIGIBLE,
+    OUT_OF_RANGE,
     Label,
 )
 from tracelang.ops.lazy import shapes, torch
 from tracelang.ops.values import (
     Value,
+    align,
     arrange,
     eligible,
     integers,
+    merged_state,
+    renamed,
+    resized,
     select,
     squeezed,
     stacked,
@@ -24,6 +30,8 @@ from tracelang.ops.values import (
 )
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from tracelang.ir.types import TensorType
     from tracelang.ops.engine import OpEngine
 
@@ -108,15 +116,105 @@ class PickTokens(Operation):
         return shapes.with_dims(x, [*others, *(dim for dim in indices.dims if dim.name == self.dim)])
 
     def run(self, engine: OpEngine, x: Value, indices: Value) -> Value:
-        renamed = indices._replace(dims=tuple("picked" if each == self.dim else each for each in indices.dims))
         others = tuple(each for each in x.dims if each != self.dim)
-        source, index = arrange(x, (*others, self.dim)), arrange(renamed, (*others, "picked"))
+        source, index = (
+            arrange(x, (*others, self.dim)),
+            arrange(renamed(indices, {self.dim: "picked"}), (*others, "picked")),
+        )
         size, where = source.data.shape[-1], index.data.long()
         value = transformed(source, source.dims, lambda t: t.expand(*t.shape[:-1], size).take_along_dim(where, -1))
         # A missing row has one element, which holds its reason. The others must stay absent.
         state = torch.where(index.state == ELIGIBLE, value.state, index.state)
         value = whole(value.dims, value.data, state, value.extras)
         return value if self.dim in indices.dims else squeezed(value, self.dim)
+
+
+class Gather(Operation):
+    """Picks along a dimension by measured indices. The second operand holds some of the dimension's `labels`."""
+
+    dim: str
+    labels: range | tuple[int, ...]
+
+    has_gradient = True
+    needs_model, whole_table, stackable = False, False, True
+
+    @property
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim,)
+
+    def type(self, x: TensorType, indices: TensorType) -> TensorType:
+        return shapes.with_some_ineligible(shapes.masked(shapes.without(x, (self.dim,)), indices))
+
+    def run(self, engine: OpEngine, x: Value, indices: Value) -> Value:
+        x, indices = align([x, indices], (self.dim,))
+        found, state = _found_among(self.labels, indices)
+        value = transformed(x, x.dims, lambda t: t if t.shape[-1] == 1 else t.take_along_dim(found, -1))
+        data = value.data.expand(torch.broadcast_shapes(value.data.shape, found.shape))
+        return squeezed(
+            Value(x.dims, data, merged_state([indices._replace(state=state), value]), value.extras), self.dim
+        )
+
+
+class Put(Operation):
+    """The first operand, with the third at the labels that the second holds. Those may be several, along "rank"."""
+
+    dim: str
+    labels: range | tuple[int, ...]
+
+    has_gradient = True
+    needs_model, whole_table, stackable = False, False, True
+
+    @property
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim, "rank")
+
+    def type(self, x: TensorType, indices: TensorType, new: TensorType) -> TensorType:
+        written = shapes.broadcast(indices, new)
+        return shapes.broadcast(x, shapes.without(written, ("rank",)) if "rank" in indices.names else written)
+
+    def run(self, engine: OpEngine, x: Value, indices: Value, new: Value) -> Value:
+        if "rank" in indices.dims:
+            indices, new = renamed(indices, {"rank": self.dim}), renamed(new, {"rank": self.dim})
+        x, indices, new = all_three = align([x, indices, new], (self.dim,))
+        found, state = _found_among(self.labels, indices)
+        is_repeated = (found.sort(-1).values.diff(dim=-1) == 0).any(-1, keepdim=True)
+        state = merged_state([indices._replace(state=state), new]).amax(-1, keepdim=True)
+        state = torch.where((state == ELIGIBLE) & is_repeated, ALIGNMENT_AMBIGUOUS, state)
+        others = torch.broadcast_shapes(*(each.data.shape[:-1] for each in all_three))
+        found = found.expand(*others, -1)
+        data = x.data.expand(*others, -1).scatter(-1, found, new.data.expand(found.shape))
+        return Value(x.dims, data, merged_state([x, indices._replace(state=state)]), {})
+
+
+def _found_among(labels: range | tuple[int, ...], indices: Value) -> tuple[Tensor, Tensor]:
+    """Gives where each measured index is among the labels, and its state, which is out of range if it is not there."""
+    known, order = integers(labels, indices.data.device).sort()
+    wanted = indices.data.detach().nan_to_num(float(min(labels) - 1)).long().contiguous()
+    at = torch.searchsorted(known, wanted).clamp(max=len(known) - 1)
+    return order[at], torch.where((indices.state == ELIGIBLE) & (known[at] != wanted), OUT_OF_RANGE, indices.state)
+
+
+class Rename(Operation):
+    """Gives some dimensions new names. `widths` has the full length of those that are ragged."""
+
+    pairs: tuple[tuple[str, str], ...]
+    widths: tuple[tuple[str, int], ...]
+
+    has_gradient = True
+    needs_model, whole_table, stackable = False, False, True
+    title = "Renaming the rows"
+
+    @property
+    def mixes(self) -> tuple[str, ...]:
+        return tuple(old for old, _ in self.pairs)
+
+    def type(self, x: TensorType) -> TensorType:
+        return shapes.renamed(x, self.pairs)
+
+    def run(self, engine: OpEngine, x: Value) -> Value:
+        for name, width in self.widths:
+            x = resized(x, name, width)
+        return renamed(x, dict(self.pairs))
 
 
 class Flatten(Operation):

@@ -52,6 +52,20 @@ class Identity(Operation):
         return x
 
 
+class StopGradient(Operation):
+    """The operand itself, as a constant that no gradient passes through."""
+
+    mixes = ()
+    has_gradient = False
+    needs_model, whole_table, stackable = False, False, True
+
+    def type(self, x: TensorType) -> TensorType:
+        return x
+
+    def run(self, engine: OpEngine, x: Value) -> Value:
+        return x._replace(data=x.data.detach())
+
+
 class Unary(Operation):
     """A sign, `not`, or a function of one number."""
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import (
+    ABSENT,
     ELIGIBLE,
+    OUT_OF_RANGE,
 )
 from tracelang.ops.lazy import shapes, torch
 from tracelang.ops.reduce import counted, flattened
@@ -51,6 +53,36 @@ class Argmax(Operation):
         scores, spoiled = _ranked(data, state == ELIGIBLE)
         best = labels.data.detach().take_along_dim(scores.argmax(-1, keepdim=True), -1)
         return counted(dims, best.masked_fill(spoiled, math.nan)[..., 0], state)
+
+
+class TopIndices(Operation):
+    """The labels of the `k` largest elements along a dimension, in order along "rank". Ties go to the earliest."""
+
+    dim: str
+    k: int
+
+    has_gradient = False
+    needs_model = whole_table = False
+    title = "This reduction"
+
+    @property
+    def mixes(self) -> tuple[str, ...]:
+        return (self.dim,)
+
+    def type(self, x: TensorType, labels: TensorType) -> TensorType:
+        each = shapes.broadcast(shapes.without(x, (self.dim,)), shapes.unlabelled(("rank",), (self.k,)))
+        return shapes.retyped(shapes.with_some_ineligible(each), "integer")
+
+    def run(self, engine: OpEngine, x: Value, labels: Value) -> Value:
+        """If fewer than `k` are eligible, the last ranks have the reasons of those that are not."""
+        x, labels = align([x, labels], (self.dim,))
+        dims, data, state = flattened(x, (self.dim,))
+        scores, spoiled = _ranked(data, state == ELIGIBLE)
+        best = _descending(scores)[..., : self.k]
+        found = labels.data.detach().take_along_dim(best, -1).masked_fill(spoiled, math.nan)
+        own = state.take_along_dim(best, -1)
+        own = own.masked_fill((own == ABSENT) & (state != ABSENT).any(-1, keepdim=True), OUT_OF_RANGE)
+        return Value((*dims, "rank"), found, own, {})
 
 
 class Top(Operation):

@@ -45,7 +45,7 @@ class Reduce(Operation):
         return shapes.reduced(x, self.kind, self.over)
 
     def run(self, engine: OpEngine, x: Value) -> Value:
-        dims, data, state = flattened(_filled_missing_rows(x, self.over), self.over)
+        dims, data, state = flattened(filled_missing_rows(x, self.over), self.over)
         return counted(dims, _concluded(self.kind, _summarized(self.kind, data, state == ELIGIBLE)), state)
 
     def streamed(self, rows: int, new_storage: NewStorage) -> StreamedOp:
@@ -60,17 +60,17 @@ def flattened(value: Value, over: tuple[str, ...]) -> tuple[tuple[str, ...], Ten
     return kept, data.reshape(*data.shape[: len(kept)], -1), state.reshape(*state.shape[: len(kept)], -1)
 
 
-def _with_counts(dims: tuple[str, ...], data: Tensor, n: Tensor, present: Tensor, reason: Tensor) -> Value:
+def with_counts(dims: tuple[str, ...], data: Tensor, n: Tensor, present: Tensor, reason: Tensor) -> Value:
     state = reason.masked_fill(present == 0, ABSENT).masked_fill(n > 0, ELIGIBLE)
     return Value(dims, data, state, {"n": n, "excluded": present - n})
 
 
 def counted(dims: tuple[str, ...], data: Tensor, state: Tensor) -> Value:
     reason = state.masked_fill(state == ABSENT, ELIGIBLE).amax(-1)
-    return _with_counts(dims, data, (state == ELIGIBLE).sum(-1), (state != ABSENT).sum(-1), reason)
+    return with_counts(dims, data, (state == ELIGIBLE).sum(-1), (state != ABSENT).sum(-1), reason)
 
 
-def _filled_missing_rows(value: Value, over: tuple[str, ...], everywhere: bool = False) -> Value:
+def filled_missing_rows(value: Value, over: tuple[str, ...], everywhere: bool = False) -> Value:
     """Extends each missing row, which has one element, so that it counts as excluded at every token of the others."""
     state = value.state
     for name in RAGGED:
@@ -128,7 +128,7 @@ class StreamedReduce:
         self.kept, data, state = flattened(value, self.over)
         summary = _summarized(self.kind, data, state == ELIGIBLE)
         # Which elements exist is known only at the end, so until then, a missing row counts at all of them.
-        filled = _filled_missing_rows(value, self.over, everywhere=True).state
+        filled = filled_missing_rows(value, self.over, everywhere=True).state
         reason = filled.masked_fill(filled == ABSENT, ELIGIBLE).amax(0)
         exists, present = (value.state != ABSENT).any(0), (filled != ABSENT).sum(0)
         if self.summary is None:
@@ -148,4 +148,4 @@ class StreamedReduce:
             return flattened(elements._replace(state=tally * self.exists), others)[2]
 
         present, reason = over_others(self.present).sum(-1), over_others(self.reason).amax(-1)
-        return _with_counts(self.kept, _concluded(self.kind, self.summary), self.summary.n, present, reason)
+        return with_counts(self.kept, _concluded(self.kind, self.summary), self.summary.n, present, reason)

@@ -87,6 +87,10 @@ def arrange(value: Value, dims: tuple[str, ...]) -> Value:
     return transformed(value, dims, lambda tensor: tensor.permute(order)[inserting])
 
 
+def renamed(value: Value, names: dict[str, str]) -> Value:
+    return value._replace(dims=tuple(names.get(name, name) for name in value.dims))
+
+
 def size_of(value: Value, name: str) -> int:
     return value.data.shape[value.dims.index(name)]
 

@@ -55,6 +55,14 @@ WEIGHTS = """
     r = run(rows.clean)
     save direct=token_logit(unembed(r.mlp_output[1] @ -1, frozen=r), rows.answer), row=unembedding("cat") to "x.safetensors"
 """
+ALGEBRA = """
+    r = run(rows.clean)
+    x = r.block_output[1] @ -1
+    w = dot(rename(x, feature="input"), x, over="row") + identity(d_model)
+    loudest = top_indices(r.mlp_output[1] @ -1, 2, over="feature")
+    edited = run(r) { mlp_output[1, unit=loudest] @ -1 <- 0; block_output[1] <- matmul(it, w) }
+    save solved=solve(w, x), values=svd(w).values, largest=eigenvalues(w).abs, edited=entropy(edited) to "x.safetensors"
+"""
 GENERATION = """
     r = run(rows.clean, generate=4) { mlp_output[1] @ generated <- it + this.block_input[1] @ 1 }
     sampled = run(rows.clean, generate=3, temperature=1, seed=2)
@@ -75,6 +83,7 @@ DOCUMENTS = {
     "patching": lambda _: PATCHING,
     "heads": lambda _: HEADS,
     "weights": lambda _: WEIGHTS,
+    "algebra": lambda _: ALGEBRA,
     "generation": lambda _: GENERATION,
     "gradients": gradients,
     "fit": lambda _: FIT,

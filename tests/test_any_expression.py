@@ -16,6 +16,8 @@ x = r.block_output[l] @ -1; z = c.attention_z[1]; e = entropy(r); s = subspace(2
 """
 MEASURED = ["x", "z", "e", "mean(x)", "r.attention_probs[0]", "r.logits @ 4", "g.ln_final @ generated", "g.tokens"]
 MEASURED += ["one.ln_final", 'where(e, rows.kind == "x")', "r.input_ids", "g.logits @ generated[-1]", "param(32)"]
+MEASURED += ["identity(32)", "outer(x, mean(x))", 'rename(z, head="input")', 'top_indices(x, 2, over="feature")']
+MEASURED += ['rename(z, token="other")', 'argmax(norm(z), over="head")']
 OTHERS = ["r", "g", "one", "g.text", "s", "gate()", "span(mean(x))", "rows", "rows.answer", "rows.clean", "layers", "l"]
 OTHERS += ["0", "1", "2", "-1", "0.5", "true", "[]", "[1, 2]", '"cat"', '""', '["row", "token"]', '"token"', '"head"']
 OTHERS += [

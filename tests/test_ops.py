@@ -14,7 +14,7 @@ from tracelang.ir.nodes import Tensor
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import ELIGIBLE
 from tracelang.ir.shapes import unlabelled
-from tracelang.ops.index import Scatter, Select, SplitHeads
+from tracelang.ops.index import Put, Scatter, Select, SplitHeads
 from tracelang.ops.linear import MATRIX, RowNorms
 from tracelang.ops.pointwise import Identity, Unary
 from tracelang.ops.ranking import KeepTop
@@ -42,17 +42,22 @@ DOCUMENT = """
     save a=match(r, rows.answer), b=rank(r, rows.answer), c=top_tokens(r, 2), d=kl(r.logits, patched.logits), e=js(r, patched) to "f.json"
     save a=contains(g.text, "a"), b=g.ln_final @ generated[-1], c=g.ln_final - h.ln_final to "g.safetensors"
     save a=run(rows.clean) { attention_z[1] @ -1 via pca(z, 2) <- 0; ln_final @ -1 via pca(x, 2)[1] <- 0 }.logits @ -1 to "h.safetensors"
+    w = outer(x, r.mlp_output[1] @ -1) + gaussian(identity(32), seed=0); best = top_indices(x, 2, over="feature")
+    save a=matmul(x, w), b=diagonal(w), c=solve(w + 9 * identity(32), x), d=eigenvalues(w), e=svd(w, k=2), f=stop_gradient(x) to "j.safetensors"
+    save a=dot(rename(x, feature="input"), x, over="row"), c=x[unit=best] to "k.safetensors"
     save gate=learned[1] to "gate.safetensors"
     save a=tensor("vector.safetensors") + x to "i.safetensors"
 """
 VECTORS = eligible(("row", "feature"), torch.randn(4, 6, generator=torch.Generator().manual_seed(0)))
-# These come from windows, from symbolic sweeps, from the cache and from files of featurizers.
+RANKS = eligible(("row", "rank"), torch.tensor([[0.0, 1], [5, 2], [3, 3], [4, 9]]))
+# These come from writes, from windows, from symbolic sweeps, from the cache and from files of featurizers.
 BY_HAND = [
     (Identity(), [VECTORS]),
     (KeepTop(2, "topk"), [VECTORS]),
     (Scatter((7, 0, 1, 2, 3, 5), 9), [VECTORS]),
     (SplitHeads("head", 2), [VECTORS]),
     (Select("feature", (2,)), [VECTORS]),
+    (Put("feature", range(6)), [VECTORS, RANKS, RANKS]),
     (RowNorms(), [VECTORS._replace(dims=MATRIX)]),
     (Cached(("feature",), (("data", "float32", (2,), bytes(8)), ("state", "int8", (1,), bytes(1)))), []),
 ]
@@ -160,7 +165,8 @@ def test_an_op_does_what_it_declares(calls, kind):
             rows = size_of(operands[0], "row")
             streamed = op.streamed(rows, InMemory)
             for window in ([0], list(range(1, rows))):
-                streamed.add(sliced(operands[0], "row", window), len(window))
+                own = (op.in_window() or Identity()).run(engine, *(sliced(each, "row", window) for each in operands))
+                streamed.add(own, len(window))
             same(streamed.value(), result)
     assert passed == {op: op.has_gradient for op in passed}
 

@@ -229,7 +229,7 @@ def places(draw, name):
     by_head = component in ("attention_query", "attention_scores", "attention_probs", "attention_z", "attention_result")
     head = draw(st.sampled_from(["", ", head=1", ", head=[0, 3]", ", head=layer", ", head=h"])) if by_head else ""
     if component in ("attention_z", "mlp_output", "mlp_activation") and draw(st.booleans()):
-        head += draw(st.sampled_from([", unit=h", ", unit=2 * h + 1"]))
+        head += draw(st.sampled_from([", unit=h", ", unit=2 * h + 1", ", unit=best"]))
     site = component if component == "embeddings" else f"{component}[{draw(st.sampled_from(layers))}{head}]"
     return f"{site} {draw(st.sampled_from(_POSITIONS))}"
 
@@ -240,12 +240,15 @@ def documents(draw, name):
         ["clean", "corrupt"],
         ["sweep layer in layers", "sweep h in [3, 1]", "clean = run(rows.clean)", "corrupt = run(rows.corrupt)"],
     )
+    lines.append('best = argmax(clean.embeddings[unit=0..8] @ -1, over="feature")')
     for index in range(draw(st.integers(1, 3))):
         writes = []
         for place in draw(st.lists(places(name), min_size=1, max_size=3)):
             other = f"{draw(st.sampled_from(runs))}.{place}"
             values = [other, other, "0", "it * 0.5", f"lerp(it, {other}, 0.3)", "it + norm(this.embeddings @ -1) / 8"]
             values += ['it + mean(it, over=["token"]) / 2', "layer / 4", "it * (layer - 1)"]
+            if not any(word in place for word in ("unit=", "scores", "probs")):
+                values += ["matmul(it, outer(it, it)) / (1 + dot(it, it))"]
             writes.append(f"{place} <- {draw(st.sampled_from(values))}")
         lines.append(f'r{index} = run({draw(st.sampled_from(runs))}, unresolved="skip") {{ {"; ".join(writes)} }}')
         runs.append(f"r{index}")

@@ -24,6 +24,10 @@ CASES = {
         "norm(run(a) { mlp_output[0] @ 3 <- 0 }.ln_final @ 4)",
     ),
     "narrow_head": ('token_logit(a, "cat")', 'token_logit(run(a) { lm_head <- it * 2 }, "cat")'),
+    "contract_products": (
+        'sum(a.ln_final * rename(b.ln_final, feature="other"), over="token")',
+        'sum(a.ln_final * b.ln_final, over="token")',
+    ),
     "merge_swept_reads": (
         "norm(a.attention_z[1, head=h] @ -1)",
         "norm(run(a) { attention_z[0, head=h] <- 0 }.attention_z[1, head=h] @ -1)",

@@ -336,3 +336,18 @@ def test_circuits(lab, direct):
         curve[[1, 3]],
         TOLERANCE,
     )
+
+
+def test_linear_cka(lab, direct):
+    """The paper's own form, from the centred Gram matrices of the examples."""
+
+    def expected(rows):
+        read = [direct.read(direct.clean, name, 1) for name in ("block_output", "mlp_activation")]
+        grams = [x @ x.T for x in (torch.cat([each[row] for row in rows]).double() for each in read)]
+        centring = torch.eye(len(grams[0]), dtype=torch.float64) - 1 / len(grams[0])
+        k, l = (centring @ gram @ centring for gram in grams)
+        return (k * l).sum() / k.norm() / l.norm()
+
+    close(call(lab, "similarity", "linear_cka(clean.block_output[1], clean.mlp_activation[1])"), expected(range(4)))
+    some = 'where(clean.block_output[1], rows.kind == "x")'
+    close(call(lab, "similarity", f"linear_cka({some}, clean.mlp_activation[1])"), expected([0, 2]))

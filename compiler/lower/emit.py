@@ -170,7 +170,7 @@ class _Emitter:
         needed = {*(slot for step in steps for slot in step.args), *map(self.slot, stage.joined)}
         for at, step in enumerate(steps):
             if step.out in streamed:
-                steps[at] = p.Compute(step.out, Identity(), step.args, 0)
+                steps[at] = p.Compute(step.out, streamed[step.out].op.in_window() or Identity(), step.args, 0)
             elif isinstance(step, p.Forward) and step.out not in needed:  # it is a base only in another stage
                 steps[at] = step._replace(cache_spec=None)
         joined, saved, args = (tuple(map(self.slot, nodes)) for nodes in (stage.joined, stage.saved, stage.needs))

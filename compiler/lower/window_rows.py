@@ -60,7 +60,9 @@ def window_rows(
     if not windowed:
         return nodes
     streamable = (node for node in of_kind(nodes, Op) if node.op.can_stream())
-    streamed: dict[Node, int] = {node: windowed[node.inputs[0]] for node in streamable if node.inputs[0] in windowed}
+    streamed: dict[Node, int] = {
+        node: windowed[each] for node in streamable for each in node.inputs if each in windowed
+    }
     inside = windowed | streamed
     level: dict[Node, int] = {}
     joined: set[Node] = set()

@@ -6,6 +6,7 @@ only those that a result reaches are ever visited.
 
 from collections.abc import Callable
 
+from tracelang.compiler.passes.contract_products import contract_products
 from tracelang.compiler.passes.drop_noop_writes import drop_noop_writes
 from tracelang.compiler.passes.drop_unseen_writes import drop_unseen_writes
 from tracelang.compiler.passes.merge_swept_reads import merge_swept_reads
@@ -16,7 +17,7 @@ from tracelang.models.facts import ModelFacts
 
 Pass = Callable[[Graph, Roots, ModelFacts], Roots]
 
-PASSES: tuple[Pass, ...] = (drop_noop_writes, drop_unseen_writes, narrow_head, merge_swept_reads)
+PASSES: tuple[Pass, ...] = (drop_noop_writes, drop_unseen_writes, narrow_head, contract_products, merge_swept_reads)
 
 
 class Optimizer:

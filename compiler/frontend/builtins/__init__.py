@@ -6,6 +6,7 @@ from tracelang.compiler.frontend.builtins import (  # noqa: F401
     fitting,
     head,
     lists,
+    matrices,
     mechanisms,
     metrics,
     reductions,

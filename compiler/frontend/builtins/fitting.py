@@ -31,6 +31,7 @@ from tracelang.ir.program import Training
 from tracelang.ir.shapes import present_rows, row_count_mismatch
 from tracelang.ir.types import Dim, TensorType
 from tracelang.models.components import SITES
+from tracelang.ops.pointwise import StopGradient
 from tracelang.ops.reduce import Reduce
 from tracelang.ops.sources import FitResult, Parameter, Stored
 
@@ -66,6 +67,12 @@ def grad(ctx: Context, metric: object, place: object) -> Tensor:
     parts = [_gradient_at(ctx, backward, run, each) for each in places.single_layers(place.place)]
     result = parts[0] if layers is None or layers.single else stack(ctx, parts, Dim("layer", layers.indices))
     return masked(ctx, result, value if value.type.missing or value.type.filters else None)
+
+
+@builtin("Gradients")
+def stop_gradient(ctx: Context, x: object) -> Tensor:
+    """`x`, as a constant: neither `grad` nor `fit` passes a gradient back through it."""
+    return ctx.op(StopGradient(), as_numbers(ctx, x, "What `stop_gradient` takes"))
 
 
 def _gradient_at(ctx: Context, backward: Backward, run: RunValue, place: Place) -> Tensor:

@@ -1,5 +1,6 @@
 """Functions of elements and of vectors, and the usual values to write: interpolation, clamping, noise and shuffles."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,9 +8,9 @@ from dataclasses import replace
 from tracelang.compiler.frontend.base.columns import grouping
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked, unknown_dimension
-from tracelang.compiler.frontend.base.values import as_seed
+from tracelang.compiler.frontend.base.values import as_seed, is_list, require
 from tracelang.compiler.frontend.builtins.operators import apply_binary
-from tracelang.compiler.frontend.builtins.registry import builtin
+from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import tensors
 from tracelang.compiler.frontend.interventions.tensors import (
     as_numbers,
@@ -19,12 +20,13 @@ from tracelang.compiler.frontend.interventions.tensors import (
     with_features,
 )
 from tracelang.errors import refusal
-from tracelang.ir.nodes import Tensor
+from tracelang.ir.nodes import Op, Tensor
 from tracelang.ir.program import FILTERED
 from tracelang.ir.shapes import present_rows, shared_positions
-from tracelang.ir.types import RAGGED_DIMS, TensorType, merge_missing
+from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, TensorType, merge_missing
 from tracelang.ops.groups import Shuffle
 from tracelang.ops.linear import Norm, Softmax
+from tracelang.ops.matrices.products import Contract
 from tracelang.ops.sources import Noise
 
 
@@ -56,10 +58,27 @@ def norm(ctx: Context, x: object) -> Tensor:
 
 
 @builtin('Along "feature"')
-def dot(ctx: Context, a: object, b: object) -> Tensor:
-    """The inner product of two vectors."""
-    first, second = (with_features(ctx, side, "What `dot` takes") for side in (a, b))
-    return inner_product(ctx, first, second)
+def dot(ctx: Context, a: object, b: object, *, over: object = "feature") -> Tensor:
+    """The inner product of two vectors, or the sum of products over another dimension or a list of them.
+
+    Over anything but "feature" alone, it equals `sum(a * b, over=…)`, and so skips ineligible elements.
+    """
+    first, second = (as_numbers(ctx, side, "What `dot` takes") for side in (a, b))
+    wanted = [require(name, str, "Each of `over`") for name in (items_of(over) if is_list(over) else (over,))]
+    if is_list(over):
+        present = {*first.type.names, *second.type.names}
+        wanted = [name for name in wanted if name in present or name not in BUILTIN_DIMS]
+    for name, side in itertools.product(wanted, (first, second)):
+        if name not in side.type.names:
+            raise unknown_dimension(name, side.type)
+    if set(wanted) == {"feature"}:
+        return inner_product(ctx, first, second)
+    product = binary(ctx, "*", first, second)  # which checks that they pair
+    if not wanted or not isinstance(product, Op):
+        return product
+    names = product.type.names
+    contract = Contract(tuple(name for name in names if name in wanted), tuple(n for n in names if n not in wanted))
+    return ctx.op(contract, *product.operands)
 
 
 @builtin('Along "feature"')

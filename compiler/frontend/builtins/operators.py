@@ -24,7 +24,7 @@ from tracelang.compiler.frontend.base.values import (
 from tracelang.compiler.frontend.builtins.column_operators import Operator, on_columns
 from tracelang.compiler.frontend.builtins.registry import items_of
 from tracelang.compiler.frontend.features.dictionaries import Dictionary
-from tracelang.compiler.frontend.features.featurizers import Gate, Keep, Stack
+from tracelang.compiler.frontend.features.featurizers import Chosen, Gate, Keep, Stack
 from tracelang.compiler.frontend.interventions import indexing, places, positions, tensors
 from tracelang.compiler.frontend.interventions.reading import through
 from tracelang.compiler.frontend.interventions.tensors import is_measured
@@ -33,6 +33,7 @@ from tracelang.compiler.sweeps.swept import Labelled, Swept, axes_and_values, ax
 from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import SweptIndex
+from tracelang.models.components import SITES
 from tracelang.ops.pointwise import COMPARISONS, Unary
 
 _Sequence = str | tuple[object, ...]
@@ -228,6 +229,8 @@ def _place_via(place: Place, featurizer: Featurizer) -> Place:
 
 def some_features(featurizer: Featurizer, index: object) -> Featurizer:
     """Evaluates `f[index]`, the featurizer that has only these features."""
+    if isinstance(index, Tensor):
+        return Stack(featurizer, Chosen("feature", index))
     if isinstance(featurizer, Dictionary):
         return featurizer.narrowed(index)
     if isinstance(index, SliceValue):
@@ -240,6 +243,11 @@ def some_features(featurizer: Featurizer, index: object) -> Featurizer:
 def _narrow(ctx: Context, place: Place, name: str | None, index: object) -> Place:
     if place.featurizer and name == "feature":
         return place._replace(featurizer=some_features(place.featurizer, index))
+    field = places.slice_names(ctx, place).get(name or "layer") if isinstance(index, Tensor) else None
+    if isinstance(index, Tensor) and field in ("heads", "units"):
+        # The whole place is read, and the index picks from it as the program runs.
+        chosen = Chosen("feature" if field == "units" else str(SITES[place.component].heads), index)
+        return place._replace(featurizer=Stack(chosen, place.featurizer) if place.featurizer else chosen)
     return places.narrow(ctx, place, name or "layer", index)
 
 
@@ -261,6 +269,8 @@ def attribute(ctx: Context, value: object, name: str) -> object:
 
 def subscript(ctx: Context, value: object, name: str | None, index: object) -> object:
     """Evaluates `value[index]`, or `value[name=index]`."""
+    if isinstance(index, Reading):
+        index = tensors.as_tensor(ctx, index, "An index")
     if type(index) is SweptIndex and not _takes_symbolic(ctx, value, str(name), index):
         ctx.require_point()
     if isinstance(value, Featurizer) and name in (None, "feature"):

@@ -34,7 +34,7 @@ from tracelang.ir.shapes import retyped, row_count_mismatch
 from tracelang.ir.types import BUILTIN_DIMS, RAGGED_DIMS, Dim, TensorType, merge_missing, row_dim
 from tracelang.ops.eligibility import FilterState, RowStatus
 from tracelang.ops.groups import ReduceGroups
-from tracelang.ops.ranking import Argmax, Top
+from tracelang.ops.ranking import Argmax, Top, TopIndices
 from tracelang.ops.reduce import Reduce
 
 _Point = tuple[int, ...]  # an index along each of some sweep axes
@@ -166,7 +166,7 @@ def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: 
     if kind == "argmax":
         if len(names) != 1 or by is not None:
             raise _one_dimension()
-        return _argmax(ctx, value, names[0])
+        return _with_labels(ctx, Argmax(names[0]), value)
     if by is None and not names and kind in ("mean", "sum", "min", "max"):
         return value
     if by is None:
@@ -178,8 +178,9 @@ def _reduce(ctx: Context, kind: str, value: Tensor, names: tuple[str, ...], by: 
     return ctx.op(ReduceGroups(kind, names, groups, ungrouped), value)
 
 
-def _argmax(ctx: Context, value: Tensor, name: str) -> Tensor:
-    own, dim, op = value.type, value.type.dim(name), Argmax(name)
+def _with_labels(ctx: Context, op: Argmax | TopIndices, value: Tensor) -> Tensor:
+    """Applies an op that gives labels of a dimension: positions of tokens, numbers of rows, or items."""
+    own, name, dim = value.type, op.dim, value.type.dim(op.dim)
     if name in RAGGED_DIMS:
         return ctx.op(op, value, _positions_along(ctx, own, name))
     rows = own.rows if name == "row" else None
@@ -302,6 +303,32 @@ def top(ctx: Context, x: object, k: object, *, over: object = "row") -> object:
         return NO_POINT if at is None else indexing.take(ctx, marked[0], _POINTS, Picked((at,), True))
 
     return ctx.map_points(span, unstack, marks, Swept(wanted.axes, list(points(wanted.axes))))
+
+
+@builtin("Selection", "whole")
+def top_indices(ctx: Context, x: object, k: object, *, over: object = "row") -> object:
+    """The labels of the `k` largest elements along one dimension or sweep, in order along "rank".
+
+    Like the result of `argmax`, they can choose heads, units or latents, as in `attention_z[9, head=best]`, or be a
+    metric's tokens.
+    """
+    value, wanted = hoist_sweeps(x), _over(over)
+    known_axes = _axis_names(value)
+
+    def at_point(ctx: Context, given: object, names: tuple[object, ...], k: object) -> Tensor:
+        tensor = _operand(ctx, "top_indices", given, wanted.axes)
+        dims, count = _dimensions(tensor, wanted, names, known_axes), at_least(k, 1, "`k`")
+        if len(dims) != 1 or len(wanted.axes) > 1:
+            remedy = "For several, multiply by `top(x, k, over=[…])`."
+            raise refusal("bad_call", "`top_indices` takes one dimension or axis.", remedy)
+        if "rank" in tensor.type.names:
+            message = '`top_indices` gives its results along "rank", and this value already has one.'
+            raise refusal("shape_mismatch", message, 'Give that another name, with `rename(x, rank="name")`.')
+        if count > (most := len(tensor.type.dim(dims[0]))):
+            raise refusal("bad_value", f"There are {most} to choose from, not {count}.", f"Ask for {most} at most.")
+        return _with_labels(ctx, TopIndices(dims[0], count), tensor)
+
+    return ctx.map_points(ctx.span, at_point, _grouped(ctx, value, wanted.axes), wanted.names, k)
 
 
 def _labels_of(items: tuple[object, ...]) -> range | tuple[str, ...]:

@@ -15,7 +15,17 @@ from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.stamps import PLACE_KEYS, Header, mismatch, origin_at
 from tracelang.compiler.frontend.base.values import Featurizer, Origin, Picked, as_featurizer, is_list
 from tracelang.compiler.frontend.features.dictionaries import Dictionary, dictionary_of
-from tracelang.compiler.frontend.features.featurizers import Affine, Gate, Keep, Pca, Span, Stack, Subspace, Trainable
+from tracelang.compiler.frontend.features.featurizers import (
+    Affine,
+    Chosen,
+    Gate,
+    Keep,
+    Pca,
+    Span,
+    Stack,
+    Subspace,
+    Trainable,
+)
 from tracelang.compiler.inputs.sae_files import Rule, SaeFile, checked_sae
 from tracelang.compiler.inputs.tensor_files import RawTensor, TensorFile
 from tracelang.compiler.positions.position import SliceValue
@@ -56,6 +66,9 @@ def to_bundle(ctx: Context, value: object) -> Contents:
         return _of_parts(ctx, "stack", value.parts())
     if isinstance(value, tuple):
         return _of_parts(ctx, "list", value)
+    if isinstance(value, Chosen):
+        remedy = "Save the whole featurizer, and the index under a name of its own."
+        raise refusal("bad_save", "A featurizer that picks by a measured index cannot be saved.", remedy)
     if isinstance(value, Keep):
         index = {"slice": value.index} if isinstance(value.index, SliceValue) else value.index
         return {"kind": "keep", "index": json.dumps(index)}, {}

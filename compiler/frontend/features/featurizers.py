@@ -20,7 +20,7 @@ from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Label
 from tracelang.ir.shapes import unlabelled, with_dims
 from tracelang.ir.types import Dim, TensorType
-from tracelang.ops.index import JoinHeads, Scatter, SplitHeads
+from tracelang.ops.index import JoinHeads, Put, Scatter, SplitHeads
 from tracelang.ops.linear import MATRIX, Cayley, GateMask, Matmul
 from tracelang.ops.sources import Parameter
 
@@ -301,6 +301,36 @@ class Keep(Projection):
         features = x.type.dim("feature")
         scatter = Scatter(indexing.by_label(features, self.index).indices, len(features))
         return binary(ctx, "+", x, ctx.op(scatter, step, result=with_feature_dims(step.type, features)))
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen(Projection):
+    """A featurizer that picks heads or features by a measured index, as `attention_z[9, head=best]` does."""
+
+    kind = "choice"
+    name: str
+    index: Tensor
+
+    def at_layer(self, ctx: Context, layer: Picked | None) -> Featurizer:
+        if layer is None or "layer" not in self.index.type.names:
+            return self
+        return Chosen(self.name, indexing.pick(ctx, self.index, "layer", layer.indices[0]))
+
+    def encode(self, ctx: Context, x: Tensor) -> Tensor:
+        return indexing.pick(ctx, x, self.name, self.index)
+
+    def decode(self, ctx: Context, features: Tensor) -> Tensor:
+        raise no_way_back("A part of a featurizer", "Decode all of its features, or write through the part.")
+
+    def write(self, ctx: Context, x: Tensor, new: Tensor) -> Tensor:
+        chosen = self.encode(ctx, x).type
+        if extra := [name for name in new.type.names if name not in chosen.names]:
+            message = f'The value has a dimension "{extra[0]}", and what the index chooses does not.'
+            raise refusal("shape_mismatch", message, "Read it with the same index, or reduce that dimension.")
+        if "rank" in x.type.names and "rank" in self.index.type.names:
+            message = 'A write can take only one measured index that has a "rank".'
+            raise refusal("unsupported", message, "Write to the whole place, and multiply by `top(…)`.")
+        return ctx.op(Put(self.name, indexing.labels_for(x, self.name, self.index)), x, self.index, new)
 
 
 @dataclass(frozen=True, eq=False)

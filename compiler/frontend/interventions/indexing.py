@@ -15,7 +15,7 @@ from tracelang.errors import listing, refusal
 from tracelang.ir.nodes import Tensor
 from tracelang.ir.program import Label, Ragged, SweptIndex
 from tracelang.ir.types import RAGGED_DIMS, Dim, TensorType, TokenPositions, merge_missing, row_dim
-from tracelang.ops.index import Pick, PickTokens
+from tracelang.ops.index import Gather, Pick, PickTokens
 
 
 def dimension_named(value: TensorType, name: str) -> str | None:
@@ -29,6 +29,8 @@ def pick(ctx: Context, value: Tensor, name: str, index: object) -> Tensor:
         raise unknown_dimension(name, value.type)
     if found in RAGGED_DIMS:
         return pick_tokens(ctx, value, found, index, in_prompt=True)
+    if isinstance(index, Tensor) and found != "row":
+        return ctx.op(Gather(found, labels_for(value, found, index)), value, index)
     if (
         found == "layer"
         and type(index) is int
@@ -37,6 +39,22 @@ def pick(ctx: Context, value: Tensor, name: str, index: object) -> Tensor:
     ):
         index += ctx.model.layers
     return take(ctx, value, found, by_label(value.type.dim(found), index))
+
+
+def labels_for(value: Tensor, name: str, index: Tensor) -> range | tuple[int, ...]:
+    """Checks that a measured index can pick along this dimension, and gives the labels that it is looked up among."""
+    labels = value.type.dim(name).labels
+    if index.type.kind != "integer":
+        remedy = "A measured index comes from `argmax` or `top_indices`, over items that are integers."
+        raise refusal("not_constant", "An index must be an integer, and this measured value is not one.", remedy)
+    if name in index.type.names:
+        message = f'This index picks along "{name}", and has that dimension itself.'
+        raise refusal("shape_mismatch", message, f'Reduce it, or give it another name with `rename(x, {name}="name")`.')
+    numbers = labels if isinstance(labels, range) else tuple(label for label in labels if type(label) is int)
+    if len(numbers) < len(labels):
+        message = f'A measured index picks by number, and the labels of "{name}" are: {listing(labels)}.'
+        raise refusal("wrong_type", message, "Multiply by `top(…)`, and sum over that dimension.")
+    return numbers
 
 
 def take(ctx: Context, value: Tensor, name: str, picked: Picked) -> Tensor:

@@ -61,9 +61,6 @@ def current_value(ctx: Context, this: This, target: tuple[Place, Place]) -> Tens
 def assign(ctx: Context, this: This, target: tuple[Place, Place], given: object, span: Span) -> Assignment:
     place, band = target
     value = as_numbers(ctx, given, "The right side of `<-`")
-    if value.type.live and value.type.live - {this.depth}:
-        message = "This value needs `it` or `this` of an enclosing run, which has not been computed yet."
-        raise refusal("write_order", message, "Read the place from a finished run instead.")
     if band.layers and place.layers and not band.layers.single and "layer" in value.type.names:
         count, wanted = len(value.type.dim("layer")), len(band.layers.indices)
         if count != wanted:
@@ -80,6 +77,9 @@ def assign(ctx: Context, this: This, target: tuple[Place, Place], given: object,
             ctx, activation, _one_token_squeezed(ctx, value, activation.type)
         )
         value = reading.noted(ctx, place.featurizer, place, written)
+    if value.type.live and value.type.live - {this.depth}:
+        message = "This value needs `it` or `this` of an enclosing run, which has not been computed yet."
+        raise refusal("write_order", message, "Read the place from a finished run instead.")
     return Assignment(place, value, span)
 
 

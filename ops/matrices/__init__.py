@@ -1,0 +1,1 @@
+"""The ops on matrices, whose dimensions are "input" and "feature". Any other dimension holds several matrices."""

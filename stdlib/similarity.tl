@@ -1,0 +1,15 @@
+# Compares two representations of the same examples.
+
+# Linear centred kernel alignment (Kornblith et al., 2019). It is 1 if `y` is a rotation and rescaling of `x`, and near 0
+# if they are unrelated. They may differ in width. Each row and token is one example, and only those that are eligible
+# in both count. It is biased upward unless there are many more examples than features.
+def linear_cka(x, y) {
+  examples = ["row", "token"]
+  in_both  = norm(x) + norm(y) >= 0
+  def centred(v) = where(v, in_both) - mean(where(v, in_both), over=examples)
+  def alignment(a, b) {
+    covariance = dot(rename(centred(a), feature="input"), centred(b), over=examples)
+    return sum(covariance ** 2, over=["input", "feature"])
+  }
+  return alignment(x, y) / sqrt(alignment(x, x)) / sqrt(alignment(y, y))
+}
