@@ -62,6 +62,9 @@ CASES = {
     "table rows": Case(limits.TABLE_ROWS, "x = random_tokens(rows=5000001, n=1, seed=0)"),
     "random tokens": Case(limits.RANDOM_TOKENS, "x = random_tokens(rows=1000000, n=1000, seed=0)"),
     "parameters": Case(limits.PARAMETERS, "x = param(1000000, 1000)"),
+    "value size": Case(
+        limits.VALUE_SIZE, 'x = run("the cat " * 99).logits\nsave y=max(outer(x, x), over="input") to "y.safetensors"'
+    ),
     "saved lines": Case(limits.SAVED_LINES, 'save x=run(["the cat"] * 1000).logits to "x.csv"'),
     "errors: unknown names": Case(limits.ERRORS, "".join(f"x{i} = y{i}\n" for i in range(20_000))),
     "errors: wrong types": Case(limits.ERRORS, "".join(f'x{i} = 1 + "a"\n' for i in range(20_000))),

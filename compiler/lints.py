@@ -1,11 +1,24 @@
-"""Warnings that need the whole graph."""
+"""The checks that need the whole graph."""
 
 from collections.abc import Sequence
 
-from tracelang.errors import Diagnostic, Span, warning
+from tracelang import limits
+from tracelang.errors import Diagnostic, Span, TracelangError, refusal, warning
 from tracelang.ir.manifest import Manifest
 from tracelang.ir.nodes import Fit, Node, Op, Tensor, Write, by_output, dependants, of_kind
 from tracelang.ops.sources import FitResult
+
+
+def value_too_large(nodes: Sequence[Node]) -> TracelangError | None:
+    """Refuses the first value that no memory could hold, even a row at a time."""
+    most = limits.VALUE_SIZE.most
+    for node in of_kind(nodes, Op):
+        if node.type.size > most * max(node.type.row_count, 1):
+            shape = " by ".join(f'{len(dim):,} along "{dim.name}"' for dim in node.type.dims)
+            message = f"This value has {node.type.size:,} numbers ({4 * node.type.size / 1e12:,.1f} TB): {shape}."
+            remedy = "Reduce or pick from its operands first. `dot`, `svd` and `eigenvalues` do not make a product."
+            return refusal("limit_exceeded", message, remedy, node.span, limit=most, numbers=node.type.size)
+    return None
 
 
 def idle_writes(before: Sequence[Node], after: Sequence[Node]) -> list[Diagnostic]:

@@ -323,3 +323,12 @@ def test_an_index_that_is_not_among_the_labels(lab, given):
 def test_a_refusal(lab, given, expression, code, words):
     refusal = lab.refusal(f'{given}{LOUDEST}save z={expression} to "z.safetensors"')
     assert refusal.code == code and words in refusal.message
+
+
+def test_a_value_that_no_memory_could_hold_is_refused_unless_it_is_never_made(lab):
+    body = 'w = identity(10000)\nproduct = w * rename(w, feature="other")\nsave x={}(product, over="input") to "x.safetensors"'
+    refusal = lab.refusal(body.format("max"))
+    assert (refusal.code, refusal.span.line) == ("limit_exceeded", 3)
+    assert "1,000,000,000,000 numbers (4.0 TB)" in refusal.message
+    assert lab.compile(body.format("sum")).compiled
+    assert not lab.compile(body.format("sum"), optimizing=False).compiled

@@ -14,6 +14,7 @@ from tracelang.compiler.frontend.overrides import apply_override, source_name
 from tracelang.compiler.inputs.checkpoints.files import Checkpoint
 from tracelang.compiler.inputs.documents import Source, is_json_document
 from tracelang.compiler.json_frontend.wording import in_json_terms
+from tracelang.compiler.lints import value_too_large
 from tracelang.compiler.sources import Inputs
 from tracelang.compiler.sweeps.swept import NeedsPoints
 from tracelang.compiler.sweeps.symbolic import SymbolicSweeps
@@ -82,7 +83,7 @@ def compile_document(
         compilation.compiled = CompiledDocument(
             source, dict(overrides), syntax, checkpoint, evaluator.ctx, tuple(outputs.roots), manifest, optimizing
         )
-    return _with_syntax_errors(_with_checkpoint_checks(compilation, span), syntax_errors)
+    return _with_syntax_errors(_with_final_checks(compilation, span), syntax_errors)
 
 
 def _evaluated(
@@ -100,11 +101,13 @@ def _evaluated(
             limits.forget_visits()
 
 
-def _with_checkpoint_checks(compilation: Compilation, model_span: Span) -> Compilation:
+def _with_final_checks(compilation: Compilation, model_span: Span) -> Compilation:
     compiled = compilation.compiled
     if compiled is None:
         return compilation
-    if error := lost_gradient(compiled):
+    # The passes may do without a value, but they are run this early only if one is too large.
+    too_large = value_too_large(compiled.nodes) and value_too_large(compiled.optimized_nodes)
+    if error := too_large or lost_gradient(compiled):
         return replace(compilation, compiled=None, errors=[error.diagnostic], first_error=error)
     for each in missing_files(compiled, model_span):
         compiled.ctx.warn(each)
@@ -149,7 +152,7 @@ def _compile_json(
     compiled = CompiledDocument(
         source, dict(overrides), (), checkpoint, outputs.ctx, roots, manifest, optimizing, compiler.outline
     )
-    return _with_checkpoint_checks(Compilation(compiled, [], texts, None, compiler.format), span)
+    return _with_final_checks(Compilation(compiled, [], texts, None, compiler.format), span)
 
 
 def _open_model(
