@@ -47,6 +47,8 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
             )
         elif dim.name not in BUILTIN_DIMS:
             check_order(known, dim)
+        if known.is_unlabelled:
+            dims[dim.name] = dim
     if rows is not None:
         dims["row"] = row_dim(rows)
     return TensorType(
@@ -64,6 +66,8 @@ def broadcast(first: TensorType, second: TensorType) -> TensorType:
 
 
 def check_order(first: Dim, second: Dim) -> None:
+    if first.is_unlabelled or second.is_unlabelled:
+        return
     if list(first.labels) != list(second.labels) and set(first.labels) == set(second.labels):
         message = f'Items pair in order, and the two sides have the labels of "{first.name}" in different orders.'
         raise refusal(
@@ -246,7 +250,8 @@ def with_dims(value: TensorType, dims: Sequence[Dim]) -> TensorType:
 
 
 def matrix(inputs: int, features: int) -> TensorType:
-    return TensorType((Dim("input", range(inputs), of_matrix=True), Dim("feature", range(features))))
+    rows = Dim("input", range(inputs), of_matrix=True, is_unlabelled=True)
+    return TensorType((rows, Dim("feature", range(features), is_unlabelled=True)))
 
 
 def with_some_ineligible(value: TensorType) -> TensorType:
@@ -279,7 +284,7 @@ def text(tokens: TensorType) -> TensorType:
 @lru_cache(maxsize=4096)
 def picked(value: TensorType, name: str, indices: tuple[int, ...], single: bool) -> TensorType:
     old = value.dim(name)
-    kept = () if single else (replace(old, labels=tuple(old.labels[at] for at in indices)),)
+    kept = () if single else (Dim(name, tuple(old.labels[at] for at in indices), old.of_matrix),)
     if name == "row" and value.rows is not None:
         rows = value.rows.subset(indices)
         kept = () if single else (row_dim(rows),)

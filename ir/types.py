@@ -161,6 +161,7 @@ class Dim:
     name: str
     labels: range | tuple[Label, ...]
     of_matrix: bool = False  # the "input" of a matrix comes just before "feature"; one that `stack` made comes first
+    is_unlabelled: bool = False  # the labels only count its items, so those of another operand replace them
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 
 from tracelang.ir.operation import Operation
 from tracelang.ir.program import (
+    ABSENT,
     ALIGNMENT_AMBIGUOUS,
     ELIGIBLE,
     OUT_OF_RANGE,
     Label,
 )
 from tracelang.ops.lazy import shapes, torch
+from tracelang.ops.reduce import filled_missing_rows
 from tracelang.ops.values import (
     Value,
     align,
@@ -189,7 +191,9 @@ class Put(Operation):
 def _found_among(labels: range | tuple[int, ...], indices: Value) -> tuple[Tensor, Tensor]:
     """Gives where each measured index is among the labels, and its state, which is out of range if it is not there."""
     known, order = integers(labels, indices.data.device).sort()
-    wanted = indices.data.detach().nan_to_num(float(min(labels) - 1)).long().contiguous()
+    wanted = indices.data.detach().nan_to_num(float(max(labels) + 1)).long().contiguous()
+    if isinstance(labels, range):  # as with a constant index, -1 is the last
+        wanted = torch.where(wanted < 0, wanted + len(labels), wanted)
     at = torch.searchsorted(known, wanted).clamp(max=len(known) - 1)
     return order[at], torch.where((indices.state == ELIGIBLE) & (known[at] != wanted), OUT_OF_RANGE, indices.state)
 
@@ -212,8 +216,14 @@ class Rename(Operation):
         return shapes.renamed(x, self.pairs)
 
     def run(self, engine: OpEngine, x: Value) -> Value:
+        """Only "token" and "key" may have absent elements, so those that are left elsewhere become ineligible."""
+        if "row" in self.mixes:
+            x = filled_missing_rows(x, ("row",))
         for name, width in self.widths:
-            x = resized(x, name, width)
+            x, axis = resized(x, name, width), x.dims.index(name)
+            first, is_absent = x.state.narrow(axis, 0, 1), x.state == ABSENT
+            reason = torch.where((first == ELIGIBLE) | (first == ABSENT), OUT_OF_RANGE, first)
+            x = x._replace(state=torch.where(is_absent & ~is_absent.all(axis, keepdim=True), reason, x.state))
         return renamed(x, dict(self.pairs))
 
 

@@ -195,6 +195,37 @@ def test_a_covariance_and_a_gram_matrix(lab, given, direct):
     assert by_token[len(x[2]) :, 2].isnan().all()
 
 
+@pytest.mark.parametrize(
+    "function", ["norm(w)[input=0]", "svd(w, k=1).values", "matmul(w, transpose(w))[input=0, feature=0]"]
+)
+def test_a_short_row_never_vanishes_from_a_renamed_dimension(lab, given, function):
+    before = f'{given}w = rename(rename(x[unit=0..4], token="t"), t="feature", feature="input")\n'
+    got = lab.both(f'{before}save x={function}, m=mean({function}) to "x.json"')
+    assert got.column("reason", "x") == ["out_of_range", "", "out_of_range", "out_of_range"]
+    assert (got.column("n", "m"), got.column("excluded", "m")) == ([1], [3])
+
+
+@pytest.mark.parametrize("pairs", ['row="other"', 'token="other"'])
+def test_a_missing_row_keeps_its_reason_in_a_renamed_dimension(lab, given, pairs):
+    got = lab.both(f'{given}save x=rename(norm(x @ (text("cat") | 0)), {pairs}) to "x.json"')
+    assert sorted(got.column("reason")) == [""] * 2 + ["alignment_missing"] * 6
+
+
+def test_attention_mixes_values_in_rows_of_any_length(lab, given):
+    mixed = 'dot(rename(r.attention_probs[1] @ -1, key="t"), rename(r.attention_value[1], token="t", kv_head="head"), over="t")'
+    close(lab.value(mixed, given), lab.value("r.attention_z[1] @ -1", given))
+
+
+def test_identity_takes_the_labels_of_the_other_operand(lab, given):
+    before = f'{given}u = stack([1, 3], "feature", labels=[9, 5]); w = outer(u, u)\n'
+    for ridge in ("w + identity(2)", "2 * identity(2) + w"):
+        assert lab.value(f'argmax(diagonal({ridge}), over="feature")', before) == 5
+
+
+def test_a_negative_measured_index_counts_from_the_end(lab, given):
+    close(lab.value("V[head=argmax(-g * norm(v), over=g)]", f"{given}sweep g in [-1, -2]"), V[-2])
+
+
 def test_a_dimension_that_stack_calls_input_still_comes_first(lab, given):
     got = lab.run(f'{given}save old=stack([x, y], "input") @ -1 * 2, new=outer(x @ -1, v) to "x.safetensors"')
     assert (got["old"].shape, got["new"].shape) == ((2, 4, 32), (4, 32, 6))
@@ -306,6 +337,9 @@ def test_an_index_that_is_not_among_the_labels(lab, given):
         ("outer(A, v)", "shape_mismatch", "takes vectors"),
         ('rename(A, input="feature")', "shape_mismatch", '"feature" twice'),
         ('rename(A, input="token")', "bad_value", "cannot be a new name"),
+        ('rename(x, token="input")', "shape_mismatch", "these rows differ"),
+        ("A @ A", "wrong_type", "must be a position"),
+        ("dot(A, A, over=1)", "wrong_type", "sums over dimensions"),
         ('rename(A, head="a")', "unknown_dimension", '"head"'),
         ('rename(run(r, generate=2).tokens, token="a")', "unsupported", "Generation decides"),
         ('dot(x, v, over="token")', "unknown_dimension", '"token"'),
@@ -316,7 +350,11 @@ def test_an_index_that_is_not_among_the_labels(lab, given):
         ('r.mlp_output[argmax(v, over="feature")]', "not_constant", "compile time"),
         ("entropy(run(r) { mlp_output[1, unit=best] @ -1 <- y @ -1 })", "shape_mismatch", "what the index chooses"),
         ("entropy(run(r) { attention_z[1, head=best, unit=best] @ -1 <- 0 })", "unsupported", "only one"),
-        ('entropy(run(r) { mlp_output[1, unit=argmax(y, over="feature")] @ -1 <- 0 })', "shape_mismatch", '"token"'),
+        (
+            'entropy(run(r) { mlp_output[1, unit=argmax(y, over="feature")] @ -1 <- 0 })',
+            "shape_mismatch",
+            'index has a dimension "token"',
+        ),
         ("pca(x, 2)[best]", "bad_save", "measured index"),
     ],
 )

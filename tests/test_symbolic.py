@@ -203,3 +203,8 @@ def test_a_sweep_that_is_too_large_to_expand_is_refused(lab, cli, monkeypatch):
     document = lab.write(f'{body}\nsave y=x - mean(x, over=u) to "x.json"')
     assert cli("validate", document).status == 0
     assert [each["code"] for each in cli("explain", document, "--json").json["diagnostics"]] == ["limit_exceeded"]
+
+
+def test_explain_names_no_head_if_one_read_takes_them_all(lab):
+    compilation = lab.compile(f'{START}save x=norm(clean.site), y=norm(clean.attention_z[0]) to "x.json"')
+    assert "read  attention_z (layer 0 to 2)" in explain(compilation.compiled, compilation.texts).text

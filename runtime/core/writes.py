@@ -178,4 +178,6 @@ def _unresolved(write: Write, at: Located, state: Tensor) -> Exception:
     reasons = {REASONS[each] if each < len(REASONS) else "out_of_range" for each in worst} - {""}
     message = f"This write's value is ineligible ({', '.join(sorted(reasons))}) on rows {rows}, and perhaps others."
     remedy = "Run on `where(rows, …)` with the same condition, or weight by the condition instead of filtering."
+    if "out_of_range" in reasons:
+        remedy += " If the place has a measured index, see that it is one of that place's heads or units."
     return refuse("unresolved_write", message, remedy, write.patch.span, rows=rows)

@@ -145,8 +145,8 @@ def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb:
     component = SITES[group[0].site.component]
     parts = {
         "layer": {region.site.layer for region in group} - {NO_LAYER},
-        str(component.heads): {head for region in group for head in region.heads or ()},
-        "unit": {unit for region in group for unit in region.units or ()},
+        str(component.heads): _chosen([region.heads for region in group]),
+        "unit": _chosen([region.units for region in group]),
     }
     chosen = "; ".join(f"{name} {_summary(sorted(values))}" for name, values in parts.items() if values)
     selections = list(dict.fromkeys(Selection.of(region) for region in group))
@@ -158,6 +158,11 @@ def _places(compiled: CompiledDocument, sources: dict[Selection, Prompts], verb:
     if len(hits) == 1 and len(heading) + len(hits[0]) < 100:
         return [f"{heading} {hits[0]}"]
     return [heading, *(f"                {hit}" for hit in hits)]
+
+
+def _chosen(indices: list[tuple[int, ...] | None]) -> set[int]:
+    """Joins the heads or units of some regions. If one region has them all, none is singled out."""
+    return set() if None in indices else {index for own in indices for index in own or ()}
 
 
 def _hit(compiled: CompiledDocument, prompts: Prompts, selection: Selection) -> str:

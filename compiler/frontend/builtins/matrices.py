@@ -69,7 +69,8 @@ def _renamed(ctx: Context, value: Tensor, pairs: tuple[tuple[str, str], ...]) ->
 def rename(ctx: Context, x: object, **names: object) -> Tensor:
     """`x` with some dimensions renamed, as in `rename(x, feature="input")`.
 
-    Once "row", "token" or "key" is renamed, it is a plain dimension, and pairs with nothing of its old name.
+    Once "row", "token" or "key" is renamed, it is a plain dimension. A shorter row's last elements along it are then
+    ineligible, with the reason `out_of_range`.
     """
     value = as_tensor(ctx, x, "What `rename` takes")
     pairs = tuple((old, require(new, str, f"The new name of `{old}`")) for old, new in names.items())
@@ -81,6 +82,14 @@ def rename(ctx: Context, x: object, **names: object) -> Tensor:
         if not new.isidentifier() or new in ("row", *RAGGED_DIMS):
             remedy = 'Use a word other than "row", "token" and "key".'
             raise refusal("bad_value", f'"{new}" cannot be a new name of a dimension.', remedy)
+        if (
+            old in RAGGED_DIMS
+            and new in ("input", "feature")
+            and len(value.type.positions_along(old).positions.lengths) > 1
+        ):
+            message = f'Every vector has the same length, and along "{old}" these rows differ.'
+            remedy = 'Select as many in each row, or rename it to another word and use `dot(a, b, over="word")`.'
+            raise refusal("shape_mismatch", message, remedy)
     if value.type.tokens and value.type.tokens.pending and not {"row", "token"}.isdisjoint(names):
         message = "Generation decides this value's tokens, so its rows and tokens cannot be renamed."
         raise refusal("unsupported", message, "Generate first, and give that text to another run with `answer=`.")
@@ -206,8 +215,9 @@ def eigenvalues(ctx: Context, w: object) -> Labelled:
 def svd(ctx: Context, w: object, k: object = None) -> Labelled:
     """The singular value decomposition, as the named list `left`, `values`, `right`. Each is along "rank".
 
-    `w` is the sum over "rank" of `values * outer(left, right)`. `k` keeps only the largest. A `matmul` gives only as
-    many as its narrowest factor is wide. Each left vector's element of greatest size is positive.
+    The left vectors, like the right ones, are along "feature". `w` is the sum over "rank" of
+    `values * outer(left, right)`. `k` keeps only the largest. A `matmul` gives only as many as its narrowest factor is
+    wide. Each left vector's element of greatest size is positive.
     """
     matrix = _matrix(ctx, w, "svd")
     _check_no_rank(matrix, "svd")

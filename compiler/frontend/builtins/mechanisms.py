@@ -8,7 +8,7 @@ from dataclasses import replace
 from tracelang.compiler.frontend.base.columns import grouping
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked, unknown_dimension
-from tracelang.compiler.frontend.base.values import as_seed, is_list, require
+from tracelang.compiler.frontend.base.values import as_seed, is_list
 from tracelang.compiler.frontend.builtins.operators import apply_binary
 from tracelang.compiler.frontend.builtins.registry import builtin, items_of
 from tracelang.compiler.frontend.interventions import tensors
@@ -64,7 +64,11 @@ def dot(ctx: Context, a: object, b: object, *, over: object = "feature") -> Tens
     Over anything but "feature" alone, it equals `sum(a * b, over=…)`, and so skips ineligible elements.
     """
     first, second = (as_numbers(ctx, side, "What `dot` takes") for side in (a, b))
-    wanted = [require(name, str, "Each of `over`") for name in (items_of(over) if is_list(over) else (over,))]
+    given = items_of(over) if is_list(over) else (over,)
+    wanted = [name for name in given if isinstance(name, str)]
+    if len(wanted) < len(given):
+        remedy = "Put a dimension's name in quotes. For a sweep variable, write `sum(a * b, over=…)`."
+        raise refusal("wrong_type", "`dot` sums over dimensions, and this is not the name of one.", remedy)
     if is_list(over):
         present = {*first.type.names, *second.type.names}
         wanted = [name for name in wanted if name in present or name not in BUILTIN_DIMS]

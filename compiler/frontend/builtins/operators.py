@@ -200,6 +200,8 @@ def _contains(ctx: Context, items: object, item: object) -> object:
 
 
 def _at(ctx: Context, value: object, position: object) -> Place | Reading | Tensor:
+    if is_measured(value) and isinstance(position, Tensor) and "input" in position.type.names:
+        raise wrong_type("What follows `@`", "a position", position, "For a matrix product, write `matmul(a, b)`.")
     if isinstance(value, Place):
         return places.at(value, position)
     if isinstance(value, Reading):
@@ -264,7 +266,8 @@ def attribute(ctx: Context, value: object, name: str) -> object:
         if name not in value.labels:
             raise refusal("unknown_name", f"This list has no item `{name}`.", suggest(name, value.labels))
         return value[value.labels.index(name)]
-    raise wrong_type(f"What comes before `.{name}`", "a run, a table or a column", value)
+    remedy = "Write `transpose(w)`." if name == "T" and is_measured(value) else None
+    raise wrong_type(f"What comes before `.{name}`", "a run, a table or a column", value, remedy)
 
 
 def subscript(ctx: Context, value: object, name: str | None, index: object) -> object:

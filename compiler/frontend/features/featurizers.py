@@ -327,6 +327,9 @@ class Chosen(Projection):
         if extra := [name for name in new.type.names if name not in chosen.names]:
             message = f'The value has a dimension "{extra[0]}", and what the index chooses does not.'
             raise refusal("shape_mismatch", message, "Read it with the same index, or reduce that dimension.")
+        if extra := [name for name in self.index.type.names if name not in (*x.type.names, "rank")]:
+            message = f'The index has a dimension "{extra[0]}", and the place that is written does not.'
+            raise refusal("shape_mismatch", message, "Pick one item of the index, or reduce it along that dimension.")
         if "rank" in x.type.names and "rank" in self.index.type.names:
             message = 'A write can take only one measured index that has a "rank".'
             raise refusal("unsupported", message, "Write to the whole place, and multiply by `top(…)`.")
