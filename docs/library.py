@@ -19,6 +19,7 @@ GALLERY = {
     "das": "Distributed alignment search",
     "sentiment_direction": "Steering",
     "animal_probe": "Probes",
+    "layer_similarity": "Representational similarity",
     "number_feature": "Features",
     "ioi_circuit": "Circuits",
 }

@@ -5,8 +5,8 @@
 # in both count. It is biased upward unless there are many more examples than features.
 def linear_cka(x, y) {
   examples = ["row", "token"]
-  in_both  = norm(x) + norm(y) >= 0
-  def centred(v) = where(v, in_both) - mean(where(v, in_both), over=examples)
+  zero     = 0 * (norm(x) + norm(y))  # it is ineligible wherever either is
+  def centred(v) = v + zero - mean(v + zero, over=examples)
   def alignment(a, b) {
     covariance = dot(rename(centred(a), feature="input"), centred(b), over=examples)
     return sum(covariance ** 2, over=["input", "feature"])

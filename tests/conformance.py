@@ -46,10 +46,10 @@ PATCHING = """
 """
 HEADS = """
     sweep layer in layers
-    sweep head in heads
-    site = attention_z[layer, head=head] @ -1
+    sweep at in 0..4
+    site = PLACE @ -1
     effect = logit_diff(run(rows.clean) { site <- lerp(it, run(rows.corrupt).site, 0.5) }, rows.answer, rows.wrong)
-    save effect, best=argmax(mean(effect), over=head) to "x.json"
+    save effect, best=argmax(mean(effect), over=at) to "x.json"
 """
 WEIGHTS = """
     r = run(rows.clean)
@@ -81,7 +81,9 @@ FIT = """
 DOCUMENTS = {
     "components": components,
     "patching": lambda _: PATCHING,
-    "heads": lambda _: HEADS,
+    "heads": lambda places: HEADS.replace(
+        "PLACE", "attention_z[layer, head=at]" if "attention_z" in places else "mlp_output[layer, unit=at]"
+    ),
     "weights": lambda _: WEIGHTS,
     "algebra": lambda _: ALGEBRA,
     "generation": lambda _: GENERATION,

@@ -93,6 +93,7 @@ def _evaluated(
     expanded = frozenset[int]()
     while True:
         evaluator = DocumentEvaluator(ctx.for_evaluation(SymbolicSweeps(may_be_symbolic, expanded)), texts)
+        ctx.observer.started(evaluator.ctx)
         try:
             evaluator.evaluate(document, source)
             return evaluator
@@ -136,6 +137,7 @@ def _compile_json(
     def open_model(options: ModelOptions, span: Span) -> Context:
         checkpoint, ctx = _open_model(options, span, source.path, overrides, inputs, observer)
         opened.append((checkpoint, span))
+        observer.started(ctx)
         return ctx
 
     compiler = JsonCompiler(open_model, observer.json_points)
@@ -181,5 +183,4 @@ def _open_model(
     # A model that the caller has loaded has a key of its own, and takes the place of the whole statement.
     if checkpoint.key == options.key and (unused := checkpoint.unused_revision(options.revision, span)):
         ctx.warn(unused)
-    observer.started(ctx)
     return checkpoint, ctx
