@@ -193,6 +193,11 @@ class SavedFile(NamedTuple):
     intervals: tuple[Interval, ...] = ()
     appearance: Appearance = Appearance()
 
+    @property
+    def interval_ends(self) -> set[str]:
+        """The names of the series that are an end of another's interval."""
+        return {name for each in self.intervals for name in (each.low, each.high)}
+
 
 class Claim(NamedTuple):
     """An `expect`. `sides` holds the operands of its comparison, to show when it fails."""

@@ -127,7 +127,7 @@ def appearance_of(options: Mapping[str, object], paths: list[str]) -> Appearance
 def check_chosen_plot(file: SavedFile) -> None:
     if file.plot == "circuit":
         return _check_circuit_plot(file.series)
-    ends = {name for each in file.intervals for name in (each.low, each.high)} if file.plot == "scatter" else ()
+    ends = file.interval_ends if file.plot == "scatter" else ()
     drawn = [series for series in file.series if series.name not in ends]
     for series in drawn:
         if any(point.layout.is_categorical for point in series.points):

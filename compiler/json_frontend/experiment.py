@@ -117,11 +117,9 @@ class Experiment(Terms):
         return self._tables[role]
 
     def _cells(self, cells: d.Cells) -> d.Term:
-        table: d.Term = Name("roles", cells.role)
-        steps = self.ctx.memo(
-            ("column", self._table(cells.role), cells.column), column_steps, self._table(cells.role), cells.column
-        )
-        return reduce(lambda inner, step: call("[]", inner, step), steps, table)
+        table = self._table(cells.role)
+        steps = self.ctx.memo(("column", table, cells.column), column_steps, table, cells.column)
+        return d.chained("[]", [Name("roles", cells.role), *steps])
 
     def _answers(self, answers: d.Answers, scores: Tensor) -> object:
         column = self.value(answers.cells)

@@ -40,7 +40,7 @@ def loading_call(ctx: Context, wanted: Loaded, coordinates: dict[str, Json]) -> 
         key = chosen_entry(name, keys, stated, coordinates)
         is_matrix = len(file.tensors[key].shape) == 2 and STAMP_PREFIX + key not in file.metadata
         return call("tensor", name, key=key, dims=MATRIX if is_matrix else None)
-    entries = entries_of(file, ("weight", "theta"))
+    entries = entries_of(file)
     if wanted.holds_basis and not entries and "kind" not in file.metadata and wanted.kind in (None, "subspace"):
         basis = call("load", name, kind="pca")
         return basis if wanted.kind is None else call("subspace", wanted.k or _columns(ctx, name), init=basis)

@@ -61,9 +61,9 @@ class Steps:
     def _site_of(self, save: d.Save) -> str | None:
         """Gives the site for a saved featurizer's header: the one that the save has, or where it is first used."""
         term = next(iter(save.values.values()))
-        is_declared = isinstance(term, d.Name) and term.table in ("featurizers", "fitted")
-        uses = self._declared.uses.get(term.name) if is_declared and isinstance(term, d.Name) else None
-        return save.site or (uses[0].site if uses else None)
+        if save.site or not isinstance(term, d.Name) or term.table not in ("featurizers", "fitted"):
+            return save.site
+        return next((use.site for use in self._declared.uses.get(term.name, ())), None)
 
     def _savable(self, name: str, value: object) -> object:
         if isinstance(value, Trainable) and not value.weights_by_width(self._ctx):

@@ -21,14 +21,8 @@ from tracelang.ir.program import ALIGNMENT_MISSING, NO_KEY, OUT_OF_RANGE, Hashed
 from tracelang.ir.shapes import row_count_mismatch
 from tracelang.ir.types import Prompts, Selection, TokenPositions, merge_missing
 
-_BY_ROW = (
-    "var",
-    "text",
-    "cells",
-    "segment",
-    "content",
-    "from",
-)  # the forms that may differ between rows of equal length
+# The forms that may differ between rows of equal length.
+_BY_ROW = ("var", "text", "cells", "segment", "content", "from")
 
 
 @dataclass

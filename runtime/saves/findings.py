@@ -35,7 +35,7 @@ def findings(finished: Finished) -> list[Diagnostic]:
             known = saved.setdefault((series.name, series.span), series)
             if known.points != series.points:
                 saved[series.name, series.span] = known._replace(points=(*known.points, *series.points))
-    ends = {name for file in manifest.files for each in file.intervals for name in (each.low, each.high)}
+    ends = {name for file in manifest.files for name in file.interval_ends}
     found = [each for series in saved.values() for each in _warnings(series, finished, series.name in ends)]
     return found + [failure for claim in manifest.claims if (failure := _failure(claim, finished))]
 

@@ -68,8 +68,10 @@ class Results(Mapping[str, Value]):
             inner = file.path.partition("/")[2] if self._digests else None
             if file.bundle is not None:
                 statements.setdefault((file.bundle.name, inner or file.span), []).append(file)
-            if own := file.graphs or file.table:  # each point of a sweep has a file, and is a value, of its own
-                statements.setdefault((own.name, file.graphs.output if file.graphs else id(own[1])), []).append(file)
+            if file.graphs is not None:  # each point of a sweep has a file, and is a value, of its own
+                statements.setdefault((file.graphs.name, file.graphs.output), []).append(file)
+            if file.table is not None:
+                statements.setdefault((file.table.name, id(file.table.records)), []).append(file)
             for series in file.series:
                 plot = None if file.plot == "scatter" else file.plot
                 alone = file._replace(series=(series,), intervals=(), plot=plot)

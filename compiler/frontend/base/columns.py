@@ -163,10 +163,11 @@ def as_column(ctx: Context, value: object, what: str) -> Column:
     return ctx.memo(("list", repr(cells), single), make)
 
 
-def one_cell(ctx: Context, value: object, what: str) -> Column:
-    """Makes a column in which one cell, which may be a list, serves every row."""
-    whole = as_column(ctx, (value,), what)
-    return ctx.memo(("one cell", whole), lambda: replace(as_column(ctx, "", what), cells=whole.cells))
+def every_row(ctx: Context, items: tuple[object, ...], what: str) -> Column:
+    """Makes a column in which every row has this whole list. A plain list would give each row one item."""
+    limits.count_visits(len(items))
+    whole = as_column(ctx, (items,), what)
+    return ctx.memo(("every row", whole), lambda: replace(as_column(ctx, "", what), cells=whole.cells))
 
 
 def _printed_size(cell: object) -> int:

@@ -161,12 +161,12 @@ def first_token(ctx: Context, x: object, *, model: object = None) -> Column:
     def make(source: Column) -> Column:
         cells, encode = convert(source, texts_in, "answers", "Give text."), base.tokenizer.encode_continuation
         owners: dict[int, set[str]] = {}  # for each first token, the forms of the answer that begins with it
-        for forms in filter(None, cells):
-            for form in forms:
-                if owners.setdefault(encode(form)[0], set(forms)).isdisjoint(forms):
-                    message = f"{form!r} and {min(owners[encode(form)[0]])!r} begin with the same token."
-                    raise refusal("not_one_token", message, "Choose answers that their first tokens tell apart.")
         firsts = tuple(forms and [encode(form)[0] for form in forms] for forms in cells)
+        for forms, tokens in zip(filter(None, cells), filter(None, firsts)):
+            for form, token in zip(forms, tokens):
+                if owners.setdefault(token, set(forms)).isdisjoint(forms):
+                    message = f"{form!r} and {min(owners[token])!r} begin with the same token."
+                    raise refusal("not_one_token", message, "Choose answers that their first tokens tell apart.")
         return replace(source, cells=firsts, kind="ids", are_firsts=True, model=base)
 
     return ctx.memo(("first token", base, source := as_column(ctx, x, "What `first_token` takes")), make, source)

@@ -219,7 +219,7 @@ def load(ctx: Context, path: object, *, kind: object = None, model: object = Non
     what a file with no header is taken for.
     """
     file, wanted = open_tensor_file(ctx, path), None if kind is None else require(kind, str, "`kind`")
-    if wanted is None and "kind" not in file.metadata and not bundles.entries_of(file, ("weight", "theta")):
+    if wanted is None and "kind" not in file.metadata and not bundles.entries_of(file):
         return tensor(ctx, path)
     base = model_for(ctx, model).base
     return ctx.memo(("load", base, path, wanted), bundles.from_bundle, ctx, base, path, file, wanted)

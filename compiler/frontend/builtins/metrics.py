@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, missing_rows, per_row
+from tracelang.compiler.frontend.base.columns import as_column, as_text, convert, every_row, missing_rows, per_row
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.shapes import masked
 from tracelang.compiler.frontend.base.values import Column, Place, Reading, RunValue, at_least, is_list, require
@@ -122,12 +122,10 @@ def prob_mass(ctx: Context, l: object, tokens: object) -> Tensor:
 
 def _token_sets(ctx: Context, logits: Tensor, tokens: object, what: str, may_be_empty: bool) -> Tensor:
     is_one_set = is_list(tokens) and not any(map(is_list, items_of(tokens)))
-    column = answers.every_row(ctx, items_of(tokens), what) if is_one_set else as_column(ctx, tokens, what)
+    column = every_row(ctx, tuple(items_of(tokens)), what) if is_one_set else as_column(ctx, tokens, what)
     if isinstance(tokens, Column) and not tokens.path and not any(isinstance(cell, list) for cell in tokens.cells):
         # `exact(["a", "b"])` has made a column of the list, but it still means one set for every row.
-        column = ctx.memo(
-            ("one set", tokens), lambda: replace(answers.every_row(ctx, tokens.cells, what), exact=tokens.exact)
-        )
+        column = ctx.memo(("one set", tokens), lambda: replace(every_row(ctx, tokens.cells, what), exact=tokens.exact))
     model = answers.model_of_logits(ctx, logits)
     answers.check_width(model, column, logits.type)
     arguments = model, column, logits.type.tokens, logits.type.spacings, may_be_empty

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracelang import limits
-from tracelang.compiler.frontend.base.columns import as_text, convert, field_of, one_cell
+from tracelang.compiler.frontend.base.columns import as_text, convert, every_row, field_of
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.frontend.base.values import (
     Column,
@@ -317,7 +317,7 @@ def subscript(ctx: Context, value: object, name: str | None, index: object) -> o
     if isinstance(value, Position):
         return positions.subscript(value, index)
     if isinstance(index, Column) and (isinstance(value, Column) or is_list(value)):
-        lists = value if isinstance(value, Column) else one_cell(ctx, value, "The list")
+        lists = value if isinstance(value, Column) else every_row(ctx, items_of(value), "The list")
         return ctx.memo(("indexed", lists, index), indexed_by_row, ctx, lists, index)
     if isinstance(value, Table | Column) or (isinstance(value, Labelled) and isinstance(index, str)):
         if isinstance(index, str):

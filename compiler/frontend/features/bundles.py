@@ -5,7 +5,7 @@ A bundle is a safetensors file whose header says what kind of featurizer it hold
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -155,7 +155,7 @@ def _type_from(dims: dict[str, int | list[str]]) -> TensorType:
 def from_bundle(ctx: Context, model: Model, path: str, file: TensorFile, kind: str | None = None) -> Bundled:
     """Loads a bundle. If a `kind` is given, the header must agree, and a file with no header is taken for that kind."""
     with _checked_header(model, path, file, kind) as header:
-        entries = entries_of(file, ("weight", "theta"))
+        entries = entries_of(file)
         if not entries:
             return _read(ctx, model, path, file, header, file.tensors)
         made = []
@@ -166,11 +166,11 @@ def from_bundle(ctx: Context, model: Model, path: str, file: TensorFile, kind: s
         return made[0] if len(made) == 1 else labelled(made, (key.partition("[")[2][:-1] for key in entries))
 
 
-def entries_of(file: TensorFile, slots: Collection[str]) -> dict[str, Header]:
-    """Lists a file's tensors with these names, if it has causalab's table of them. A sweep adds `[k=8]` to a name."""
+def entries_of(file: TensorFile) -> dict[str, Header]:
+    """Lists a file's featurizer weights, if it has causalab's table of them. A sweep adds `[k=8]` to a name."""
     try:
         entries = json.loads(file.metadata.get("entries", "{}")) or ({"theta": {}} if "theta" in file.tensors else {})
-        return {key: dict(own) for key, own in entries.items() if key.partition("[")[0] in slots}
+        return {key: dict(own) for key, own in entries.items() if key.partition("[")[0] in ("weight", "theta")}
     except (ValueError, TypeError, AttributeError):
         raise refusal("bad_artifact", f"The `entries` of {file.path.name} are damaged.", "Save it again.") from None
 

@@ -115,11 +115,11 @@ class Trainable(Featurizer):
             raise refusal("shape_mismatch", f"This {self.kind} {fault}.", "Use it at one place, above this line.")
         return seen[0]
 
-    def parameter(self, ctx: Context, wanted: TensorType, spread: float = 0.0) -> Tensor:
-        return ctx.op(Parameter(self.identity, wanted.names, wanted.shape, spread, self.seed), result=wanted)
+    def parameter(self, ctx: Context, wanted: TensorType, *start: Tensor, spread: float = 0.0) -> Tensor:
+        return ctx.op(Parameter(self.identity, wanted.names, wanted.shape, spread, self.seed), *start, result=wanted)
 
     def random_matrix(self, ctx: Context, width: int) -> Tensor:
-        return self.parameter(ctx, unlabelled(MATRIX, (width, self.k)), 1 / math.sqrt(width))
+        return self.parameter(ctx, unlabelled(MATRIX, (width, self.k)), spread=1 / math.sqrt(width))
 
 
 def as_used(ctx: Context, value: object) -> object:
@@ -245,7 +245,7 @@ class Affine(Trainable):
             raise refusal("shape_mismatch", message, f'Write `affine({width}, init="identity")`.')
         wanted, renaming = unlabelled(MATRIX, (width, self.k)), Rename((("input", MATRIX[0]),), ())
         start = [ctx.op(renaming, ctx.op(IdentityMatrix(width)))] if self.start == "identity" else []
-        return ctx.op(Parameter(self.identity, MATRIX, wanted.shape, 0.0, self.seed), *start, result=wanted), bias
+        return self.parameter(ctx, wanted, *start), bias
 
     def encode(self, ctx: Context, x: Tensor) -> Tensor:
         flat = flattened(ctx, x)
@@ -279,8 +279,8 @@ class Gate(Trainable):
         return tuple(dim for dim in like.dims if dim == heads or dim.name == self.over)
 
     def initial(self, ctx: Context, like: TensorType) -> tuple[Tensor, ...]:
-        wanted, start = TensorType(self._dims(like)), [ctx.constant(TensorType(), [self.theta])] if self.theta else []
-        return (ctx.op(Parameter(self.identity, wanted.names, wanted.shape, 0.0, self.seed), *start, result=wanted),)
+        start = [ctx.constant(TensorType(), [self.theta])] if self.theta else []
+        return (self.parameter(ctx, TensorType(self._dims(like)), *start),)
 
     def mask(self, ctx: Context, like: TensorType | None) -> Tensor:
         if like is None and self.over == "head" and not self.weights and self.identity not in ctx.notes.weights:

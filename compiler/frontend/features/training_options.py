@@ -21,15 +21,15 @@ def _number(value: object, what: str) -> float:
 
 
 def _positive(value: object, what: str) -> float:
-    if _number(value, what) <= 0:
+    if (number := _number(value, what)) <= 0:
         raise refusal("bad_value", f"{what} is {value}.", "Give a number above 0.")
-    return _number(value, what)
+    return number
 
 
 def _below_one(value: object, what: str) -> float:
-    if not 0 <= _number(value, what) < 1:
+    if not 0 <= (number := _number(value, what)) < 1:
         raise refusal("bad_value", f"{what} is {value}.", "Give a number from 0 up to, but not including, 1.")
-    return _number(value, what)
+    return number
 
 
 def length_of(epochs: object, updates: object, per_epoch: int) -> tuple[int, int]:
@@ -38,9 +38,10 @@ def length_of(epochs: object, updates: object, per_epoch: int) -> tuple[int, int
         raise refusal("bad_call", "A fit takes `epochs` or `updates`, not both.", "Remove one.")
     if updates is None:
         updates = per_epoch * at_least(10 if epochs is None else epochs, 1, "`epochs`")
-    count = math.ceil(at_least(updates, 1, "`updates`") / per_epoch)
+    total = at_least(updates, 1, "`updates`")
+    count = math.ceil(total / per_epoch)
     limits.LIST_LENGTH.check(count)
-    return count, at_least(updates, 1, "`updates`")
+    return count, total
 
 
 def rates_of(lr: object, weight_decay: object, count: int) -> list[tuple[float, float]]:

@@ -163,10 +163,3 @@ def _token_sets(model: Model, column: Column, several: bool, is_spaced: bool, sp
             pieces=pieces,
         )
     return tuple(found and list(dict.fromkeys(ids[0] for _, ids in found)) for found in rows)
-
-
-def every_row(ctx: Context, items: tuple[object, ...], what: str) -> Column:
-    """Makes a column in which every row has this whole list of answers. A plain list would give each row one."""
-    source = as_column(ctx, items, what) if items else None
-    one = as_column(ctx, "", what)
-    return ctx.memo(("every row", source), lambda: replace(one, cells=(list(source.cells) if source else [],)))

@@ -61,16 +61,12 @@ def render_chats(conversations: list[Conversation], tokenizer: Tokenizer) -> Ite
             yield Rendered(text, tuple(Turn(*turn) for turn in turns), header, gap)
 
 
-def ends_before_reply(cells: Iterable[object], tokenizer: Tokenizer) -> list[int]:
+def ends_before_reply(cells: tuple[object, ...], tokenizer: Tokenizer) -> list[int]:
     """Gives the length of each conversation's text without the template's opening of a reply. Other cells get 0."""
-    ends = []
-    for cell in cells:
-        is_open, keywords = (cell.is_open, cell.keywords) if isinstance(cell, Conversation) else (False, {})
-        own = (
-            [Conversation(cell, is_open, keywords | {"add_generation_prompt": False})] if isinstance(cell, list) else []
-        )
-        ends.append(sum(len(each.text) for each in render_chats(own, tokenizer)))
-    return ends
+    given = [each if isinstance(each, Conversation) else Conversation(each) for each in cells if isinstance(each, list)]
+    shorter = [Conversation(each, each.is_open, each.keywords | {"add_generation_prompt": False}) for each in given]
+    rendered = render_chats(shorter, tokenizer)
+    return [len(next(rendered).text) if isinstance(cell, list) else 0 for cell in cells]
 
 
 def template_variables(tokenizer: Tokenizer) -> list[str]:

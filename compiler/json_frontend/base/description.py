@@ -6,8 +6,9 @@ compiler code for a new metric or mechanism, and `convert` can print it. Each `s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Literal
 
 from tracelang.compiler.positions.position import SliceValue
@@ -115,6 +116,11 @@ IT, BEFORE, REFUSED = Name("write", "it"), Name("write", "before"), Refused()
 def call(function: str, *arguments: Term, at: FieldPath | None = None, **options: Term | None) -> Call:
     """Makes a call. It leaves out the options that are None."""
     return Call(function, arguments, tuple((key, own) for key, own in options.items() if own is not None), path=at)
+
+
+def chained(operator: str, terms: Iterable[Term]) -> Term:
+    """Puts an operator between some terms, from left to right."""
+    return reduce(lambda first, second: call(operator, first, second), terms)
 
 
 def nodes_in(term: object) -> Iterator[Node]:

@@ -8,6 +8,7 @@ from tracelang.errors import Span, TracelangError, refusal, suggest
 from tracelang.grammar.json_format.parser import FieldPath
 from tracelang.grammar.json_format.plan import Part
 from tracelang.grammar.json_format.sweeps import SweepPoint
+from tracelang.models.components import COMPONENTS
 
 
 class Problems:
@@ -80,6 +81,11 @@ class _Attempt(_At):
         else:
             return isinstance(error, AlreadyReported) and bool(problems.errors)  # skip a part only after an error
         return True
+
+
+def unknown_component(name: str) -> TracelangError:
+    known = list(COMPONENTS)
+    return refusal("missing_component", f"There is no component `{name}`.", suggest(name, known), known=known)
 
 
 def unknown_name(name: str, known: Collection[str], noun: str) -> TracelangError:

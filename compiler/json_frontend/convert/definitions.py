@@ -4,8 +4,6 @@ Five calls are not built-ins. "block" is a run with writes, "writes" holds those
 term in an experiment that has been given its tables, and "save" is a file.
 """
 
-from functools import reduce
-
 from tracelang.compiler.frontend.base.values import is_list
 from tracelang.compiler.json_frontend.base import description as d
 from tracelang.compiler.json_frontend.base.description import Call, Name, Term, call
@@ -78,7 +76,7 @@ class Definitions:
             if isinstance(position, Call) and is_index and type(position.arguments[1]) in (int, tuple):
                 position = position.arguments[1]
             place = call("@", place, position)
-        return reduce(lambda inner, featurizer: call("via", inner, featurizer), chain, place)
+        return d.chained("via", [place, *chain])
 
     def _read(self, read: d.Read) -> Term:
         place = self._place(read, Name("runs", read.run))
@@ -99,7 +97,7 @@ class Definitions:
         return Call("within", arguments, tuple((role, self._plain(table)) for role, table in scope.tables.items()))
 
     def _fit(self, at: int, step: d.Fit) -> None:
-        loss = self._within(step.scope, reduce(lambda total, term: call("+", total, term), step.objective))
+        loss = self._within(step.scope, d.chained("+", step.objective))
         goals = [("minimize", loss), *([("watch", self._within(*step.watch))] if step.watch else [])]
         trained = self._within(step.scope, step.trained if step.trained[1:] else step.trained[0])
         self.terms[None, "fits", str(at)] = Call("fit", (trained,), (*goals, *step.options))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
 from tracelang.compiler.frontend.base.values import is_list
 from tracelang.compiler.json_frontend.base import description as d
@@ -122,13 +121,9 @@ class Sweeps:
         firsts = [self.variables[axis][0] for axis in axes]
         if len(axes) == 1 and len(points) > 1:
             return call("in", firsts[0], tuple(firsts[0].items[at] for (at,) in points))
-        tests = (_joined("and", [call("==", own, own.items[at]) for own, at in zip(firsts, point)]) for point in points)
-        return _joined("or", tests)
+        tests = ([call("==", own, own.items[at]) for own, at in zip(firsts, point)] for point in points)
+        return d.chained("or", (d.chained("and", each) for each in tests))
 
 
 def _tells_apart(items: tuple[Term, ...]) -> bool:
     return all(isinstance(each, str | int | float) for each in items) and len(set(items)) == len(items)
-
-
-def _joined(operator: str, terms: Iterable[Term]) -> Term:
-    return reduce(lambda first, second: call(operator, first, second), terms)

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from tracelang.compiler.json_frontend.base.problems import Problems, unknown_name
-from tracelang.errors import TracelangWarning, refusal, suggest, warning
+from tracelang.compiler.json_frontend.base.problems import Problems, unknown_component, unknown_name
+from tracelang.errors import TracelangWarning, warning
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.parser import FieldPath, Json, children
 from tracelang.grammar.json_format.steps import StepsDocument
@@ -41,8 +41,7 @@ def check_names(problems: Problems, format_name: str, *, well_formed: bool) -> N
     featurizers = declared((*top, "featurizers"), IDENTITY)
     for path, name in _find(document, (), (*top, "sites", _WILDCARD, "component"), wildcards=True):
         if isinstance(name, str) and name not in COMPONENTS:
-            message, known = f"There is no component `{name}`.", list(COMPONENTS)
-            problems.add(path, refusal("missing_component", message, suggest(name, known), known=known))
+            problems.add(path, unknown_component(name))
     places = (
         ["intervention", "interventions.*", "steps.*.interventions", "steps.*.interventions.*"]
         if is_plan

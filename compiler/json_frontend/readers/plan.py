@@ -36,12 +36,9 @@ def write_with_do(reader: Reader, write: j.Changing, do: j.Part, pos: int | j.Wh
     """Rewrites a write whose mechanism and operand are in `do`."""
     given = [name for name in MECHANISMS if name in do.model_fields_set]
     fields = {name: getattr(write, name) for name in j.Changing.model_fields} | {"pos": pos}
-    if len(given) != 1:
-        message = f"`do` names one mechanism, and this has {listing(given) or 'none'}."
-        reader.refuse(write.path("do"), "bad_value", message, 'Write it as in `{"swap": "a_read"}`.')
-        return j.Write.model_construct(None, **fields | {"params": None, "mechanism": "swap", "operand": 0}).written_at(
-            write.path()
-        )
+    if not reader.has_one_mechanism(write, given):
+        stand_in = {"params": None, "mechanism": "swap", "operand": 0}  # it breaks no other rule
+        return j.Write.model_construct(None, **fields | stand_in).written_at(write.path())
     made = j.Write.model_construct(None, **fields | {"mechanism": given[0], "operand": getattr(do, given[0])})
     return made.written_at(write.path(), operand=write.path("do", given[0]))
 

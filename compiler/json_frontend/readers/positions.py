@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 
 from tracelang import limits
-from tracelang.compiler.json_frontend.base.description import Cells, Name, Term, call
+from tracelang.compiler.json_frontend.base.description import Cells, Name, Term, call, chained
 from tracelang.compiler.json_frontend.base.problems import unknown_name
 from tracelang.compiler.positions.position import SliceValue
 from tracelang.errors import TracelangError, listing, refusal
@@ -83,7 +82,7 @@ class Positions:
             raise _bad("A part of a position has no `generated` or `alignment` of its own.", "Remove that.")
         terms = [self.term(each, role, is_written, False) for each in members]
         if operator := {"union": "|", "intersection": "@"}.get(given[0]):
-            return reduce(lambda first, second: call(operator, first, second), terms)
+            return chained(operator, terms)
         return call(given[0], *terms)
 
     def _counted(self, pos: AnyPosition, role: str) -> Term:
@@ -95,7 +94,7 @@ class Positions:
                 remedy = "Use 1 for the token after the text and -1 for the one before it, or count in a `scope`."
                 raise _bad("`relative_to` takes indices other than 0.", remedy)
             tokens = (call("[]", call("after" if n > 0 else "before", anchor), n - (n > 0)) for n in offsets)
-            return reduce(lambda first, second: call("|", first, second), tokens)
+            return chained("|", tokens)
         frame = GENERATED if in_generated_frame(pos) else None
         within = self._anchor(pos.scope, role, frame) if pos.scope else frame
         if within is not None:
@@ -105,7 +104,7 @@ class Positions:
             return _cut(PROMPT, pos)
         if pos.indices and min(pos.indices) < 0 and self.counts_back_in_prompt:
             tokens = (call("[]", PROMPT if index < 0 else self.whole, index) for index in pos.indices)
-            return reduce(lambda first, second: call("|", first, second), tokens)
+            return chained("|", tokens)
         return _cut(self.whole, pos)
 
     def _anchor(self, anchor: j.Anchor, role: str, within: Term | None) -> Term:

@@ -218,10 +218,7 @@ class Protocol4Reader(Reader):
 
     def _write(self, name: str, write: v4.Write, model: v4.IntervenedModel) -> d.Write:
         given = [key for key, own in vars(write.do).items() if own is not None]
-        if len(given) != 1:
-            message = f"`do` names one mechanism, and this has {listing(given) or 'none'}."
-            self.refuse(write.path("do"), "bad_value", message, 'Write it as in `{"swap": "a_read"}`.')
-        value = self._new_value(write, given[0]) if len(given) == 1 else REFUSED
+        value = self._new_value(write, given[0]) if self.has_one_mechanism(write, given) else REFUSED
         position: Term | None = self.position(write, self._position(write), model.input, True, False)
         if model.writes_during_generation:
             position = self._at_each_step(write, position, value)
@@ -231,7 +228,7 @@ class Protocol4Reader(Reader):
             features=tuple(write.dims) if write.dims else None,
             name=name,
             value=value,
-            is_absolute=given[:1] not in ([each] for each in _ADDITIVE),
+            is_absolute=not given or given[0] not in _ADDITIVE,
             needs_equal_rows=write.ragged is None or write.ragged.policy == "refuse",
             needs_earlier_operands=True,
         )
@@ -254,9 +251,8 @@ class Protocol4Reader(Reader):
             message = "Tracelang writes through a gate only 0, or what was read through the same featurizers."
             return self.refuse(path, "unsupported", message, "Give the operand's read this `featurizer` too.")
         if isinstance(inside, v4.Affine):
-            matrix = call(
-                "transpose", self._parameters.tensor(inside.A, inside.path("A"))
-            )  # A f has a row for each result
+            # A has a row for each result.
+            matrix = call("transpose", self._parameters.tensor(inside.A, inside.path("A")))
             return call("+", call("matmul", IT, matrix), self._parameters.tensor(inside.b, inside.path("b")))
         params = (
             {key: own for key, own in vars(inside).items() if own is not None and key != "axis"}

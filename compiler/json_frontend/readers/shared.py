@@ -7,9 +7,9 @@ from typing import TypedDict
 from tracelang.compiler.frontend.base.context import Context
 from tracelang.compiler.json_frontend.base import description as d
 from tracelang.compiler.json_frontend.base.description import BEFORE, IT, REFUSED, Name, Term, call
-from tracelang.compiler.json_frontend.base.problems import Problems, unknown_name
+from tracelang.compiler.json_frontend.base.problems import Problems, unknown_component, unknown_name
 from tracelang.compiler.json_frontend.readers.positions import CONTENT, PROMPT, Positions, Written, has_fixed_width
-from tracelang.errors import TracelangError, listing, refusal, suggest
+from tracelang.errors import TracelangError, listing, refusal
 from tracelang.grammar.json_format import plan as j
 from tracelang.grammar.json_format.parser import FieldPath
 from tracelang.grammar.json_format.vocabulary import IDENTITY, MECHANISMS
@@ -65,10 +65,13 @@ class Reader:
 
     def check_component(self, site: j.Part, name: str) -> None:
         if name not in COMPONENTS:
-            message, known = f"There is no component `{name}`.", list(COMPONENTS)
-            self.problems.add(
-                site.path("component"), refusal("missing_component", message, suggest(name, known), known=known)
-            )
+            self.problems.add(site.path("component"), unknown_component(name))
+
+    def has_one_mechanism(self, write: j.Part, given: Collection[str]) -> bool:
+        if len(given) != 1:
+            message = f"`do` names one mechanism, and this has {listing(given) or 'none'}."
+            self.refuse(write.path("do"), "bad_value", message, 'Write it as in `{"swap": "a_read"}`.')
+        return len(given) == 1
 
     def position(self, owner: j.Part, pos: Written, role: str, is_written: bool, generates: bool) -> Term:
         try:

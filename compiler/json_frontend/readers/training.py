@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 
 from tracelang.compiler.json_frontend.base import description as d
 from tracelang.compiler.json_frontend.base.description import REFUSED, Name, Term, call
@@ -36,9 +35,7 @@ class Training:
         reader.check_fields(
             train.steps, "`steps`", *(["epochs"], []) if train.steps.updates is None else ([], ["epochs"])
         )
-        gates = [
-            f"{name}.theta.temperature" for name in self.parameters.trained if self.parameters.kind(name) == "gate"
-        ]
+        gates = self._temperatures()
         temperatures = tuple(schedules.get(each, (1, 1)) for each in gates) if schedules.keys() & gates else ()
         options = call(
             "fit",
@@ -85,13 +82,13 @@ class Training:
             return self.reader.refuse(train.optimizer.path(name), "bad_value", message, "Give each of them a number.")
         return tuple({entry.partition(".")[0]: given[entry] for entry in train.params}.values())
 
+    def _temperatures(self) -> list[str]:
+        """Gives the name by which `anneal` refers to each trained gate's temperature."""
+        return [f"{name}.theta.temperature" for name in self.parameters.trained if self.parameters.kind(name) == "gate"]
+
     def _schedules(self, train: v4.Train) -> dict[str, Term]:
-        known = [
-            f"{name}.theta.temperature" for name in self.parameters.trained if self.parameters.kind(name) == "gate"
-        ]
-        known += [
-            f"train.objective.{name}.weight" for name in (train.objective if isinstance(train.objective, dict) else ())
-        ]
+        terms = train.objective if isinstance(train.objective, dict) else ()
+        known = [*self._temperatures(), *(f"train.objective.{name}.weight" for name in terms)]
         schedules: dict[str, Term] = {}
         for target, own in train.anneal.items():
             path = train.path("anneal", target)
@@ -148,5 +145,4 @@ class Training:
 
 
 def _total(terms: Sequence[Term]) -> Term:
-    sums: list[Term] = [d.Total("sum", each) for each in terms]
-    return reduce(lambda first, second: call("+", first, second), sums)
+    return d.chained("+", (d.Total("sum", each) for each in terms))

@@ -46,8 +46,8 @@ class Scatter(Figure):
         return value.file.plot == "scatter"
 
     def _sides(self) -> list[SavedValue]:
-        ends = {name for each in self.value.file.intervals for name in (each.low, each.high)}
-        return [self.value.other(each.name) for each in self.value.file.series if each.name not in ends]
+        file = self.value.file
+        return [self.value.other(each.name) for each in file.series if each.name not in file.interval_ends]
 
     def includes(self) -> list[str]:
         names = [each.name for each in self.value.file.series]

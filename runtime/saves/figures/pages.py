@@ -85,9 +85,8 @@ def _figure(value: SavedValue, limits: PageLimits) -> tuple[Html, list[str]]:
     if figure is None:
         return Html(Markup()), []
     html = figure.html(limits)
-    return html._replace(
-        body=Markup(visible(html.body))
-    ), figure.includes()  # a kind may have built it without a template
+    body = Markup(visible(html.body))  # a kind may have built it without a template
+    return html._replace(body=body), figure.includes()
 
 
 def _table(file: SavedFile, finished: Finished, most_lines: int) -> Table:
