@@ -84,3 +84,16 @@ def test_refusals(lab, cli, changes, code):
 def test_only_json_is_converted(lab, cli):
     done = cli("convert", lab.write('save x=1 to "x.json"'))
     assert (done.status, done.out, "not a JSON document" in done.err) == (1, "", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [
+        ({"revision": "fp32"}, ' revision="fp32"'),
+        ({"revision": "main", "dtype": "fp32", "bos": False}, " bos=false"),
+        ({"dtype": "bf16", "attn_implementation": "eager"}, ' dtype="bf16" attn="eager"'),
+    ],
+)
+def test_the_model_line_leaves_out_only_each_options_own_default(lab, cli, options, written):
+    done = cli("convert", write(lab, {f"model.{name}": value for name, value in options.items()}))
+    assert done.out.splitlines()[0] == f'model "{lab.model_folder}"{written}'

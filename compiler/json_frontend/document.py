@@ -17,6 +17,7 @@ from tracelang.compiler.json_frontend.saves import PointOutputs, joined
 from tracelang.compiler.json_frontend.site_rules import check_sites, check_uses, has_rules_for_uses
 from tracelang.compiler.json_frontend.steps import Steps
 from tracelang.errors import Span, TracelangError, warning
+from tracelang.grammar.json_format import plan
 from tracelang.grammar.json_format.formats import format_of
 from tracelang.grammar.json_format.parser import Json, ParsedJson, apply_json_override, child, parse_json
 from tracelang.grammar.json_format.protocol4 import Model
@@ -76,9 +77,7 @@ class JsonCompiler:
     def _opened(self, parsed: ParsedJson) -> PointOutputs:
         """Opens the model when it is first needed, so that errors which do not need it are found without it."""
         if self.outputs is None:
-            model = Model.model_validate(child(parsed.value, "model"))
-            attention = None if model.attn_implementation == "flash_attention_2" else model.attn_implementation
-            options = ModelOptions(model.key, model.revision, model.dtype, model.bos, attention)
+            options = model_options(Model.model_validate(child(parsed.value, "model")))
             self.outputs = PointOutputs(self.open_model(options, parsed.span(("model", "key"))))
         return self.outputs
 
@@ -184,6 +183,11 @@ class JsonCompiler:
         elif self._points_tried > 1 and len(self._distinct_results) == 1:
             message = f"All {self._points_tried} points of the sweep save the same values."
             ctx.warn(warning("constant_sweep", message, "Sweep a field that a saved value depends on.", span))
+
+
+def model_options(model: plan.Model | Model) -> ModelOptions:
+    attention = None if model.attn_implementation == "flash_attention_2" else model.attn_implementation
+    return ModelOptions(model.key, model.revision, model.dtype, model.bos, attention)
 
 
 def _digests_of_files(ctx: Context, refs: frozenset[str]) -> tuple[tuple[str, str], ...]:

@@ -2,15 +2,17 @@
 
 import json
 import textwrap
+from dataclasses import asdict
 
 from tracelang.compiler.json_frontend.base.description import Term
 from tracelang.compiler.json_frontend.convert.definitions import Definitions, Key, cannot_convert
 from tracelang.compiler.json_frontend.convert.statements import Statements
 from tracelang.compiler.json_frontend.convert.sweeps import Point, Sweeps, merged
-from tracelang.compiler.json_frontend.document import Described
+from tracelang.compiler.json_frontend.document import Described, model_options
 from tracelang.grammar.formatter import WIDTH, format_document
 from tracelang.grammar.json_format.validation import Document
 from tracelang.ir.manifest import FIELDS, SavedFile
+from tracelang.ir.model import ModelOptions
 
 
 def as_tl(document: Document, points: list[Described], files: list[SavedFile]) -> str:
@@ -51,7 +53,6 @@ def _heading(document: Document) -> list[str]:
     header, model = document.header, document.model
     notes = [each for each in ((header.title, header.description) if header else ()) if each]
     comments = [f"# {line}" for note in notes for line in textwrap.wrap(note, WIDTH - 2)]
-    attention = None if model.attn_implementation == "flash_attention_2" else model.attn_implementation
-    given = {"revision": model.revision, "dtype": model.dtype, "bos": model.bos, "attn": attention}
-    options = [f"{key}={json.dumps(own)}" for key, own in given.items() if own not in (None, "main", "fp32")]
+    given, defaults = asdict(model_options(model)), asdict(ModelOptions(model.key))
+    options = [f"{key}={json.dumps(own)}" for key, own in given.items() if own != defaults[key]]
     return [*comments, " ".join([f"model {json.dumps(model.key, ensure_ascii=False)}", *options])]
